@@ -1,0 +1,1 @@
+//! The embedded engine: one replicated log that feeds memory and disk spaces.

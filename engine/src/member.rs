@@ -1,0 +1,79 @@
+//! What any member of a replicaset can do, leading or not.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bucketry_protocol::access::Secret;
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::config::Setup;
+use bucketry_protocol::record::Record;
+use bucketry_protocol::{BucketId, Result, space};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::{Leader, Txn};
+
+#[derive(Clone)]
+pub enum Role {
+    /// Given once everything that earlier leaders committed is visible here.
+    Leader(Arc<dyn Leader>),
+    /// With the leader's address, if one is known.
+    Follower(Option<String>),
+}
+
+/// Ties a member to its cluster. Stored before the member takes any part in it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enrolment {
+    pub cluster: String,
+    pub replicaset: String,
+    /// What members log in to each other with.
+    pub secret: Secret,
+}
+
+/// Carries an engine's own messages to [`Engine::peer_message`] on a member of the same replicaset.
+///
+/// A member that is still waiting is enrolled first. A message may be lost, late or repeated.
+#[async_trait]
+pub trait Peers: Send + Sync + 'static {
+    /// The caller bounds the wait by dropping the future.
+    async fn send(&self, address: &str, message: Bytes) -> Result<Bytes>;
+}
+
+#[async_trait]
+pub trait Engine: Send + Sync + 'static {
+    /// The kinds of space that it holds. The first takes any space declared for another kind.
+    fn kinds(&self) -> &'static [space::Engine];
+
+    fn role(&self) -> &watch::Receiver<Role>;
+
+    /// The committed setup, which on a follower may lag.
+    fn setup(&self) -> &watch::Receiver<Arc<Setup>>;
+
+    /// The committed records, by bucket; on a follower they may lag. Only a transaction's own
+    /// [`record`](Txn::record) may admit a call.
+    fn records(&self) -> Vec<(BucketId, Record)>;
+
+    fn record(&self, bucket: BucketId) -> Option<Record>;
+
+    fn enrolment(&self) -> Option<Arc<Enrolment>>;
+
+    /// Stores the enrolment, unless one is stored already, and returns the one that holds.
+    async fn enrol(&self, enrolment: Enrolment) -> Result<Arc<Enrolment>>;
+
+    /// Starts a new replicaset whose only member is this one, known to others as `address`.
+    /// Does nothing on a member that is part of one. Later members follow from
+    /// [`Leader::configure`].
+    async fn found(&self, address: &str) -> Result<()>;
+
+    /// Reads one committed state of a bucket, record and rows together, on any member. It may lag.
+    async fn read_stale(&self, bucket: BucketId) -> Result<Box<dyn Txn>>;
+
+    async fn peer_message(&self, message: Bytes) -> Result<Bytes>;
+
+    fn alerts(&self) -> Vec<Alert>;
+
+    /// Hands the lead to another member if there is one, saves what speeds up the next start, and
+    /// lets go of files and connections. Merely dropping the engine is a crash.
+    async fn shutdown(&self) -> Result<()>;
+}

@@ -1,0 +1,179 @@
+//! The one error type.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Value;
+
+/// The result of anything in Bucketry that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for programs. The error's text names the cause and the remedy, for people.
+///
+/// After any kind but [`UnknownOutcome`](Self::UnknownOutcome), a failed call has changed nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument, row or key is malformed, or belongs to another bucket.
+    InvalidInput,
+    /// A key, row, transaction, frame or nesting depth is over its limit.
+    LimitExceeded,
+    /// No space has this name.
+    NoSuchSpace,
+    /// No procedure has this name on the member that was called.
+    NoSuchProcedure,
+    /// No replicaset, member, user, feed or view has this name.
+    NotFound,
+    /// The key or name is taken.
+    AlreadyExists,
+    /// A declaration differs from the catalog's, or a table from what it must be.
+    SchemaMismatch,
+    /// A procedure or trigger returned an error or panicked, and was rolled back.
+    Aborted,
+    /// The bucket is not here. Routers follow this by themselves.
+    WrongBucket,
+    /// The member does not lead its replicaset. Routers follow this by themselves.
+    NotLeader,
+    /// The member is waiting for `init` or `replicaset add`.
+    NotInitialized,
+    /// Nobody could take the call, and it did not run.
+    Unavailable,
+    /// The member is overloaded, and the call did not run.
+    Busy,
+    /// The deadline passed, and the call had no effect.
+    Timeout,
+    /// A write was sent and no answer came: it may or may not have committed.
+    UnknownOutcome,
+    /// The login failed, or the user's role does not allow this.
+    AccessDenied,
+    /// The cluster's state stands in the way: a pin, a veto, a replicaset that still owns buckets.
+    Blocked,
+    /// The history that a reader needs is gone; take a new snapshot.
+    Gap,
+    /// A disk, a socket or the database failed.
+    Io,
+    /// Stored data is damaged.
+    Corrupt,
+    /// Stored data was written by a newer release.
+    UnsupportedVersion,
+    /// The peer broke the protocol, or sent a kind of error that this release does not know.
+    #[serde(other)]
+    Protocol,
+}
+
+/// An error: a [kind](ErrorKind) to match on, and a text that names the cause and the remedy.
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+pub(crate) struct Details {
+    pub kind: ErrorKind,
+    pub message: String,
+    pub code: Option<u32>,
+    pub payload: Option<Value>,
+    pub redirect: Option<String>,
+}
+
+impl Error {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The code that a procedure attached to its abort.
+    pub fn code(&self) -> Option<u32> {
+        self.0.code
+    }
+
+    /// The value that a procedure attached to its abort.
+    pub fn payload(&self) -> Option<&Value> {
+        self.0.payload.as_ref()
+    }
+}
+
+#[doc(hidden)]
+impl Error {
+    pub fn of(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self(Box::new(Details { kind, message, code: None, payload: None, redirect: None }))
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::of(ErrorKind::InvalidInput, message)
+    }
+
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::of(ErrorKind::Unavailable, message)
+    }
+
+    pub fn blocked(message: impl Into<String>) -> Self {
+        Self::of(ErrorKind::Blocked, message)
+    }
+
+    pub fn protocol(message: impl Into<String>) -> Self {
+        Self::of(ErrorKind::Protocol, message)
+    }
+
+    pub fn io(doing: impl fmt::Display, cause: impl fmt::Display) -> Self {
+        Self::of(ErrorKind::Io, format!("cannot {doing}: {cause}"))
+    }
+
+    pub fn not_leader(leader: Option<String>) -> Self {
+        Self::of(ErrorKind::NotLeader, "this member does not lead its replicaset; try again")
+            .redirected(leader)
+    }
+
+    /// Where to try instead: a replicaset's name or a leader's address, by the kind.
+    pub fn redirect(&self) -> Option<&str> {
+        self.0.redirect.as_deref()
+    }
+
+    pub fn redirected(mut self, to: Option<String>) -> Self {
+        self.0.redirect = to;
+        self
+    }
+
+    pub fn as_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    pub fn coded(mut self, code: Option<u32>) -> Self {
+        self.0.code = code;
+        self
+    }
+
+    pub fn carrying(mut self, payload: Option<Value>) -> Self {
+        self.0.payload = payload;
+        self
+    }
+
+    /// Puts `context` in front of the text.
+    pub fn within(mut self, context: impl fmt::Display) -> Self {
+        self.0.message = format!("{context}: {}", self.0.message);
+        self
+    }
+
+    /// True if the call did not run, and may succeed later or elsewhere.
+    pub fn is_transient(&self) -> bool {
+        use ErrorKind::*;
+        matches!(self.kind(), WrongBucket | NotLeader | NotInitialized | Unavailable | Busy)
+    }
+
+    /// For a call that is safe to repeat, no answer is as good as not having run.
+    pub fn repeatable(self) -> Self {
+        match self.kind() {
+            ErrorKind::UnknownOutcome => self.as_kind(ErrorKind::Unavailable),
+            _ => self,
+        }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+    }
+}

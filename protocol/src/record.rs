@@ -1,0 +1,93 @@
+//! What a replicaset knows about a bucket that it has ever held.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ReplicasetId;
+
+/// The state of a bucket on one replicaset. Displays in lower case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum BucketState {
+    /// Owned and served here.
+    Active,
+    /// Still owned and served here, and being copied to the peer.
+    Sending,
+    /// Being copied from the peer, which still owns it.
+    Receiving,
+    /// Handed over to the peer. The rows stay until the peer confirms.
+    Sent,
+    /// Not owned; the rows are being removed.
+    Garbage,
+    /// Not owned, and no rows are left.
+    Gone,
+    /// Restored from an old copy, while a newer one exists. Kept, unserved, until a repair.
+    Stale,
+}
+
+impl fmt::Display for BucketState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Changed only by a compare-and-set on the whole of it, and never deleted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Packed", into = "Packed")]
+pub struct Record {
+    pub state: BucketState,
+    /// Raised by each attempt to move the bucket; never falls.
+    pub generation: u64,
+    /// The other side of the move of this generation, or 0.
+    pub peer: ReplicasetId,
+    /// While receiving, the number of the last chunk stored.
+    pub last_chunk: u64,
+    pub pinned: bool,
+    /// The layout version under which an operator moved the bucket here, or 0.
+    pub placed: u64,
+}
+
+/// Records travel and are stored by the thousand, so without field names.
+type Packed = (BucketState, u64, ReplicasetId, u64, bool, u64);
+
+impl From<Packed> for Record {
+    fn from((state, generation, peer, last_chunk, pinned, placed): Packed) -> Self {
+        Self { state, generation, peer, last_chunk, pinned, placed }
+    }
+}
+
+impl From<Record> for Packed {
+    fn from(r: Record) -> Self {
+        (r.state, r.generation, r.peer, r.last_chunk, r.pinned, r.placed)
+    }
+}
+
+impl Record {
+    pub fn new(state: BucketState, generation: u64, peer: ReplicasetId) -> Self {
+        Self { state, generation, peer, last_chunk: 0, pinned: false, placed: 0 }
+    }
+
+    /// The same move, in another state.
+    pub fn becoming(self, state: BucketState) -> Self {
+        Self { state, last_chunk: 0, ..self }
+    }
+
+    /// Whether calls are served here.
+    pub fn is_owned(&self) -> bool {
+        matches!(self.state, BucketState::Active | BucketState::Sending)
+    }
+
+    /// Whether a move, or the clean-up behind one, has yet to end.
+    pub fn is_unsettled(&self) -> bool {
+        use BucketState::*;
+        matches!(self.state, Sending | Receiving | Sent | Garbage)
+    }
+
+    /// All of a bucket's writes in one epoch lie in one log.
+    pub fn epoch(&self) -> u64 {
+        let moving = matches!(self.state, BucketState::Sending | BucketState::Receiving);
+        self.generation.saturating_sub(moving.into())
+    }
+}

@@ -1,0 +1,92 @@
+//! Background work that ends with its owner.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+/// A group of tasks that are cancelled together.
+#[derive(Clone, Default)]
+pub struct Tasks {
+    cancel: CancellationToken,
+    tracker: TaskTracker,
+}
+
+impl Tasks {
+    /// A group that can be cancelled alone, and that is cancelled and awaited with this one.
+    pub fn child(&self) -> Self {
+        Self { cancel: self.cancel.child_token(), tracker: self.tracker.clone() }
+    }
+
+    /// The handle yields `None` if the group was cancelled first.
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> tokio::task::JoinHandle<Option<T>> {
+        self.tracker.spawn(self.cancel.clone().run_until_cancelled_owned(task))
+    }
+
+    pub fn cancel(&self) {
+        self.cancel.cancel();
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.cancel.is_cancelled()
+    }
+
+    pub async fn cancelled(&self) {
+        self.cancel.cancelled().await;
+    }
+
+    /// Cancels the tasks, and waits until they have dropped what they hold.
+    pub async fn stop(&self) {
+        self.cancel();
+        self.tracker.close();
+        self.tracker.wait().await;
+    }
+}
+
+/// Polls once, so that work which needs no waiting needs no task either.
+pub fn poll_once<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Output> {
+    future.poll(&mut Context::from_waker(Waker::noop()))
+}
+
+/// The moment `timeout` from now. An absurd timeout becomes a year, and cannot overflow.
+pub fn deadline_in(timeout: Duration) -> Instant {
+    Instant::now() + timeout.min(Duration::from_secs(365 * 24 * 3600))
+}
+
+/// Pauses that double up to a ceiling.
+#[derive(Clone, Copy, Debug)]
+pub struct Backoff {
+    next: Duration,
+    ceiling: Duration,
+}
+
+impl Backoff {
+    pub const fn from_millis(first: u64, ceiling: u64) -> Self {
+        Self { next: Duration::from_millis(first), ceiling: Duration::from_millis(ceiling) }
+    }
+
+    pub fn step(&mut self) -> Duration {
+        let pause = self.next;
+        self.next = (pause * 2).min(self.ceiling);
+        pause
+    }
+
+    pub async fn pause(&mut self) {
+        tokio::time::sleep(self.step()).await;
+    }
+
+    /// Pauses, unless that would reach `deadline`; then it returns false at once.
+    pub async fn pause_before(&mut self, deadline: Instant) -> bool {
+        let until = Instant::now() + self.step();
+        if until < deadline {
+            tokio::time::sleep_until(until).await;
+        }
+        until < deadline
+    }
+}
