@@ -1,0 +1,5 @@
+//! One suite of promises, run on every engine.
+//!
+//! An engine joins with a module that implements [`suite::Lab`] and calls `crate::run_on!`.
+
+pub mod suite;
