@@ -64,17 +64,17 @@ pub enum ErrorKind {
 }
 
 /// An error: a [kind](ErrorKind) to match on, and a text that names the cause and the remedy.
-#[derive(Clone, thiserror::Error)]
+#[derive(Clone, Serialize, Deserialize, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone)]
-pub(crate) struct Details {
-    pub kind: ErrorKind,
-    pub message: String,
-    pub code: Option<u32>,
-    pub payload: Option<Value>,
-    pub redirect: Option<String>,
+#[derive(Clone, Serialize, Deserialize)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    code: Option<u32>,
+    payload: Option<Value>,
+    redirect: Option<String>,
 }
 
 impl Error {

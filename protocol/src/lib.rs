@@ -5,6 +5,7 @@
 
 pub mod access;
 pub mod alert;
+pub mod call;
 pub mod config;
 pub mod error;
 pub mod hash;
@@ -13,9 +14,12 @@ pub mod key;
 pub mod limits;
 pub mod msgpack;
 pub mod record;
+pub mod rows;
+pub mod rpc;
 pub mod space;
 pub mod tasks;
 pub mod value;
+pub mod wire;
 
 pub use error::{Error, ErrorKind, Result};
 pub use value::Value;

@@ -40,9 +40,9 @@ pub struct Record {
     pub state: BucketState,
     /// Raised by each attempt to move the bucket; never falls.
     pub generation: u64,
-    /// The other side of the move of this generation, or 0.
+    /// The other side of the move of this generation; 0 if there was none, or it was aborted.
     pub peer: ReplicasetId,
-    /// While receiving, the number of the last chunk stored.
+    /// The number of the last chunk stored while receiving, or sent before the hand-over.
     pub last_chunk: u64,
     pub pinned: bool,
     /// The layout version under which an operator moved the bucket here, or 0.
@@ -71,7 +71,7 @@ impl Record {
 
     /// The same move, in another state.
     pub fn becoming(self, state: BucketState) -> Self {
-        Self { state, last_chunk: 0, ..self }
+        Self { state, ..self }
     }
 
     /// Whether calls are served here.
@@ -83,6 +83,15 @@ impl Record {
     pub fn is_unsettled(&self) -> bool {
         use BucketState::*;
         matches!(self.state, Sending | Receiving | Sent | Garbage)
+    }
+
+    /// Whether `other`, committed elsewhere, proves that this owner came back from an old copy.
+    /// That holds only if this record is still in place after `other` was seen.
+    pub fn is_superseded_by(&self, other: &Self) -> bool {
+        let handed_over = other.state == BucketState::Active && other.peer != 0;
+        self.state == BucketState::Active
+            && (other.generation > self.generation
+                || other.generation == self.generation && self.peer == 0 && handed_over)
     }
 
     /// All of a bucket's writes in one epoch lie in one log.

@@ -1,0 +1,217 @@
+//! The arguments and results of the built-in `select`, `update` and `batch`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::msgpack::Write;
+use crate::{Result, value};
+
+/// Encoded pieces, counted. The first that cannot be encoded fails the call that they go into.
+#[derive(Clone, Debug)]
+struct Pieces(Result<(usize, Vec<u8>)>);
+
+impl Default for Pieces {
+    fn default() -> Self {
+        Self(Ok((0, Vec::new())))
+    }
+}
+
+impl Pieces {
+    fn push(&mut self, write: impl FnOnce(&mut Vec<u8>) -> Result<()>) {
+        if let Ok((count, bytes)) = &mut self.0 {
+            *count += 1;
+            if let Err(error) = write(bytes) {
+                self.0 = Err(error);
+            }
+        }
+    }
+
+    fn entry(&mut self, name: &str, value: impl Serialize) {
+        self.push(|out| value::encode_into(out.str(name), &value));
+    }
+
+    fn write_map(&self, out: &mut Vec<u8>) -> Result<()> {
+        let (count, bytes) = self.0.as_ref().map_err(Clone::clone)?;
+        out.map(*count).raw(bytes);
+        Ok(())
+    }
+
+    fn write_array(&self, out: &mut Vec<u8>) -> Result<()> {
+        let (count, bytes) = self.0.as_ref().map_err(Clone::clone)?;
+        out.array(*count).raw(bytes);
+        Ok(())
+    }
+}
+
+/// Which of a bucket's rows to read, in the order of the key or of an index.
+///
+/// A bound is one value, or a tuple of the first few fields' values, and stands for all the rows
+/// that start with it. Setting an option again replaces it.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Select(Pieces);
+
+impl Select {
+    /// The first 1,000 rows in the order of the key.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn with(mut self, option: &str, value: impl Serialize) -> Self {
+        self.0.entry(option, value);
+        self
+    }
+
+    /// Orders and bounds the rows by a secondary index.
+    pub fn index(self, name: &str) -> Self {
+        self.with("index", name)
+    }
+
+    /// Only rows that start with `prefix`.
+    pub fn eq(self, prefix: impl Serialize) -> Self {
+        self.with("eq", prefix)
+    }
+
+    /// Only rows at or above `bound`.
+    pub fn ge(self, bound: impl Serialize) -> Self {
+        self.with("ge", bound)
+    }
+
+    /// Only rows above `bound`.
+    pub fn gt(self, bound: impl Serialize) -> Self {
+        self.with("gt", bound)
+    }
+
+    /// Only rows at or below `bound`.
+    pub fn le(self, bound: impl Serialize) -> Self {
+        self.with("le", bound)
+    }
+
+    /// Only rows below `bound`.
+    pub fn lt(self, bound: impl Serialize) -> Self {
+        self.with("lt", bound)
+    }
+
+    /// From the highest row down.
+    pub fn descending(self) -> Self {
+        self.with("descending", true)
+    }
+
+    /// At most this many rows. A page also ends once it holds 16 MiB.
+    pub fn limit(self, rows: usize) -> Self {
+        self.with("limit", rows)
+    }
+
+    /// Goes on behind an earlier page, given its [`next`](Page::next).
+    pub fn after(self, continuation: &str) -> Self {
+        self.with("after", continuation)
+    }
+
+    #[doc(hidden)]
+    pub fn write(&self, out: &mut Vec<u8>) -> Result<()> {
+        self.0.write_map(out)
+    }
+}
+
+/// Rows in order, and where to go on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Page<T> {
+    /// The rows.
+    pub rows: Vec<T>,
+    /// An opaque continuation. `None` on the last page.
+    pub next: Option<String>,
+}
+
+impl<T> Page<T> {
+    #[doc(hidden)]
+    pub fn new(rows: Vec<T>, next: Option<String>) -> Self {
+        Self { rows, next }
+    }
+}
+
+/// Changes to some fields of a row. Each field may be named once, and no key field may change.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Update {
+    set: Pieces,
+    add: Pieces,
+    remove: Pieces,
+}
+
+impl Update {
+    /// No change yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives a field a value.
+    pub fn set(mut self, field: &str, value: impl Serialize) -> Self {
+        self.set.entry(field, value);
+        self
+    }
+
+    /// Adds a number to a field. An absent field counts as 0.
+    pub fn add(mut self, field: &str, amount: impl Serialize) -> Self {
+        self.add.entry(field, amount);
+        self
+    }
+
+    /// Takes a field out of the row, if it is there.
+    pub fn remove(mut self, field: &str) -> Self {
+        self.remove.push(|out| value::encode_into(out, field));
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn write(&self, out: &mut Vec<u8>) -> Result<()> {
+        self.set.write_map(out.map(3).str("set"))?;
+        self.add.write_map(out.str("add"))?;
+        self.remove.write_array(out.str("remove"))
+    }
+}
+
+/// Writes to rows of one bucket that commit together, or not at all.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Batch(Pieces);
+
+impl Batch {
+    /// No write yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn with(mut self, op: &str, space: &str, argument: impl Serialize) -> Self {
+        self.0.push(|out| value::encode_into(out.array(3).str(op).str(space), &argument));
+        self
+    }
+
+    /// Adds a row; the batch fails if its key is taken.
+    pub fn insert(self, space: &str, row: impl Serialize) -> Self {
+        self.with("insert", space, row)
+    }
+
+    /// Adds a row, or replaces the one with its key.
+    pub fn replace(self, space: &str, row: impl Serialize) -> Self {
+        self.with("replace", space, row)
+    }
+
+    /// Changes a row; the batch fails if there is none.
+    pub fn update(mut self, space: &str, key: impl Serialize, changes: &Update) -> Self {
+        self.0.push(|out| {
+            value::encode_into(out.array(4).str("update").str(space), &key)?;
+            changes.write(out)
+        });
+        self
+    }
+
+    /// Removes a row, if it is there.
+    pub fn delete(self, space: &str, key: impl Serialize) -> Self {
+        self.with("delete", space, key)
+    }
+
+    #[doc(hidden)]
+    pub fn write(&self, out: &mut Vec<u8>) -> Result<()> {
+        self.0.write_array(out)
+    }
+}

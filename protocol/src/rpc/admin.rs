@@ -1,0 +1,200 @@
+//! Watching and steering members and moves.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::alert::Alert;
+use crate::journal::Position;
+use crate::record::Record;
+use crate::{BucketId, ReplicasetId, rpc};
+
+/// To any member.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetReport {
+    pub sizes: Sizes,
+}
+rpc!(GetReport => Report, "report", Read, true);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sizes {
+    Omit,
+    Estimate,
+    Exact,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    /// The name that the member was started with.
+    pub replicaset: String,
+    /// Known once it is enrolled.
+    pub cluster: Option<String>,
+    /// Of its config; 0 while it has none.
+    pub version: u64,
+    /// The newest catalog format that it reads.
+    pub format: u32,
+    /// Its default kind of space, which tells engines apart.
+    pub engine: String,
+    pub triggers: Vec<String>,
+    pub alerts: Vec<Alert>,
+    /// Since the process started.
+    pub counters: BTreeMap<String, u64>,
+    /// Present if this member leads.
+    pub lead: Option<Lead>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Lead {
+    pub term: u64,
+    pub voters: Vec<String>,
+    /// By bucket, with bucket 0.
+    pub records: Vec<(BucketId, Record)>,
+    /// The bucket, rows and bytes of every user bucket with rows here, whatever its record.
+    pub sizes: Vec<(BucketId, u64, u64)>,
+    /// Outgoing moves.
+    pub moves: Vec<MoveReport>,
+    /// Buckets whose last attempt to leave failed.
+    pub setbacks: Vec<Setback>,
+    pub holds: Vec<HoldReport>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MoveReport {
+    pub bucket: BucketId,
+    pub to: ReplicasetId,
+    /// `preparing`, `copying`, `catching_up` or `handing_over`.
+    pub phase: String,
+    pub rows_sent: u64,
+    pub bytes_sent: u64,
+    pub age_ms: u64,
+    pub last_error: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Setback {
+    pub bucket: BucketId,
+    /// A trigger refused it, as opposed to the move failing.
+    pub vetoed: bool,
+    pub cause: String,
+    /// The rebalancer leaves the bucket alone for now.
+    pub resting: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HoldReport {
+    pub feed: String,
+    pub position: Position,
+    pub unread_bytes: u64,
+    pub lost: bool,
+}
+
+/// To the coordinator: what the rebalancer has left to do, or would have under other weights.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct GetOutlook {
+    pub weights: Vec<(String, f64)>,
+    /// Whether the moves' bytes are needed.
+    pub sizes: bool,
+}
+rpc!(GetOutlook => Outlook, "outlook", Read, true);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Outlook {
+    /// Of the config that it is about.
+    pub version: u64,
+    /// Not yet started.
+    pub moves: Vec<PlannedMove>,
+    /// Buckets that are moving or being cleaned up.
+    pub unsettled: u32,
+    /// Grows while data moves, so that a long copy can be told from a stall.
+    pub progress: u64,
+    pub blockers: Vec<Blocker>,
+}
+
+impl Outlook {
+    /// Balanced and cleaned up.
+    pub fn is_settled(&self) -> bool {
+        self.moves.is_empty() && self.unsettled == 0 && self.blockers.is_empty()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PlannedMove {
+    pub bucket: BucketId,
+    pub from: ReplicasetId,
+    pub to: ReplicasetId,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Blocker {
+    pub alert: Alert,
+    /// How long a wait should bear it without progress: 0 where only an operator can help.
+    pub patience_ms: u64,
+}
+
+/// To the bucket's owner. Returns once the bucket is active at the target, however long the copy
+/// takes, and goes on if the caller leaves. A veto, a pin or a failed move is `Blocked`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MoveBucket {
+    pub bucket: BucketId,
+    pub to: String,
+}
+rpc!(MoveBucket => (), "move_bucket", Admin, true);
+
+/// To the bucket's owner. Returns whether a move was stopped.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CancelMove {
+    pub bucket: BucketId,
+}
+rpc!(CancelMove => bool, "cancel_move", Admin, true);
+
+/// To the bucket's owner. `Busy` while it moves.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PinBucket {
+    pub bucket: BucketId,
+    pub pinned: bool,
+}
+rpc!(PinBucket => (), "pin_bucket", Admin, true);
+
+/// To the bucket's owner: its name and record.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetBucket {
+    pub bucket: BucketId,
+}
+rpc!(GetBucket => (String, Record), "bucket", Read, true);
+
+/// To a leader: hands the lead to the member at `address`, unless that is itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Promote {
+    pub address: String,
+}
+rpc!(Promote => (), "promote", Admin, true);
+
+/// To the bucket's owner: by space, how many of its rows have the shard key of another bucket.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AuditBucket {
+    pub bucket: BucketId,
+}
+rpc!(AuditBucket => Vec<(String, u64)>, "audit_bucket", Read, true);
+
+/// To a leader: settles a bucket after a restore. Returns false if its record is no longer `old`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RepairBucket {
+    pub bucket: BucketId,
+    pub old: Option<Record>,
+    pub remedy: Remedy,
+}
+rpc!(RepairBucket => bool, "repair_bucket", Admin, true);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Remedy {
+    /// Stops serving an owned copy, since a newer record exists elsewhere.
+    MarkStale,
+    /// Cleans up a stale copy, and sends callers to this replicaset.
+    Discard(ReplicasetId),
+    /// Serves a stale or sent copy, or from no record or `gone` an empty bucket, at this
+    /// generation, which is above every other.
+    Adopt(u64),
+}

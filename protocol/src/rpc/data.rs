@@ -1,0 +1,141 @@
+//! Logs, and rows in bulk.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::call::Mode;
+use crate::config::Config;
+use crate::journal::Position;
+use crate::record::Record;
+use crate::rpc::Fence;
+use crate::{BucketId, Result, SpaceId, rpc};
+
+/// To a leader.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetLogEnd {}
+rpc!(GetLogEnd => LogEnd, "log_end", Read, true);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LogEnd {
+    /// At or after every commit acknowledged so far.
+    pub position: Position,
+    /// Of user buckets, as of exactly that position.
+    pub records: Vec<(BucketId, Record)>,
+    /// At least as new as the position.
+    pub config: Arc<Config>,
+}
+
+/// To a leader: transactions after `after`, or from the oldest kept. If there are none it waits
+/// up to `wait_ms`. `Gap` if any is gone. The catalog's transactions are never passed on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReadLog {
+    pub after: Option<Position>,
+    pub bytes: usize,
+    pub wait_ms: u64,
+    pub sift: Sift,
+}
+rpc!(ReadLog => LogSlice, "read_log", Read, true);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sift {
+    /// Transactions with operations, unless the first is in one of the `markers` spaces.
+    Raw { markers: Vec<String> },
+    /// `Note::Setup` without users; and for the `buckets`, `Note::Record` and whole transactions
+    /// that change one of the `spaces` and are not of a move. Without names, any user's space.
+    Changes { spaces: Option<Vec<String>>, buckets: Option<BucketSet> },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LogSlice {
+    /// For `journal::read_page`.
+    pub page: Bytes,
+    /// Where to go on from. It can advance with an empty page.
+    pub through: Position,
+}
+
+/// A bitmap of bucket ids.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BucketSet(Bytes);
+
+impl BucketSet {
+    pub fn contains(&self, bucket: BucketId) -> bool {
+        self.0.get(bucket as usize / 8).is_some_and(|bits| bits & (1 << (bucket % 8)) != 0)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = BucketId> {
+        (0..self.0.len() as BucketId * 8).filter(|bucket| self.contains(*bucket))
+    }
+}
+
+/// The caller has checked the ids against the bucket count.
+impl FromIterator<BucketId> for BucketSet {
+    fn from_iter<I: IntoIterator<Item = BucketId>>(buckets: I) -> Self {
+        let mut bits = Vec::new();
+        for bucket in buckets {
+            let at = bucket as usize / 8;
+            bits.resize(bits.len().max(at + 1), 0);
+            bits[at] |= 1 << (bucket % 8);
+        }
+        Self(bits.into())
+    }
+}
+
+/// To a leader: lets it trim the log of a named feed up to `to`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AdvanceHold {
+    pub feed: String,
+    pub to: Position,
+}
+rpc!(AdvanceHold => (), "advance_hold", Write, true);
+
+/// To a bucket's owner, or for `LOCAL_BUCKET` an admin's to a leader: about `bytes` of rows from
+/// one snapshot, by space id and then key. Dropped spaces and views' fence rows are left out.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReadRows {
+    pub bucket: BucketId,
+    pub spaces: Vec<SpaceId>,
+    /// A space and a stored key.
+    pub after: Option<(SpaceId, Bytes)>,
+    pub bytes: usize,
+    /// Whether the reply's position is needed, which may cost a short wait.
+    pub stamped: bool,
+}
+rpc!(ReadRows => RowPage, "read_rows", Read, true);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RowPage {
+    pub epoch: u64,
+    /// If `stamped`: the rows reflect the bucket's transactions up to here, and no later one.
+    pub position: Position,
+    /// Puts, for `journal::Ops`.
+    pub ops: Bytes,
+    pub next: Option<(SpaceId, Bytes)>,
+}
+
+/// To a bucket's owner, or for `LOCAL_BUCKET` to a leader: puts and deletes in one transaction.
+/// Before images are ignored. Only with a fence can it write a view, and then nothing else.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WriteRows {
+    pub bucket: BucketId,
+    /// From a `journal::OpWriter`.
+    pub ops: Bytes,
+    pub fence: Option<Fence>,
+}
+rpc!(WriteRows => (), "write_rows", Admin, false);
+
+/// To a leader: runs a procedure on each bucket, in a transaction each. The encoded results are
+/// in the order of `buckets`; one that failed with a transient error did not run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CallEach {
+    pub buckets: Vec<BucketId>,
+    pub mode: Mode,
+    pub procedure: String,
+    pub arguments: Bytes,
+    pub timeout_ms: u64,
+    /// The version of the caller's config.
+    pub version: u64,
+}
+rpc!(CallEach => Vec<Result<Bytes>>, "call_each", Read, false);

@@ -1,0 +1,43 @@
+//! What stands behind a server.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
+
+use crate::Result;
+use crate::access::{Identity, Login};
+
+/// One connection, as of its last login.
+#[derive(Debug)]
+pub struct Caller {
+    /// Unique in this process, and the same across logins.
+    pub connection: u64,
+    pub identity: Identity,
+    /// False only where TLS asks members for a client certificate, and this one showed none.
+    pub certified: bool,
+    /// Cancelled when the connection ends.
+    pub closed: CancellationToken,
+}
+
+pub struct Request {
+    pub caller: Arc<Caller>,
+    pub function: Bytes,
+    /// An encoded array, not checked beyond its length.
+    pub arguments: Bytes,
+}
+
+pub trait Service: Send + Sync + 'static {
+    fn login(self: Arc<Self>, login: Login) -> BoxFuture<'static, Result<Identity>>;
+
+    /// Whether this identity has any right. Until it has, frames are small and time is short.
+    fn admits(&self, identity: &Identity) -> bool;
+
+    /// Gives the encoded array of return values. An error goes out as the protocol's own: 42 for
+    /// `AccessDenied`, 33 for `NoSuchProcedure`, 32 otherwise; a Bucketry client gets its kind.
+    ///
+    /// The future is polled once on the connection's task, so it must not work long before it
+    /// first yields. It runs to its end even if the caller leaves.
+    fn call(self: Arc<Self>, request: Request) -> BoxFuture<'static, Result<Vec<u8>>>;
+}
