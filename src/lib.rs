@@ -1,0 +1,1 @@
+//! Shards an application's data over replicasets, and moves it while the application runs.
