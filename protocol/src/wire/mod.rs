@@ -1,5 +1,23 @@
 //! Tarantool's binary protocol: both ends of a connection.
 
+mod connection;
+mod dialer;
+mod frame;
+mod inbox;
+mod local;
+mod message;
+mod network;
+mod outbox;
+mod replicaset;
+mod server;
 mod service;
+mod session;
+mod tls;
 
+pub use dialer::{Credentials, Dialer, Peer};
+pub use message::parse_frames;
+pub use network::{Acceptor, Link, Network, ReadHalf, Socket, WriteHalf};
+pub use replicaset::ReplicasetClient;
+pub use server::{Limits, Listener, Server};
 pub use service::{Caller, Request, Service};
+pub use tls::Tls;

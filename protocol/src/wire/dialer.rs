@@ -1,0 +1,180 @@
+//! One connection for each address, made on demand.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::Link;
+use super::connection::Connection;
+use super::local::Shortcut;
+use super::message::ENVELOPE_BYTES;
+use crate::access::Secret;
+use crate::rpc::Rpc;
+use crate::{Error, Result, call, limits, value};
+
+/// A user's name and password. The password is never printed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Credentials {
+    pub(super) user: String,
+    pub(super) password: Secret,
+}
+
+impl Credentials {
+    /// Credentials to log in with.
+    pub fn new(user: impl Into<String>, password: impl Into<String>) -> Self {
+        Self { user: user.into(), password: Secret::new(password) }
+    }
+
+    /// The user's name.
+    pub fn user(&self) -> &str {
+        &self.user
+    }
+}
+
+/// Its connections close once it, its clones and its peers are dropped.
+#[derive(Clone)]
+pub struct Dialer(Arc<Directory>);
+
+struct Directory {
+    settings: Arc<Settings>,
+    peers: Mutex<BTreeMap<String, Arc<Peer>>>,
+}
+
+struct Settings {
+    link: Link,
+    credentials: Mutex<Option<Credentials>>,
+}
+
+impl Dialer {
+    pub fn new(link: Link, credentials: Option<Credentials>) -> Self {
+        let settings = Arc::new(Settings { link, credentials: Mutex::new(credentials) });
+        Self(Arc::new(Directory { settings, peers: Mutex::default() }))
+    }
+
+    pub fn link(&self) -> &Link {
+        &self.0.settings.link
+    }
+
+    pub fn has_credentials(&self) -> bool {
+        self.0.settings.credentials.lock().is_some()
+    }
+
+    /// Later calls use new connections; calls in flight end on the old ones.
+    pub fn set_credentials(&self, credentials: Option<Credentials>) {
+        let before =
+            std::mem::replace(&mut *self.0.settings.credentials.lock(), credentials.clone());
+        if before != credentials {
+            let peers: Vec<_> = self.0.peers.lock().values().cloned().collect();
+            for peer in peers {
+                let _opening = peer.opening.lock();
+                peer.channel.store(None);
+            }
+        }
+    }
+
+    pub fn peer(&self, address: &str) -> Arc<Peer> {
+        let mut peers = self.0.peers.lock();
+        if let Some(peer) = peers.get(address) {
+            return peer.clone();
+        }
+        let peer = Arc::new(Peer {
+            address: address.to_owned(),
+            settings: self.0.settings.clone(),
+            channel: ArcSwapOption::empty(),
+            opening: Mutex::new(()),
+        });
+        peers.insert(address.to_owned(), peer.clone());
+        peer
+    }
+}
+
+/// A server, and the connection to it if there is one.
+pub struct Peer {
+    address: String,
+    settings: Arc<Settings>,
+    channel: ArcSwapOption<Channel>,
+    opening: Mutex<()>,
+}
+
+enum Channel {
+    Socket(Connection),
+    Local(Shortcut),
+}
+
+impl Peer {
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Gives the encoded array of return values.
+    ///
+    /// A call that was not sent fails with `Unavailable`, and one that was sent and not answered
+    /// with `UnknownOutcome`. Calls reach the server in the order in which they are first polled.
+    pub async fn call(&self, function: &str, arguments: &[u8], deadline: Instant) -> Result<Bytes> {
+        let size = ENVELOPE_BYTES + function.len() + arguments.len();
+        limits::check_size("frame", size, limits::FRAME_BYTES)?;
+        if deadline <= Instant::now() {
+            return Err(Error::unavailable(format!("no time was left to call {}", self.address)));
+        }
+        match &*self.channel() {
+            Channel::Socket(connection) => connection.call(function, arguments, deadline).await,
+            Channel::Local(local) => local.call(&self.address, function, arguments, deadline).await,
+        }
+    }
+
+    /// One attempt.
+    pub async fn rpc<R: Rpc>(&self, request: &R, deadline: Instant) -> Result<R::Reply> {
+        let reply = self.call(R::FUNCTION, &value::encode(&(request,))?, deadline).await;
+        read_rpc::<R>(reply.map_err(|error| settle(error, R::REPEATABLE))?)
+    }
+
+    /// Fails the calls in flight, unless the server soon shows life.
+    pub(super) fn doubt(&self) {
+        if let Some(Channel::Socket(connection)) = self.channel.load().as_deref() {
+            connection.doubt();
+        }
+    }
+
+    fn open_channel(&self) -> Option<Arc<Channel>> {
+        self.channel.load_full().filter(|channel| match &**channel {
+            Channel::Socket(connection) => connection.is_open(),
+            Channel::Local(local) => local.is_open(),
+        })
+    }
+
+    fn channel(&self) -> Arc<Channel> {
+        self.open_channel().unwrap_or_else(|| {
+            let _opening = self.opening.lock();
+            self.open_channel().unwrap_or_else(|| {
+                let (link, credentials) =
+                    (&self.settings.link, self.settings.credentials.lock().clone());
+                let channel =
+                    Arc::new(match Shortcut::open(&self.address, link, credentials.as_ref()) {
+                        Some(local) => Channel::Local(local),
+                        None => Channel::Socket(Connection::open(
+                            &self.address,
+                            link.clone(),
+                            credentials,
+                        )),
+                    });
+                self.channel.store(Some(channel.clone()));
+                channel
+            })
+        })
+    }
+}
+
+pub(super) fn settle(error: Error, repeatable: bool) -> Error {
+    if repeatable { error.repeatable() } else { error }
+}
+
+pub(super) fn read_rpc<R: Rpc>(reply: Bytes) -> Result<R::Reply> {
+    let result = call::read_result(&reply).map_err(|error| settle(error, R::REPEATABLE))?;
+    value::decode(result).map_err(|cause| {
+        Error::protocol(format!("the reply to {} is not understood: {cause}", R::FUNCTION))
+    })
+}
