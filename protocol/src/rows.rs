@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::msgpack::Write;
-use crate::{Result, value};
+use crate::{Result, Value, value};
 
 /// Encoded pieces, counted. The first that cannot be encoded fails the call that they go into.
 #[derive(Clone, Debug)]
@@ -194,6 +194,15 @@ impl Batch {
     /// Adds a row, or replaces the one with its key.
     pub fn replace(self, space: &str, row: impl Serialize) -> Self {
         self.with("replace", space, row)
+    }
+
+    /// Like [`replace`](Self::replace), but passes the row's bytes on without encoding them again.
+    pub fn replace_value(mut self, space: &str, row: &Value) -> Self {
+        self.0.push(|out| {
+            out.array(3).str("replace").str(space).raw(row.as_msgpack());
+            Ok(())
+        });
+        self
     }
 
     /// Changes a row; the batch fails if there is none.

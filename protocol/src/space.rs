@@ -6,8 +6,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::hash::{BucketHash, Hasher};
-use crate::msgpack::{self, Reader, Token, UUID_EXTENSION};
-use crate::{BucketId, Error, Result, SpaceId, key, limits};
+use crate::msgpack::{self, Reader, Token, UUID_EXTENSION, Write};
+use crate::{BucketId, Error, Result, SpaceId, Value, key, limits};
 
 /// The type of a key or index field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -403,6 +403,36 @@ impl Space {
     /// The key's fields, in order.
     pub fn key_fields(&self) -> impl Iterator<Item = (&str, FieldType)> {
         self.0.key.iter().map(|field| (field.name.as_str(), field.kind))
+    }
+
+    /// The key fields that decide a row's bucket, in the order that they are hashed.
+    pub fn shard_key_fields(&self) -> impl Iterator<Item = &str> {
+        self.0.shard_parts().map(|part| self.0.key[part].name.as_str())
+    }
+
+    /// The secondary indexes, each with its name and its fields.
+    pub fn indexes(&self) -> impl Iterator<Item = (&str, impl Iterator<Item = (&str, FieldType)>)> {
+        self.0.indexes.iter().map(|index| {
+            (
+                index.name.as_str(),
+                index.fields.iter().map(|field| (field.name.as_str(), field.kind)),
+            )
+        })
+    }
+
+    /// Checks the declaration, as creating the space would.
+    pub fn validate(&self) -> Result<()> {
+        self.0.validate()
+    }
+
+    /// Checks a row as a write would, and returns its bucket and its key as an array.
+    ///
+    /// A bulk loader uses this to group rows into batches.
+    pub fn locate(&self, row: &Value, bucket_count: u32) -> Result<(BucketId, Value)> {
+        let key = self.0.check_row(row.as_msgpack())?;
+        let mut array = Vec::with_capacity(32);
+        key.parts.iter().fold(array.array(key.parts.len()), |array, part| array.token(*part));
+        Ok((key.bucket(bucket_count.max(1))?, Value::trusted(array)))
     }
 
     #[doc(hidden)]
