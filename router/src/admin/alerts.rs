@@ -1,0 +1,139 @@
+//! What a survey shows to need attention.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bucketry_protocol::Result;
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::rpc::{Lead, Outlook};
+
+use super::name_of;
+use super::survey::{Site, Survey, group};
+
+/// A move of this age that still has to retry is not about to finish by itself.
+const STUCK_MS: u64 = 10_000;
+
+pub(super) fn of(survey: &Survey, outlook: Option<&Result<Outlook>>) -> Vec<Alert> {
+    let mut alerts: Vec<_> = survey.sites.iter().flat_map(of_members).collect();
+    for (replicaset, lead) in survey.leads() {
+        alerts.extend(setbacks(&replicaset.name, lead));
+        alerts.extend(stuck_moves(survey, &replicaset.name, lead));
+        alerts.extend(lead.holds.iter().filter(|hold| hold.lost).map(|hold| {
+            Alert::new(
+                "feed_history_lost",
+                format!(
+                    "{} has trimmed log that feed {:?} had not read",
+                    replicaset.name, hold.feed
+                ),
+                "drop the feed and start it again from a snapshot; a view rebuilds by itself",
+            )
+        }));
+    }
+    alerts.extend(differing_triggers(survey));
+    match outlook {
+        Some(Ok(outlook)) => alerts.extend(outlook.blockers.iter().map(|b| b.alert.clone())),
+        failed => alerts.push(Alert::new(
+            "catalog_unreachable",
+            match failed {
+                Some(Err(error)) => format!("the rebalancer does not answer: {error}"),
+                _ => "no leader that answers holds the catalog".to_owned(),
+            },
+            "bring its replicaset back; calls go on meanwhile, but changes and rebalancing wait",
+        )),
+    }
+    alerts
+}
+
+pub(super) fn without_repeats(mut alerts: Vec<Alert>) -> Vec<Alert> {
+    let mut seen = BTreeSet::new();
+    alerts.retain(|alert| seen.insert(alert.clone()));
+    alerts
+}
+
+fn of_members(site: &Site) -> Vec<Alert> {
+    let name = &site.replicaset.name;
+    let mut alerts = Vec::new();
+    if site.lead().is_none() {
+        let (up, all) = (site.answers().count(), site.replicaset.members.len());
+        alerts.push(Alert::new(
+            "no_leader",
+            format!(
+                "{name} has no leader, so its buckets take no writes ({up} of {all} members up)"
+            ),
+            "start its members: it needs a majority of them, or on PostgreSQL one and the primary",
+        ));
+    }
+    for (address, report) in &site.reports {
+        match report {
+            Err(error) => alerts.push(Alert::new(
+                "member_down",
+                format!("{address} of {name} does not answer: {error}"),
+                "start it again, or replace it with `bucketry member add` and `member remove`",
+            )),
+            Ok(report) => {
+                alerts.extend(report.alerts.iter().map(|alert| {
+                    let cause = format!("{address} of {name}: {}", alert.cause);
+                    Alert::new(&alert.code, cause, &alert.remedy)
+                }));
+                if site.votes(address) == Some(false) {
+                    alerts.push(Alert::new(
+                        "member_joining",
+                        format!("{address} of {name} does not vote yet"),
+                        "wait for it to catch up; if it never does, look at its log",
+                    ));
+                }
+            }
+        }
+    }
+    alerts
+}
+
+fn setbacks(source: &str, lead: &Lead) -> impl Iterator<Item = Alert> {
+    let by_cause = lead.setbacks.iter().map(|s| ((s.vetoed, &s.cause), s.bucket));
+    group(by_cause).map(move |((vetoed, cause), buckets)| {
+        let cause = format!("{} could not leave {source}: {cause}", buckets.named());
+        match vetoed {
+            true => Alert::new(
+                "move_vetoed",
+                cause,
+                "lift the trigger's reason; the rebalancer picks other buckets and tries again later",
+            ),
+            false => Alert::new(
+                "move_failed",
+                cause,
+                "fix the cause; the rows are safe at the source, and the rebalancer tries again",
+            ),
+        }
+    })
+}
+
+fn stuck_moves(survey: &Survey, source: &str, lead: &Lead) -> impl Iterator<Item = Alert> {
+    let old = lead.moves.iter().filter(|report| report.age_ms >= STUCK_MS);
+    let stuck = old.filter_map(|m| Some(((m.to, m.last_error.as_ref()?), m.bucket)));
+    group(stuck).map(move |((to, error), buckets)| {
+        let to = name_of(&survey.config, to);
+        Alert::new(
+            "move_stuck",
+            format!(
+                "the move of {} from {source} to {to} keeps retrying: {error}",
+                buckets.named()
+            ),
+            format!("bring {to} back or fix the cause, or stop it with `bucketry bucket cancel`"),
+        )
+    })
+}
+
+fn differing_triggers(survey: &Survey) -> Option<Alert> {
+    let mut members: BTreeMap<&[String], Vec<&str>> = BTreeMap::new();
+    for (address, report) in survey.answers() {
+        members.entry(&report.triggers).or_default().push(address);
+    }
+    let lists =
+        members.iter().map(|(names, at)| format!("[{}] on {}", names.join(", "), at.join(", ")));
+    (members.len() > 1).then(|| {
+        Alert::new(
+            "triggers_differ",
+            format!("members run different triggers: {}", lists.collect::<Vec<_>>().join("; ")),
+            "register the same triggers in the same order on every member",
+        )
+    })
+}

@@ -1,0 +1,340 @@
+//! The audit: one owner for each bucket, and no row outside its bucket.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::time::Duration;
+
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::config::{Config, Phase};
+use bucketry_protocol::record::BucketState;
+use bucketry_protocol::rpc::{AuditBucket, Sizes};
+use bucketry_protocol::tasks::Backoff;
+use bucketry_protocol::{BucketId, ReplicasetId, Result};
+use futures::{StreamExt, stream};
+use serde::Serialize;
+use tokio::time::Instant;
+
+use super::survey::{PATIENCE, Records, Scope, Survey, group, heir, holder};
+use super::{Admin, name_of};
+use crate::{BucketRanges, Routing};
+
+const AUDITS_AT_ONCE: usize = 16;
+
+/// What [`Admin::check`] found.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Check {
+    /// The buckets whose rows were audited.
+    pub buckets: u32,
+    /// Empty if all is well.
+    pub problems: Vec<Problem>,
+}
+
+impl Check {
+    /// Whether every bucket has exactly one owner, and no row lies outside its bucket.
+    pub fn is_ok(&self) -> bool {
+        self.problems.is_empty()
+    }
+}
+
+/// What is wrong with some buckets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ProblemKind {
+    /// They could not be checked, since a replicaset does not answer.
+    Unchecked,
+    /// No replicaset owns them.
+    Lost,
+    /// Several replicasets own them.
+    Doubled,
+    /// A replicaset holds a copy that is older than what another has seen.
+    Stale,
+    /// A replicaset has rows of them, and no record that says so.
+    StrayRows,
+    /// They hold rows whose shard key belongs to another bucket.
+    MisplacedRows,
+}
+
+/// One finding of a [`Check`]. It displays as its cause and remedy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Problem {
+    /// What is wrong, for programs.
+    pub kind: ProblemKind,
+    /// With which buckets; 0 is the catalog.
+    pub buckets: BucketRanges,
+    /// What is wrong, and where.
+    pub cause: String,
+    /// What to do about it.
+    pub remedy: String,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; {}", self.cause, self.remedy)
+    }
+}
+
+impl Problem {
+    fn new(kind: ProblemKind, buckets: BucketRanges, detail: &str) -> Self {
+        use ProblemKind::*;
+        let which = buckets.named();
+        let cause = match kind {
+            Unchecked if buckets.is_empty() => format!("the check is incomplete: {detail}"),
+            Unchecked => format!("cannot check {which}: {detail}"),
+            Lost => format!("{which}: lost, no replicaset is the owner"),
+            Doubled => format!("{which}: doubled, owned by {detail}"),
+            Stale => format!("{which}: {detail} has a stale copy, from an older backup"),
+            StrayRows => format!("{which}: {detail} has rows without holding the bucket"),
+            MisplacedRows => format!("{which}: {detail}"),
+        };
+        let remedy = match kind {
+            Unchecked => "see `bucketry status`, and check again once it answers",
+            Lost | Doubled | Stale => {
+                "see what `bucketry check --repair --dry-run` would do, then run it without --dry-run"
+            }
+            StrayRows => {
+                "they were written past Bucketry; save them if needed, and delete them there"
+            }
+            MisplacedRows => {
+                "they were written past Bucketry; correct their bucket_id or write them anew"
+            }
+        };
+        Self { kind, buckets, cause, remedy: remedy.to_owned() }
+    }
+
+    pub(super) fn into_alert(self) -> Alert {
+        match self.kind {
+            ProblemKind::Lost => Alert::new("bucket_lost", self.cause, self.remedy),
+            ProblemKind::Doubled => Alert::new("bucket_doubled", self.cause, self.remedy),
+            _ => Alert::new("stale_copy", self.cause, self.remedy),
+        }
+    }
+}
+
+/// A kind of problem, the replicasets involved, and the bucket.
+pub(super) type Finding = (ProblemKind, Vec<ReplicasetId>, BucketId);
+
+/// What one bucket's records show, if they held at one moment. `complete` says that they are
+/// from every replicaset.
+pub(super) fn judge(records: &Records, complete: bool) -> Vec<(ProblemKind, Vec<ReplicasetId>)> {
+    let owners: Vec<_> = records.iter().filter(|(_, r)| r.is_owned()).map(|(id, _)| *id).collect();
+    let mut found = Vec::new();
+    if owners.len() > 1 {
+        found.push((ProblemKind::Doubled, owners.clone()));
+    }
+    if owners.is_empty() && complete && heir(records).is_none() {
+        found.push((ProblemKind::Lost, Vec::new()));
+    }
+    for (id, record) in records {
+        let outdated = owners == [*id] && records.values().any(|r| record.is_superseded_by(r));
+        if outdated || record.state == BucketState::Stale {
+            found.push((ProblemKind::Stale, vec![*id]));
+        }
+    }
+    found
+}
+
+fn suspects(survey: &Survey, records: &[Records], rows: bool) -> BTreeSet<Finding> {
+    let dealt = survey.config.replicasets.iter().all(|r| !matches!(r.phase, Phase::Forming(_)));
+    let complete = dealt && survey.leaderless().next().is_none();
+    let mut found = BTreeSet::new();
+    for (bucket, records) in (0..).zip(records) {
+        found.extend(judge(records, complete).into_iter().map(|(kind, at)| (kind, at, bucket)));
+    }
+    for (replicaset, lead) in survey.leads().filter(|_| rows) {
+        for &(bucket, ..) in lead.sizes.iter().filter(|(_, rows, _)| *rows > 0) {
+            let record = records.get(bucket as usize).and_then(|all| all.get(&replicaset.id));
+            if record.is_none_or(|record| record.state == BucketState::Gone) {
+                found.insert((ProblemKind::StrayRows, vec![replicaset.id], bucket));
+            }
+        }
+    }
+    found
+}
+
+/// Reports come from different moments, so a move can look like a fault. Records never change
+/// back: those that a second survey finds unchanged all held together between the two.
+pub(super) async fn confirmed(
+    routing: &Routing,
+    survey: &Survey,
+    records: &[Records],
+    sizes: Sizes,
+    patience: Duration,
+) -> Result<Vec<Finding>> {
+    let rows = sizes == Sizes::Exact;
+    let first = suspects(survey, records, rows);
+    if first.is_empty() {
+        return Ok(Vec::new());
+    }
+    let again = Survey::take(routing, Scope { sizes, everyone: false }, patience).await?;
+    let records_again = again.records();
+    let silent = |id| again.leaderless().any(|site| site.replicaset.id == id);
+    if survey.leads().any(|(replicaset, _)| silent(replicaset.id)) && rows {
+        return Err(bucketry_protocol::Error::unavailable(
+            "a replicaset lost its leader during the check; run it again",
+        ));
+    }
+    let unchanged = |at: BucketId| records.get(at as usize) == records_again.get(at as usize);
+    let second = suspects(&again, &records_again, rows);
+    Ok(first.intersection(&second).filter(|finding| unchanged(finding.2)).cloned().collect())
+}
+
+pub(super) fn problems(config: &Config, findings: &[Finding]) -> impl Iterator<Item = Problem> {
+    group(findings.iter().map(|(kind, at, bucket)| ((*kind, at), *bucket))).map(
+        |((kind, at), buckets)| {
+            let names: Vec<_> = at.iter().map(|id| name_of(config, *id)).collect();
+            Problem::new(kind, buckets, &names.join(" and "))
+        },
+    )
+}
+
+impl Admin {
+    /// Audits every bucket's ownership and reads every row's key, while the cluster runs.
+    ///
+    /// Moves under way are no problem. A replicaset without a leader is waited for until the
+    /// timeout, and then is one.
+    pub async fn check(&self) -> Result<Check> {
+        let survey = self.survey_leaders(Sizes::Exact).await?;
+        let records = survey.records();
+        let findings =
+            confirmed(self.routing(), &survey, &records, Sizes::Exact, self.patience()).await?;
+        let mut problems: Vec<_> = problems(&survey.config, &findings).collect();
+        let silent: Vec<_> = survey.leaderless().map(|site| &*site.replicaset.name).collect();
+        let (mut reachable, mut unclaimed) = (BTreeSet::new(), Vec::new());
+        for (bucket, records) in (0..).zip(&records).skip(1) {
+            match holder(records) {
+                None if !silent.is_empty() => unclaimed.push(bucket),
+                _ => drop(reachable.insert(bucket)),
+            }
+        }
+        if !silent.is_empty() {
+            let why = format!("no leader of {} answers", silent.join(" or "));
+            problems.push(Problem::new(
+                ProblemKind::Unchecked,
+                unclaimed.into_iter().collect(),
+                &why,
+            ));
+        }
+        for (kind, _, bucket) in &findings {
+            if *kind != ProblemKind::StrayRows {
+                reachable.remove(bucket);
+            }
+        }
+        let buckets = self.audit(reachable, &mut problems).await?;
+        Ok(Check { buckets, problems })
+    }
+
+    pub(super) fn patience(&self) -> Duration {
+        self.router.deadline().saturating_duration_since(Instant::now()).max(PATIENCE)
+    }
+
+    /// Waits until the timeout for every replicaset to have a leader.
+    pub(super) async fn survey_leaders(&self, sizes: Sizes) -> Result<Survey> {
+        let (mut backoff, deadline) = (Backoff::from_millis(20, 1000), self.router.deadline());
+        loop {
+            let scope = Scope { sizes, everyone: false };
+            let survey = Survey::take(self.routing(), scope, self.patience()).await?;
+            if survey.leaderless().next().is_none() || !backoff.pause_before(deadline).await {
+                return Ok(survey);
+            }
+        }
+    }
+
+    /// Returns how many buckets it audited.
+    async fn audit(
+        &self,
+        mut left: BTreeSet<BucketId>,
+        problems: &mut Vec<Problem>,
+    ) -> Result<u32> {
+        let audit = |bucket| async move {
+            let request = AuditBucket { bucket };
+            (bucket, self.routing().to_owner(bucket, &request, self.router.deadline()).await)
+        };
+        let mut audits = stream::iter(left.clone()).map(audit).buffer_unordered(AUDITS_AT_ONCE);
+        let mut misplaced: BTreeMap<String, (u64, Vec<BucketId>)> = BTreeMap::new();
+        let mut audited = 0;
+        while let Some((bucket, outcome)) = audits.next().await {
+            let counts = match outcome {
+                Err(error) if error.is_transient() => {
+                    let buckets = left.into_iter().collect();
+                    problems.push(Problem::new(
+                        ProblemKind::Unchecked,
+                        buckets,
+                        &error.to_string(),
+                    ));
+                    break;
+                }
+                counts => counts?,
+            };
+            left.remove(&bucket);
+            audited += 1;
+            for (space, rows) in counts.into_iter().filter(|(_, rows)| *rows > 0) {
+                let (total, buckets) = misplaced.entry(space).or_default();
+                *total = total.saturating_add(rows);
+                buckets.push(bucket);
+            }
+        }
+        problems.extend(misplaced.into_iter().map(|(space, (rows, buckets))| {
+            let what = format!("{rows} rows of space {space:?} have another bucket's shard key");
+            Problem::new(ProblemKind::MisplacedRows, buckets.into_iter().collect(), &what)
+        }));
+        Ok(audited)
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use BucketState::*;
+    use bucketry_protocol::record::Record;
+
+    use super::*;
+
+    /// Replicaset, state, generation and peer.
+    pub(in crate::admin) fn records(all: &[(u32, BucketState, u64, u32)]) -> Records {
+        all.iter().map(|&(id, state, gen_, peer)| (id, Record::new(state, gen_, peer))).collect()
+    }
+
+    fn kinds(all: &[(u32, BucketState, u64, u32)]) -> Vec<ProblemKind> {
+        judge(&records(all), true).into_iter().map(|(kind, _)| kind).collect()
+    }
+
+    #[test]
+    fn no_step_of_a_move_or_of_its_abort_is_a_problem() {
+        let steps = [
+            [(1, Sending, 2, 2), (2, Gone, 1, 1)],
+            [(1, Sending, 2, 2), (2, Receiving, 2, 1)],
+            [(1, Sent, 2, 2), (2, Receiving, 2, 1)],
+            [(1, Sent, 2, 2), (2, Active, 2, 1)],
+            [(1, Garbage, 2, 2), (2, Active, 2, 1)],
+            [(1, Active, 2, 0), (2, Receiving, 2, 1)],
+            [(1, Active, 2, 0), (2, Gone, 2, 1)],
+        ];
+        for step in steps {
+            assert_eq!(kinds(&step), [], "{step:?}");
+        }
+    }
+
+    #[test]
+    fn each_way_that_a_restore_goes_wrong_is_found() {
+        use ProblemKind::{Doubled, Lost};
+        assert_eq!(kinds(&[(1, Active, 1, 0), (2, Active, 2, 1)]), [Doubled]);
+        assert_eq!(kinds(&[(1, Gone, 2, 2)]), [Lost]);
+        assert_eq!(kinds(&[(1, Stale, 1, 0), (2, Active, 2, 1)]), [ProblemKind::Stale]);
+        assert_eq!(kinds(&[(1, Active, 1, 0), (2, Gone, 3, 1)]), [ProblemKind::Stale]);
+        assert_eq!(kinds(&[(1, Stale, 1, 0), (2, Gone, 3, 1)]), [Lost, ProblemKind::Stale]);
+    }
+
+    #[test]
+    fn a_bucket_is_not_called_lost_while_a_replicaset_is_silent() {
+        assert_eq!(judge(&records(&[(1, Gone, 2, 2)]), false), []);
+    }
+
+    #[test]
+    fn a_target_that_lacks_the_last_chunks_is_no_owner() {
+        let mut all = records(&[(1, Gone, 2, 2), (2, Receiving, 2, 1)]);
+        all.get_mut(&1).unwrap().last_chunk = 9;
+        assert_eq!(judge(&all, true), [(ProblemKind::Lost, vec![])]);
+    }
+}

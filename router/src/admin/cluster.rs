@@ -1,0 +1,127 @@
+//! Forming a cluster.
+
+use std::fmt;
+use std::time::Duration;
+
+use bucketry_protocol::rpc::{GetReport, Init, Sizes};
+use bucketry_protocol::tasks::deadline_in;
+use bucketry_protocol::wire::{Credentials, Dialer, Link, Tls};
+use bucketry_protocol::{Error, Result};
+use tokio::time::Instant;
+
+use crate::builder::{DEFAULT_TIMEOUT, strings};
+use crate::routing::persist;
+
+const PROBE: Duration = Duration::from_secs(3);
+
+/// Forms a cluster out of members that wait to be added.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Cluster;
+
+impl Cluster {
+    /// Deals 3,000 buckets out to the replicasets, each given as a name and its members' addresses.
+    ///
+    /// It returns once all of them serve, and is safe to repeat.
+    pub async fn init(
+        replicasets: impl IntoIterator<
+            Item = (impl Into<String>, impl IntoIterator<Item = impl Into<String>>),
+        >,
+    ) -> Result<()> {
+        Self::builder(replicasets).init().await
+    }
+
+    /// Like [`init`](Self::init), with another bucket count, credentials or TLS.
+    pub fn builder(
+        replicasets: impl IntoIterator<
+            Item = (impl Into<String>, impl IntoIterator<Item = impl Into<String>>),
+        >,
+    ) -> ClusterBuilder {
+        let replicasets = replicasets.into_iter();
+        let replicasets = replicasets.map(|(name, members)| (name.into(), strings(members)));
+        ClusterBuilder {
+            request: Init { replicasets: replicasets.collect(), bucket_count: None },
+            link: Link::default(),
+            credentials: None,
+            timeout: DEFAULT_TIMEOUT,
+        }
+    }
+}
+
+/// The options of a new [`Cluster`].
+#[derive(Clone)]
+#[must_use]
+pub struct ClusterBuilder {
+    request: Init,
+    link: Link,
+    credentials: Option<Credentials>,
+    timeout: Duration,
+}
+
+impl ClusterBuilder {
+    /// The number of buckets, which can never change. A hundred for each replicaset that the
+    /// cluster may ever have is plenty.
+    pub fn buckets(mut self, count: u32) -> Self {
+        self.request.bucket_count = Some(count);
+        self
+    }
+
+    /// Logs in as a user; by default as a guest.
+    pub fn credentials(mut self, credentials: Credentials) -> Self {
+        self.credentials = Some(credentials);
+        self
+    }
+
+    /// Encrypts the connection.
+    pub fn tls(mut self, tls: Tls) -> Self {
+        self.link.tls = Some(tls);
+        self
+    }
+
+    /// How long to wait for members that are starting; by default 30 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn link(mut self, link: Link) -> Self {
+        self.link = Link { tls: link.tls.or(self.link.tls), ..link };
+        self
+    }
+
+    /// Forms the cluster, or finds it formed already.
+    pub async fn init(self) -> Result<()> {
+        let deadline = deadline_in(self.timeout);
+        let dialer = Dialer::new(self.link, self.credentials);
+        let outcome = persist(deadline, || attempt(&dialer, &self.request, deadline)).await;
+        outcome.map_err(|error| match error.is_transient() {
+            true => Error::unavailable(format!(
+                "cannot form the cluster: {error}; start every member, then repeat `init`"
+            )),
+            false => error,
+        })
+    }
+}
+
+/// Asks the first member that is up.
+async fn attempt(dialer: &Dialer, request: &Init, deadline: Instant) -> Result<()> {
+    let mut first_failure = None;
+    for address in request.replicasets.iter().flat_map(|(_, members)| members) {
+        let peer = dialer.peer(address);
+        match peer.rpc(&GetReport { sizes: Sizes::Omit }, deadline.min(deadline_in(PROBE))).await {
+            Err(error) if error.is_transient() => first_failure.get_or_insert(error),
+            Err(error) => return Err(error),
+            Ok(_) => return peer.rpc(request, deadline).await.map(drop),
+        };
+    }
+    let empty = || Error::invalid("a cluster needs a replicaset with a member; name one");
+    Err(first_failure.unwrap_or_else(empty))
+}
+
+impl fmt::Debug for ClusterBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let replicasets = &self.request.replicasets;
+        f.debug_struct("ClusterBuilder").field("replicasets", replicasets).finish_non_exhaustive()
+    }
+}

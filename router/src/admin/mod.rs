@@ -1,0 +1,158 @@
+//! Watching and changing a cluster.
+
+mod alerts;
+mod buckets;
+mod check;
+mod cluster;
+mod members;
+mod rebalance;
+mod repair;
+mod status;
+mod survey;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bucketry_protocol::access::{Role, Secret};
+use bucketry_protocol::config::Config;
+use bucketry_protocol::rpc::Edit;
+use bucketry_protocol::space::Space;
+use bucketry_protocol::{Error, Result};
+pub use buckets::BucketInfo;
+pub use check::{Check, Problem, ProblemKind};
+pub use cluster::{Cluster, ClusterBuilder};
+pub use rebalance::{Plan, PlannedMove, Progress, RebalancerOption};
+pub use repair::{Repair, RepairKind};
+pub use status::{
+    FeedStatus, MemberStatus, MoveStatus, RebalancerStatus, ReplicasetStatus, Status,
+};
+
+use crate::builder::strings;
+use crate::{Router, Routing};
+
+/// Everything that an operator does to a cluster, from [`Router::admin`].
+///
+/// A change needs the role `Admin`. Asking for what is already so succeeds, so a change that ended
+/// with `UnknownOutcome` can be repeated; removing what is not there is `NotFound`.
+#[derive(Clone, Debug)]
+pub struct Admin {
+    router: Router,
+}
+
+impl Admin {
+    pub(crate) fn new(router: Router) -> Self {
+        Self { router }
+    }
+
+    fn routing(&self) -> &Routing {
+        self.router.inner()
+    }
+
+    async fn edit(&self, edit: Edit) -> Result<()> {
+        self.routing().edit_by(&edit, self.router.deadline()).await.map(drop)
+    }
+
+    async fn latest_config(&self) -> Result<Arc<Config>> {
+        self.routing().refresh(self.router.deadline()).await
+    }
+
+    /// Takes waiting members in as a new replicaset of weight 1. The rebalancer then fills it.
+    pub async fn add_replicaset(
+        &self,
+        name: &str,
+        members: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<()> {
+        self.add_replicaset_with_weight(name, members, 1.0).await
+    }
+
+    /// Like [`add_replicaset`](Self::add_replicaset), with a weight from the start.
+    pub async fn add_replicaset_with_weight(
+        &self,
+        name: &str,
+        members: impl IntoIterator<Item = impl Into<String>>,
+        weight: f64,
+    ) -> Result<()> {
+        let members = strings(members);
+        self.edit(Edit::AddReplicaset { name: name.into(), members, weight }).await
+    }
+
+    /// Sets a replicaset's share of the buckets, relative to the others'. Weight 0 drains it.
+    pub async fn set_weight(&self, replicaset: &str, weight: f64) -> Result<()> {
+        self.edit(Edit::SetWeight { name: replicaset.into(), weight }).await
+    }
+
+    /// Makes the rebalancer move no bucket to or from a replicaset.
+    pub async fn lock_replicaset(&self, name: &str) -> Result<()> {
+        self.edit(Edit::SetLocked { name: name.into(), locked: true }).await
+    }
+
+    /// Undoes [`lock_replicaset`](Self::lock_replicaset).
+    pub async fn unlock_replicaset(&self, name: &str) -> Result<()> {
+        self.edit(Edit::SetLocked { name: name.into(), locked: false }).await
+    }
+
+    /// Removes a drained replicaset. `Blocked` says what stands in the way.
+    pub async fn remove_replicaset(&self, name: &str) -> Result<()> {
+        self.edit(Edit::RemoveReplicaset { name: name.into() }).await
+    }
+
+    /// Creates a space on every replicaset; `SchemaMismatch` if it exists in another shape.
+    pub async fn create_space(&self, space: Space) -> Result<()> {
+        self.edit(Edit::CreateSpace(space.into_def())).await
+    }
+
+    /// Adopts an existing PostgreSQL table as a space, sharded by these columns.
+    pub async fn attach_table(
+        &self,
+        table: &str,
+        shard_key: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<()> {
+        self.edit(Edit::AttachTable { table: table.into(), shard_key: strings(shard_key) }).await
+    }
+
+    /// The sharded spaces, oldest first.
+    pub async fn spaces(&self) -> Result<Vec<Space>> {
+        let config = self.latest_config().await?;
+        Ok(config.user_spaces().map(|space| Space::from_def((**space).clone())).collect())
+    }
+
+    /// Removes a space with all its rows.
+    pub async fn drop_space(&self, name: &str) -> Result<()> {
+        self.edit(Edit::DropSpace { name: name.into() }).await
+    }
+
+    /// Adds a user. Only a hash of the password leaves this process.
+    ///
+    /// Once a user exists, guests lose their rights, this router included if it is one.
+    pub async fn add_user(&self, name: &str, password: &str, role: Role) -> Result<()> {
+        self.edit(Edit::AddUser { name: name.into(), role, hash: hash(password)? }).await
+    }
+
+    /// Changes a user's password, and ends the logins made with the old one.
+    pub async fn set_password(&self, user: &str, password: &str) -> Result<()> {
+        self.edit(Edit::SetPassword { name: user.into(), hash: hash(password)? }).await
+    }
+
+    /// Removes a user, and ends its logins.
+    pub async fn remove_user(&self, name: &str) -> Result<()> {
+        self.edit(Edit::RemoveUser { name: name.into() }).await
+    }
+
+    /// The users' roles, by name.
+    pub async fn users(&self) -> Result<BTreeMap<String, Role>> {
+        let config = self.latest_config().await?;
+        Ok(config.users.iter().map(|user| (user.name.clone(), user.role)).collect())
+    }
+}
+
+fn hash(password: &str) -> Result<bytes::Bytes> {
+    if password.is_empty() {
+        return Err(Error::invalid("the password is empty; give one"));
+    }
+    Ok(Secret::new(password).hash())
+}
+
+/// Also for a replicaset that has been removed, or that the config does not know yet.
+fn name_of(config: &Config, id: bucketry_protocol::ReplicasetId) -> String {
+    config.name_of(id).map_or_else(|| format!("replicaset number {id}"), str::to_owned)
+}

@@ -1,0 +1,232 @@
+//! Seeing and steering the rebalancer.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::config::BalanceBy;
+use bucketry_protocol::rpc::{Edit, GetOutlook, Outlook};
+use bucketry_protocol::tasks::Backoff;
+use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, Result};
+use serde::Serialize;
+use tokio::time::Instant;
+
+use super::{Admin, name_of};
+
+/// While moves are left, even a blocker that only an operator can lift waits this long for them.
+const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a wait bears a standstill that nothing explains.
+const STALL: Duration = Duration::from_secs(120);
+
+/// A setting of the rebalancer, with its new value.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum RebalancerOption {
+    /// The percent of its share by which a replicaset may be off before a rebalance starts.
+    Threshold(f64),
+    /// What to even out.
+    BalanceBy(BalanceBy),
+    /// Buckets on the move at once, over the whole cluster.
+    MaxMoves(u32),
+    /// For each sending replicaset; 0 means no limit.
+    BytesPerSecond(u64),
+}
+
+/// What the rebalancer would do.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The moves that have not started.
+    pub moves: Vec<PlannedMove>,
+    /// Their bytes in all.
+    pub bytes: u64,
+    /// What keeps the cluster from balance.
+    pub blockers: Vec<Alert>,
+}
+
+/// One move of a [`Plan`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct PlannedMove {
+    /// The bucket; 0 is the catalog, which leaves a draining replicaset last.
+    pub bucket: BucketId,
+    /// Its owner.
+    pub from: String,
+    /// Its target.
+    pub to: String,
+    /// Roughly the size of its rows.
+    pub bytes: u64,
+}
+
+/// What is left of a rebalance.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Moves that have not started.
+    pub planned: usize,
+    /// Buckets that are moving or being cleaned up.
+    pub unsettled: usize,
+    /// What stands in the way at the moment.
+    pub blockers: Vec<Alert>,
+}
+
+fn blockers(outlook: &Outlook) -> Vec<Alert> {
+    outlook.blockers.iter().map(|blocker| blocker.alert.clone()).collect()
+}
+
+impl Admin {
+    /// The dry run: what the rebalancer has left to do, or would have under these `weights`.
+    pub async fn plan(&self, weights: &[(&str, f64)]) -> Result<Plan> {
+        let weights = weights.iter().map(|&(name, weight)| (name.to_owned(), weight)).collect();
+        let outlook = self.outlook(GetOutlook { weights, sizes: true }).await?;
+        let config = self.latest_config().await?;
+        let moves = outlook.moves.iter().map(|planned| PlannedMove {
+            bucket: planned.bucket,
+            from: name_of(&config, planned.from),
+            to: name_of(&config, planned.to),
+            bytes: planned.bytes,
+        });
+        let bytes = outlook.moves.iter().map(|planned| planned.bytes).fold(0, u64::saturating_add);
+        Ok(Plan { moves: moves.collect(), bytes, blockers: blockers(&outlook) })
+    }
+
+    /// Returns once the latest topology is balanced and cleaned up.
+    ///
+    /// It waits for as long as data moves. Once nothing does, `Blocked` says what is in the way.
+    pub async fn wait_balanced(&self) -> Result<()> {
+        self.wait_balanced_with(|_| {}).await
+    }
+
+    /// Like [`wait_balanced`](Self::wait_balanced), reporting a few times a second.
+    pub async fn wait_balanced_with(&self, mut report: impl FnMut(&Progress)) -> Result<()> {
+        let mut watch = Watch::new(Instant::now());
+        let mut backoff = Backoff::from_millis(5, 100);
+        loop {
+            let outlook = self.outlook(GetOutlook::default()).await?;
+            let (planned, unsettled) = (outlook.moves.len(), outlook.unsettled as usize);
+            report(&Progress { planned, unsettled, blockers: blockers(&outlook) });
+            if outlook.is_settled() {
+                return Ok(());
+            }
+            watch.observe(&outlook, Instant::now())?;
+            backoff.pause().await;
+        }
+    }
+
+    /// Starts no further move. Those under way finish.
+    pub async fn pause_rebalancer(&self) -> Result<()> {
+        self.edit(Edit::SetPaused(true)).await
+    }
+
+    /// Undoes [`pause_rebalancer`](Self::pause_rebalancer).
+    pub async fn resume_rebalancer(&self) -> Result<()> {
+        self.edit(Edit::SetPaused(false)).await
+    }
+
+    /// Changes a setting while the rebalancer runs.
+    pub async fn set_rebalancer(&self, option: RebalancerOption) -> Result<()> {
+        self.edit(match option {
+            RebalancerOption::Threshold(percent) => Edit::SetThreshold(percent),
+            RebalancerOption::BalanceBy(measure) => Edit::SetBalanceBy(measure),
+            RebalancerOption::MaxMoves(moves) => Edit::SetMaxMoves(moves),
+            RebalancerOption::BytesPerSecond(bytes) => Edit::SetBytesPerSecond(bytes),
+        })
+        .await
+    }
+
+    async fn outlook(&self, request: GetOutlook) -> Result<Outlook> {
+        self.routing().to_owner(CATALOG_BUCKET, &request, self.router.deadline()).await
+    }
+}
+
+/// Tells a rebalance that is slow from one that is blocked.
+struct Watch {
+    progress: Option<(u64, u64)>,
+    least_work: usize,
+    progressed: Instant,
+    /// Since when each kind of blocker has stood.
+    blocked: BTreeMap<String, Instant>,
+}
+
+impl Watch {
+    fn new(now: Instant) -> Self {
+        Self { progress: None, least_work: usize::MAX, progressed: now, blocked: BTreeMap::new() }
+    }
+
+    fn observe(&mut self, outlook: &Outlook, now: Instant) -> Result<()> {
+        let work = outlook.moves.len() + outlook.unsettled as usize;
+        let progress = Some((outlook.version, outlook.progress));
+        if progress != self.progress || work < self.least_work {
+            (self.progress, self.least_work, self.progressed) = (progress, work, now);
+        }
+        let earlier = std::mem::take(&mut self.blocked);
+        let least = if work == 0 { Duration::ZERO } else { LEAST_PATIENCE };
+        let mut spent = false;
+        for blocker in &outlook.blockers {
+            let since = earlier.get(&blocker.alert.code).copied().unwrap_or(now);
+            self.blocked.insert(blocker.alert.code.clone(), since);
+            let patience = Duration::from_millis(blocker.patience_ms).max(least);
+            spent |= now - since.max(self.progressed) >= patience;
+        }
+        if !spent && now - self.progressed < STALL {
+            return Ok(());
+        }
+        let reasons: Vec<_> = blockers(outlook).iter().map(Alert::to_string).collect();
+        Err(Error::blocked(match reasons.is_empty() {
+            false => format!("the cluster cannot be balanced: {}", reasons.join("\n")),
+            true => format!(
+                "nothing has moved for {} s, with {work} buckets left; see `bucketry status`",
+                STALL.as_secs()
+            ),
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bucketry_protocol::rpc::Blocker;
+
+    use super::*;
+
+    /// The second at which a wait that looks once a second gives up.
+    fn gives_up_at(outlook_at: impl Fn(u64) -> Outlook) -> Option<(u64, String)> {
+        let start = Instant::now();
+        let mut watch = Watch::new(start);
+        (0..1000).find_map(|second| {
+            let verdict = watch.observe(&outlook_at(second), start + Duration::from_secs(second));
+            verdict.err().map(|error| (second, error.to_string()))
+        })
+    }
+
+    fn outlook(unsettled: u32, progress: u64, patience_ms: Option<u64>) -> Outlook {
+        let alert = Alert::new("pinned", "bucket 7 is pinned", "unpin it");
+        let blockers = patience_ms.map(|patience_ms| Blocker { alert, patience_ms });
+        Outlook { unsettled, progress, blockers: Vec::from_iter(blockers), ..Outlook::default() }
+    }
+
+    #[test]
+    fn a_long_copy_is_waited_for_whatever_else_is_blocked() {
+        assert_eq!(gives_up_at(|second| outlook(1, second, Some(0))), None);
+    }
+
+    #[test]
+    fn a_blocker_that_is_all_that_is_left_fails_at_once_and_is_named() {
+        let (second, message) = gives_up_at(|_| outlook(0, 0, Some(0))).unwrap();
+        assert_eq!(second, 0);
+        assert!(message.contains("bucket 7 is pinned; unpin it"), "{message}");
+    }
+
+    #[test]
+    fn patience_counts_from_the_last_progress_and_from_the_blockers_start() {
+        let stops_at_20 = |second: u64| outlook(1, second.min(20), Some(10_000));
+        assert_eq!(gives_up_at(stops_at_20).unwrap().0, 30);
+        let blocked_from_50 = |second| outlook(1, 0, (second >= 50).then_some(10_000));
+        assert_eq!(gives_up_at(blocked_from_50).unwrap().0, 60);
+    }
+
+    #[test]
+    fn moves_that_start_and_abort_are_no_progress() {
+        let churn = |second: u64| outlook(1 + second as u32 % 2, 0, None);
+        assert_eq!(gives_up_at(churn).unwrap().0, STALL.as_secs());
+    }
+}

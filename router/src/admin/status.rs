@@ -1,0 +1,259 @@
+//! The cluster at a glance, put together from its members' reports.
+
+use std::collections::BTreeMap;
+
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::config::BalanceBy;
+use bucketry_protocol::rpc::{GetOutlook, Outlook, Sizes};
+use bucketry_protocol::tasks::{Backoff, deadline_in};
+use bucketry_protocol::{BucketId, CATALOG_BUCKET, ReplicasetId, Result};
+use serde::Serialize;
+
+use super::survey::{PATIENCE, Records, Scope, Site, Survey, holder};
+use super::{Admin, alerts, check, name_of};
+use crate::BucketRanges;
+
+/// The cluster at about one moment. It serializes as `bucketry status --json` prints it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// The cluster's id.
+    pub cluster: String,
+    /// The number of buckets.
+    pub bucket_count: u32,
+    /// True only if the rebalancer says that nothing is left to move or clean up, or blocked.
+    pub balanced: bool,
+    /// What needs attention.
+    pub alerts: Vec<Alert>,
+    /// In the order they were added.
+    pub replicasets: Vec<ReplicasetStatus>,
+    /// The buckets that no leader that answered owns.
+    pub unknown_buckets: BucketRanges,
+    /// The replicaset that holds the catalog and runs the rebalancer, if it answered.
+    pub catalog: Option<String>,
+    /// The rebalancer's settings and backlog.
+    pub rebalancer: RebalancerStatus,
+    /// The moves under way.
+    pub moves: Vec<MoveStatus>,
+    /// The named feeds, those of views included.
+    pub feeds: Vec<FeedStatus>,
+}
+
+/// A replicaset. Without a leader its buckets, rows and bytes are not known, and count as 0.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct ReplicasetStatus {
+    /// Its name.
+    pub name: String,
+    /// Its share of the buckets, relative to the others'.
+    pub weight: f64,
+    /// Whether the rebalancer leaves it alone.
+    pub locked: bool,
+    /// The number of buckets that it owns, without the catalog.
+    pub buckets: u32,
+    /// Which buckets those are.
+    pub ranges: BucketRanges,
+    /// Those of them that are pinned.
+    pub pinned: BucketRanges,
+    /// The rows in its buckets, views' included; an estimate for disk and PostgreSQL spaces.
+    pub rows: u64,
+    /// Their size.
+    pub bytes: u64,
+    /// The leader's address.
+    pub leader: Option<String>,
+    /// All members, up or not.
+    pub members: Vec<MemberStatus>,
+}
+
+/// A member of a replicaset.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct MemberStatus {
+    /// Where it listens.
+    pub address: String,
+    /// Whether it answered.
+    pub up: bool,
+    /// Whether it leads.
+    pub leader: bool,
+    /// Whether the leader counts it as able to take over.
+    pub voter: bool,
+    /// The names of its bucket triggers, in order.
+    pub triggers: Vec<String>,
+    /// What it has done since its process started.
+    pub counters: BTreeMap<String, u64>,
+}
+
+/// The rebalancer; see [`RebalancerOption`](crate::RebalancerOption) for the settings.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct RebalancerStatus {
+    /// Whether it is kept from starting moves.
+    pub paused: bool,
+    /// In percent of a replicaset's share.
+    pub threshold: f64,
+    /// What it evens out.
+    pub balance_by: BalanceBy,
+    /// Buckets on the move at once.
+    pub max_moves: u32,
+    /// For each sending replicaset; 0 means no limit.
+    pub bytes_per_second: u64,
+    /// Moves that have not started; `None` if the rebalancer did not answer.
+    pub planned: Option<usize>,
+}
+
+/// A move under way.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct MoveStatus {
+    /// The bucket.
+    pub bucket: BucketId,
+    /// The source.
+    pub from: String,
+    /// The target.
+    pub to: String,
+    /// `preparing`, `copying`, `catching_up` or `handing_over`.
+    pub phase: String,
+    /// Rows sent so far. Rows that change meanwhile are sent again.
+    pub rows_sent: u64,
+    /// Roughly the rows in the bucket.
+    pub rows: u64,
+    /// Bytes sent so far.
+    pub bytes_sent: u64,
+    /// Milliseconds since it began.
+    pub age_ms: u64,
+    /// What it last had to retry.
+    pub last_error: Option<String>,
+}
+
+/// How far a named feed is behind.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct FeedStatus {
+    /// Its name.
+    pub name: String,
+    /// Roughly how much log the replicasets keep for it.
+    pub unread_bytes: u64,
+    /// Whether history that it had not read is gone.
+    pub lost: bool,
+}
+
+impl Admin {
+    /// Asks every member how it is. Those that do not answer within seconds are reported as down.
+    pub async fn status(&self) -> Result<Status> {
+        let scope = Scope { sizes: Sizes::Estimate, everyone: true };
+        let (mut backoff, deadline) = (Backoff::from_millis(20, 200), deadline_in(PATIENCE));
+        let mut survey = Survey::take(self.routing(), scope, PATIENCE).await?;
+        while survey.sites.iter().any(Site::is_electing) && backoff.pause_before(deadline).await {
+            survey = Survey::take(self.routing(), scope, PATIENCE).await?;
+        }
+        let records = survey.records();
+        let outlook = self.outlook_from(&survey, &records);
+        let findings = check::confirmed(self.routing(), &survey, &records, Sizes::Omit, PATIENCE);
+        let (outlook, findings) = futures::join!(outlook, findings);
+        let mut alerts = alerts::of(&survey, outlook.as_ref());
+        alerts.extend(check::problems(&survey.config, &findings?).map(check::Problem::into_alert));
+        let outlook = outlook.and_then(Result::ok);
+        Ok(assemble(&survey, &records, outlook.as_ref(), alerts::without_repeats(alerts)))
+    }
+
+    /// `None` if no leader that answered owns the catalog.
+    async fn outlook_from(&self, survey: &Survey, records: &[Records]) -> Option<Result<Outlook>> {
+        if survey.leaderless().next().is_some() {
+            holder(records.first()?)?;
+        }
+        let deadline = deadline_in(PATIENCE);
+        Some(self.routing().to_owner(CATALOG_BUCKET, &GetOutlook::default(), deadline).await)
+    }
+}
+
+fn assemble(
+    survey: &Survey,
+    records: &[Records],
+    outlook: Option<&Outlook>,
+    alerts: Vec<Alert>,
+) -> Status {
+    let (config, settings) = (&survey.config, &survey.config.rebalancer);
+    let mut held: BTreeMap<Option<ReplicasetId>, Vec<BucketId>> = BTreeMap::new();
+    for (bucket, records) in (0..).zip(records).skip(1) {
+        held.entry(holder(records)).or_default().push(bucket);
+    }
+    let mut take = |owner| held.remove(&owner).unwrap_or_default();
+    Status {
+        cluster: config.cluster.clone(),
+        bucket_count: config.bucket_count,
+        balanced: outlook.is_some_and(Outlook::is_settled),
+        alerts,
+        unknown_buckets: take(None).into_iter().collect(),
+        replicasets: Vec::from_iter(
+            survey.sites.iter().map(|site| replicaset(site, &take(Some(site.replicaset.id)))),
+        ),
+        catalog: records.first().and_then(holder).map(|id| name_of(config, id)),
+        rebalancer: RebalancerStatus {
+            paused: settings.paused,
+            threshold: settings.threshold,
+            balance_by: settings.balance_by,
+            max_moves: settings.max_moves,
+            bytes_per_second: settings.bytes_per_second,
+            planned: outlook.map(|outlook| outlook.moves.len()),
+        },
+        moves: moves(survey),
+        feeds: config.feeds.iter().map(|name| feed(survey, name)).collect(),
+    }
+}
+
+/// `held` is in order.
+fn replicaset(site: &Site, held: &[BucketId]) -> ReplicasetStatus {
+    let holds = |bucket: &BucketId| held.binary_search(bucket).is_ok();
+    let sizes = || site.lead().into_iter().flat_map(|lead| &lead.sizes).filter(|s| holds(&s.0));
+    let records = site.lead().into_iter().flat_map(|lead| &lead.records);
+    let member = |address: &String| {
+        let report = site.report_of(address);
+        MemberStatus {
+            address: address.clone(),
+            up: report.is_some(),
+            leader: site.leader() == Some(address),
+            voter: site.votes(address) == Some(true),
+            triggers: report.map(|report| report.triggers.clone()).unwrap_or_default(),
+            counters: report.map(|report| report.counters.clone()).unwrap_or_default(),
+        }
+    };
+    ReplicasetStatus {
+        name: site.replicaset.name.clone(),
+        weight: site.replicaset.weight,
+        locked: site.replicaset.locked,
+        buckets: held.len() as u32,
+        ranges: held.iter().copied().collect(),
+        pinned: records.filter(|(id, r)| r.pinned && holds(id)).map(|(id, _)| *id).collect(),
+        rows: sizes().map(|size| size.1).fold(0, u64::saturating_add),
+        bytes: sizes().map(|size| size.2).fold(0, u64::saturating_add),
+        leader: site.leader().map(str::to_owned),
+        members: site.replicaset.members.iter().map(member).collect(),
+    }
+}
+
+fn moves(survey: &Survey) -> Vec<MoveStatus> {
+    let of_each = survey.leads().flat_map(|(source, lead)| {
+        lead.moves.iter().map(move |report| MoveStatus {
+            bucket: report.bucket,
+            from: source.name.clone(),
+            to: name_of(&survey.config, report.to),
+            phase: report.phase.clone(),
+            rows_sent: report.rows_sent,
+            rows: lead.sizes.iter().find(|size| size.0 == report.bucket).map_or(0, |size| size.1),
+            bytes_sent: report.bytes_sent,
+            age_ms: report.age_ms,
+            last_error: report.last_error.clone(),
+        })
+    });
+    of_each.collect()
+}
+
+fn feed(survey: &Survey, name: &str) -> FeedStatus {
+    let holds =
+        || survey.leads().flat_map(|(_, lead)| &lead.holds).filter(|hold| hold.feed == name);
+    FeedStatus {
+        name: name.to_owned(),
+        unread_bytes: holds().map(|hold| hold.unread_bytes).fold(0, u64::saturating_add),
+        lost: holds().any(|hold| hold.lost),
+    }
+}

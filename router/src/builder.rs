@@ -1,0 +1,126 @@
+//! How to reach a cluster.
+
+use std::fmt;
+use std::time::Duration;
+
+use bucketry_protocol::config::{Config, Phase, Replicaset};
+use bucketry_protocol::hash::BucketHash;
+use bucketry_protocol::wire::{Credentials, Dialer, Link, Tls};
+use bucketry_protocol::{Error, Result};
+
+use crate::{Router, Routing};
+
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(crate) fn strings(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
+    items.into_iter().map(Into::into).collect()
+}
+
+/// An existing cluster of Tarantool storages that run vshard, for [`Router::vshard`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct VshardCluster {
+    config: Config,
+    hash: BucketHash,
+}
+
+impl VshardCluster {
+    /// Takes the `bucket_count` of the cluster's configuration.
+    pub fn new(bucket_count: u32) -> Self {
+        Self { config: Config { bucket_count, ..Config::default() }, hash: BucketHash::Mpcrc32 }
+    }
+
+    /// Adds a replicaset. `key` is its UUID or name in the cluster's configuration, by which the
+    /// storages say where a bucket went. The master is found among the members.
+    pub fn replicaset(
+        mut self,
+        key: impl Into<String>,
+        members: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        self.config.replicasets.push(Replicaset {
+            id: self.config.replicasets.len() as u32 + 1,
+            name: key.into(),
+            members: strings(members),
+            weight: 1.0,
+            locked: false,
+            phase: Phase::Serving,
+        });
+        self
+    }
+
+    /// How the application's Lua routers compute bucket ids; by default `mpcrc32`.
+    pub fn hash(mut self, hash: BucketHash) -> Self {
+        self.hash = hash;
+        self
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Source {
+    Members(Vec<String>),
+    Vshard(Box<VshardCluster>),
+}
+
+/// The options of a [`Router`].
+#[derive(Clone)]
+#[must_use]
+pub struct RouterBuilder {
+    source: Source,
+    link: Link,
+    credentials: Option<Credentials>,
+    timeout: Duration,
+}
+
+impl RouterBuilder {
+    pub(crate) fn new(source: Source) -> Self {
+        Self { source, link: Link::default(), credentials: None, timeout: DEFAULT_TIMEOUT }
+    }
+
+    /// Logs in as a user; by default the router is a guest.
+    pub fn credentials(mut self, credentials: Credentials) -> Self {
+        self.credentials = Some(credentials);
+        self
+    }
+
+    /// Encrypts every connection.
+    pub fn tls(mut self, tls: Tls) -> Self {
+        self.link.tls = Some(tls);
+        self
+    }
+
+    /// How long connecting, and then each call with all its retries, may take; by default 30 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn link(mut self, link: Link) -> Self {
+        self.link = Link { tls: link.tls.or(self.link.tls), ..link };
+        self
+    }
+
+    /// Returns once any of the addresses has answered. Until the timeout, it waits for members
+    /// that are starting and for a cluster that is being formed.
+    pub async fn connect(self) -> Result<Router> {
+        let dialer = Dialer::new(self.link, self.credentials);
+        let routing = match self.source {
+            Source::Members(addresses) => Routing::connect(dialer, &addresses, self.timeout).await,
+            Source::Vshard(cluster) => {
+                let VshardCluster { config, hash } = *cluster;
+                if let Some(empty) = config.replicasets.iter().find(|r| r.members.is_empty()) {
+                    let name = &empty.name;
+                    return Err(Error::invalid(format!("{name} has no member; give it one")));
+                }
+                Routing::connect_to_vshard(dialer, config, hash, self.timeout).await
+            }
+        };
+        routing.map(Router::new)
+    }
+}
+
+impl fmt::Debug for RouterBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RouterBuilder").field("cluster", &self.source).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,27 @@
+//! Results, as the type that the caller asked for.
+
+use std::any::Any;
+
+use bucketry_protocol::{Result, Value, value};
+use serde::de::DeserializeOwned;
+
+/// A [`Value`] is only copied; a slice would keep a whole receive buffer alive.
+pub(crate) fn decode<T: DeserializeOwned + 'static>(encoded: &[u8]) -> Result<T> {
+    let mut result: Option<T> = None;
+    if let Some(result) = (&mut result as &mut dyn Any).downcast_mut::<Option<Value>>() {
+        *result = Some(Value::trusted(encoded.to_vec()));
+    }
+    result.map_or_else(|| value::decode(encoded), Ok)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_keeps_its_exact_bytes() {
+        let wide_seven = [0xcd, 0, 7];
+        assert_eq!(decode::<Value>(&wide_seven).unwrap().as_msgpack(), wide_seven);
+        assert_eq!(decode::<u8>(&wide_seven).unwrap(), 7);
+    }
+}

@@ -1,0 +1,245 @@
+//! A procedure on every bucket.
+//!
+//! Each bucket is routed like a call of its own, and those with one owner share a request. Nothing
+//! is held, so moves go on; a bucket that has left refuses without running, and is asked again
+//! where it went.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bucketry_protocol::call::{Mode, read_result};
+use bucketry_protocol::rpc::{CallEach, Rpc};
+use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result, Value, value};
+use bytes::Bytes;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use serde::Serialize;
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use crate::routing::{Retry, Shard, Step, exhausted, member_timeout};
+use crate::{BucketRanges, Routing};
+
+/// Bounds a reply's size, and how many outcomes one lost reply leaves unknown.
+const BUCKETS_PER_REQUEST: usize = 256;
+
+pub(crate) async fn run(
+    routing: &Routing,
+    mode: Mode,
+    procedure: &str,
+    arguments: &[u8],
+    deadline: Instant,
+) -> Result<BTreeMap<BucketId, Bytes>> {
+    routing.require_native()?;
+    let arguments = Bytes::copy_from_slice(arguments);
+    let job = Job { routing, mode, procedure, arguments, deadline };
+    job.run().instrument(tracing::trace_span!("map", procedure)).await
+}
+
+struct Job<'a> {
+    routing: &'a Routing,
+    mode: Mode,
+    procedure: &'a str,
+    arguments: Bytes,
+    deadline: Instant,
+}
+
+/// What has become of each bucket.
+#[derive(Default)]
+struct Tally {
+    done: BTreeMap<BucketId, Bytes>,
+    failed: BTreeMap<BucketId, Error>,
+    /// Known not to have run, with the latest reason.
+    pending: BTreeMap<BucketId, Option<Error>>,
+}
+
+impl Job<'_> {
+    async fn run(&self) -> Result<BTreeMap<BucketId, Bytes>> {
+        let pending = (1..=self.routing.bucket_count()).map(|bucket| (bucket, None)).collect();
+        let mut tally = Tally { pending, ..Tally::default() };
+        let mut retry = Retry::new(self.mode == Mode::Read);
+        loop {
+            let redirected = self.round(&mut tally, &retry).await;
+            let Some(reason) = tally.pending.values().next() else { break };
+            if self.mode == Mode::Read && !tally.failed.is_empty() {
+                break;
+            }
+            let reason = reason.clone().unwrap_or_else(|| self.routing.unclaimed());
+            match retry.after(&reason, redirected, self.time_left()) {
+                Step::Fail | Step::GiveUp => break,
+                step => self.routing.wait(step).await,
+            }
+        }
+        tally.finish(self.mode, || self.routing.unclaimed())
+    }
+
+    fn time_left(&self) -> std::time::Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// Asks for every pending bucket once. Returns whether all that are left have a new owner.
+    async fn round(&self, tally: &mut Tally, retry: &Retry) -> bool {
+        let mut shares: BTreeMap<ReplicasetId, (Arc<Shard>, Vec<BucketId>)> = BTreeMap::new();
+        for &bucket in tally.pending.keys() {
+            if let Some(shard) = self.routing.known_owner(bucket) {
+                shares.entry(shard.id).or_insert((shard, Vec::new())).1.push(bucket);
+            }
+        }
+        let mut requests: FuturesUnordered<_> =
+            shares.values().map(|(shard, buckets)| self.ask(shard, buckets)).collect();
+        let mut redirected = 0;
+        while let Some((shard, buckets, reply)) = requests.next().await {
+            let (asked, rest) = split(buckets);
+            let go_on = reply.is_ok() && !rest.is_empty() && !self.time_left().is_zero();
+            let results = reply.unwrap_or_else(|error| vec![Err(error); asked.len()]);
+            for (&bucket, result) in asked.iter().zip(results) {
+                if let Err(error) = &result {
+                    redirected += usize::from(self.routing.reroute(bucket, shard.id, error));
+                }
+                tally.note(bucket, &shard.name, result, retry);
+            }
+            if self.mode == Mode::Read && !tally.failed.is_empty() {
+                break;
+            }
+            if go_on {
+                requests.push(self.ask(shard, rest));
+            }
+        }
+        redirected == tally.pending.len()
+    }
+
+    /// Sends the first of `buckets` that fit in a request.
+    async fn ask<'b>(
+        &self,
+        shard: &'b Shard,
+        buckets: &'b [BucketId],
+    ) -> (&'b Shard, &'b [BucketId], Result<Vec<Result<Bytes>>>) {
+        (shard, buckets, self.send(shard, split(buckets).0).await)
+    }
+
+    async fn send(&self, shard: &Shard, buckets: &[BucketId]) -> Result<Vec<Result<Bytes>>> {
+        let request = value::encode(&[CallEach {
+            buckets: buckets.to_vec(),
+            mode: self.mode,
+            procedure: self.procedure.to_owned(),
+            arguments: self.arguments.clone(),
+            timeout_ms: member_timeout(self.time_left()).as_millis() as u64,
+            version: self.routing.version(),
+        }])?;
+        let read = |reply: Bytes| {
+            let results = value::decode::<Vec<Result<Bytes>>>(read_result(&reply)?).ok();
+            results.filter(|results| results.len() == buckets.len()).ok_or_else(|| {
+                Error::of(ErrorKind::UnknownOutcome, "the member's reply is malformed")
+            })
+        };
+        let repeatable = self.mode == Mode::Read;
+        let function = CallEach::FUNCTION;
+        shard.client.call_leader(function, &request, repeatable, self.deadline, read).await
+    }
+}
+
+fn split(buckets: &[BucketId]) -> (&[BucketId], &[BucketId]) {
+    buckets.split_at(buckets.len().min(BUCKETS_PER_REQUEST))
+}
+
+#[derive(Serialize)]
+struct Coverage {
+    done: BucketRanges,
+    not_done: BucketRanges,
+    unknown: BucketRanges,
+}
+
+impl Tally {
+    fn note(&mut self, bucket: BucketId, owner: &str, result: Result<Bytes>, retry: &Retry) {
+        self.pending.remove(&bucket);
+        match result {
+            Ok(result) => drop(self.done.insert(bucket, result)),
+            Err(error) if retry.allows(&error) => {
+                self.pending.insert(bucket, Some(error.within(owner)));
+            }
+            Err(error) => drop(self.failed.insert(bucket, error)),
+        }
+    }
+
+    fn coverage(&self) -> Coverage {
+        let failed = |unknown: bool| {
+            let of_kind =
+                move |error: &Error| (error.kind() == ErrorKind::UnknownOutcome) == unknown;
+            self.failed.iter().filter(move |(_, error)| of_kind(error)).map(|(bucket, _)| *bucket)
+        };
+        Coverage {
+            done: self.done.keys().copied().collect(),
+            not_done: failed(false).chain(self.pending.keys().copied()).collect(),
+            unknown: failed(true).collect(),
+        }
+    }
+
+    fn finish(
+        self,
+        mode: Mode,
+        unclaimed: impl FnOnce() -> Error,
+    ) -> Result<BTreeMap<BucketId, Bytes>> {
+        let error = match self.failed.first_key_value() {
+            Some((bucket, error)) => error.clone().within(format_args!("bucket {bucket}")),
+            None if self.pending.is_empty() => return Ok(self.done),
+            None => {
+                let reason = self.pending.values().flatten().next().cloned();
+                let missing: BucketRanges = self.pending.keys().copied().collect();
+                exhausted(reason.unwrap_or_else(unclaimed))
+                    .within(format_args!("{} not covered", missing.named()))
+            }
+        };
+        if mode == Mode::Read && !self.failed.is_empty() {
+            return Err(error);
+        }
+        let coverage = self.coverage();
+        let error = error.carrying(Value::new(&coverage).ok());
+        let Coverage { done, not_done, unknown } = coverage;
+        if mode == Mode::Read || done.is_empty() && unknown.is_empty() {
+            return Err(error);
+        }
+        let parts = [("committed on", done), ("not on", not_done), ("unknown on", unknown)];
+        let parts = parts.iter().filter(|(_, buckets)| !buckets.is_empty());
+        let parts: Vec<_> = parts.map(|(how, set)| format!("{how} {}", set.named())).collect();
+        let summary = format!("the call ran in part ({})", parts.join("; "));
+        Err(error.as_kind(ErrorKind::UnknownOutcome).within(summary))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outcome(mode: Mode, failures: [Option<ErrorKind>; 4]) -> Error {
+        let (mut tally, retry) = (Tally::default(), Retry::new(mode == Mode::Read));
+        for (bucket, failure) in (1..).zip(failures) {
+            let result = failure.map_or(Ok(Bytes::new()), |kind| Err(Error::of(kind, "why")));
+            tally.note(bucket, "rs2", result, &retry);
+        }
+        tally.finish(mode, || unreachable!()).unwrap_err()
+    }
+
+    #[test]
+    fn a_missing_replicaset_is_reported_with_its_buckets() {
+        let down = Some(ErrorKind::Unavailable);
+        let error = outcome(Mode::Read, [None, down, down, Some(ErrorKind::UnknownOutcome)]);
+        assert_eq!(error.kind(), ErrorKind::Unavailable);
+        assert_eq!(error.to_string(), "buckets 2-4 not covered: rs2: why");
+    }
+
+    #[test]
+    fn a_partial_write_says_what_became_of_each_bucket() {
+        use ErrorKind::*;
+        let error = outcome(Mode::Write, [None, Some(Aborted), Some(UnknownOutcome), Some(Busy)]);
+        assert_eq!(error.kind(), UnknownOutcome);
+        let sets: BTreeMap<String, BucketRanges> = error.payload().unwrap().decode().unwrap();
+        let sets = ["done", "not_done", "unknown"].map(|name| sets[name].to_string());
+        assert_eq!(sets, ["1", "2, 4", "3"]);
+    }
+
+    #[test]
+    fn a_write_that_changed_nothing_keeps_its_kind() {
+        let error = outcome(Mode::Write, [Some(ErrorKind::NoSuchProcedure); 4]);
+        assert_eq!(error.kind(), ErrorKind::NoSuchProcedure);
+    }
+}

@@ -1,0 +1,223 @@
+//! The handle that applications call through.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::call::{Call, Extras, Mode};
+use bucketry_protocol::msgpack::Write;
+use bucketry_protocol::rows::Batch;
+use bucketry_protocol::tasks::deadline_in;
+use bucketry_protocol::wire::Dialer;
+use bucketry_protocol::{BucketId, Result, value};
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
+
+use crate::builder::{DEFAULT_TIMEOUT, Source, strings};
+use crate::decode::decode;
+use crate::{Admin, LogBuilder, RouterBuilder, Routing, SpaceHandle, VshardCluster, map};
+
+/// Which member of a replicaset serves a read of one bucket.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ReadFrom {
+    /// The leader: the read sees every write acknowledged before it began.
+    #[default]
+    Leader,
+    /// The replicas in turn, which may be behind; the leader if none can serve.
+    Replica,
+    /// All members in turn.
+    Any,
+}
+
+/// Sends each call to the replicaset that owns its bucket, and follows moves and failovers.
+///
+/// Clones are cheap and share connections. A call is retried until its timeout, but only while it
+/// is known not to have run: a write that got no answer fails with `UnknownOutcome`. So that
+/// outcome is also unknown if a write's future is dropped.
+#[derive(Clone)]
+pub struct Router {
+    routing: Arc<Routing>,
+    timeout: Duration,
+    reads: ReadFrom,
+}
+
+impl Router {
+    pub(crate) fn new(routing: Arc<Routing>) -> Self {
+        Self { timeout: routing.timeout(), routing, reads: ReadFrom::Leader }
+    }
+
+    /// Connects as a guest, given the address of one member or more.
+    pub async fn connect(addresses: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
+        Self::builder(addresses).connect().await
+    }
+
+    /// Connects with credentials, TLS or another timeout.
+    pub fn builder(addresses: impl IntoIterator<Item = impl Into<String>>) -> RouterBuilder {
+        RouterBuilder::new(Source::Members(strings(addresses)))
+    }
+
+    /// Connects to Lua storages. Such a router offers [`bucket_id`](Self::bucket_id),
+    /// [`call_ro`](Self::call_ro) and [`call_rw`](Self::call_rw).
+    pub fn vshard(cluster: VshardCluster) -> RouterBuilder {
+        RouterBuilder::new(Source::Vshard(Box::new(cluster)))
+    }
+
+    #[doc(hidden)]
+    pub async fn over(dialer: Dialer, addresses: Vec<String>) -> Result<Self> {
+        Routing::connect(dialer, &addresses, DEFAULT_TIMEOUT).await.map(Self::new)
+    }
+
+    #[doc(hidden)]
+    pub fn inner(&self) -> &Arc<Routing> {
+        &self.routing
+    }
+
+    #[doc(hidden)]
+    pub fn deadline(&self) -> Instant {
+        deadline_in(self.timeout)
+    }
+
+    /// A clone whose calls have another timeout.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, ..self.clone() }
+    }
+
+    /// A clone whose reads of one bucket go elsewhere. Cluster-wide calls always go to leaders.
+    #[must_use]
+    pub fn with_reads(&self, reads: ReadFrom) -> Self {
+        Self { reads, ..self.clone() }
+    }
+
+    /// The number of buckets, which never changes.
+    pub fn bucket_count(&self) -> u32 {
+        self.routing.bucket_count()
+    }
+
+    /// The bucket of a shard key: one value, or a tuple of its fields' values.
+    pub fn bucket_id<K: Serialize + ?Sized>(&self, key: &K) -> Result<BucketId> {
+        self.routing.bucket_of(&value::encode(key)?)
+    }
+
+    /// Runs a procedure in one transaction on a bucket. `arguments` is a tuple, or `()`.
+    pub async fn call_rw<T: DeserializeOwned + 'static>(
+        &self,
+        bucket: BucketId,
+        procedure: &str,
+        arguments: impl Serialize,
+    ) -> Result<T> {
+        let arguments = value::encode_arguments(&arguments)?;
+        decode(&self.call(bucket, Mode::Write, procedure, &arguments, self.deadline()).await?)
+    }
+
+    /// Like [`call_rw`](Self::call_rw) for a procedure that only reads, and so is safe to repeat.
+    pub async fn call_ro<T: DeserializeOwned + 'static>(
+        &self,
+        bucket: BucketId,
+        procedure: &str,
+        arguments: impl Serialize,
+    ) -> Result<T> {
+        let arguments = value::encode_arguments(&arguments)?;
+        decode(&self.call(bucket, Mode::Read, procedure, &arguments, self.deadline()).await?)
+    }
+
+    /// Commits writes to rows of one bucket together, or not at all.
+    pub async fn batch(&self, bucket: BucketId, batch: &Batch) -> Result<()> {
+        let mut arguments = Vec::new();
+        batch.write(arguments.array(1))?;
+        self.call(bucket, Mode::Write, "batch", &arguments, self.deadline()).await.map(drop)
+    }
+
+    /// Runs a read-only procedure on every bucket, and returns the results by bucket.
+    ///
+    /// Each bucket answers exactly once, also while it moves, from a snapshot of its own. If a
+    /// replicaset stays down, the error names the buckets that were not covered.
+    pub async fn map_ro<T: DeserializeOwned + 'static>(
+        &self,
+        procedure: &str,
+        arguments: impl Serialize,
+    ) -> Result<BTreeMap<BucketId, T>> {
+        self.map(Mode::Read, procedure, &value::encode_arguments(&arguments)?).await
+    }
+
+    /// Runs a procedure on every bucket, in a transaction each, and never twice on one.
+    ///
+    /// A bucket that fails does not stop the others. If any may have committed, the error is
+    /// `UnknownOutcome`. Its payload is a map of [`BucketRanges`](crate::BucketRanges):
+    /// `done` committed, `not_done` did not, and `unknown` gave no answer.
+    pub async fn map_rw<T: DeserializeOwned + 'static>(
+        &self,
+        procedure: &str,
+        arguments: impl Serialize,
+    ) -> Result<BTreeMap<BucketId, T>> {
+        self.map(Mode::Write, procedure, &value::encode_arguments(&arguments)?).await
+    }
+
+    /// The rows of a space. The name is checked when the handle is used.
+    pub fn space(&self, name: impl Into<String>) -> SpaceHandle {
+        SpaceHandle::new(self.clone(), name.into())
+    }
+
+    /// Reads one replicaset's transactions as they were logged, move traffic included.
+    pub fn log(&self, replicaset: impl Into<String>) -> LogBuilder {
+        LogBuilder::new(self.clone(), replicaset.into())
+    }
+
+    /// Watches and changes the cluster.
+    pub fn admin(&self) -> Admin {
+        Admin::new(self.clone())
+    }
+
+    pub(crate) fn call<'a>(
+        &'a self,
+        bucket: BucketId,
+        mode: Mode,
+        procedure: &'a str,
+        arguments: &'a [u8],
+        deadline: Instant,
+    ) -> impl Future<Output = Result<Bytes>> + Send + 'a {
+        let call = Call { bucket, mode, procedure, arguments, extras: Extras::default() };
+        self.routing.call_at(call, self.reads, deadline)
+    }
+
+    pub(crate) async fn map<T: DeserializeOwned + 'static>(
+        &self,
+        mode: Mode,
+        procedure: &str,
+        arguments: &[u8],
+    ) -> Result<BTreeMap<BucketId, T>> {
+        let results = map::run(&self.routing, mode, procedure, arguments, self.deadline()).await?;
+        results.into_iter().map(|(bucket, result)| Ok((bucket, decode(&result)?))).collect()
+    }
+}
+
+impl fmt::Debug for Router {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Router")
+            .field("cluster", &self.routing.config().cluster)
+            .field("timeout", &self.timeout)
+            .field("reads", &self.reads)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Fails to compile if a future could not be spawned.
+#[cfg(test)]
+const _: fn(Router, crate::ClusterBuilder, RouterBuilder) = |router, cluster, builder| {
+    fn spawnable(_: impl Future + Send + 'static) {}
+    spawnable(async move {
+        let (space, admin) = (router.space(""), router.admin());
+        let _ = (cluster.init().await, builder.connect().await, router.log("").start().await);
+        let _ = (router.call_ro::<()>(1, "", ()).await, router.map_rw::<()>("", ()).await);
+        let _ = (space.get::<()>(1).await, space.count().await, space.page::<()>(None, 1).await);
+        let _ = (admin.status().await, admin.check().await, admin.repair().await);
+        let _ = (admin.add_member("", "").await, admin.remove_member("").await);
+        let _ = (admin.promote_member("").await, admin.move_bucket(1, "").await);
+        let _ = (admin.wait_balanced().await, admin.plan(&[]).await);
+        let _ = (admin.add_replicaset("", [""]).await, crate::Cluster::init([("", [""])]).await);
+    });
+};

@@ -1,0 +1,181 @@
+//! First contact, and getting the latest config on demand.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::config::{CATALOG_FORMAT, Config};
+use bucketry_protocol::hash::BucketHash;
+use bucketry_protocol::rpc::{GetBucket, GetSetup};
+use bucketry_protocol::space::{Purpose, SpaceDef};
+use bucketry_protocol::tasks::{Backoff, deadline_in};
+use bucketry_protocol::wire::Dialer;
+use bucketry_protocol::{CATALOG_BUCKET, Error, ErrorKind, Result, limits};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::time::Instant;
+
+use super::{Routing, scout};
+
+/// How long a refresh waits for the coordinator, and then for the others.
+const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
+
+impl Routing {
+    pub(crate) async fn connect(
+        dialer: Dialer,
+        addresses: &[String],
+        timeout: Duration,
+    ) -> Result<Arc<Self>> {
+        let deadline = deadline_in(timeout);
+        let attempts = addresses.iter().map(|address| {
+            let peer = dialer.peer(address);
+            persist(deadline, move || {
+                let peer = peer.clone();
+                async move {
+                    let setup = peer.rpc(&GetSetup { known: 0, wait_ms: 0 }, deadline).await?;
+                    setup.ok_or_else(|| Error::of(ErrorKind::NotInitialized, "it has no config"))
+                }
+            })
+        });
+        let setup = first_answer(attempts.collect()).await;
+        let config = setup.map_err(|error| no_cluster(addresses, error))?.config.clone();
+        limits::check_format("the cluster's catalog", config.format, CATALOG_FORMAT)?;
+        Self::start(dialer, config, None, timeout)
+    }
+
+    /// Returns once one of the Lua storages has answered.
+    pub(crate) async fn connect_to_vshard(
+        dialer: Dialer,
+        config: Config,
+        hash: BucketHash,
+        timeout: Duration,
+    ) -> Result<Arc<Self>> {
+        let deadline = deadline_in(timeout);
+        let routing = Self::start(dialer, Arc::new(config), Some(hash), timeout)?;
+        let shards = routing.shards();
+        let attempts = shards
+            .iter()
+            .map(|shard| persist(deadline, move || scout::discover(shard, 1, deadline)));
+        let page = first_answer(attempts.collect()).await;
+        let page = page.map_err(|error| error.within("cannot reach the vshard cluster"))?;
+        let count = routing.bucket_count();
+        match page.buckets.iter().find(|bucket| **bucket > count) {
+            None => Ok(routing),
+            Some(bucket) => Err(Error::invalid(format!(
+                "the cluster has a bucket {bucket}, so its bucket_count is not {count}; \
+                 give the one from its configuration"
+            ))),
+        }
+    }
+
+    /// The coordinator's config, or if that does not answer the newest that the others have.
+    pub async fn refresh(&self, deadline: Instant) -> Result<Arc<Config>> {
+        self.require_native()?;
+        let soon = deadline.min(deadline_in(REFRESH_PATIENCE));
+        // Only the leader that owns the bucket answers, which leaves the client pointing at it.
+        if self.to_owner(CATALOG_BUCKET, &GetBucket { bucket: CATALOG_BUCKET }, soon).await.is_ok()
+            && let Ok(coordinator) = self.owner(CATALOG_BUCKET)
+            && let Ok(newer) = scout::newer_config(&coordinator, self.version(), soon).await
+        {
+            return Ok(newer.map_or_else(|| self.config(), |config| self.adopt(config)));
+        }
+        persist(deadline, || self.ask_everyone(deadline)).await?;
+        Ok(self.config())
+    }
+
+    async fn ask_everyone(&self, deadline: Instant) -> Result<()> {
+        let (shards, known) = (self.shards(), self.version());
+        let mut answers: FuturesUnordered<_> =
+            shards.iter().map(|shard| scout::newer_config(shard, known, deadline)).collect();
+        let mut outcome = Err(Error::unavailable("no replicaset answers; see `bucketry status`"));
+        let mut until = deadline;
+        while let Ok(Some(answer)) = tokio::time::timeout_at(until, answers.next()).await {
+            if answer.is_ok() {
+                until = until.min(deadline_in(REFRESH_PATIENCE));
+            }
+            outcome = outcome.or(answer.map(|newer| drop(newer.map(|config| self.adopt(config)))));
+        }
+        outcome
+    }
+
+    /// Finds something in the config, and asks for a newer one before it says that it is not there.
+    pub async fn look_up<T>(
+        &self,
+        deadline: Instant,
+        find: impl Fn(&Config) -> Result<T>,
+    ) -> Result<T> {
+        let known = find(&self.topology.load().config);
+        match known {
+            Ok(found) => Ok(found),
+            Err(_) => find(&*Box::pin(self.refresh(deadline)).await?),
+        }
+    }
+
+    /// A space whose rows are spread over the buckets: a user's, or a version of a view.
+    pub async fn space(&self, name: &str, deadline: Instant) -> Result<Arc<SpaceDef>> {
+        let space = self.look_up(deadline, |config| config.space_named(name).cloned()).await?;
+        if space.purpose == Purpose::Catalog {
+            return Err(Error::invalid(format!(
+                "{name:?} is a system space; use the admin commands to read and change it"
+            )));
+        }
+        Ok(space)
+    }
+}
+
+/// Repeats an attempt while it fails in a way that may pass.
+pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(
+    deadline: Instant,
+    attempt: impl Fn() -> F,
+) -> Result<T> {
+    let mut backoff = Backoff::from_millis(5, 200);
+    let mut earlier = None;
+    loop {
+        match attempt().await {
+            // An attempt that the deadline cut short says less than the one before it.
+            Err(error) if error.is_transient() && Instant::now() >= deadline => {
+                return Err(earlier.unwrap_or(error));
+            }
+            Err(error) if error.is_transient() && backoff.pause_before(deadline).await => {
+                earlier = Some(error);
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// The first success, or else the most telling error. A refused login ends the wait.
+async fn first_answer<T>(
+    mut attempts: FuturesUnordered<impl Future<Output = Result<T>>>,
+) -> Result<T> {
+    let mut telling: Option<Error> = None;
+    while let Some(attempt) = attempts.next().await {
+        match attempt {
+            Err(error) if error.kind() != ErrorKind::AccessDenied => {
+                let kept = telling.filter(|kept| kept.kind() != ErrorKind::Unavailable);
+                telling = kept.or(Some(error));
+            }
+            outcome => return outcome,
+        }
+    }
+    Err(telling.unwrap_or_else(|| Error::invalid("no address was given; name at least one member")))
+}
+
+fn no_cluster(addresses: &[String], error: Error) -> Error {
+    let addresses = addresses.join(", ");
+    let message = match error.kind() {
+        ErrorKind::NotInitialized => format!(
+            "the member at {addresses} is not initialized; form a cluster with `bucketry init`, \
+             or add it to one with `bucketry replicaset add`"
+        ),
+        ErrorKind::Unavailable => format!(
+            "no cluster answers at {addresses} ({error}); check the address, \
+             or start one with `bucketry dev --dir data`"
+        ),
+        ErrorKind::NoSuchProcedure => format!(
+            "the server at {addresses} is not a Bucketry member; \
+             give the address of a storage, not of a gateway or of Tarantool"
+        ),
+        _ => return error,
+    };
+    Error::of(error.kind(), message)
+}

@@ -1,0 +1,139 @@
+//! Keeps a router's picture of one replicaset current: its leader, its config and its buckets.
+//!
+//! Each replicaset has a scout of its own, so one that is down holds up no other. Calls never do
+//! discovery themselves: they hurry the scouts, which serve any number of them with one round.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bucketry_protocol::call::read_result;
+use bucketry_protocol::config::Config;
+use bucketry_protocol::msgpack::{self, Reader, Token, Write};
+use bucketry_protocol::rpc::GetSetup;
+use bucketry_protocol::tasks::{Backoff, deadline_in};
+use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result, value};
+use serde::Deserialize;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+
+use super::{Routing, Shard};
+
+const IDLE_ROUND: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+const PACE: Backoff = Backoff::from_millis(2, 200);
+/// A scout that was left alone for this long is quick again.
+const RESTED: Duration = Duration::from_millis(250);
+const PAGE_BUCKETS: u32 = 50_000;
+
+pub(super) struct Scout {
+    pub(super) routing: Weak<Routing>,
+    pub(super) shard: Arc<Shard>,
+    /// False for a Lua storage, which has no catalog.
+    pub(super) native: bool,
+}
+
+impl Scout {
+    pub(super) async fn run(self, mut hurry: watch::Receiver<()>) {
+        let (mut pace, mut sweep) = (PACE, true);
+        loop {
+            hurry.mark_unchanged();
+            let trouble = self.round(sweep).await.err();
+            let unswept = sweep && trouble.is_some();
+            *self.shard.trouble.lock() = trouble;
+            pace.pause().await;
+            let idle_since = Instant::now();
+            sweep = match timeout(IDLE_ROUND, hurry.changed()).await {
+                Ok(Ok(())) => true,
+                Ok(Err(_)) => return,
+                Err(_) => unswept,
+            };
+            if idle_since.elapsed() >= RESTED {
+                pace = PACE;
+            }
+        }
+    }
+
+    async fn round(&self, sweep: bool) -> Result<()> {
+        // Without a leader, any member can still say what the replicaset holds.
+        let _ = find_leader(&self.shard, deadline_in(CALL_TIMEOUT)).await;
+        if self.native {
+            let known = self.routing.upgrade().map_or(0, |routing| routing.config().version);
+            let newer = newer_config(&self.shard, known, deadline_in(CALL_TIMEOUT)).await?;
+            if let (Some(config), Some(routing)) = (newer, self.routing.upgrade()) {
+                routing.adopt(config);
+            }
+        }
+        if sweep {
+            futures::try_join!(self.find_catalog(), self.find_buckets())?;
+        }
+        Ok(())
+    }
+
+    async fn find_catalog(&self) -> Result<()> {
+        if !self.native {
+            return Ok(());
+        }
+        let arguments = value::encode(&[CATALOG_BUCKET])?;
+        let deadline = deadline_in(CALL_TIMEOUT);
+        let read = |reply: bytes::Bytes| match read_result(&reply) {
+            Err(error) if error.kind() == ErrorKind::WrongBucket => Ok(false),
+            stat => stat.map(|_| true),
+        };
+        let function = "vshard.storage.bucket_stat";
+        if self.shard.client.call_leader(function, &arguments, true, deadline, read).await? {
+            self.learn(&[CATALOG_BUCKET]);
+        }
+        Ok(())
+    }
+
+    async fn find_buckets(&self) -> Result<()> {
+        let mut next = Some(1);
+        while let Some(from) = next {
+            let page = discover(&self.shard, from, deadline_in(CALL_TIMEOUT)).await?;
+            self.learn(&page.buckets);
+            next = page.next_from.filter(|next| *next > from);
+        }
+        Ok(())
+    }
+
+    fn learn(&self, buckets: &[BucketId]) {
+        if let Some(routing) = self.routing.upgrade() {
+            routing.learn(self.shard.id, buckets);
+        }
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct Discovered {
+    pub(super) buckets: Vec<BucketId>,
+    next_from: Option<BucketId>,
+}
+
+pub(super) async fn discover(shard: &Shard, from: BucketId, by: Instant) -> Result<Discovered> {
+    let mut arguments = Vec::new();
+    arguments.array(1).map(2).str("from").int(from).str("limit").int(PAGE_BUCKETS);
+    let read = |reply: bytes::Bytes| value::decode(read_result(&reply)?);
+    shard.client.call_leader("vshard.storage.buckets_discovery", &arguments, true, by, read).await
+}
+
+/// Points the shard's client at the leader, so that calls which any member answers go there too.
+pub(super) async fn find_leader(shard: &Shard, deadline: Instant) -> Result<()> {
+    let read = |reply: bytes::Bytes| {
+        let leads = msgpack::field(read_result(&reply)?, "is_master")?;
+        match leads.map(|leads| Reader::new(leads).token()).transpose()? {
+            Some(Token::Bool(true)) => Ok(()),
+            _ => Err(Error::not_leader(None)),
+        }
+    };
+    let arguments = value::encode(&["info"])?;
+    shard.client.call_leader("vshard.storage._call", &arguments, true, deadline, read).await
+}
+
+pub(super) async fn newer_config(
+    shard: &Shard,
+    known: u64,
+    deadline: Instant,
+) -> Result<Option<Arc<Config>>> {
+    let setup = shard.client.rpc(&GetSetup { known, wait_ms: 0 }, deadline).await?;
+    Ok(setup.map(|setup| setup.config.clone()))
+}

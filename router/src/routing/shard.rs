@@ -1,0 +1,124 @@
+//! One replicaset, as a router sees it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use bucketry_protocol::call::{STORAGE_CALL, read_outcome};
+use bucketry_protocol::config::Replicaset;
+use bucketry_protocol::tasks::Tasks;
+use bucketry_protocol::wire::{Dialer, Peer, ReplicasetClient};
+use bucketry_protocol::{Error, ErrorKind, ReplicasetId, Result};
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::ReadFrom;
+
+/// After this long without a replica's answer, the leader is asked as well.
+const REPLICA_PATIENCE: Duration = Duration::from_millis(500);
+const SHUN: Duration = Duration::from_secs(3);
+
+pub(crate) struct Shard {
+    pub(crate) id: ReplicasetId,
+    pub(crate) name: String,
+    pub(crate) client: ReplicasetClient,
+    /// Why its scout's last round failed.
+    pub(super) trouble: Mutex<Option<Error>>,
+    pub(super) tasks: Tasks,
+    members: ArcSwap<Vec<Arc<Member>>>,
+    turn: AtomicUsize,
+}
+
+struct Member {
+    address: String,
+    peer: Arc<Peer>,
+    shunned_until: Mutex<Instant>,
+}
+
+impl Shard {
+    pub(super) fn new(dialer: &Dialer, replicaset: &Replicaset, tasks: Tasks) -> Self {
+        let shard = Self {
+            id: replicaset.id,
+            name: replicaset.name.clone(),
+            client: ReplicasetClient::new(dialer, replicaset.members.clone()),
+            trouble: Mutex::new(None),
+            tasks,
+            members: ArcSwap::default(),
+            turn: AtomicUsize::new(0),
+        };
+        shard.set_members(dialer, &replicaset.members);
+        shard
+    }
+
+    pub(super) fn set_members(&self, dialer: &Dialer, addresses: &[String]) {
+        if self.members.load().iter().map(|member| &member.address).eq(addresses) {
+            return;
+        }
+        let member = |address: &String| {
+            let (peer, shunned_until) = (dialer.peer(address), Mutex::new(Instant::now()));
+            Arc::new(Member { address: address.clone(), peer, shunned_until })
+        };
+        self.members.store(Arc::new(addresses.iter().map(member).collect()));
+        self.client.set_members(addresses.to_vec());
+    }
+
+    /// One round of an encoded `call`, at the leader.
+    pub(super) async fn call(&self, call: &[u8], read: bool, deadline: Instant) -> Result<Bytes> {
+        self.client.call_leader(STORAGE_CALL, call, read, deadline, |r| read_outcome(&r)).await
+    }
+
+    /// A read at the member whose turn it is. What that one refuses goes to the leader, because a
+    /// replica may be behind on where a bucket is and on which spaces exist.
+    pub(super) async fn read_from(
+        &self,
+        reads: ReadFrom,
+        call: &[u8],
+        deadline: Instant,
+    ) -> Result<Bytes> {
+        let Some(member) = self.next_reader(reads) else {
+            return self.call(call, true, deadline).await;
+        };
+        let shun = || *member.shunned_until.lock() = Instant::now() + SHUN;
+        let second_opinion = async {
+            tokio::time::sleep(REPLICA_PATIENCE).await;
+            self.call(call, true, deadline).await
+        };
+        let answer = tokio::select! {
+            biased;
+            reply = member.peer.call(STORAGE_CALL, call, deadline) => {
+                reply.map_err(Error::repeatable).and_then(|reply| read_outcome(&reply))
+            }
+            answer = second_opinion => {
+                shun();
+                return answer;
+            }
+        };
+        match answer {
+            Err(error) if error.is_transient() || error.kind() == ErrorKind::NoSuchSpace => {
+                if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::NotInitialized) {
+                    shun();
+                }
+                self.call(call, true, deadline).await
+            }
+            answer => answer,
+        }
+    }
+
+    fn next_reader(&self, reads: ReadFrom) -> Option<Arc<Member>> {
+        let members = self.members.load();
+        if members.len() < 2 {
+            return None;
+        }
+        let spared = if reads == ReadFrom::Replica { self.client.leader() } else { None };
+        let now = Instant::now();
+        let fit = || {
+            members.iter().filter(|member| {
+                spared.as_ref() != Some(&member.address) && *member.shunned_until.lock() <= now
+            })
+        };
+        let turn = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(fit().count())?;
+        fit().nth(turn).cloned()
+    }
+}

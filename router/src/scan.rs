@@ -1,0 +1,200 @@
+//! Reads a space bucket by bucket, each from whoever owns it at the time.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bucketry_protocol::journal::{Op, Ops};
+use bucketry_protocol::rows::Page;
+use bucketry_protocol::rpc::{ReadRows, RowPage};
+use bucketry_protocol::space::SpaceDef;
+use bucketry_protocol::tasks::Tasks;
+use bucketry_protocol::{BucketId, Error, ErrorKind, Result, SpaceId, limits};
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use serde::de::DeserializeOwned;
+use tokio::task::JoinHandle;
+
+use crate::Router;
+use crate::decode::decode;
+
+const REQUEST_BYTES: usize = 512 << 10;
+const MOST_REQUESTS: usize = 32;
+
+/// A place in a scan: in a bucket, behind a stored key or at its start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Place {
+    space: SpaceId,
+    bucket: BucketId,
+    after: Option<Bytes>,
+}
+
+impl Place {
+    fn to_continuation(&self) -> String {
+        let key = self.after.iter().flatten().map(|byte| format!("{byte:02x}"));
+        format!("1.{}.{}.{}", self.space, self.bucket, key.collect::<String>())
+    }
+
+    fn from_continuation(text: &str) -> Option<Self> {
+        let ["1", space, bucket, key] = text.split('.').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let byte = |at| u8::from_str_radix(key.get(at..at + 2)?, 16).ok();
+        let key: Bytes = (0..key.len()).step_by(2).map(byte).collect::<Option<_>>()?;
+        let after = Some(key).filter(|key| !key.is_empty());
+        Some(Self { space: space.parse().ok()?, bucket: bucket.parse().ok()?, after })
+    }
+}
+
+/// Requests run as tasks, so that a slow consumer cannot make them miss their deadlines.
+struct Scanner {
+    router: Router,
+    space: Arc<SpaceDef>,
+    bytes: usize,
+    requests: VecDeque<(BucketId, JoinHandle<Option<Result<RowPage>>>)>,
+    unasked: BucketId,
+    /// Grows as buckets are finished, so that a short page reads little ahead.
+    window: usize,
+    tasks: Tasks,
+}
+
+impl Drop for Scanner {
+    fn drop(&mut self) {
+        self.tasks.cancel();
+    }
+}
+
+impl Scanner {
+    async fn open(router: Router, name: &str, from: Option<Place>, bytes: usize) -> Result<Self> {
+        let (routing, deadline) = (router.inner(), router.deadline());
+        let known = routing.config().space_named(name).map(|space| space.id).ok();
+        if known.is_none() || known != from.as_ref().map(|from| from.space) {
+            routing.refresh(deadline).await?;
+        }
+        let space = routing.space(name, deadline).await?;
+        let from = from.unwrap_or(Place { space: space.id, bucket: 1, after: None });
+        if from.space != space.id || routing.check_bucket(from.bucket).is_err() {
+            return Err(Error::invalid(format!(
+                "the continuation is not of space {name:?}, or that was created anew; start again"
+            )));
+        }
+        let (requests, tasks) = (VecDeque::new(), Tasks::default());
+        let mut scanner =
+            Self { router, space, bytes, requests, unasked: from.bucket + 1, window: 1, tasks };
+        let first = scanner.ask(from.bucket, from.after.map(|key| (from.space, key)));
+        scanner.requests.push_back(first);
+        Ok(scanner)
+    }
+
+    fn ask(
+        &self,
+        bucket: BucketId,
+        after: Option<(SpaceId, Bytes)>,
+    ) -> (BucketId, JoinHandle<Option<Result<RowPage>>>) {
+        let spaces = vec![self.space.id];
+        let request = ReadRows { bucket, spaces, after, bytes: self.bytes, stamped: false };
+        let router = self.router.clone();
+        let read =
+            async move { router.inner().to_owner(bucket, &request, router.deadline()).await };
+        (bucket, self.tasks.spawn(read))
+    }
+
+    /// The next stretch of a bucket, as encoded puts.
+    async fn next(&mut self) -> Result<Option<(BucketId, Bytes)>> {
+        while self.requests.len() < self.window && self.unasked <= self.router.bucket_count() {
+            self.requests.push_back(self.ask(self.unasked, None));
+            self.unasked += 1;
+        }
+        let Some((bucket, request)) = self.requests.pop_front() else {
+            return self.confirm_space().await.map(|()| None);
+        };
+        let stopped = || Err(Error::unavailable("the runtime is shutting down"));
+        let page = request.await.ok().flatten().unwrap_or_else(stopped)?;
+        match page.next {
+            Some(after) => self.requests.push_front(self.ask(bucket, Some(after))),
+            None => self.window = MOST_REQUESTS.min(self.window * 2),
+        }
+        Ok(Some((bucket, page.ops)))
+    }
+
+    /// A dropped space reads as empty, which must not pass for the end of its rows.
+    async fn confirm_space(&self) -> Result<()> {
+        let config = self.router.inner().refresh(self.router.deadline()).await?;
+        config.space(self.space.id).map(drop).ok_or_else(|| {
+            let message = format!("space {:?} was dropped during the scan", self.space.name);
+            Error::of(ErrorKind::NoSuchSpace, message)
+        })
+    }
+}
+
+/// The stored keys and the rows of encoded puts.
+fn rows(ops: &[u8]) -> impl Iterator<Item = Result<(&[u8], &[u8])>> {
+    Ops::new(ops).map(|op| match op?.1 {
+        Op::Row { key, after: Some(row), .. } => Ok((key, row)),
+        _ => Err(Error::protocol("a member sent something other than rows")),
+    })
+}
+
+pub(crate) fn stream<T: DeserializeOwned + Send + 'static>(
+    router: Router,
+    name: String,
+) -> impl Stream<Item = Result<T>> + Send + Unpin {
+    let scanner = async move { Scanner::open(router, &name, None, REQUEST_BYTES).await };
+    let stretches = |scanner| {
+        stream::try_unfold(scanner, |mut scanner: Scanner| async move {
+            let Some((_, ops)) = scanner.next().await? else { return Ok::<_, Error>(None) };
+            let decoded: Vec<Result<T>> = rows(&ops).map(|row| decode(row?.1)).collect();
+            Ok(Some((stream::iter(decoded), scanner)))
+        })
+    };
+    stream::once(scanner).map_ok(stretches).try_flatten().try_flatten().boxed()
+}
+
+pub(crate) async fn page(
+    router: &Router,
+    name: &str,
+    after: Option<&str>,
+    limit: usize,
+) -> Result<Page<Bytes>> {
+    if limit == 0 {
+        return Err(Error::invalid("a page of 0 rows would never end the scan; ask for 1 or more"));
+    }
+    let malformed =
+        || Error::invalid("the continuation is malformed; pass it back exactly as it was given");
+    let from = after.map(|text| Place::from_continuation(text).ok_or_else(malformed));
+    let bytes = limit.saturating_mul(256).clamp(4 << 10, REQUEST_BYTES);
+    let mut scanner = Scanner::open(router.clone(), name, from.transpose()?, bytes).await?;
+    let (mut found, mut size) = (Vec::new(), 0);
+    while let Some((bucket, ops)) = scanner.next().await? {
+        for row in rows(&ops) {
+            let (key, row) = row?;
+            found.push(ops.slice_ref(row));
+            size += row.len();
+            if found.len() == limit || size >= limits::ROW_BYTES {
+                let place =
+                    Place { space: scanner.space.id, bucket, after: Some(ops.slice_ref(key)) };
+                return Ok(Page::new(found, Some(place.to_continuation())));
+            }
+        }
+    }
+    Ok(Page::new(found, None))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_continuation_comes_back_as_it_went() {
+        let place = Place { space: 5, bucket: 77, after: Some(Bytes::from_static(&[0, 0xfe, 7])) };
+        assert_eq!(place.to_continuation(), "1.5.77.00fe07");
+        assert_eq!(Place::from_continuation("1.5.77.00fe07"), Some(place));
+    }
+
+    #[test]
+    fn a_damaged_continuation_is_refused() {
+        for text in ["", "2.5.77.00", "1.5.77.0", "1.5.77.zz", "1.5.-1.00", "1.5.77.aé0", "1.5.77"]
+        {
+            assert_eq!(Place::from_continuation(text), None, "{text}");
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The built-in procedures on one space, with the bucket worked out from the key.
+
+use bucketry_protocol::call::Mode;
+use bucketry_protocol::hash::{BucketHash, Hasher};
+use bucketry_protocol::msgpack::{self, NIL, Reader, Token, Write};
+use bucketry_protocol::rows::{Page, Select, Update};
+use bucketry_protocol::space::SpaceDef;
+use bucketry_protocol::{BucketId, Error, ErrorKind, Result, value};
+use bytes::Bytes;
+use futures::Stream;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::decode::decode;
+use crate::{Router, scan};
+
+/// Reads and writes a space's rows, wherever they are.
+///
+/// A key is one value, or a tuple with a value for each key field. A row is anything that
+/// serializes as a map, such as a struct; ask for a `Value` to get it undecoded.
+#[derive(Clone, Debug)]
+pub struct SpaceHandle {
+    router: Router,
+    name: String,
+}
+
+/// The encoded value that decides a call's bucket.
+#[derive(Clone, Copy)]
+enum By<'a> {
+    Key(&'a [u8]),
+    Row(&'a [u8]),
+    ShardKey(&'a [u8]),
+}
+
+impl By<'_> {
+    fn bucket(self, space: &SpaceDef, bucket_count: u32) -> Result<BucketId> {
+        match self {
+            Self::Key(key) => space.key_of_argument(key)?.bucket(bucket_count),
+            Self::Row(row) => space.key_of_row(row)?.bucket(bucket_count),
+            Self::ShardKey(key) => Ok(hash_shard_key(space, key)?.bucket(bucket_count)),
+        }
+    }
+}
+
+/// Checks the key first: one of another shape would select from the wrong bucket, silently.
+fn hash_shard_key(space: &SpaceDef, key: &[u8]) -> Result<Hasher> {
+    let fields: Vec<_> = space.shard_parts().filter_map(|part| space.key.get(part)).collect();
+    let mut reader = Reader::new(key);
+    let parts = if matches!(reader.peek()?, Token::Array(_)) { reader.array()? } else { 1 };
+    if parts as usize != fields.len() {
+        let names: Vec<_> = fields.iter().map(|field| field.name.as_str()).collect();
+        return Err(Error::invalid(format!(
+            "the shard key of space {:?} is ({}), but {parts} parts were given; \
+             give one for each field",
+            space.name,
+            names.join(", ")
+        )));
+    }
+    let mut hasher = Hasher::new(BucketHash::Mpcrc32);
+    fields.iter().try_for_each(|field| hasher.add(field.accept(reader.token()?)?))?;
+    Ok(hasher)
+}
+
+impl SpaceHandle {
+    pub(crate) fn new(router: Router, name: String) -> Self {
+        Self { router, name }
+    }
+
+    /// The row with this key, if there is one.
+    pub async fn get<T: DeserializeOwned + 'static>(
+        &self,
+        key: impl Serialize,
+    ) -> Result<Option<T>> {
+        let (arguments, at) = self.arguments(2, &key)?;
+        match &*self.call(Mode::Read, "get", &arguments, By::Key(&arguments[at..])).await? {
+            [NIL] => Ok(None),
+            row => decode(row).map(Some),
+        }
+    }
+
+    /// Adds a row; `AlreadyExists` if its key is taken.
+    pub async fn insert(&self, row: impl Serialize) -> Result<()> {
+        let (arguments, at) = self.arguments(2, &row)?;
+        self.call(Mode::Write, "insert", &arguments, By::Row(&arguments[at..])).await.map(drop)
+    }
+
+    /// Adds a row, or replaces the one with its key.
+    pub async fn replace(&self, row: impl Serialize) -> Result<()> {
+        let (arguments, at) = self.arguments(2, &row)?;
+        self.call(Mode::Write, "replace", &arguments, By::Row(&arguments[at..])).await.map(drop)
+    }
+
+    /// Changes some fields of a row and returns the new row; `NotFound` if there is none.
+    pub async fn update<T: DeserializeOwned + 'static>(
+        &self,
+        key: impl Serialize,
+        changes: &Update,
+    ) -> Result<T> {
+        let (mut arguments, at) = self.arguments(3, &key)?;
+        changes.write(&mut arguments)?;
+        decode(&self.call(Mode::Write, "update", &arguments, By::Key(&arguments[at..])).await?)
+    }
+
+    /// Removes a row, if it is there.
+    pub async fn delete(&self, key: impl Serialize) -> Result<()> {
+        let (arguments, at) = self.arguments(2, &key)?;
+        self.call(Mode::Write, "delete", &arguments, By::Key(&arguments[at..])).await.map(drop)
+    }
+
+    /// Rows in order from the bucket of `shard_key`.
+    ///
+    /// Other shard keys share that bucket, so bound the selection, as with [`Select::eq`].
+    pub async fn select<T: DeserializeOwned + 'static>(
+        &self,
+        shard_key: impl Serialize,
+        select: &Select,
+    ) -> Result<Page<T>> {
+        let (key, mut arguments) = (value::encode(&shard_key)?, Vec::new());
+        select.write(arguments.array(2).str(&self.name))?;
+        let page = self.call(Mode::Read, "select", &arguments, By::ShardKey(&key)).await?;
+        let field = |name| Ok::<_, Error>(msgpack::field(&page, name)?.unwrap_or(&[NIL]));
+        let rows = msgpack::items(field("rows")?)?.map(|row| decode(row?));
+        Ok(Page::new(rows.collect::<Result<_>>()?, value::decode(field("next")?)?))
+    }
+
+    /// The number of rows in the whole cluster. Each bucket counts once, also while it moves.
+    pub async fn count(&self) -> Result<u64> {
+        self.router.inner().space(&self.name, self.router.deadline()).await?;
+        let arguments = value::encode(&[&self.name])?;
+        let counts = self.router.map::<u64>(Mode::Read, "count", &arguments).await?;
+        Ok(counts.into_values().fold(0, u64::saturating_add))
+    }
+
+    /// Every row in the cluster, by bucket and then by key.
+    ///
+    /// A row that exists throughout the scan comes exactly once, also while buckets move; one
+    /// written meanwhile comes at most once. The timeout applies to each request, not to the scan.
+    pub fn scan<T: DeserializeOwned + Send + 'static>(
+        &self,
+    ) -> impl Stream<Item = Result<T>> + Send + Unpin + use<T> {
+        scan::stream(self.router.clone(), self.name.clone())
+    }
+
+    /// Up to `limit` rows of a [`scan`](Self::scan), behind the page whose `next` is `after`.
+    ///
+    /// A continuation holds nothing in the cluster and never expires; any router can resume it.
+    /// A page also ends once it holds 16 MiB.
+    pub async fn page<T: DeserializeOwned + 'static>(
+        &self,
+        after: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<T>> {
+        let page = scan::page(&self.router, &self.name, after, limit).await?;
+        let rows = page.rows.iter().map(|row| decode(row));
+        Ok(Page::new(rows.collect::<Result<_>>()?, page.next))
+    }
+
+    /// Starts an array of `count` with the space's name and `first`, and says where that begins.
+    fn arguments(&self, count: usize, first: &impl Serialize) -> Result<(Vec<u8>, usize)> {
+        let mut arguments = Vec::with_capacity(256);
+        let at = arguments.array(count).str(&self.name).len();
+        value::encode_into(&mut arguments, first)?;
+        Ok((arguments, at))
+    }
+
+    async fn call(&self, mode: Mode, name: &str, arguments: &[u8], by: By<'_>) -> Result<Bytes> {
+        let (routing, deadline) = (self.router.inner(), self.router.deadline());
+        loop {
+            let space = routing.space(&self.name, deadline).await?;
+            let outcome = match by.bucket(&space, routing.bucket_count()) {
+                Ok(bucket) => self.router.call(bucket, mode, name, arguments, deadline).await,
+                Err(error) => Err(error),
+            };
+            if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::InvalidInput) {
+                return outcome;
+            }
+            // The input may be right for a space that was created anew with another key.
+            let config = Box::pin(routing.refresh(deadline)).await;
+            let id = config.and_then(|config| Ok(config.space_named(&self.name)?.id));
+            if !id.is_ok_and(|id| id != space.id) {
+                return outcome;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bucketry_protocol::space::{FieldType, Space};
+
+    use super::*;
+
+    #[test]
+    fn a_shard_key_finds_the_bucket_of_its_rows_or_is_refused() {
+        let space = Space::disk("orders").key("id", FieldType::Int).key("account", FieldType::Int);
+        let space = space.shard_key(["account"]).into_def();
+        let of_key = By::Key(&value::encode(&(1, 7)).unwrap()).bucket(&space, 3000).unwrap();
+        let of = |key: Result<Vec<u8>>| By::ShardKey(&key.unwrap()).bucket(&space, 3000);
+        assert_eq!(of(value::encode(&7)).unwrap(), of_key);
+        assert_eq!(of(value::encode(&(7,))).unwrap(), of_key);
+        assert!(of(value::encode("7")).unwrap_err().to_string().contains("type int"));
+        assert!(of(value::encode(&(1, 7))).unwrap_err().to_string().contains("is (account)"));
+    }
+}
