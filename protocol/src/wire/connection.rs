@@ -29,6 +29,8 @@ const PROBE_TIME: Duration = Duration::from_secs(3);
 /// How often a connection is looked at when no deadline comes sooner.
 const REVIEW: Duration = Duration::from_secs(30);
 const BACKLOG_BYTES: usize = 256 << 20;
+/// A router keeps a long poll or two open, beside which a call is still a lone one.
+const FEW_CALLS: usize = 3;
 /// The sync of the login and of pings, which no call waits for.
 const UNTRACKED: u64 = 1;
 
@@ -304,9 +306,6 @@ impl Shared {
         Ok(())
     }
 }
-
-/// A router keeps a long poll or two open, beside which a call is still a lone one.
-const FEW_CALLS: usize = 3;
 
 /// However the task ends, no call is left waiting.
 struct Driver(Arc<Shared>);

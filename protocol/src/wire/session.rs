@@ -28,6 +28,8 @@ const BACKPRESSURE: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_millis(500);
 /// A connection with this much unread gets short errors in place of long replies.
 const UNREAD_BYTES: usize = 256 << 20;
+/// A connection without any right is closed with this much unread.
+const LOGIN_UNREAD_BYTES: usize = 256 << 10;
 const FRAMES_PER_TURN: usize = 256;
 /// What stock clients read as they connect: collations, spaces, indexes and sequences.
 const SCHEMA_SPACES: [u32; 4] = [277, 281, 289, 341];
@@ -170,12 +172,8 @@ impl Session {
         Ok(())
     }
 
-    fn is_admitted(&self) -> bool {
-        self.host.service.admits(&self.caller.identity)
-    }
-
     fn check_admitted(&self) -> Result<()> {
-        match self.is_admitted() {
+        match self.host.service.admits(&self.caller.identity) {
             true => Ok(()),
             false => Err(Error::unavailable(format!(
                 "{} closed a connection that had no rights; connect again and log in",
@@ -199,6 +197,9 @@ impl Session {
                     self.replies.answer(sync, false, Err(refusal))
                 }
             };
+            if unsent > LOGIN_UNREAD_BYTES {
+                self.check_admitted()?;
+            }
             if unsent >= FULL_BYTES || count % FRAMES_PER_TURN == 0 {
                 self.replies.outbox.send(false);
                 self.replies.outbox.below(FULL_BYTES).await;
