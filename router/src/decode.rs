@@ -2,7 +2,8 @@
 
 use std::any::Any;
 
-use bucketry_protocol::{Result, Value, value};
+use bucketry_protocol::call::Mode;
+use bucketry_protocol::{ErrorKind, Result, Value, value};
 use serde::de::DeserializeOwned;
 
 /// A [`Value`] is only copied; a slice would keep a whole receive buffer alive.
@@ -12,6 +13,16 @@ pub(crate) fn decode<T: DeserializeOwned + 'static>(encoded: &[u8]) -> Result<T>
         *result = Some(Value::trusted(encoded.to_vec()));
     }
     result.map_or_else(|| value::decode(encoded), Ok)
+}
+
+/// After a write, the error must be of the one kind that does not promise that nothing changed.
+pub(crate) fn decode_after<T: DeserializeOwned + 'static>(mode: Mode, encoded: &[u8]) -> Result<T> {
+    decode(encoded).map_err(|error| match mode {
+        Mode::Read => error,
+        Mode::Write => error
+            .as_kind(ErrorKind::UnknownOutcome)
+            .within("the write committed, but its result is not of the type asked for"),
+    })
 }
 
 #[cfg(test)]

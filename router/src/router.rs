@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use crate::builder::{DEFAULT_TIMEOUT, Source, strings};
-use crate::decode::decode;
+use crate::decode::{decode, decode_after};
 use crate::{Admin, LogBuilder, RouterBuilder, Routing, SpaceHandle, VshardCluster, map};
 
 /// Which member of a replicaset serves a read of one bucket.
@@ -111,7 +111,8 @@ impl Router {
         arguments: impl Serialize,
     ) -> Result<T> {
         let arguments = value::encode_arguments(&arguments)?;
-        decode(&self.call(bucket, Mode::Write, procedure, &arguments, self.deadline()).await?)
+        let result = self.call(bucket, Mode::Write, procedure, &arguments, self.deadline()).await?;
+        decode_after(Mode::Write, &result)
     }
 
     /// Like [`call_rw`](Self::call_rw) for a procedure that only reads, and so is safe to repeat.
@@ -191,7 +192,7 @@ impl Router {
         arguments: &[u8],
     ) -> Result<BTreeMap<BucketId, T>> {
         let results = map::run(&self.routing, mode, procedure, arguments, self.deadline()).await?;
-        results.into_iter().map(|(bucket, result)| Ok((bucket, decode(&result)?))).collect()
+        results.iter().map(|(bucket, result)| Ok((*bucket, decode_after(mode, result)?))).collect()
     }
 }
 

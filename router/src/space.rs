@@ -11,7 +11,7 @@ use futures::Stream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::decode::decode;
+use crate::decode::{decode, decode_after};
 use crate::{Router, scan};
 
 /// Reads and writes a space's rows, wherever they are.
@@ -98,7 +98,8 @@ impl SpaceHandle {
     ) -> Result<T> {
         let (mut arguments, at) = self.arguments(3, &key)?;
         changes.write(&mut arguments)?;
-        decode(&self.call(Mode::Write, "update", &arguments, By::Key(&arguments[at..])).await?)
+        let row = self.call(Mode::Write, "update", &arguments, By::Key(&arguments[at..])).await?;
+        decode_after(Mode::Write, &row)
     }
 
     /// Removes a row, if it is there.
