@@ -7,6 +7,7 @@
 mod admin;
 mod builder;
 mod decode;
+mod gateway;
 mod log;
 mod map;
 mod ranges;
@@ -21,6 +22,7 @@ pub use admin::{
     RepairKind, ReplicasetStatus, Status,
 };
 pub use builder::{RouterBuilder, VshardCluster};
+pub use gateway::{Gateway, GatewayBuilder};
 pub use log::{LogBuilder, LogOp, LogOpKind, LogReader, LogTransaction};
 pub use ranges::BucketRanges;
 pub use router::{ReadFrom, Router};

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_protocol::access::Role;
 use bucketry_protocol::call::{Call, Extras, Mode};
 use bucketry_protocol::msgpack::Write;
 use bucketry_protocol::rows::Batch;
@@ -43,11 +44,12 @@ pub struct Router {
     routing: Arc<Routing>,
     timeout: Duration,
     reads: ReadFrom,
+    role: Option<Role>,
 }
 
 impl Router {
     pub(crate) fn new(routing: Arc<Routing>) -> Self {
-        Self { timeout: routing.timeout(), routing, reads: ReadFrom::Leader }
+        Self { timeout: routing.timeout(), routing, reads: ReadFrom::Leader, role: None }
     }
 
     /// Connects as a guest, given the address of one member or more.
@@ -91,6 +93,11 @@ impl Router {
     #[must_use]
     pub fn with_reads(&self, reads: ReadFrom) -> Self {
         Self { reads, ..self.clone() }
+    }
+
+    /// A clone whose calls of one bucket have no more rights than `role`.
+    pub(crate) fn lowered_to(&self, role: Role) -> Self {
+        Self { role: Some(role), ..self.clone() }
     }
 
     /// The number of buckets, which never changes.
@@ -181,7 +188,8 @@ impl Router {
         arguments: &'a [u8],
         deadline: Instant,
     ) -> impl Future<Output = Result<Bytes>> + Send + 'a {
-        let call = Call { bucket, mode, procedure, arguments, extras: Extras::default() };
+        let extras = Extras { role: self.role, ..Extras::default() };
+        let call = Call { bucket, mode, procedure, arguments, extras };
         self.routing.call_at(call, self.reads, deadline)
     }
 

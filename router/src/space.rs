@@ -26,7 +26,7 @@ pub struct SpaceHandle {
 
 /// The encoded value that decides a call's bucket.
 #[derive(Clone, Copy)]
-enum By<'a> {
+pub(crate) enum By<'a> {
     Key(&'a [u8]),
     Row(&'a [u8]),
     ShardKey(&'a [u8]),
@@ -164,7 +164,13 @@ impl SpaceHandle {
         Ok((arguments, at))
     }
 
-    async fn call(&self, mode: Mode, name: &str, arguments: &[u8], by: By<'_>) -> Result<Bytes> {
+    pub(crate) async fn call(
+        &self,
+        mode: Mode,
+        name: &str,
+        arguments: &[u8],
+        by: By<'_>,
+    ) -> Result<Bytes> {
         let (routing, deadline) = (self.router.inner(), self.router.deadline());
         loop {
             let space = routing.space(&self.name, deadline).await?;

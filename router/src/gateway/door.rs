@@ -1,0 +1,96 @@
+//! Who may call a gateway. The members check passwords, so a gateway needs no hashes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::access::{Identity, Login, Role, require};
+use bucketry_protocol::call::{Place, write_result};
+use bucketry_protocol::rpc::{GetSetup, VerifyLogin};
+use bucketry_protocol::tasks::deadline_in;
+use bucketry_protocol::wire::{Request, Service};
+use bucketry_protocol::{CATALOG_BUCKET, ErrorKind, Result};
+use futures::future::BoxFuture;
+
+use super::functions::Function;
+use crate::{Router, Routing};
+
+/// How long one replicaset has to check a login, before the next is asked.
+const PATIENCE: Duration = Duration::from_secs(2);
+const LONG_POLL: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_millis(200);
+
+pub(super) struct Door {
+    pub(super) router: Router,
+    /// Whether guests have rights while the cluster has no users.
+    pub(super) open: bool,
+}
+
+impl Door {
+    /// No traffic between members passes a gateway, so no client is more than an admin.
+    fn role(&self, identity: &Identity) -> Option<Role> {
+        let role = identity.role(&self.router.inner().config().users, self.open)?;
+        Some(role.min(Role::Admin))
+    }
+
+    async fn verify(&self, login: Login) -> Result<Identity> {
+        let (routing, request) = (self.router.inner(), VerifyLogin(login));
+        let mut verdict = routing.to_owner(CATALOG_BUCKET, &request, deadline_in(PATIENCE)).await;
+        for replicaset in &routing.config().replicasets {
+            if !verdict.as_ref().is_err_and(|error| error.is_transient()) {
+                break;
+            }
+            verdict = routing.to_replicaset(replicaset.id, &request, deadline_in(PATIENCE)).await;
+        }
+        let wrong_password = request.0.refusal().to_string();
+        verdict.map_err(|error| match error.kind() {
+            ErrorKind::AccessDenied if error.to_string() != wrong_password => {
+                error.within("the cluster refuses the gateway itself; restart it with credentials")
+            }
+            _ => error,
+        })
+    }
+}
+
+impl Service for Door {
+    fn login(self: Arc<Self>, login: Login) -> BoxFuture<'static, Result<Identity>> {
+        Box::pin(async move {
+            let identity = self.verify(login).await?;
+            if !self.admits(&identity) {
+                // The user is newer than the gateway's config.
+                self.router.inner().refresh(deadline_in(PATIENCE)).await?;
+            }
+            Ok(identity)
+        })
+    }
+
+    fn admits(&self, identity: &Identity) -> bool {
+        self.role(identity).is_some()
+    }
+
+    fn call(self: Arc<Self>, request: Request) -> BoxFuture<'static, Result<Vec<u8>>> {
+        Box::pin(async move {
+            let function = str::from_utf8(&request.function).unwrap_or_default();
+            let role = require(self.role(&request.caller.identity), Role::Read, function)?;
+            let result = match Function::named(function)?.job(&request.arguments) {
+                Ok(job) => {
+                    require(Some(role), job.role(), function)?;
+                    job.run(self.router.lowered_to(role)).await
+                }
+                Err(error) => Err(error),
+            };
+            Ok(write_result(result.as_deref(), Place::default()))
+        })
+    }
+}
+
+/// Hears of each new config at once, so that a removed user is locked out at once.
+pub(super) async fn follow_users(routing: Arc<Routing>) {
+    loop {
+        let request = GetSetup { known: routing.version(), wait_ms: LONG_POLL.as_millis() as u64 };
+        let deadline = deadline_in(LONG_POLL + PATIENCE);
+        match routing.to_owner(CATALOG_BUCKET, &request, deadline).await {
+            Ok(Some(setup)) if routing.adopt(setup.config.clone()).version > request.known => {}
+            _ => tokio::time::sleep(PAUSE).await,
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! A router behind a socket, for programs in other languages.
+
+mod door;
+mod functions;
+mod rows;
+
+use std::fmt;
+use std::sync::Arc;
+
+use bucketry_protocol::tasks::Tasks;
+use bucketry_protocol::wire::{Limits, Link, Listener, Server, Tls};
+use bucketry_protocol::{Error, ErrorKind, Result};
+use door::Door;
+
+use crate::Router;
+
+/// Serves `vshard.router.*` and the `bucketry.*` row functions to stock Tarantool connectors.
+///
+/// Clients log in as the cluster's users. Each call has the lower of its client's role and the
+/// router's. Dropping the gateway cuts its connections.
+pub struct Gateway {
+    address: String,
+    server: Server,
+    tasks: Tasks,
+}
+
+impl Gateway {
+    /// A gateway that calls through `router`, with that router's timeout.
+    pub fn builder(router: Router) -> GatewayBuilder {
+        GatewayBuilder {
+            router,
+            address: "127.0.0.1:3301".to_owned(),
+            link: Link::default(),
+            limits: Limits::default(),
+            open_access: false,
+        }
+    }
+
+    /// Where it listens, with the port that the system chose if 0 was asked for.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Refuses new calls, gives those in flight five seconds to end, and frees the address.
+    pub async fn shutdown(self) {
+        self.server.shutdown().await;
+        self.tasks.stop().await;
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        self.tasks.cancel();
+    }
+}
+
+impl fmt::Debug for Gateway {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gateway").field("address", &self.address).finish_non_exhaustive()
+    }
+}
+
+/// The options of a [`Gateway`].
+#[must_use]
+pub struct GatewayBuilder {
+    router: Router,
+    address: String,
+    link: Link,
+    limits: Limits,
+    open_access: bool,
+}
+
+impl GatewayBuilder {
+    /// Where to listen; by default `127.0.0.1:3301`.
+    pub fn listen(self, address: impl Into<String>) -> Self {
+        Self { address: address.into(), ..self }
+    }
+
+    /// Encrypts the clients' connections. The router has its own setting.
+    pub fn tls(mut self, tls: Tls) -> Self {
+        self.link.tls = Some(tls);
+        self
+    }
+
+    /// How many connections and calls to take on at once.
+    pub fn limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Lets a gateway whose router has no credentials listen beyond loopback. While the cluster
+    /// has no users, anyone who can reach it may then read and write everything.
+    pub fn allow_open_access(self) -> Self {
+        Self { open_access: true, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn link(self, link: Link) -> Self {
+        Self { link: Link { tls: link.tls.or(self.link.tls), ..link }, ..self }
+    }
+
+    /// Returns once the gateway listens.
+    pub async fn start(self) -> Result<Gateway> {
+        let routing = self.router.inner();
+        routing.require_native()?;
+        let open = !routing.dialer().has_credentials();
+        if open && !self.open_access && !self.link.is_loopback(&self.address).await? {
+            let message = format!(
+                "will not listen on {}, beyond loopback, without credentials; give the gateway \
+                 a user and password, or allow open access (--allow-open-access)",
+                self.address
+            );
+            return Err(Error::of(ErrorKind::AccessDenied, message));
+        }
+        let listener = Listener::bind(&self.address, &self.link).await?;
+        let (address, tasks) = (listener.address().to_owned(), Tasks::default());
+        tasks.spawn(door::follow_users(routing.clone()));
+        let server = listener.serve(Arc::new(Door { router: self.router, open }), self.limits);
+        Ok(Gateway { address, server, tasks })
+    }
+}
+
+impl fmt::Debug for GatewayBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GatewayBuilder").field("address", &self.address).finish_non_exhaustive()
+    }
+}
