@@ -2,4 +2,6 @@
 //!
 //! An engine joins with a module that implements [`suite::Lab`] and calls `crate::run_on!`.
 
+#[cfg(feature = "embedded")]
+mod embedded;
 pub mod suite;

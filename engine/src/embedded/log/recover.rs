@@ -1,0 +1,136 @@
+//! Opening the log: a torn tail is cut off, and any other damage is refused.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs;
+use std::io::Read;
+use std::sync::Arc;
+
+use bucketry_protocol::Result;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::{Notify, watch};
+
+use super::segment::{self, Segment};
+use super::write::open_at;
+use super::{Inner, Log, MANIFEST, MANIFEST_FORMAT, Manifest};
+use crate::embedded::Options;
+use crate::embedded::disk::{Dir, corrupt, damaged_at, failed};
+use crate::embedded::frame::FILE_HEADER;
+use crate::embedded::trouble::Trouble;
+
+/// The size of each segment file, by its first index.
+type Files = BTreeMap<u64, u64>;
+
+impl Log {
+    /// It blocks.
+    pub fn open(dir: Arc<Dir>, options: &Options, must_exist: bool) -> Result<Self> {
+        let mut files = list(&dir)?;
+        let mut manifest = match MANIFEST_FORMAT.load(&dir, MANIFEST)? {
+            Some(manifest) => manifest,
+            None if files.is_empty() && !must_exist => create(&dir)?,
+            None => return Err(corrupt(&dir.path.join(MANIFEST), "is missing")),
+        };
+        let listed = manifest.segments.last().map(|segment| segment.first);
+        manifest.segments.iter().try_for_each(|segment| check(&dir, segment, &mut files))?;
+        follow(&dir, &mut manifest.segments, &mut files)?;
+
+        let written = manifest.written();
+        let inner = Inner {
+            changed: listed != manifest.segments.last().map(|segment| segment.first),
+            listed,
+            synced: written,
+            purged_segments: Vec::new(),
+            last: manifest.purged,
+            committed: 0,
+            tail: VecDeque::new(),
+            tail_bytes: 0,
+            callbacks: VecDeque::new(),
+            manifest,
+        };
+        let log = Self {
+            dir,
+            durability: options.durability,
+            segment_bytes: options.segment_bytes,
+            inner: Mutex::new(inner),
+            appender: Mutex::default(),
+            syncing: Mutex::default(),
+            files: RwLock::default(),
+            written: watch::Sender::new(written),
+            wake_writer: Notify::new(),
+            wake_syncer: Notify::new(),
+            write_trouble: Trouble::new("log_write_failed"),
+            sync_trouble: Trouble::new("log_write_failed"),
+        };
+        log.remove_segments(&Vec::from_iter(files.into_keys()))?;
+        if let Some((_, last)) = log.read_stored(written.saturating_sub(1)..written)?.pop() {
+            let mut inner = log.inner.lock();
+            (inner.last, inner.committed) = (Some(last.entry.log_id), last.committed);
+        }
+        Ok(log)
+    }
+}
+
+fn create(dir: &Dir) -> Result<Manifest> {
+    let manifest =
+        Manifest { node: fastrand::u64(1..), vote: None, purged: None, segments: Vec::new() };
+    MANIFEST_FORMAT.save(dir, MANIFEST, &manifest)?;
+    Ok(manifest)
+}
+
+fn list(dir: &Dir) -> Result<Files> {
+    let folder = dir.path.join("log");
+    let read = || {
+        let mut files = Files::new();
+        for file in fs::read_dir(&folder)? {
+            let file = file?;
+            if let Some(first) = file.file_name().to_str().and_then(segment::first_of) {
+                files.insert(first, file.metadata()?.len());
+            }
+        }
+        std::io::Result::Ok(files)
+    };
+    read().map_err(failed("list", &folder))
+}
+
+/// Checks a listed segment without reading its entries, and takes it out of `files`.
+fn check(dir: &Dir, segment: &Segment, files: &mut Files) -> Result<()> {
+    let path = segment::path(&dir.path, segment.first);
+    let size = files.remove(&segment.first).ok_or_else(|| corrupt(&path, "is missing"))?;
+    if size < segment.bytes {
+        let lack = format!("ends at offset {size}, though {} bytes were synced", segment.bytes);
+        return Err(corrupt(&path, lack));
+    }
+    let mut header = [0; FILE_HEADER];
+    let read = fs::File::open(&path).and_then(|mut file| file.read_exact(&mut header));
+    read.map_err(failed("read", &path))?;
+    segment::FORMAT.check(&path, &header)
+}
+
+/// Reads the last listed segment, and takes out of `files` those that follow on from it.
+fn follow(dir: &Dir, segments: &mut Vec<Segment>, files: &mut Files) -> Result<()> {
+    let Some(listed) = segments.pop() else { return Ok(()) };
+    let mut first = listed.first;
+    loop {
+        let path = segment::path(&dir.path, first);
+        let bytes = fs::read(&path).map_err(failed("read", &path))?;
+        let size = bytes.len() as u64;
+        if first != listed.first && bytes.iter().skip(FILE_HEADER).all(|byte| *byte == 0) {
+            files.insert(first, size);
+            return Ok(());
+        }
+        let segment = Segment::scan(&path, first, &bytes.into())?;
+        if first == listed.first && segment.bytes < listed.bytes {
+            return Err(damaged_at(&path, segment.bytes));
+        }
+        if segment.bytes < size {
+            tracing::warn!(file = %path.display(), offset = segment.bytes, "cutting a torn tail");
+        }
+        let cut = open_at(&path, segment.bytes).and_then(|file| dir.disk.sync(&file));
+        cut.map_err(failed("cut", &path))?;
+        dir.disk.note_synced(&path, segment.bytes);
+        first = segment.next;
+        segments.push(segment);
+        if files.remove(&first).is_none() {
+            return Ok(());
+        }
+    }
+}

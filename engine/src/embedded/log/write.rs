@@ -1,0 +1,271 @@
+//! Writing, syncing and cutting the log's files. A failed write is retried until it succeeds.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::Result;
+use openraft::LogIdOptionExt;
+
+use super::segment::{self, Segment};
+use super::{Log, MANIFEST, MANIFEST_FORMAT};
+use crate::embedded::Durability;
+use crate::embedded::disk::{Fault, failed, optional, private_file};
+use crate::embedded::raft::{Entry, LogId};
+
+/// How often a log that is not synced with each write is synced all the same.
+const SYNC_INTERVAL: Duration = Duration::from_secs(1);
+const BUFFER_BYTES: usize = 8 << 20;
+
+#[derive(Default)]
+pub struct Appender {
+    /// The last segment, positioned at its end, unless the last write to it failed.
+    open: Option<(u64, PathBuf, File)>,
+    buffer: Vec<u8>,
+}
+
+/// Opens a segment for writing at `bytes`, dropping whatever follows.
+pub fn open_at(path: &Path, bytes: u64) -> io::Result<File> {
+    let mut file = OpenOptions::new().write(true).open(path)?;
+    file.set_len(bytes)?;
+    file.seek(SeekFrom::Start(bytes))?;
+    Ok(file)
+}
+
+impl Log {
+    pub(super) async fn keep_writing(self: Arc<Self>) -> Result<()> {
+        loop {
+            self.wake_writer.notified().await;
+            while self.has_unwritten() {
+                let attempt = || {
+                    let log = self.clone();
+                    self.dir.run(move || log.write_some())
+                };
+                self.write_trouble.insist(&self.dir, attempt).await?;
+            }
+        }
+    }
+
+    fn has_unwritten(&self) -> bool {
+        let inner = self.inner.lock();
+        inner.last.next_index() > inner.manifest.written()
+    }
+
+    /// Writes those of the waiting entries that belong in one segment.
+    fn write_some(&self) -> Result<()> {
+        let appender = &mut *self.appender.lock();
+        let (entries, committed): (Vec<Entry>, _) = {
+            let inner = self.inner.lock();
+            (inner.tail_from(inner.manifest.written()).cloned().collect(), inner.committed)
+        };
+        let Some(start) = entries.first().map(|entry| entry.log_id.index) else { return Ok(()) };
+        let (first, offset) = self.segment_for(start)?;
+
+        let mut sizes = Vec::with_capacity(entries.len());
+        appender.buffer.clear();
+        for (index, entry) in (start..).zip(&entries) {
+            let before = appender.buffer.len();
+            let is_full = before > 0 && offset + before as u64 >= self.segment_bytes;
+            if is_full || entry.log_id.index != index {
+                break;
+            }
+            segment::encode(&mut appender.buffer, entry, committed)?;
+            sizes.push(appender.buffer.len() - before);
+        }
+        let appended = self.append_buffer(appender, first, offset);
+        appended.map_err(|error| failed("write", &self.path(first))(error))?;
+        appender.buffer.clear();
+        appender.buffer.shrink_to(BUFFER_BYTES);
+
+        let inner = &mut *self.inner.lock();
+        if let Some(segment) = inner.manifest.segments.last_mut() {
+            sizes.into_iter().for_each(|size| segment.grow(size));
+        }
+        let written = inner.manifest.written();
+        if self.durability == Durability::Fsync {
+            inner.synced = written;
+        }
+        while let Some((_, callback)) = inner.callbacks.pop_front_if(|due| due.0 <= written) {
+            callback.io_completed(Ok(()));
+        }
+        self.written.send_replace(written);
+        Ok(())
+    }
+
+    /// A retry writes the bytes anew, since those of a failed sync may never reach the disk.
+    fn append_buffer(&self, appender: &mut Appender, first: u64, offset: u64) -> io::Result<()> {
+        let (_, path, mut file) = match appender.open.take().filter(|open| open.0 == first) {
+            Some(open) => open,
+            None => (first, self.path(first), open_at(&self.path(first), offset)?),
+        };
+        let (disk, bytes) = (&self.dir.disk, &appender.buffer);
+        // A full disk takes a part of the write.
+        disk.admit(Fault::Log).inspect_err(|_| drop(file.write(&bytes[..bytes.len() / 2])))?;
+        file.write_all(bytes)?;
+        if self.durability == Durability::Fsync {
+            disk.sync(&file)?;
+            disk.note_synced(&path, offset + bytes.len() as u64);
+        }
+        appender.open = Some((first, path, file));
+        Ok(())
+    }
+
+    /// The segment that takes entry `index`, and the offset at which it goes.
+    fn segment_for(&self, index: u64) -> Result<(u64, u64)> {
+        let has_room = |s: &&Segment| s.first == s.next || s.bytes < self.segment_bytes;
+        let current = {
+            let inner = self.inner.lock();
+            let last = inner.manifest.segments.last().filter(|s| s.next == index).filter(has_room);
+            last.map(|segment| (segment.first, segment.bytes))
+        };
+        let (first, offset) = current.map_or_else(|| self.start_segment(index), Ok)?;
+        // Recovery finds an unlisted segment only by following on from a listed one, and cannot
+        // tell if it is missing.
+        let must_list = {
+            let inner = self.inner.lock();
+            let is_alone = inner.manifest.segments.len() == 1;
+            inner.listed != Some(first) && (is_alone || self.durability == Durability::Fsync)
+        };
+        if must_list {
+            self.sync_files()?;
+        }
+        Ok((first, offset))
+    }
+
+    fn start_segment(&self, first: u64) -> Result<(u64, u64)> {
+        let (path, segment) = (self.path(first), Segment::new(first));
+        let create = || {
+            self.dir.disk.admit(Fault::Log)?;
+            private_file().truncate(true).open(&path)?.write_all(&segment::FORMAT.header())
+        };
+        create().map_err(failed("create", &path))?;
+        self.dir.disk.note_synced(&path, 0);
+        let (mut inner, offset) = (self.inner.lock(), segment.bytes);
+        inner.manifest.segments.push(segment);
+        inner.changed = true;
+        self.wake_syncer.notify_one();
+        Ok((first, offset))
+    }
+
+    pub(super) async fn keep_syncing(self: Arc<Self>) -> Result<()> {
+        loop {
+            drop(tokio::time::timeout(SYNC_INTERVAL, self.wake_syncer.notified()).await);
+            let is_due = {
+                let inner = self.inner.lock();
+                inner.changed || inner.synced < inner.manifest.written()
+            };
+            if is_due {
+                self.sync_trouble.insist(&self.dir, || self.sync()).await?;
+            }
+        }
+    }
+
+    /// Makes the vote and all that is written durable.
+    pub async fn sync(self: &Arc<Self>) -> Result<()> {
+        let log = self.clone();
+        self.dir.run(move || log.sync_files()).await
+    }
+
+    /// Makes this many entries durable. Nothing derived from an entry may be stored before it is.
+    pub async fn sync_through(self: &Arc<Self>, entries: u64) -> Result<()> {
+        while tokio::time::timeout(SYNC_INTERVAL, self.wait_written(entries)).await.is_err() {
+            self.check()?;
+            self.dir.check_open()?;
+        }
+        self.sync().await
+    }
+
+    pub(super) fn sync_files(&self) -> Result<()> {
+        let _syncing = self.syncing.lock();
+        let (manifest, changed, listed, synced, purged) = {
+            let inner = &mut *self.inner.lock();
+            let changed = std::mem::take(&mut inner.changed);
+            let purged = inner.purged_segments.clone();
+            (inner.manifest.clone(), changed, inner.listed, inner.synced, purged)
+        };
+        let disk = &self.dir.disk;
+        let store = || {
+            let is_unsynced = |s: &&Segment| s.next > synced || Some(s.first) > listed;
+            for segment in manifest.segments.iter().filter(is_unsynced) {
+                let path = self.path(segment.first);
+                let file =
+                    disk.admit(Fault::Log).and_then(|()| File::options().write(true).open(&path));
+                file.and_then(|file| disk.sync(&file)).map_err(failed("sync", &path))?;
+                disk.note_synced(&path, segment.bytes);
+            }
+            if changed {
+                let folder = self.dir.path.join("log");
+                disk.sync_dir(&folder).map_err(failed("sync", &folder))?;
+                MANIFEST_FORMAT.save(&self.dir, MANIFEST, &manifest)?;
+            }
+            self.remove_segments(&purged)
+        };
+        let stored = store();
+        let mut inner = self.inner.lock();
+        stored.inspect_err(|_| inner.changed |= changed)?;
+        inner.synced = inner.synced.max(manifest.written());
+        inner.listed = manifest.segments.last().map(|segment| segment.first);
+        inner.purged_segments.drain(..purged.len());
+        Ok(())
+    }
+
+    pub(super) fn remove_segments(&self, firsts: &[u64]) -> Result<()> {
+        firsts.iter().rev().map(|first| self.path(*first)).try_for_each(|path| {
+            let _files = self.files.write();
+            optional(fs::remove_file(&path)).map(drop).map_err(failed("remove", &path))
+        })
+    }
+
+    /// Drops the entries after `last`, durably.
+    pub async fn truncate(self: &Arc<Self>, last: Option<LogId>) -> Result<()> {
+        self.drain().await;
+        if last.next_index() >= self.last().next_index() {
+            return Ok(());
+        }
+        let log = self.clone();
+        let dropped = Arc::new(self.dir.run(move || log.forget_after(last)).await?);
+        let attempt = || {
+            let (log, dropped) = (self.clone(), dropped.clone());
+            self.dir.run(move || log.cut_files(&dropped))
+        };
+        self.write_trouble.insist(&self.dir, attempt).await
+    }
+
+    /// Returns the segments that go whole.
+    fn forget_after(&self, last: Option<LogId>) -> Result<Vec<u64>> {
+        let next = last.next_index();
+        let offset = self.read_stored(next..next + 1)?.first().map(|(offset, _)| *offset);
+        self.appender.lock().open = None;
+        let _syncing = self.syncing.lock();
+        let inner = &mut *self.inner.lock();
+        let segments = &mut inner.manifest.segments;
+        let kept = segments.partition_point(|segment| segment.first < next);
+        let dropped = segments.drain(kept..).map(|segment| segment.first).collect();
+        if let (Some(segment), Some(offset)) =
+            (segments.last_mut().filter(|s| s.next > next), offset)
+        {
+            segment.cut(next, offset);
+        }
+        inner.keep_in_tail(|index| index < next);
+        inner.last = last.max(inner.manifest.purged);
+        (inner.synced, inner.changed) = (inner.synced.min(next), true);
+        self.written.send_replace(inner.manifest.written());
+        Ok(dropped)
+    }
+
+    /// The manifest goes first, since it must never list more than there is.
+    fn cut_files(&self, dropped: &[u64]) -> Result<()> {
+        self.sync_files()?;
+        self.remove_segments(dropped)?;
+        let (disk, folder) = (&self.dir.disk, self.dir.path.join("log"));
+        disk.sync_dir(&folder).map_err(failed("sync", &folder))?;
+        let last = self.inner.lock().manifest.segments.last().map(|s| (s.first, s.bytes));
+        let Some((first, bytes)) = last else { return Ok(()) };
+        let (_files, path) = (self.files.write(), self.path(first));
+        open_at(&path, bytes).and_then(|file| disk.sync(&file)).map_err(failed("cut", &path))?;
+        disk.note_synced(&path, bytes);
+        Ok(())
+    }
+}

@@ -1,0 +1,220 @@
+//! The LSM tree under disk spaces: fjall, written by one task and read through snapshots.
+//!
+//! ```text
+//! table:u64 key   an entry of a table
+//! FF 00           format:u32 entries:u64    how much of the log the tree reflects
+//! FF 01 table:u64                           a dropped table whose entries are yet to be deleted
+//! ```
+//!
+//! Everything here blocks.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bucketry_protocol::msgpack::Reader;
+use bucketry_protocol::{Error, ErrorKind, Result, limits};
+use bytes::Bytes;
+use fjall::{
+    Database, Keyspace, KeyspaceCreateOptions, OwnedWriteBatch, PersistMode, Readable, Slice,
+};
+
+use super::disk::{Dir, corrupt, failed};
+use super::state::Flush;
+use super::state::rows::{Span, successor};
+use super::state::table::{END, TableId};
+
+const FORMAT: u32 = 1;
+const PROGRESS: &[u8] = &[0xff, 0];
+const DROPPED: &[u8] = &[0xff, 1];
+const ID_BYTES: usize = size_of::<TableId>();
+/// How many entries one step of a sweep deletes.
+const SWEEP_STEP: usize = 16_384;
+pub const FOLDER_PREFIX: &str = "tables-";
+
+/// A snapshot from a peer is built up in a folder of a new generation.
+pub fn folder(dir: &Dir, generation: u64) -> PathBuf {
+    dir.path.join(format!("{FOLDER_PREFIX}{generation}"))
+}
+
+fn joined(start: &[u8], rest: &[u8]) -> Slice {
+    [start, rest].concat().into()
+}
+
+fn stored_key(table: TableId, key: &[u8]) -> Slice {
+    joined(&table.to_be_bytes(), key)
+}
+
+struct Folder {
+    path: PathBuf,
+    is_disposable: AtomicBool,
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        if *self.is_disposable.get_mut() {
+            // Whatever stays is removed at the next start.
+            drop(std::fs::remove_dir_all(&self.path));
+        }
+    }
+}
+
+pub struct Lsm {
+    rows: Keyspace,
+    database: Database,
+    pub generation: u64,
+    /// Last, so that it is dropped once the files are closed.
+    folder: Folder,
+}
+
+fn error(path: &Path, doing: &str, cause: fjall::Error) -> Error {
+    match cause {
+        fjall::Error::Io(cause) | fjall::Error::Storage(fjall::LsmError::Io(cause)) => {
+            failed(doing, path)(cause)
+        }
+        fjall::Error::Poisoned => failed(doing, path)("an earlier write to it failed"),
+        fjall::Error::Locked => {
+            failed(doing, path)("it is still in use").as_kind(ErrorKind::Blocked)
+        }
+        cause => corrupt(path, format_args!("is damaged ({cause})")),
+    }
+}
+
+impl Lsm {
+    /// Creates the tree if it is absent. Fails with `Blocked` while anything holds an earlier one.
+    pub fn open(dir: &Dir, generation: u64, cache_bytes: u64) -> Result<Arc<Self>> {
+        let path = folder(dir, generation);
+        let open = || {
+            let database = Database::builder(&path).cache_size(cache_bytes).open()?;
+            let options = || KeyspaceCreateOptions::default().max_memtable_size(32 << 20);
+            Ok((database.keyspace("rows", options)?, database))
+        };
+        let (rows, database) = open().map_err(|cause| error(&path, "open", cause))?;
+        dir.disk.sync_dir(&dir.path).map_err(failed("sync", &dir.path))?;
+        let folder = Folder { path, is_disposable: AtomicBool::new(false) };
+        Ok(Arc::new(Self { rows, database, generation, folder }))
+    }
+
+    /// Whether its files go when its last reader does.
+    pub fn set_disposable(&self, is_disposable: bool) {
+        self.folder.is_disposable.store(is_disposable, Ordering::Relaxed);
+    }
+
+    fn failed(&self, doing: &'static str) -> impl Fn(fjall::Error) -> Error {
+        move |cause| error(&self.folder.path, doing, cause)
+    }
+
+    pub fn batch(&self) -> Batch<'_> {
+        Batch { lsm: self, writes: self.database.batch() }
+    }
+
+    /// No batch may be under way, or the snapshot could hold a part of it.
+    pub fn snapshot(self: &Arc<Self>) -> Result<Arc<Base>> {
+        let snapshot = self.database.snapshot();
+        let mut entries = 0;
+        if let Some(progress) = snapshot.get(&self.rows, PROGRESS).map_err(self.failed("read"))? {
+            let mut reader = Reader::new(&progress);
+            limits::check_format(self.folder.path.display(), reader.u32()?, FORMAT)?;
+            entries = reader.u64()?;
+        }
+        Ok(Arc::new(Base { snapshot, entries, lsm: self.clone() }))
+    }
+
+    /// Whole or not at all.
+    pub fn flush(&self, flush: &Flush) -> Result<()> {
+        let mut batch = self.batch();
+        for (_, table, changes) in &flush.tables {
+            changes.range(&[], END, false).for_each(|(key, value)| batch.set(*table, key, value));
+        }
+        for table in &flush.dropped {
+            batch.writes.insert(&self.rows, joined(DROPPED, &table.to_be_bytes()), []);
+        }
+        batch.commit_as(flush.entries)
+    }
+
+    /// Deletes some entries of dropped tables, those from the key `from` on. Returns the key to go
+    /// on from, if any are left.
+    pub fn sweep(&self, from: &[u8]) -> Result<Option<Vec<u8>>> {
+        let (snapshot, mut batch) = (self.database.snapshot(), self.batch());
+        let first = joined(DROPPED, from.get(..ID_BYTES).unwrap_or_default());
+        for mark in snapshot.range(&self.rows, first..) {
+            let mark = mark.key().map_err(self.failed("read"))?;
+            let table = &mark[DROPPED.len()..];
+            for entry in
+                snapshot.range(&self.rows, Slice::from(from.max(table))..joined(table, END))
+            {
+                let key = entry.key().map_err(self.failed("read"))?;
+                batch.writes.remove(&self.rows, key.clone());
+                if batch.writes.len() >= SWEEP_STEP {
+                    return batch.commit().map(|()| Some(successor(&key)));
+                }
+            }
+            batch.writes.remove(&self.rows, mark.clone());
+        }
+        // Tables before `from` may have been dropped since the sweep began.
+        batch.commit().map(|()| (!from.is_empty()).then(Vec::new))
+    }
+}
+
+pub struct Batch<'a> {
+    lsm: &'a Lsm,
+    writes: OwnedWriteBatch,
+}
+
+impl Batch<'_> {
+    /// An empty value deletes the entry.
+    pub fn set(&mut self, table: TableId, key: &[u8], value: &[u8]) {
+        match value {
+            [] => self.writes.remove(&self.lsm.rows, stored_key(table, key)),
+            _ => self.writes.insert(&self.lsm.rows, stored_key(table, key), value),
+        }
+    }
+
+    pub fn commit(self) -> Result<()> {
+        self.writes.commit().map_err(self.lsm.failed("write"))
+    }
+
+    /// Commits, and makes durable that the tree reflects this many entries.
+    pub fn commit_as(mut self, entries: u64) -> Result<()> {
+        let progress = joined(&FORMAT.to_be_bytes(), &entries.to_be_bytes());
+        self.writes.insert(&self.lsm.rows, PROGRESS, progress);
+        self.writes = self.writes.durability(Some(PersistMode::SyncAll));
+        self.commit()
+    }
+}
+
+/// The tree as of one flush.
+pub struct Base {
+    snapshot: fjall::Snapshot,
+    /// How many log entries it reflects.
+    pub entries: u64,
+    pub lsm: Arc<Lsm>,
+}
+
+pub struct Stored(fjall::KvPair);
+
+impl Stored {
+    pub fn key(&self) -> &[u8] {
+        &self.0.0[ID_BYTES..]
+    }
+
+    pub fn value(&self) -> &[u8] {
+        &self.0.1
+    }
+}
+
+impl Base {
+    pub fn get(&self, table: TableId, key: &[u8]) -> Result<Option<Bytes>> {
+        let value = self.snapshot.get(&self.lsm.rows, stored_key(table, key));
+        Ok(value.map_err(self.lsm.failed("read"))?.map(|value| Bytes::copy_from_slice(&value)))
+    }
+
+    pub fn range(&self, table: TableId, span: Span<'_>) -> impl Iterator<Item = Result<Stored>> {
+        let keys = stored_key(table, span.start)..stored_key(table, span.end);
+        let mut entries = self.snapshot.range(&self.lsm.rows, keys);
+        std::iter::from_fn(move || {
+            let entry = if span.descending { entries.next_back() } else { entries.next() }?;
+            Some(entry.into_inner().map(Stored).map_err(self.lsm.failed("read")))
+        })
+    }
+}

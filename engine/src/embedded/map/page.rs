@@ -1,0 +1,159 @@
+//! Sorted entries, packed into two allocations.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+/// A page splits once its entries take more than this.
+pub const PAGE_BYTES: usize = 4096;
+const KEY_LEN: usize = size_of::<u16>();
+
+#[derive(Clone, Copy)]
+struct Slot {
+    /// The start of the key, which settles most comparisons without a look at the data.
+    prefix: u64,
+    at: u32,
+    len: u32,
+}
+
+impl Slot {
+    fn range(self) -> Range<usize> {
+        self.at as usize..self.at as usize + self.len as usize
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Key<'a> {
+    prefix: u64,
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Key<'a> {
+    #[inline]
+    pub fn new(bytes: &'a [u8]) -> Self {
+        let short =
+            || (0..).zip(bytes).fold(0, |sum, (at, b)| sum | u64::from(*b) << (56 - 8 * at));
+        Self { prefix: bytes.first_chunk().map_or_else(short, |b| u64::from_be_bytes(*b)), bytes }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Page {
+    slots: Vec<Slot>,
+    /// For each entry, in any order: the key's length, the key, the value.
+    data: Vec<u8>,
+    /// The bytes of `data` that no slot points to.
+    dead: usize,
+}
+
+impl Page {
+    /// An empty page with room for as much as this one holds.
+    pub fn successor(&self) -> Self {
+        let slots = Vec::with_capacity(self.len());
+        Self { slots, data: Vec::with_capacity(self.bytes().min(PAGE_BYTES)), dead: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.data.len() - self.dead
+    }
+
+    pub fn fits(&self, key: Key<'_>, value: &[u8]) -> bool {
+        self.bytes() + KEY_LEN + key.bytes.len() + value.len() <= PAGE_BYTES
+    }
+
+    #[inline]
+    fn parts(&self, slot: Slot) -> (&[u8], &[u8]) {
+        let entry = &self.data[slot.range()];
+        entry[KEY_LEN..].split_at(u16::from_le_bytes([entry[0], entry[1]]).into())
+    }
+
+    #[inline]
+    pub fn entry(&self, at: usize) -> (&[u8], &[u8]) {
+        self.parts(self.slots[at])
+    }
+
+    #[inline]
+    fn compare(&self, slot: Slot, key: Key<'_>) -> Ordering {
+        slot.prefix.cmp(&key.prefix).then_with(|| self.parts(slot).0.cmp(key.bytes))
+    }
+
+    /// Where the key is, or else where it belongs.
+    #[inline]
+    pub fn search(&self, key: Key<'_>) -> Result<usize, usize> {
+        // Moves and restarts insert in order.
+        if self.slots.last().is_none_or(|last| self.compare(*last, key).is_lt()) {
+            return Err(self.len());
+        }
+        self.slots.binary_search_by(|slot| self.compare(*slot, key))
+    }
+
+    /// Grows in small steps: spare capacity is most of what a row costs beyond its bytes.
+    #[inline]
+    pub fn insert(&mut self, at: usize, key: Key<'_>, value: &[u8]) {
+        let len = KEY_LEN + key.bytes.len() + value.len();
+        if self.data.capacity() - self.data.len() < len {
+            let room = len + (self.bytes() / 8).min(PAGE_BYTES / 8);
+            match self.dead {
+                0 => self.data.reserve_exact(room),
+                _ => *self = self.packed(0..self.len(), room),
+            }
+        }
+        if self.slots.len() == self.slots.capacity() {
+            self.slots.reserve_exact(2 + self.len() / 8);
+        }
+        let slot = Slot { prefix: key.prefix, at: self.data.len() as u32, len: len as u32 };
+        self.slots.insert(at, slot);
+        self.data.extend_from_slice(&(key.bytes.len() as u16).to_le_bytes());
+        self.data.extend_from_slice(key.bytes);
+        self.data.extend_from_slice(value);
+    }
+
+    /// Returns the length of the value that was there.
+    pub fn replace(&mut self, at: usize, key: Key<'_>, value: &[u8]) -> usize {
+        let old = self.entry(at).1.len();
+        if old == value.len() {
+            let end = self.slots[at].range().end;
+            self.data[end - old..end].copy_from_slice(value);
+        } else {
+            self.remove(at);
+            self.insert(at, key, value);
+        }
+        old
+    }
+
+    /// Returns the length of the value that was there.
+    pub fn remove(&mut self, at: usize) -> usize {
+        let old = self.entry(at).1.len();
+        self.dead += self.slots.remove(at).len as usize;
+        if self.dead > self.bytes() {
+            *self = self.packed(0..self.len(), 0);
+        }
+        old
+    }
+
+    /// The place, never the first, before which about half of the bytes lie.
+    pub fn middle(&self) -> usize {
+        let mut sum = 0;
+        let before = self.slots.iter().take_while(|slot| {
+            sum += slot.len as usize;
+            sum <= self.bytes() / 2
+        });
+        before.count().max(1)
+    }
+
+    /// A copy of some entries, with `room` bytes to spare.
+    pub fn packed(&self, entries: Range<usize>, room: usize) -> Self {
+        let mut slots = self.slots[entries].to_vec();
+        let bytes: usize = slots.iter().map(|slot| slot.len as usize).sum();
+        let mut data = Vec::with_capacity(bytes + room);
+        for slot in &mut slots {
+            let entry = &self.data[slot.range()];
+            slot.at = data.len() as u32;
+            data.extend_from_slice(entry);
+        }
+        Self { slots, data, dead: 0 }
+    }
+}

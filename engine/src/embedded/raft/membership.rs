@@ -1,0 +1,135 @@
+//! Deciding the next step from Raft's members towards those that the setup lists.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use openraft::Instant as _;
+
+use super::{Metrics, NodeId};
+
+/// A member that is no further behind than this counts as caught up.
+const LAG_ENTRIES: u64 = 256;
+const SILENCE: Duration = Duration::from_secs(1);
+
+/// The replicaset as its leader sees it.
+#[derive(Clone, Debug)]
+pub struct Roster {
+    pub leader: NodeId,
+    pub addresses: BTreeMap<NodeId, String>,
+    /// In the middle of a change, those that it leads to.
+    pub voters: BTreeSet<NodeId>,
+    pub is_changing: bool,
+    /// Those that answer and are caught up, the most advanced first.
+    pub healthy: Vec<NodeId>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Adds a learner, or notes a member's new address.
+    Locate(NodeId, String),
+    /// Those that no longer vote leave the replicaset.
+    SetVoters(BTreeSet<NodeId>),
+    Forget(NodeId),
+    HandOver(NodeId),
+}
+
+impl Roster {
+    pub fn of(metrics: &Metrics) -> Self {
+        let members = metrics.membership_config.membership();
+        let last = metrics.last_log_index.unwrap_or(0);
+        let answers = |node: &NodeId| {
+            let heard = metrics.heartbeat.as_ref().and_then(|heard| *heard.get(node)?);
+            *node == metrics.id || heard.is_some_and(|heard| heard.elapsed() < SILENCE)
+        };
+        let matched = metrics.replication.iter().flatten().filter(|(node, _)| answers(node));
+        let mut lags: Vec<_> = matched
+            .filter_map(|(node, matched)| {
+                Some((last.saturating_sub(matched.as_ref()?.index), *node))
+            })
+            .filter(|(lag, _)| *lag <= LAG_ENTRIES)
+            .collect();
+        lags.sort_unstable();
+        Self {
+            leader: metrics.id,
+            addresses: members.nodes().map(|(id, node)| (*id, node.addr.clone())).collect(),
+            voters: members.get_joint_config().last().cloned().unwrap_or_default(),
+            is_changing: members.get_joint_config().len() > 1,
+            healthy: lags.into_iter().map(|(_, node)| node).collect(),
+        }
+    }
+
+    /// The other voters that could take the lead at once, the best first.
+    pub fn successors(&self) -> impl Iterator<Item = NodeId> {
+        self.healthy
+            .iter()
+            .copied()
+            .filter(|node| *node != self.leader && self.voters.contains(node))
+    }
+
+    /// `wanted` has the listed members whose node is known. No step risks the quorum.
+    pub fn next_step(&self, wanted: &BTreeMap<NodeId, String>) -> Option<Step> {
+        if self.is_changing {
+            return Some(Step::SetVoters(self.voters.clone()));
+        }
+        if let Some((node, address)) =
+            wanted.iter().find(|(n, at)| self.addresses.get(n) != Some(at))
+        {
+            return Some(Step::Locate(*node, address.clone()));
+        }
+        let is_wanted = |node: &NodeId| wanted.contains_key(node);
+        if let Some(node) =
+            self.addresses.keys().find(|n| !is_wanted(n) && !self.voters.contains(n))
+        {
+            return Some(Step::Forget(*node));
+        }
+        let ready = wanted.keys().filter(|n| self.voters.contains(n) || self.healthy.contains(n));
+        let voters: BTreeSet<_> = ready.copied().chain([self.leader]).collect();
+        let healthy = voters.iter().filter(|node| self.healthy.contains(node)).count();
+        if voters != self.voters {
+            return (2 * healthy > voters.len()).then_some(Step::SetVoters(voters));
+        }
+        self.successors().next().filter(|_| !is_wanted(&self.leader)).map(Step::HandOver)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn step(
+        voters: &[NodeId],
+        learners: &[NodeId],
+        healthy: &[NodeId],
+        wanted: &[NodeId],
+    ) -> Option<Step> {
+        let located = |node: &NodeId| (*node, format!("member{node}"));
+        let roster = Roster {
+            leader: 1,
+            addresses: voters.iter().chain(learners).map(located).collect(),
+            voters: voters.iter().copied().collect(),
+            is_changing: false,
+            healthy: healthy.to_vec(),
+        };
+        roster.next_step(&wanted.iter().map(located).collect())
+    }
+
+    #[test]
+    fn a_new_member_votes_only_once_it_has_caught_up() {
+        assert_eq!(step(&[1], &[], &[1], &[1, 2]), Some(Step::Locate(2, "member2".into())));
+        assert_eq!(step(&[1], &[2], &[1], &[1, 2]), None);
+        assert_eq!(step(&[1], &[2], &[1, 2], &[1, 2]), Some(Step::SetVoters([1, 2].into())));
+        assert_eq!(step(&[1], &[2], &[1, 2], &[1]), Some(Step::Forget(2)));
+    }
+
+    #[test]
+    fn a_member_is_removed_only_if_the_rest_have_a_quorum() {
+        assert_eq!(step(&[1, 2, 3], &[], &[1, 2], &[1, 2]), Some(Step::SetVoters([1, 2].into())));
+        assert_eq!(step(&[1, 2, 3], &[], &[1, 2], &[1, 3]), None);
+    }
+
+    #[test]
+    fn a_leader_hands_over_rather_than_remove_itself() {
+        assert_eq!(step(&[1, 2, 3], &[], &[1, 3], &[2, 3]), Some(Step::HandOver(3)));
+        assert_eq!(step(&[1], &[], &[1], &[]), None);
+    }
+}

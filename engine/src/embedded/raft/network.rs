@@ -1,0 +1,265 @@
+//! Raft's messages between members: a version byte, then MessagePack.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::{Error, Result, limits, value};
+use bytes::Bytes;
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::{Backoff, RPCOption};
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
+};
+use openraft::{BasicNode, EntryPayload, RaftNetworkFactory, RaftNetworkV2};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::snapshot::{self, Inbox, Piece, Snapshot};
+use super::{LOYALTY, NodeId, Raft, Types, Vote, stopped};
+use crate::Peers;
+use crate::embedded::state::image::Image;
+use crate::embedded::store::Store;
+
+const VERSION: u8 = 1;
+/// The wait for an answer to a small message.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// The slowest link that a large one is given time for.
+const BYTES_PER_MS: usize = 2 << 10;
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Asks who is there.
+    Hello,
+    Append(AppendEntriesRequest<Types>),
+    Vote(VoteRequest<Types>),
+    PreVote(VoteRequest<Types>),
+    Transfer(TransferLeaderRequest<Types>),
+    Piece(Piece),
+    /// Ends the snapshot with this id.
+    Install(u64, Vote),
+}
+
+fn encode(content: &impl Serialize, size_hint: usize) -> Result<Bytes> {
+    let mut message = Vec::with_capacity(size_hint + 256);
+    message.push(VERSION);
+    value::encode_into(&mut message, content)?;
+    Ok(message.into())
+}
+
+fn decode<T: DeserializeOwned>(message: &[u8]) -> Result<T> {
+    let (version, content) = message.split_first().unwrap_or((&VERSION, &[]));
+    limits::check_format("a member's message", (*version).into(), VERSION.into())?;
+    value::decode(content)
+}
+
+/// This member's ends of its links to the others.
+///
+/// A request names the node that it is for, and an answer the node that gives it. A member that
+/// has lost its directory is a new node, so it takes no part in the old one's place.
+pub struct Links {
+    peers: Arc<dyn Peers>,
+    store: Arc<Store>,
+    inbox: Inbox,
+    /// Who last answered at each address.
+    seen: Mutex<BTreeMap<String, NodeId>>,
+    /// A restart forgets the promise to vote for no other leader, so it is kept until here.
+    loyal_until: Instant,
+}
+
+impl Links {
+    pub fn new(peers: Arc<dyn Peers>, store: Arc<Store>) -> Arc<Self> {
+        let loyal_until = Instant::now() + LOYALTY;
+        Arc::new(Self {
+            peers,
+            store,
+            inbox: Inbox::default(),
+            seen: Mutex::default(),
+            loyal_until,
+        })
+    }
+
+    pub fn seen_at(&self, address: &str) -> Option<NodeId> {
+        self.seen.lock().get(address).copied()
+    }
+
+    /// Asks which node is at `address`.
+    pub async fn hello(&self, address: &str) -> Result<NodeId> {
+        Ok(self.exchange::<bool>(address, None, Request::Hello, PATIENCE).await?.0)
+    }
+
+    async fn exchange<T: DeserializeOwned>(
+        &self,
+        address: &str,
+        node: Option<NodeId>,
+        request: Request,
+        patience: Duration,
+    ) -> Result<(NodeId, Option<T>)> {
+        let message = encode(&(node, &request), request.size())?;
+        let patience = patience + Duration::from_millis((message.len() / BYTES_PER_MS) as u64);
+        let silent = |_| Error::unavailable(format!("the member at {address} does not answer"));
+        let answer = tokio::time::timeout(patience, self.peers.send(address, message)).await;
+        let (node, answer) = decode(&answer.map_err(silent)??)?;
+        if self.seen_at(address) != Some(node) {
+            self.seen.lock().insert(address.to_owned(), node);
+        }
+        Ok((node, answer))
+    }
+
+    fn check_may_vote(&self, request: &VoteRequest<Types>) -> Result<()> {
+        match request.leadership_transfer || Instant::now() >= self.loyal_until {
+            true => Ok(()),
+            false => Err(Error::unavailable("this member has just started, and does not vote yet")),
+        }
+    }
+
+    pub async fn answer(&self, raft: &Raft, message: &[u8]) -> Result<Bytes> {
+        fn from<T: Serialize>(node: NodeId, answer: T) -> Result<Bytes> {
+            encode(&(node, Some(answer)), 0)
+        }
+        let (me, (to, request)) = (*raft.node_id(), decode::<(Option<NodeId>, Request)>(message)?);
+        if let Request::Vote(request) | Request::PreVote(request) = &request {
+            self.check_may_vote(request)?;
+        }
+        match request {
+            Request::Append(request) if to == Some(me) => {
+                // What cannot be stored would only pile up in memory.
+                self.store.log.check()?;
+                from(me, raft.append_entries(request).await.map_err(stopped)?)
+            }
+            _ if to != Some(me) => encode(&(me, None::<bool>), 0),
+            Request::Hello | Request::Append(_) => from(me, true),
+            Request::Vote(request) => from(me, raft.vote(request).await.map_err(stopped)?),
+            Request::PreVote(request) => from(me, raft.pre_vote(request).await.map_err(stopped)?),
+            Request::Transfer(request) => {
+                from(me, raft.handle_transfer_leader(request).await.map_err(stopped)?)
+            }
+            Request::Piece(piece) => self.inbox.take(&self.store, piece).await.and(from(me, true)),
+            Request::Install(id, vote) => {
+                let snapshot = self.inbox.finish(&self.store, id).await?;
+                from(me, raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?)
+            }
+        }
+    }
+
+    /// Lets go of a snapshot whose sender has fallen silent.
+    pub fn tidy(&self) {
+        self.inbox.drop_if_abandoned(&self.store);
+    }
+}
+
+impl Request {
+    /// Of the rows that it carries.
+    fn size(&self) -> usize {
+        match self {
+            Self::Piece(piece) => piece.block.len(),
+            Self::Append(request) => {
+                let size = |entry: &super::Entry| match &entry.payload {
+                    EntryPayload::Normal(batch) => 96 + batch.0.len(),
+                    _ => 96,
+                };
+                request.entries.iter().map(size).sum()
+            }
+            _ => 0,
+        }
+    }
+}
+
+impl RaftNetworkFactory<Types> for Arc<Links> {
+    type Network = Link;
+
+    async fn new_client(&mut self, node: NodeId, at: &BasicNode) -> Link {
+        Link { links: self.clone(), node, address: at.addr.clone() }
+    }
+}
+
+pub struct Link {
+    links: Arc<Links>,
+    node: NodeId,
+    address: String,
+}
+
+type Rpc<T> = Result<T, RPCError<Types>>;
+
+fn unreachable(cause: Error) -> RPCError<Types> {
+    RPCError::Unreachable(Unreachable::new(&cause))
+}
+
+impl Link {
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        request: Request,
+        patience: Duration,
+    ) -> Result<T> {
+        let (_, answer) =
+            self.links.exchange(&self.address, Some(self.node), request, patience).await?;
+        answer.ok_or_else(|| Error::unavailable(format!("{} has a new directory", self.address)))
+    }
+
+    async fn rpc<T: DeserializeOwned>(&self, request: Request) -> Rpc<T> {
+        self.call(request, PATIENCE).await.map_err(unreachable)
+    }
+}
+
+impl RaftNetworkV2<Types> for Link {
+    type SnapshotData = Image;
+
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> Rpc<AppendEntriesResponse<Types>> {
+        self.rpc(Request::Append(request)).await
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Rpc<VoteResponse<Types>> {
+        self.links.check_may_vote(&request).map_err(unreachable)?;
+        self.rpc(Request::Vote(request)).await
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Rpc<VoteResponse<Types>> {
+        self.links.check_may_vote(&request).map_err(unreachable)?;
+        self.rpc(Request::PreVote(request)).await
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Rpc<TransferLeaderResponse<Types>> {
+        self.rpc(Request::Transfer(request)).await
+    }
+
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        snapshot: Snapshot,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        tokio::select! {
+            biased;
+            closed = cancel => Err(closed.into()),
+            sent = snapshot::send(self, &self.links.store, vote, snapshot.snapshot) => {
+                sent.map_err(|cause| Unreachable::new(&cause).into())
+            }
+        }
+    }
+
+    /// Short, so that a member which comes back is caught up before it is needed.
+    fn backoff(&self) -> Option<Backoff> {
+        let mut pauses = bucketry_protocol::tasks::Backoff::from_millis(10, 250);
+        Some(Backoff::new(std::iter::repeat_with(move || pauses.step())))
+    }
+}

@@ -1,0 +1,62 @@
+//! Deciding how much of the log can go.
+
+use super::Store;
+
+struct Needs {
+    /// A restart replays the entries from here on.
+    checkpointed: u64,
+    /// The first entry that a reader still needs.
+    held: u64,
+    retention_bytes: u64,
+    limit_bytes: u64,
+}
+
+/// The first entry to keep, given each segment's end and size. The last segment always stays.
+fn first_to_keep(segments: &[(u64, u64)], needs: &Needs) -> Option<u64> {
+    let mut total: u64 = segments.iter().map(|(_, bytes)| bytes).sum();
+    let can_go = |(end, bytes): &&(u64, u64)| {
+        let is_over_limit = total > needs.limit_bytes;
+        total -= bytes;
+        let is_unwanted = total >= needs.retention_bytes && *end <= needs.held;
+        *end <= needs.checkpointed && (is_unwanted || is_over_limit)
+    };
+    segments.split_last()?.1.iter().take_while(can_go).last().map(|(end, _)| *end)
+}
+
+impl Store {
+    /// The last entry that can be purged, if there is one.
+    pub fn trimmable(&self) -> Option<u64> {
+        let first = self.log.first();
+        // A hold that is lost already keeps nothing.
+        let held = self.state.at_rest(|meta| {
+            meta.holds.values().map(|hold| hold.entry()).filter(|entry| *entry >= first).min()
+        });
+        let needs = Needs {
+            checkpointed: self.checkpointed(),
+            held: held.unwrap_or(u64::MAX),
+            retention_bytes: self.options.log_retention_bytes,
+            limit_bytes: self.options.log_limit_bytes,
+        };
+        first_to_keep(&self.log.segments(), &needs)?.checked_sub(1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_log_is_kept_for_the_checkpoint_for_holds_and_for_retention_up_to_its_limit() {
+        let segments = [(10, 100), (20, 100), (30, 100), (40, 100)];
+        let keep = |checkpointed, held, retention_bytes, limit_bytes| {
+            first_to_keep(&segments, &Needs { checkpointed, held, retention_bytes, limit_bytes })
+        };
+        assert_eq!(keep(40, 99, 0, 999), Some(30));
+        assert_eq!(keep(19, 99, 0, 999), Some(10));
+        assert_eq!(keep(40, 20, 0, 999), Some(20));
+        assert_eq!(keep(40, 9, 0, 999), None);
+        assert_eq!(keep(40, 99, 201, 999), Some(10));
+        assert_eq!(keep(40, 0, 999, 200), Some(20));
+        assert_eq!(keep(10, 0, 999, 0), Some(10));
+    }
+}

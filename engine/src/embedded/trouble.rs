@@ -1,0 +1,60 @@
+//! A failure that lasts: it is an alert until the work that failed succeeds.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::tasks::Backoff;
+use bucketry_protocol::{Error, Result};
+
+use super::disk::Dir;
+
+const REMEDY: &str = "free space on the disk, or repair it; the member retries by itself";
+
+pub struct Trouble {
+    code: &'static str,
+    cause: ArcSwapOption<Error>,
+}
+
+impl Trouble {
+    pub fn new(code: &'static str) -> Self {
+        Self { code, cause: ArcSwapOption::empty() }
+    }
+
+    /// Repeats `attempt` until it succeeds or the directory is closed.
+    pub async fn insist<T, F>(&self, dir: &Dir, mut attempt: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut backoff = Backoff::from_millis(20, 2000);
+        loop {
+            match attempt().await {
+                Ok(done) => {
+                    if self.cause.load().is_some() {
+                        self.cause.store(None);
+                        tracing::info!(alert = self.code, "recovered");
+                    }
+                    return Ok(done);
+                }
+                Err(error) => {
+                    dir.check_open()?;
+                    if self.cause.swap(Some(Arc::new(error.clone()))).is_none() {
+                        tracing::error!(alert = self.code, %error, "retrying");
+                    }
+                    backoff.pause().await;
+                }
+            }
+        }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        match &*self.cause.load() {
+            Some(cause) => Err(Error::of(cause.kind(), format!("{cause}; {REMEDY}"))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn alert(&self) -> Option<Alert> {
+        self.cause.load().as_ref().map(|cause| Alert::new(self.code, cause.to_string(), REMEDY))
+    }
+}
