@@ -4,7 +4,7 @@ use bucketry_protocol::call::Mode;
 use bucketry_protocol::hash::{BucketHash, Hasher};
 use bucketry_protocol::msgpack::{self, NIL, Reader, Token, Write};
 use bucketry_protocol::rows::{Page, Select, Update};
-use bucketry_protocol::space::SpaceDef;
+use bucketry_protocol::space::{Space, SpaceDef};
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, value};
 use bytes::Bytes;
 use futures::Stream;
@@ -64,6 +64,12 @@ fn hash_shard_key(space: &SpaceDef, key: &[u8]) -> Result<Hasher> {
 impl SpaceHandle {
     pub(crate) fn new(router: Router, name: String) -> Self {
         Self { router, name }
+    }
+
+    /// The space's key, indexes and engine; `NoSuchSpace` if there is none of this name.
+    pub async fn declaration(&self) -> Result<Space> {
+        let space = self.router.inner().space(&self.name, self.router.deadline()).await?;
+        Ok(Space::from_def((*space).clone()))
     }
 
     /// The row with this key, if there is one.
