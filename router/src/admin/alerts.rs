@@ -6,14 +6,20 @@ use bucketry_protocol::Result;
 use bucketry_protocol::alert::Alert;
 use bucketry_protocol::rpc::{Lead, Outlook};
 
+use super::check::Problem;
 use super::name_of;
 use super::survey::{Site, Survey, group};
 
 /// A move of this age that still has to retry is not about to finish by itself.
 const STUCK_MS: u64 = 10_000;
 
-pub(super) fn of(survey: &Survey, outlook: Option<&Result<Outlook>>) -> Vec<Alert> {
+pub(super) fn of(
+    survey: &Survey,
+    problems: impl Iterator<Item = Problem>,
+    outlook: Option<&Result<Outlook>>,
+) -> Vec<Alert> {
     let mut alerts: Vec<_> = survey.sites.iter().flat_map(of_members).collect();
+    alerts.extend(problems.map(Problem::into_alert));
     for (replicaset, lead) in survey.leads() {
         alerts.extend(setbacks(&replicaset.name, lead));
         alerts.extend(stuck_moves(survey, &replicaset.name, lead));
@@ -30,7 +36,12 @@ pub(super) fn of(survey: &Survey, outlook: Option<&Result<Outlook>>) -> Vec<Aler
     }
     alerts.extend(differing_triggers(survey));
     match outlook {
-        Some(Ok(outlook)) => alerts.extend(outlook.blockers.iter().map(|b| b.alert.clone())),
+        Some(Ok(outlook)) => {
+            // The rebalancer passes on some of what the members have said already.
+            let known: BTreeSet<_> = alerts.iter().map(|alert| alert.code.clone()).collect();
+            let blockers = outlook.blockers.iter().map(|blocker| &blocker.alert);
+            alerts.extend(blockers.filter(|alert| !known.contains(&alert.code)).cloned());
+        }
         failed => alerts.push(Alert::new(
             "catalog_unreachable",
             match failed {
@@ -40,12 +51,6 @@ pub(super) fn of(survey: &Survey, outlook: Option<&Result<Outlook>>) -> Vec<Aler
             "bring its replicaset back; calls go on meanwhile, but changes and rebalancing wait",
         )),
     }
-    alerts
-}
-
-pub(super) fn without_repeats(mut alerts: Vec<Alert>) -> Vec<Alert> {
-    let mut seen = BTreeSet::new();
-    alerts.retain(|alert| seen.insert(alert.clone()));
     alerts
 }
 

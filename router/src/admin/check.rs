@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bucketry_protocol::alert::Alert;
 use bucketry_protocol::config::{Config, Phase};
-use bucketry_protocol::record::BucketState;
+use bucketry_protocol::record::{BucketState, Record};
 use bucketry_protocol::rpc::{AuditBucket, Sizes};
 use bucketry_protocol::tasks::Backoff;
 use bucketry_protocol::{BucketId, ReplicasetId, Result};
@@ -129,11 +129,19 @@ pub(super) fn judge(records: &Records, complete: bool) -> Vec<(ProblemKind, Vec<
     }
     for (id, record) in records {
         let outdated = owners == [*id] && records.values().any(|r| record.is_superseded_by(r));
-        if outdated || record.state == BucketState::Stale {
+        let overtaken = owners.iter().any(|owner| records[owner].generation > record.generation);
+        let abandoned = complete && overtaken && is_unconfirmable(record, records);
+        if outdated || abandoned || record.state == BucketState::Stale {
             found.push((ProblemKind::Stale, vec![*id]));
         }
     }
     found
+}
+
+/// Whether this is a sent copy whose target has forgotten the move, so that it would stay for ever.
+pub(super) fn is_unconfirmable(record: &Record, records: &Records) -> bool {
+    record.state == BucketState::Sent
+        && records.get(&record.peer).is_none_or(|target| target.generation < record.generation)
 }
 
 fn suspects(survey: &Survey, records: &[Records], rows: bool) -> BTreeSet<Finding> {
@@ -287,7 +295,6 @@ impl Admin {
 #[cfg(test)]
 pub(super) mod tests {
     use BucketState::*;
-    use bucketry_protocol::record::Record;
 
     use super::*;
 
@@ -321,6 +328,7 @@ pub(super) mod tests {
         use ProblemKind::{Doubled, Lost};
         assert_eq!(kinds(&[(1, Active, 1, 0), (2, Active, 2, 1)]), [Doubled]);
         assert_eq!(kinds(&[(1, Gone, 2, 2)]), [Lost]);
+        assert_eq!(kinds(&[(1, Sent, 2, 2), (3, Active, 3, 2)]), [ProblemKind::Stale]);
         assert_eq!(kinds(&[(1, Stale, 1, 0), (2, Active, 2, 1)]), [ProblemKind::Stale]);
         assert_eq!(kinds(&[(1, Active, 1, 0), (2, Gone, 3, 1)]), [ProblemKind::Stale]);
         assert_eq!(kinds(&[(1, Stale, 1, 0), (2, Gone, 3, 1)]), [Lost, ProblemKind::Stale]);

@@ -11,7 +11,7 @@ use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ReplicasetId, Result};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
-use super::check::confirmed;
+use super::check::{confirmed, is_unconfirmable};
 use super::survey::{Records, group, holder};
 use super::{Admin, name_of};
 use crate::BucketRanges;
@@ -95,7 +95,8 @@ fn prescribe(bucket: BucketId, records: &Records, homes: &[ReplicasetId]) -> Opt
             at
         }
     };
-    let stale = records.iter().filter(|(id, record)| record.state == Stale && **id != owner);
+    let is_stale = |record: &Record| record.state == Stale || is_unconfirmable(record, &records);
+    let stale = records.iter().filter(|(id, record)| is_stale(record) && **id != owner);
     steps.extend(stale.map(|(&at, r)| Step { at, old: Some(*r), remedy: Remedy::Discard(owner) }));
     Some(steps)
 }
@@ -235,6 +236,7 @@ mod tests {
         assert_eq!(remedies(&[(1, Active, 1, 0), (2, Active, 2, 1)]), settled);
         // Restored in the middle of a move, which it then aborted.
         assert_eq!(remedies(&[(1, Active, 2, 0), (2, Active, 2, 1)]), settled);
+        assert_eq!(remedies(&[(1, Sent, 2, 2), (3, Active, 3, 2)]), Some(vec![(1, Discard(3))]));
     }
 
     #[test]

@@ -150,10 +150,10 @@ impl Admin {
         let outlook = self.outlook_from(&survey, &records);
         let findings = check::confirmed(self.routing(), &survey, &records, Sizes::Omit, PATIENCE);
         let (outlook, findings) = futures::join!(outlook, findings);
-        let mut alerts = alerts::of(&survey, outlook.as_ref());
-        alerts.extend(check::problems(&survey.config, &findings?).map(check::Problem::into_alert));
-        let outlook = outlook.and_then(Result::ok);
-        Ok(assemble(&survey, &records, outlook.as_ref(), alerts::without_repeats(alerts)))
+        let findings = findings?;
+        let problems = check::problems(&survey.config, &findings);
+        let alerts = alerts::of(&survey, problems, outlook.as_ref());
+        Ok(assemble(&survey, &records, outlook.and_then(Result::ok).as_ref(), alerts))
     }
 
     /// `None` if no leader that answered owns the catalog.
