@@ -1,0 +1,175 @@
+//! All that a merge must remember to go on later: the content of a cursor.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bucketry_protocol::config::{Config, Phase};
+use bucketry_protocol::journal::Position;
+use bucketry_protocol::rpc::{BucketSet, LogEnd, Sift};
+use bucketry_protocol::space::{Purpose, SpaceDef};
+use bucketry_protocol::{BucketId, ReplicasetId, limits};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::schema::Schema;
+use super::snapshot::{Scanning, Snapshot};
+
+pub(crate) type Positions = BTreeMap<ReplicasetId, Position>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Filter {
+    pub spaces: Option<BTreeSet<String>>,
+    pub buckets: Option<BucketSet>,
+}
+
+impl Filter {
+    pub fn has_space(&self, space: &SpaceDef) -> bool {
+        match (&self.spaces, space.purpose) {
+            (None, Purpose::Sharded) => true,
+            (Some(names), Purpose::Sharded | Purpose::View) => names.contains(&space.name),
+            _ => false,
+        }
+    }
+
+    pub fn has_bucket(&self, bucket: BucketId) -> bool {
+        self.buckets.as_ref().is_none_or(|buckets| buckets.contains(bucket))
+    }
+
+    pub fn sift(&self) -> Sift {
+        let spaces = self.spaces.as_ref().map(|names| names.iter().cloned().collect());
+        Sift::Changes { spaces, buckets: self.buckets.clone() }
+    }
+}
+
+/// By bucket, the epoch below which nothing is left to give. Cursors share it until it changes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Floors(Arc<Vec<u64>>);
+
+impl Floors {
+    pub fn of(&self, bucket: BucketId) -> u64 {
+        self.0.get(bucket as usize).copied().unwrap_or_default()
+    }
+
+    pub fn raise(&mut self, bucket: BucketId, epoch: u64) {
+        if epoch > self.of(bucket)
+            && let Some(floor) = Arc::make_mut(&mut self.0).get_mut(bucket as usize)
+        {
+            *floor = epoch;
+        }
+    }
+
+    pub fn bucket_count(&self) -> BucketId {
+        self.0.len().saturating_sub(1) as BucketId
+    }
+}
+
+/// Neighbours mostly move together, so floors are stored as runs.
+impl Serialize for Floors {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let runs = self.0.chunk_by(|a, b| a == b).map(|run| (run.len(), run[0]));
+        runs.collect::<Vec<_>>().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Floors {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut floors = Vec::new();
+        for (buckets, epoch) in Vec::<(u32, u64)>::deserialize(deserializer)? {
+            let len = floors.len().saturating_add(buckets as usize);
+            if len > limits::BUCKETS as usize + 1 {
+                return Err(de::Error::custom("too many buckets"));
+            }
+            floors.resize(len, epoch);
+        }
+        Ok(Self(Arc::new(floors)))
+    }
+}
+
+/// How far one log has been merged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Place {
+    pub position: Position,
+    /// Of the newest config that the log has passed.
+    pub version: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct State {
+    pub cluster: String,
+    pub filter: Filter,
+    pub(super) logs: BTreeMap<ReplicasetId, Place>,
+    /// Removed replicasets whose logs have nothing more to give.
+    pub(super) closed: BTreeSet<ReplicasetId>,
+    pub(super) floors: Floors,
+    pub(super) schema: Schema,
+    /// The log whose next transaction has been given in part, and how many of its operations.
+    pub(super) partial: Option<(ReplicasetId, u32)>,
+    pub(super) snapshot: Option<Snapshot>,
+}
+
+impl State {
+    /// The present. `ends` has every serving replicaset of `config`, and no newer config.
+    pub fn at(
+        config: &Config,
+        ends: &BTreeMap<ReplicasetId, LogEnd>,
+        filter: Filter,
+        scanning: Option<Scanning>,
+    ) -> Self {
+        let mut floors = Floors(Arc::new(vec![0; config.bucket_count as usize + 1]));
+        let records = ends.values().flat_map(|end| &end.records);
+        for (bucket, record) in records.filter(|(bucket, _)| filter.has_bucket(*bucket)) {
+            floors.raise(*bucket, record.epoch());
+        }
+        let place = |end: &LogEnd| Place { position: end.position, version: config.version };
+        let schema = Schema::at(config, &filter);
+        Self {
+            cluster: config.cluster.clone(),
+            logs: ends.iter().map(|(id, end)| (*id, place(end))).collect(),
+            closed: config.removed.iter().map(|removed| removed.id).collect(),
+            snapshot: scanning.map(|scanning| Snapshot::new(scanning, schema.ids().collect())),
+            partial: None,
+            filter,
+            floors,
+            schema,
+        }
+    }
+
+    pub fn positions(&self) -> Positions {
+        self.logs.iter().map(|(id, place)| (*id, place.position)).collect()
+    }
+
+    /// The buckets whose rows have all been given, counting those outside the filter.
+    pub fn buckets_scanned(&self) -> BucketId {
+        let all = self.floors.bucket_count();
+        self.snapshot.as_ref().map_or(all, |snapshot| snapshot.first_unscanned() - 1).min(all)
+    }
+
+    pub fn has_snapshot(&self) -> bool {
+        self.snapshot.is_some()
+    }
+
+    pub fn is_scanning(&self) -> bool {
+        self.buckets_scanned() < self.floors.bucket_count()
+    }
+
+    /// Whether every space that the feed knows of still exists, as far as any log has told.
+    pub fn spaces_are_whole(&self) -> bool {
+        !self.schema.has_dropped()
+    }
+
+    /// A replicaset that the cursor has not met is read from the start of its log.
+    pub(super) fn meet(&mut self, replicaset: ReplicasetId) {
+        if replicaset != 0 && !self.closed.contains(&replicaset) {
+            self.logs.entry(replicaset).or_default();
+        }
+    }
+
+    pub(super) fn has_passed(&self, ends: &Positions) -> bool {
+        ends.iter().all(|(id, end)| self.logs.get(id).is_none_or(|place| place.position >= *end))
+    }
+}
+
+/// The replicasets that have a log to read.
+pub(crate) fn formed(config: &Config) -> impl Iterator<Item = ReplicasetId> {
+    let formed = config.replicasets.iter().filter(|set| !matches!(set.phase, Phase::Forming(_)));
+    formed.map(|replicaset| replicaset.id)
+}

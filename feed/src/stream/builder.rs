@@ -1,0 +1,165 @@
+//! Where a feed starts.
+
+use std::collections::BTreeSet;
+
+use bucketry_protocol::config::Config;
+use bucketry_protocol::{BucketId, Error, Result};
+use bucketry_router::Router;
+
+use super::fetch::{Ends, ends};
+use super::named::Named;
+use crate::merge::{Filter, Merge, Positions, Scanning, State};
+use crate::{Cursor, Feed};
+
+/// Says what a [`Feed`] should give. By default: every change from now on, for ever.
+#[derive(Clone)]
+#[must_use]
+pub struct FeedBuilder {
+    router: Router,
+    spaces: Option<BTreeSet<String>>,
+    buckets: Option<Vec<BucketId>>,
+    name: Option<String>,
+    cursor: Option<Cursor>,
+    scanning: Option<Scanning>,
+    follows: bool,
+    /// Where a feed that does not follow ends, if not at the moment of its start.
+    until: Option<Positions>,
+}
+
+impl FeedBuilder {
+    pub(super) fn new(router: &Router) -> Self {
+        Self {
+            router: router.clone(),
+            spaces: None,
+            buckets: None,
+            name: None,
+            cursor: None,
+            scanning: None,
+            follows: true,
+            until: None,
+        }
+    }
+
+    /// Only these spaces. They must exist when the feed first starts.
+    pub fn spaces(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.spaces.get_or_insert_default().extend(names.into_iter().map(Into::into));
+        self
+    }
+
+    /// Only these buckets, so that several consumers can share the work.
+    pub fn buckets(mut self, buckets: impl IntoIterator<Item = BucketId>) -> Self {
+        let most = bucketry_protocol::limits::BUCKETS as usize + 1;
+        self.buckets.get_or_insert_default().extend(buckets.into_iter().take(most));
+        self
+    }
+
+    /// Begins with every existing row. A feed that resumes goes on as it first began.
+    pub fn snapshot(mut self) -> Self {
+        self.scanning = Some(Scanning::Exact);
+        self
+    }
+
+    /// Keeps the cursor in the cluster under this name, and the history that it has yet to read.
+    /// The feed resumes from its last [`ack`](Feed::ack), and shuts out any earlier consumer.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// Goes on from a [`cursor`](Feed::cursor), with its filters; `None` starts afresh. It takes
+    /// the place of the one that a name keeps.
+    pub fn resume(mut self, cursor: impl Into<Option<Cursor>>) -> Self {
+        self.cursor = cursor.into();
+        self
+    }
+
+    /// Ends the stream once it has given the changes made before it started, or with a snapshot
+    /// before that was complete. A replicaset that stays down is then an error.
+    pub fn once(mut self) -> Self {
+        self.follows = false;
+        self
+    }
+
+    pub(crate) fn overlapping_snapshot(mut self) -> Self {
+        self.scanning = Some(Scanning::Overlapping);
+        self
+    }
+
+    pub(crate) fn until(mut self, ends: Positions) -> Self {
+        self.until = Some(ends);
+        self.once()
+    }
+
+    /// Fixes the feed's starting point. Every change committed after this returns will be given.
+    ///
+    /// A new feed needs an answer from every replicaset.
+    pub async fn start(mut self) -> Result<Feed> {
+        let routing = self.router.inner();
+        let config = routing.refresh(routing.deadline()).await?;
+        let filter = self.filter(&config)?;
+        let mut named = None;
+        let mut cursor = self.cursor.take();
+        if let Some(name) = &self.name {
+            // A start that is refused must neither leave holds nor shut out a consumer.
+            let found = Named::find(&self.router, name).await?;
+            let stored = found.as_ref().map(|kept| kept.cursor()).transpose()?.flatten();
+            check(&config, &filter, cursor.as_ref().or(stored.as_ref()))?;
+            let (claimed, stored) = Named::claim(&self.router, name, found).await?;
+            (named, cursor) = (Some(claimed), cursor.or(stored));
+        }
+        check(&config, &filter, cursor.as_ref())?;
+        let is_new = cursor.is_none();
+        let (state, until) = match cursor {
+            Some(Cursor(state)) if self.follows || self.until.is_some() => (state, self.until),
+            Some(Cursor(state)) => (state, Some(ends(&self.router).await?.positions())),
+            None => {
+                let Ends { config: newest, logs } = ends(&self.router).await?;
+                let state = State::at(&newest, &logs, filter, self.scanning);
+                let positions = state.positions();
+                (state, Some(positions))
+            }
+        };
+        let has_snapshot = state.has_snapshot();
+        let mut merge = Merge::new(state, self.follows);
+        if let Some(until) = until.filter(|_| !has_snapshot && merge.ask_for_ends()) {
+            merge.offer_ends(until);
+        }
+        if let Some(named) = named.as_mut().filter(|_| is_new) {
+            named.acknowledge(&merge).await?;
+        }
+        Ok(Feed::new(&self.router, merge, self.follows, named))
+    }
+
+    fn filter(&self, config: &Config) -> Result<Filter> {
+        self.buckets.iter().flatten().try_for_each(|bucket| config.check_bucket(*bucket))?;
+        let buckets = self.buckets.as_ref().map(|buckets| buckets.iter().copied().collect());
+        Ok(Filter { spaces: self.spaces.clone(), buckets })
+    }
+}
+
+fn check(config: &Config, filter: &Filter, cursor: Option<&Cursor>) -> Result<()> {
+    let Some(Cursor(state)) = cursor else {
+        return filter.spaces.iter().flatten().try_for_each(|name| {
+            match filter.has_space(config.space_named(name)?) {
+                true => Ok(()),
+                false => Err(Error::invalid(format!(
+                    "{name:?} is a system space, which no feed gives; name one of your own"
+                ))),
+            }
+        });
+    };
+    if state.cluster != config.cluster {
+        return Err(Error::invalid(format!(
+            "the cursor is of cluster {}, and this is cluster {}; take a new snapshot",
+            state.cluster, config.cluster
+        )));
+    }
+    if filter.spaces.is_some() && filter.spaces != state.filter.spaces
+        || filter.buckets.is_some() && filter.buckets != state.filter.buckets
+    {
+        return Err(Error::invalid(
+            "this feed began with other spaces or buckets; leave them out to resume it, or start a new feed",
+        ));
+    }
+    Ok(())
+}
