@@ -49,8 +49,8 @@ impl Schema {
         self.spaces.get(&space).map(|known| &known.name)
     }
 
-    pub fn has_dropped(&self) -> bool {
-        self.spaces.values().any(|known| known.dropped.is_some())
+    pub fn is_alive(&self, space: SpaceId) -> bool {
+        self.spaces.get(&space).is_some_and(|known| known.dropped.is_none())
     }
 
     /// The next event that a log's config calls for. Repeat until there is none.

@@ -7,7 +7,7 @@ use bucketry_protocol::config::{Config, Phase};
 use bucketry_protocol::journal::Position;
 use bucketry_protocol::rpc::{BucketSet, LogEnd, Sift};
 use bucketry_protocol::space::{Purpose, SpaceDef};
-use bucketry_protocol::{BucketId, ReplicasetId, limits};
+use bucketry_protocol::{BucketId, ReplicasetId, SpaceId, limits};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::schema::Schema;
@@ -143,17 +143,14 @@ impl State {
         self.snapshot.as_ref().map_or(all, |snapshot| snapshot.first_unscanned() - 1).min(all)
     }
 
-    pub fn has_snapshot(&self) -> bool {
-        self.snapshot.is_some()
-    }
-
     pub fn is_scanning(&self) -> bool {
         self.buckets_scanned() < self.floors.bucket_count()
     }
 
-    /// Whether every space that the feed knows of still exists, as far as any log has told.
-    pub fn spaces_are_whole(&self) -> bool {
-        !self.schema.has_dropped()
+    /// Whether the feed gives this space, and no log has told of its end. A scan finds no rows in
+    /// a dropped space, so only then is its snapshot whole.
+    pub fn has_space(&self, space: SpaceId) -> bool {
+        self.schema.is_alive(space)
     }
 
     /// A replicaset that the cursor has not met is read from the start of its log.

@@ -6,7 +6,7 @@ use bucketry_protocol::config::Config;
 use bucketry_protocol::{BucketId, Error, Result};
 use bucketry_router::Router;
 
-use super::fetch::{Ends, ends};
+use super::fetch::{Ends, ends, latest_config};
 use super::named::Named;
 use crate::merge::{Filter, Merge, Positions, Scanning, State};
 use crate::{Cursor, Feed};
@@ -94,8 +94,7 @@ impl FeedBuilder {
     ///
     /// A new feed needs an answer from every replicaset.
     pub async fn start(mut self) -> Result<Feed> {
-        let routing = self.router.inner();
-        let config = routing.refresh(routing.deadline()).await?;
+        let config = latest_config(&self.router).await?;
         let filter = self.filter(&config)?;
         let mut named = None;
         let mut cursor = self.cursor.take();
@@ -119,9 +118,9 @@ impl FeedBuilder {
                 (state, Some(positions))
             }
         };
-        let has_snapshot = state.has_snapshot();
+        let is_scanning = state.is_scanning();
         let mut merge = Merge::new(state, self.follows);
-        if let Some(until) = until.filter(|_| !has_snapshot && merge.ask_for_ends()) {
+        if let Some(until) = until.filter(|_| !is_scanning && merge.ask_for_ends()) {
             merge.offer_ends(until);
         }
         if let Some(named) = named.as_mut().filter(|_| is_new) {

@@ -28,6 +28,10 @@ pub(crate) fn is_passing(error: &Error) -> bool {
     error.is_transient() || matches!(error.kind(), ErrorKind::Timeout | ErrorKind::UnknownOutcome)
 }
 
+pub(crate) async fn latest_config(router: &Router) -> Result<Arc<Config>> {
+    router.inner().refresh(router.deadline()).await
+}
+
 /// The end of every log, and the newest config, which has no other replicaset with a log.
 pub(crate) struct Ends {
     pub config: Arc<Config>,
@@ -66,7 +70,7 @@ impl Fetcher {
     where
         F: Future<Output = Result<T>>,
     {
-        let deadline = self.router.inner().deadline();
+        let deadline = self.router.deadline();
         let mut backoff = Backoff::from_millis(10, 500);
         loop {
             match attempt().await {
@@ -85,7 +89,7 @@ impl Fetcher {
     pub async fn rows(&self, request: &PageRequest) -> Result<RowPage> {
         let (routing, bucket) = (self.router.inner(), request.read.bucket);
         let attempt = || async move {
-            let page = routing.to_owner(bucket, &request.read, routing.deadline()).await?;
+            let page = routing.to_owner(bucket, &request.read, self.router.deadline()).await?;
             match request.accepts(&page) {
                 true => Ok(page),
                 false => Err(Error::unavailable("its owner has an old copy; run `bucketry check`")),
@@ -130,18 +134,14 @@ impl Fetcher {
         // A slow link gets the router's whole timeout, once the outage has been reported.
         let silent = self.silent.lock().contains(&log);
         let first = deadline_in(FIRST_ATTEMPT);
-        let deadline = if silent { routing.deadline().max(first) } else { first };
+        let deadline = if silent { self.router.deadline().max(first) } else { first };
         let error = match routing.to_replicaset(log, read, deadline).await {
             Ok(slice) => return Ok(Some(slice)),
             Err(error) => error,
         };
-        let was_listed = routing.config().replicaset(log).is_some();
         let config = routing.refresh(deadline_in(FIRST_ATTEMPT)).await;
         if let Some(end) = end_of_removed(&config.unwrap_or_else(|_| routing.config()), log, after) {
             return end;
-        }
-        if !was_listed {
-            return Err(error.as_kind(ErrorKind::Unavailable));
         }
         if is_passing(&error) && self.silent.lock().insert(log) {
             tracing::warn!(replicaset = self.name_of(log), %error, "the feed waits for a replicaset");
@@ -176,7 +176,7 @@ fn end_of_removed(
 /// Fails if a replicaset does not answer within the router's timeout.
 pub(crate) async fn ends(router: &Router) -> Result<Ends> {
     let routing = router.inner();
-    let deadline = routing.deadline();
+    let deadline = router.deadline();
     let (mut config, mut logs) = (routing.config(), BTreeMap::<_, LogEnd>::new());
     loop {
         logs.retain(|id, _| config.replicaset(*id).is_some());
@@ -194,13 +194,11 @@ pub(crate) async fn ends(router: &Router) -> Result<Ends> {
                 Err(error) => failure = Some((*id, error)),
             }
         }
-        let newest = logs.values().map(|end| &end.config).chain([&config]);
-        let asked_under = config.version;
-        config = newest.max_by_key(|config| config.version).unwrap_or(&config).clone();
-        if failure.is_some() || config.version > routing.config().version {
-            let fresh = routing.refresh(deadline_in(FIRST_ATTEMPT)).await.ok();
-            config = fresh.filter(|fresh| fresh.version > config.version).unwrap_or(config);
+        logs.values().for_each(|end| drop(routing.adopt(end.config.clone())));
+        if failure.is_some() {
+            routing.refresh(deadline_in(FIRST_ATTEMPT)).await.ok();
         }
+        let asked_under = std::mem::replace(&mut config, routing.config()).version;
         let Some((id, error)) = failure.filter(|_| config.version == asked_under) else { continue };
         if !is_passing(&error) || Instant::now() >= deadline {
             let name = config.name_of(id).unwrap_or_default();

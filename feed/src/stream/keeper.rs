@@ -30,7 +30,7 @@ pub(crate) struct Kept(Vec<CursorRow>);
 impl Kept {
     pub async fn load(router: &Router, feed: &str) -> Result<Self> {
         let (routing, load) = (router.inner(), LoadCursor { feed: feed.to_owned() });
-        routing.to_owner(CATALOG_BUCKET, &load, routing.deadline()).await.map(Self)
+        routing.to_owner(CATALOG_BUCKET, &load, router.deadline()).await.map(Self)
     }
 
     fn row(&self, replicaset: ReplicasetId, part: u32) -> Option<&CursorRow> {
@@ -86,7 +86,7 @@ impl Keeper {
 
     pub async fn send(&self, save: &SaveCursor) -> Result<()> {
         let routing = self.router.inner();
-        let saved = routing.to_owner(CATALOG_BUCKET, save, routing.deadline()).await;
+        let saved = routing.to_owner(CATALOG_BUCKET, save, self.router.deadline()).await;
         saved.map_err(|error| match error.kind() {
             ErrorKind::Blocked => error.within(format!(
                 "another consumer has taken over feed {:?}, and a name serves one at a time",

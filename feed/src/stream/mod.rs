@@ -12,8 +12,7 @@ use std::task::{Context, Poll};
 
 use bucketry_protocol::journal::now_ms;
 use bucketry_protocol::rpc::{Edit, LogSlice, RowPage};
-use bucketry_protocol::tasks::Tasks;
-use bucketry_protocol::{BucketId, Error, ReplicasetId, Result, limits};
+use bucketry_protocol::{BucketId, ReplicasetId, Result, limits};
 use bucketry_router::Router;
 pub use builder::FeedBuilder;
 use fetch::{Ends, Fetcher};
@@ -21,9 +20,10 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, Stream, StreamExt};
 use named::Named;
 use tokio::sync::mpsc;
-use tokio::task::{JoinError, JoinHandle};
+use tokio::task::JoinHandle;
 
 use crate::merge::Merge;
+use crate::support::{OwnedTasks, outcome, stopped};
 use crate::{Cursor, Event};
 
 type Fetching<T> = JoinHandle<Option<Result<T>>>;
@@ -40,7 +40,7 @@ pub struct Feed {
     ended: bool,
     named: Option<Named>,
     fetcher: Fetcher,
-    tasks: Tasks,
+    tasks: OwnedTasks,
     logs: BTreeMap<ReplicasetId, mpsc::Receiver<Result<Option<LogSlice>>>>,
     pages: FuturesUnordered<Fetching<(BucketId, RowPage)>>,
     ends: Option<Fetching<Ends>>,
@@ -54,7 +54,7 @@ impl Feed {
 
     /// The cluster's named feeds.
     pub async fn names(router: &Router) -> Result<Vec<String>> {
-        let config = router.inner().refresh(router.inner().deadline()).await?;
+        let config = fetch::latest_config(router).await?;
         Ok(config.feeds.iter().filter(|name| !name.starts_with('_')).cloned().collect())
     }
 
@@ -71,7 +71,7 @@ impl Feed {
             ended: false,
             named,
             fetcher: Fetcher::new(router, follows),
-            tasks: Tasks::default(),
+            tasks: OwnedTasks::default(),
             logs: BTreeMap::new(),
             pages: FuturesUnordered::new(),
             ends: None,
@@ -175,14 +175,6 @@ impl Feed {
     }
 }
 
-fn stopped() -> Error {
-    Error::unavailable("the feed's runtime is shutting down; resume from the cursor")
-}
-
-fn outcome<T>(joined: Result<Option<Result<T>>, JoinError>) -> Result<T> {
-    joined.ok().flatten().ok_or_else(stopped)?
-}
-
 impl Stream for Feed {
     type Item = Result<Event>;
 
@@ -207,11 +199,5 @@ impl Stream for Feed {
 impl fmt::Debug for Feed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Feed").field(&self.cursor()).finish()
-    }
-}
-
-impl Drop for Feed {
-    fn drop(&mut self) {
-        self.tasks.cancel();
     }
 }

@@ -221,7 +221,7 @@ fn a_strict_sink_fed_by_a_snapshot_equals_the_cluster() {
         run.read_under_change(false);
         run.read_the_rest();
         assert_eq!(run.strict_sink(), (run.world.space_names(), run.wanted_rows()), "seed {seed}");
-        assert!(!run.merge.state().has_snapshot(), "a passed snapshot leaves the cursor");
+        assert!(run.merge.state().snapshot.is_none(), "a passed snapshot leaves the cursor");
         kinds.extend(run.changes().map(|change| change.kind.to_string()));
     }
     assert_eq!(kinds.len(), 4);

@@ -1,0 +1,184 @@
+//! Logical backups of a whole cluster, taken through the feed.
+
+mod files;
+mod restore;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use bucketry_protocol::access::random;
+use bucketry_protocol::config::{CATALOG_FORMAT, Config};
+use bucketry_protocol::journal::{Op, Ops};
+use bucketry_protocol::rpc::{GetSetup, ReadRows};
+use bucketry_protocol::space::{SpaceDef, marker_space};
+use bucketry_protocol::{BucketId, Error, ErrorKind, LOCAL_BUCKET, ReplicasetId, Result, SpaceId, limits};
+use bucketry_router::Router;
+use files::{Files, Local, Manifest, Part, Tally};
+use futures::TryStreamExt;
+pub use restore::{RestoreBuilder, Restored};
+
+use crate::bulk::Bulk;
+use crate::merge::formed;
+use crate::stream::fetch::latest_config;
+use crate::{Event, Feed};
+
+const PART_BYTES: usize = 32 << 20;
+const PAGE_BYTES: usize = 1 << 20;
+
+/// A complete backup in a directory: a cluster's spaces, rows, users, settings and the definitions
+/// of its views.
+#[derive(Clone, Debug)]
+pub struct Backup {
+    files: Files,
+    manifest: Arc<Manifest>,
+}
+
+impl Backup {
+    /// Backs up a running cluster into a new or empty directory. It needs the role `Admin`.
+    ///
+    /// Writes and moves go on. Every bucket appears once, as it was at some moment near the end.
+    pub async fn take(router: &Router, dir: impl AsRef<Path>) -> Result<Self> {
+        let config = latest_config(router).await?;
+        if config.users.iter().any(|user| user.hash.is_empty()) {
+            let message = "access denied: a backup needs the role admin; log in as such a user";
+            return Err(Error::of(ErrorKind::AccessDenied, message));
+        }
+        let files = Files::create(dir.as_ref()).await?;
+        let mut writer = Writer { files: &files, rows: Bulk::default(), parts: Vec::new(), written: 0 };
+        let (config, tallies) = writer.copy_buckets(router).await?;
+        let (parts, mut locals) = (writer.finish().await?, Vec::new());
+        for id in formed(&config) {
+            let spaces = writer.copy_local_spaces(router, id).await?;
+            let replicaset = config.name_of(id).unwrap_or_default().to_owned();
+            locals.push(Local { replicaset, spaces, parts: writer.finish().await? });
+        }
+        let id = u64::from_be_bytes(random()?);
+        let manifest = Arc::new(Manifest { id, config, tallies, parts, locals });
+        files.write_manifest(manifest.clone()).await?;
+        Ok(Self { files, manifest })
+    }
+
+    /// Reads a backup through. One that is incomplete or damaged is `Corrupt`, by file name.
+    pub async fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        let files = Files(dir.as_ref().to_owned());
+        let manifest = Arc::new(files.read_manifest().await?);
+        limits::check_format("the backup's catalog", manifest.config.format, CATALOG_FORMAT)?;
+        for part in Vec::from_iter(manifest.all_parts()) {
+            files.read_part(part).await?;
+        }
+        Ok(Self { files, manifest })
+    }
+
+    /// How many rows it has, apart from those of local spaces.
+    pub fn rows(&self) -> u64 {
+        self.manifest.tallies.values().fold(0, |rows, tally| rows.saturating_add(tally.rows))
+    }
+
+    /// The size of the files that hold rows.
+    pub fn bytes(&self) -> u64 {
+        self.manifest.all_parts().fold(0, |bytes, part| bytes.saturating_add(part.bytes))
+    }
+
+    /// The names of its spaces, apart from local ones.
+    pub fn spaces(&self) -> Vec<String> {
+        self.manifest.spaces().map(|space| space.name.clone()).collect()
+    }
+
+    /// The replicasets that the cluster had, with their members' addresses.
+    pub fn replicasets(&self) -> Vec<(String, Vec<String>)> {
+        let replicasets = self.manifest.config.replicasets.iter();
+        replicasets.map(|it| (it.name.clone(), it.members.clone())).collect()
+    }
+
+    /// Describes a new cluster of waiting members, as for `Cluster::init`, that gets this backup.
+    /// Its replicasets may have other names and addresses, and be more or fewer.
+    pub fn restore(
+        &self,
+        replicasets: impl IntoIterator<Item = (impl Into<String>, impl IntoIterator<Item = impl Into<String>>)>,
+    ) -> RestoreBuilder {
+        let replicasets = replicasets.into_iter();
+        let replicasets = replicasets.map(|(name, members)| (name.into(), members.into_iter().map(Into::into).collect()));
+        RestoreBuilder::new(self.clone(), replicasets.collect())
+    }
+}
+
+struct Writer<'a> {
+    files: &'a Files,
+    rows: Bulk,
+    parts: Vec<Part>,
+    written: u32,
+}
+
+impl Writer<'_> {
+    async fn push(&mut self, bucket: BucketId, space: &SpaceDef, key: &[u8], row: Option<&[u8]>) -> Result<()> {
+        self.rows.push(bucket, space, key, row);
+        if self.rows.bytes() >= PART_BYTES { self.flush().await } else { Ok(()) }
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        if self.rows.bytes() > 0 {
+            self.written += 1;
+            let rows = std::mem::take(&mut self.rows).into_transactions();
+            self.parts.push(self.files.write_part(self.written, rows).await?);
+        }
+        Ok(())
+    }
+
+    /// The parts since the last call.
+    async fn finish(&mut self) -> Result<Vec<Part>> {
+        self.flush().await.map(|()| std::mem::take(&mut self.parts))
+    }
+
+    /// A snapshot, and the changes that bring all pages of a bucket to one moment.
+    async fn copy_buckets(&mut self, router: &Router) -> Result<(Arc<Config>, BTreeMap<SpaceId, Tally>)> {
+        let mut feed = Feed::builder(router).snapshot().once().start().await?;
+        let config = router.inner().config();
+        let mut spaces = BTreeMap::from_iter(config.user_spaces().map(|it| (it.id, (it.clone(), Tally::default()))));
+        while let Some(event) = feed.try_next().await? {
+            match event {
+                Event::Change(change) => {
+                    let Some((space, tally)) = spaces.get_mut(&change.space_id) else { continue };
+                    tally.count(&change);
+                    let row = change.after().map(|row| row.as_msgpack());
+                    self.push(change.bucket, space, &change.key, row).await?;
+                }
+                Event::CreateSpace(space) => {
+                    let space = Arc::new(space.into_def());
+                    spaces.insert(space.id, (space, Tally::default()));
+                }
+                _ => {}
+            }
+        }
+        let config = latest_config(router).await?;
+        spaces.retain(|id, _| feed.merge().state().has_space(*id) && config.space(*id).is_some());
+        Ok((config, spaces.into_iter().map(|(id, (_, tally))| (id, tally)).collect()))
+    }
+
+    async fn copy_local_spaces(&mut self, router: &Router, replicaset: ReplicasetId) -> Result<Vec<Arc<SpaceDef>>> {
+        let spaces = local_spaces(router, replicaset).await?;
+        for space in &spaces {
+            let (bucket, spaces) = (LOCAL_BUCKET, vec![space.id]);
+            let mut read = ReadRows { bucket, spaces, after: None, bytes: PAGE_BYTES, stamped: false };
+            loop {
+                let page = router.inner().to_replicaset(replicaset, &read, router.deadline()).await?;
+                for op in Ops::new(&page.ops) {
+                    if let (_, Op::Row { key, after, .. }) = op? {
+                        self.push(bucket, space, key, after).await?;
+                    }
+                }
+                let Some(next) = page.next else { break };
+                read.after = Some(next);
+            }
+        }
+        Ok(spaces)
+    }
+}
+
+/// The application's own; markers are of use only to readers of the old logs.
+async fn local_spaces(router: &Router, replicaset: ReplicasetId) -> Result<Vec<Arc<SpaceDef>>> {
+    let ask = GetSetup { known: 0, wait_ms: 0 };
+    let setup = router.inner().to_replicaset(replicaset, &ask, router.deadline()).await?;
+    let spaces = setup.iter().flat_map(|setup| &setup.local_spaces);
+    Ok(spaces.filter(|space| space.name != marker_space(space.engine)).cloned().collect())
+}

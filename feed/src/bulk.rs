@@ -1,0 +1,85 @@
+//! Writes to many buckets, gathered so that each takes one transaction.
+
+use std::collections::BTreeMap;
+
+use bucketry_protocol::journal::{Op, OpWriter, Ops};
+use bucketry_protocol::rpc::{Fence, WriteRows};
+use bucketry_protocol::space::SpaceDef;
+use bucketry_protocol::{BucketId, ErrorKind, Result};
+use bucketry_router::Router;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+
+/// A bucket's next transaction begins once one is this large.
+const TRANSACTION_BYTES: usize = 2 << 20;
+const BUCKETS_AT_ONCE: usize = 256;
+
+#[derive(Default)]
+struct Pending {
+    full: Vec<Bytes>,
+    ops: Vec<u8>,
+    writer: OpWriter,
+}
+
+/// Puts and deletes, in order for each bucket.
+#[derive(Default)]
+pub(crate) struct Bulk {
+    buckets: BTreeMap<BucketId, Pending>,
+    bytes: usize,
+}
+
+/// By bucket, the encoded operations of its transactions.
+pub(crate) type Transactions = Vec<(BucketId, Vec<Bytes>)>;
+
+impl Bulk {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Puts a row, or deletes it.
+    pub fn push(&mut self, bucket: BucketId, space: &SpaceDef, key: &[u8], row: Option<&[u8]>) {
+        let pending = self.buckets.entry(bucket).or_default();
+        if pending.ops.len() >= TRANSACTION_BYTES {
+            pending.full.push(std::mem::take(&mut pending.ops).into());
+            pending.writer = OpWriter::default();
+        }
+        let before = pending.ops.len();
+        pending.writer.push(&mut pending.ops, space.into(), Op::Row { key, before: None, after: row });
+        self.bytes += pending.ops.len() - before;
+    }
+
+    pub fn into_transactions(self) -> Transactions {
+        let finish = |(bucket, mut pending): (BucketId, Pending)| {
+            pending.full.push(pending.ops.into());
+            (bucket, pending.full)
+        };
+        self.buckets.into_iter().map(finish).collect()
+    }
+
+    /// After an error, any of the writes may have been made, or may yet be.
+    pub async fn write(self, router: &Router, fence: Option<Fence>) -> Result<()> {
+        let buckets = stream::iter(self.into_transactions()).map(Ok);
+        let write = |(bucket, transactions): (BucketId, Vec<Bytes>)| async move {
+            for ops in transactions {
+                write_transaction(router, WriteRows { bucket, ops, fence }).await?;
+            }
+            Ok(())
+        };
+        buckets.try_for_each_concurrent(BUCKETS_AT_ONCE, write).await
+    }
+}
+
+/// The rows that it replaces can make a transaction too large; then each operation goes alone.
+async fn write_transaction(router: &Router, write: WriteRows) -> Result<()> {
+    match router.inner().to_owner(write.bucket, &write, router.deadline()).await {
+        Err(error) if error.kind() == ErrorKind::LimitExceeded => {}
+        written => return written,
+    }
+    for op in Ops::new(&write.ops) {
+        let ((space, op), mut ops) = (op?, Vec::new());
+        OpWriter::default().push(&mut ops, space, op);
+        let alone = WriteRows { ops: ops.into(), ..write };
+        router.inner().to_owner(write.bucket, &alone, router.deadline()).await?;
+    }
+    Ok(())
+}

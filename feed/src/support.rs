@@ -1,0 +1,73 @@
+//! Small things that the feed's users share.
+
+use std::any::Any;
+use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use bucketry_protocol::tasks::Tasks;
+use bucketry_protocol::{Error, ErrorKind, Result, Value, key, value};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::task::JoinError;
+
+/// Tasks that are cancelled when this is dropped.
+#[derive(Default)]
+pub(crate) struct OwnedTasks(Tasks);
+
+impl Deref for OwnedTasks {
+    type Target = Tasks;
+
+    fn deref(&self) -> &Tasks {
+        &self.0
+    }
+}
+
+impl Drop for OwnedTasks {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
+pub(crate) fn stopped() -> Error {
+    Error::unavailable("the runtime is shutting down")
+}
+
+/// What a task returned.
+pub(crate) fn outcome<T>(joined: Result<Option<Result<T>>, JoinError>) -> Result<T> {
+    joined.ok().flatten().ok_or_else(stopped)?
+}
+
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    outcome(tokio::task::spawn_blocking(work).await.map(Some))
+}
+
+/// A [`Value`] keeps its exact bytes.
+pub(crate) fn decode<T: DeserializeOwned + 'static>(encoded: &[u8]) -> Result<T> {
+    let mut decoded: Option<T> = None;
+    if let Some(decoded) = (&mut decoded as &mut dyn Any).downcast_mut::<Option<Value>>() {
+        *decoded = Some(Value::trusted(encoded.to_vec()));
+    }
+    decoded.map_or_else(|| value::decode(encoded), Ok)
+}
+
+/// A [`Value`] keeps its exact bytes.
+pub(crate) fn encode<T: Serialize + 'static>(row: &T) -> Result<Vec<u8>> {
+    let exact = (row as &dyn Any).downcast_ref::<Value>();
+    exact.map_or_else(|| value::encode(row), |row| Ok(row.as_msgpack().to_vec()))
+}
+
+/// Runs an application's function, and turns its panic into an error.
+pub(crate) fn guarded<T>(function: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(function)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Err(Error::of(ErrorKind::Aborted, format!("the function panicked: {text}")))
+    })
+}
+
+/// A stored key, for a message.
+pub(crate) fn shown(stored_key: &[u8]) -> String {
+    format!("{:?}", Value::trusted(key::to_msgpack(stored_key).unwrap_or_default()))
+}

@@ -1,0 +1,132 @@
+//! Builds one version of a view and keeps it up.
+//!
+//! The builder scans the base, and then replays every change since before the scan. Each change
+//! deletes what its before image made and puts what its after image makes. So it can start again
+//! from any saved cursor, however much was written beyond that: each row that the base ever had is
+//! either still there, or comes again as a before image. Every start takes a higher fence, which
+//! shuts out the writes that an earlier one left in flight.
+
+use std::sync::Arc;
+
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::config::{ViewDef, ViewVersion};
+use bucketry_protocol::rpc::Fence;
+use bucketry_protocol::tasks::Backoff;
+use bucketry_protocol::{Error, ErrorKind, Result};
+use bucketry_router::Router;
+use tokio::time::{Duration, Instant};
+
+use super::mapper::Mapper;
+use super::pipeline::Pipeline;
+use super::progress::{Progress, encode_note};
+use super::supervisor::Alerts;
+use crate::source::steady_space;
+use crate::stream::fetch::latest_config;
+use crate::stream::keeper::{Keeper, Kept};
+use crate::{Feed, ViewFunction};
+
+const RETRY: Backoff = Backoff::from_millis(20, 2000);
+/// A builder that ran for this long did not fail for the same reason as the one before.
+const STEADY: Duration = Duration::from_secs(60);
+/// One failure can be an election or the view's own end; this many in a row raise an alert.
+const QUIET_FAILURES: u32 = 4;
+
+pub(super) struct Job {
+    pub router: Router,
+    pub fence: Fence,
+    pub functions: Arc<[ViewFunction]>,
+    pub alerts: Alerts,
+    pub view: String,
+    pub version: ViewVersion,
+}
+
+impl Job {
+    pub async fn run(self) {
+        let (mut backoff, mut failures) = (RETRY, 0);
+        loop {
+            let began = Instant::now();
+            let Err(error) = self.attempt().await else { return };
+            tracing::debug!(view = self.view, %error, "the view's builder starts again");
+            if began.elapsed() >= STEADY {
+                (backoff, failures) = (RETRY, 0);
+            }
+            failures = QUIET_FAILURES.min(failures + 1);
+            if failures == QUIET_FAILURES {
+                let remedy = "the builder keeps trying; mend the cause, and it goes on by itself";
+                self.alert("view_stalled", Some(&error.to_string()), remedy);
+            }
+            backoff.pause().await;
+        }
+    }
+
+    /// Returns `Ok` when there is nothing to do until the catalog changes.
+    async fn attempt(&self) -> Result<()> {
+        let config = latest_config(&self.router).await?;
+        let Some(space) = config.space(self.version.space) else { return Ok(()) };
+        let last = Kept::load(&self.router, &space.name).await?.fence();
+        let is_own = (last.0, last.1) == (self.fence.0, self.fence.1);
+        let fence = Fence(self.fence.0, self.fence.1, if is_own { last.2 + 1 } else { 0 });
+        let (keeper, kept) = Keeper::claim(&self.router, &space.name, fence).await?;
+        let mut progress = Progress::of(&kept)?;
+        let halt = async |code, error: Error, remedy| {
+            let cause = error.to_string();
+            self.alert(code, Some(&cause), remedy);
+            let mut progress = Progress::of(&Kept::load(&self.router, &space.name).await?)?;
+            progress.halt = Some(format!("{cause}; {remedy}"));
+            keeper.send(&keeper.prepare(None, [(0, encode_note(&progress)?)])).await
+        };
+        let mapper = match Mapper::new(&config, &self.version, &self.functions) {
+            Ok(mapper) => mapper,
+            Err(error) => {
+                let remedy = "give it to every member's `Storage::builder`, or drop the view";
+                return halt("view_function_missing", error, remedy).await;
+            }
+        };
+        let base = match steady_space(&config, &self.version.recipe.base) {
+            Ok(base) => base,
+            Err(error) => return halt("view_stalled", error, "create the space or drop the view").await,
+        };
+        let error = if progress.base == 0 || progress.base == base.id {
+            (progress.base, progress.halt) = (base.id, None);
+            let feed = Feed::builder(&self.router).spaces([&base.name]).overlapping_snapshot();
+            let feed = feed.resume(kept.cursor()?).start().await?;
+            let pipeline = Pipeline { job: self, keeper: &keeper, fence, mapper };
+            let Err(error) = pipeline.run(feed, progress).await;
+            error
+        } else {
+            Error::of(ErrorKind::Gap, "its base space was created anew")
+        };
+        if error.kind() != ErrorKind::Gap {
+            return Err(error);
+        }
+        tracing::warn!(view = self.view, %error, "the view has to be built again");
+        self.rebuild().await?;
+        let cause = Error::blocked("this version cannot catch up with its base");
+        halt("view_stalled", cause, "wait for the new version, which is being built").await
+    }
+
+    /// Starts a version with the same recipe, unless there is a later one already.
+    async fn rebuild(&self) -> Result<()> {
+        let config = latest_config(&self.router).await?;
+        let newest = config.view_named(&self.view).ok().and_then(|view| view.versions().next_back());
+        match newest == Some(&self.version) {
+            true => super::create(&self.router, &self.view, &self.version.recipe, true).await,
+            false => Ok(()),
+        }
+    }
+
+    pub fn is_building(&self) -> bool {
+        let is_this = |view: &ViewDef| view.building.as_ref() == Some(&self.version);
+        self.router.inner().config().views.iter().any(is_this)
+    }
+
+    /// Raises this version's one alert, or without a cause clears it.
+    pub fn alert(&self, code: &str, cause: Option<&str>, remedy: &str) {
+        let alert = cause.map(|cause| Alert::new(code, format!("view {:?}: {cause}", self.view), remedy));
+        self.alerts.send_if_modified(|alerts| {
+            let earlier = alerts.remove(&self.version.space);
+            alerts.extend(alert.clone().map(|alert| (self.version.space, alert)));
+            earlier != alert
+        });
+    }
+}

@@ -1,0 +1,78 @@
+//! Runs a builder for every version of every view, on the member that leads the catalog.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::config::Config;
+use bucketry_protocol::rpc::{Fence, GetSetup};
+use bucketry_protocol::tasks::deadline_in;
+use bucketry_protocol::{CATALOG_BUCKET, SpaceId};
+use bucketry_router::Router;
+use tokio::sync::watch;
+
+use super::builder::Job;
+use crate::ViewFunction;
+use crate::support::OwnedTasks;
+
+const CONFIG_WAIT: Duration = Duration::from_secs(20);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// By the space of a view's version.
+pub(super) type Alerts = watch::Sender<BTreeMap<SpaceId, Alert>>;
+
+/// Builds the views and keeps them up, until it is dropped. `fence` is the generation of bucket 0
+/// and its leader's term; `report_alerts` gets the whole list whenever that changes.
+#[doc(hidden)]
+pub async fn run_view_builders(
+    router: Router,
+    fence: Fence,
+    functions: Vec<ViewFunction>,
+    report_alerts: impl Fn(Vec<Alert>),
+) {
+    let (functions, alerts) = (Arc::<[_]>::from(functions), Alerts::default());
+    let mut changes = alerts.subscribe();
+    let report = async {
+        while changes.changed().await.is_ok() {
+            let list = changes.borrow_and_update().values().cloned().collect();
+            report_alerts(list);
+        }
+    };
+    let supervise = async {
+        // A builder starts afresh when its base is dropped or created again.
+        let mut running = BTreeMap::<(SpaceId, Option<SpaceId>), OwnedTasks>::new();
+        loop {
+            let config = router.inner().config();
+            let mut earlier = std::mem::take(&mut running);
+            for (view, version) in config.views.iter().flat_map(|v| v.versions().map(move |it| (v, it))) {
+                let base = config.space_named(&version.recipe.base).ok().map(|base| base.id);
+                let tasks = earlier.remove(&(version.space, base)).unwrap_or_else(|| {
+                    let (router, functions, alerts) = (router.clone(), functions.clone(), alerts.clone());
+                    let (view, version) = (view.name.clone(), version.clone());
+                    let tasks = OwnedTasks::default();
+                    tasks.spawn(Job { router, fence, functions, alerts, view, version }.run());
+                    tasks
+                });
+                running.insert((version.space, base), tasks);
+            }
+            for tasks in earlier.into_values() {
+                tasks.stop().await;
+            }
+            alerts.send_if_modified(|alerts| {
+                alerts.extract_if(.., |space, _| config.space(*space).is_none()).count() > 0
+            });
+            newer_config(&router, &config).await;
+        }
+    };
+    futures::future::join(report, supervise).await;
+}
+
+/// Waits a while for the router to have a newer config.
+async fn newer_config(router: &Router, known: &Config) {
+    let watch = GetSetup { known: known.version, wait_ms: CONFIG_WAIT.as_millis() as u64 };
+    match router.inner().to_owner(CATALOG_BUCKET, &watch, deadline_in(2 * CONFIG_WAIT)).await {
+        Ok(Some(setup)) => drop(router.inner().adopt(setup.config.clone())),
+        _ => tokio::time::sleep(RETRY_PAUSE).await,
+    }
+}

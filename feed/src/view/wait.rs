@@ -1,0 +1,80 @@
+//! Waiting until a view reflects every earlier write.
+//!
+//! A builder saves its cursor soon after each change to its base, but seldom while the logs hold
+//! only other transactions. So a waiter reads on from the saved cursor itself: if it gets to the
+//! logs' ends without meeting a change, the view has them all.
+
+use bucketry_protocol::config::{ViewDef, ViewVersion};
+use bucketry_protocol::tasks::Backoff;
+use bucketry_protocol::{Error, ErrorKind, Result};
+use bucketry_router::Router;
+use futures::StreamExt;
+
+use super::progress::Progress;
+use crate::merge::Positions;
+use crate::stream::fetch::{ends, latest_config};
+use crate::stream::keeper::Kept;
+use crate::{Cursor, Feed};
+
+/// Waits for the version that `pick` names, which must also come to serve.
+pub(super) async fn wait(
+    router: &Router,
+    name: &str,
+    pick: fn(&ViewDef) -> Option<&ViewVersion>,
+) -> Result<()> {
+    latest_config(router).await?.view_named(name)?;
+    let ends = ends(router).await?.positions();
+    let mut backoff = Backoff::from_millis(2, 50);
+    let (mut probed, mut reflects) = (None, false);
+    loop {
+        let config = latest_config(router).await?;
+        let view = config.view_named(name)?;
+        let found = pick(view).and_then(|it| Some((it, config.space(it.space)?)));
+        let (version, space) = found.ok_or_else(|| failed(name, "it has no version to read"))?;
+        let kept = match Kept::load(router, &space.name).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            kept => Some(kept?),
+        };
+        let progress = kept.as_ref().map(Progress::of).transpose()?.unwrap_or_default();
+        let cursor = kept.as_ref().map(Kept::cursor).transpose()?.flatten();
+        if cursor != probed {
+            reflects = match &cursor {
+                Some(cursor) => has_no_change_before(router, cursor, &ends).await?,
+                None => false,
+            };
+            probed = cursor;
+        }
+        let base = config.space_named(&version.recipe.base).ok().map(|base| base.id);
+        let is_current = base.is_none_or(|base| progress.base == 0 || progress.base == base);
+        let problem = match &progress.halt {
+            Some(halt) => Some(halt.clone()),
+            None if !reflects || base != Some(progress.base) => None,
+            None if view.serving.as_ref() == Some(version) => return Ok(()),
+            None => progress.failure(&version.recipe.base).map(|failure| {
+                format!("{failure}; mend or delete the row, or change the view")
+            }),
+        };
+        // A version that has just been replaced has nothing to say any more.
+        if let Some(problem) = problem.filter(|_| is_current)
+            && latest_config(router).await?.version == config.version
+        {
+            return Err(failed(name, &problem));
+        }
+        backoff.pause().await;
+    }
+}
+
+fn failed(name: &str, problem: &str) -> Error {
+    Error::blocked(format!("view {name:?} is not up to date: {problem}"))
+}
+
+async fn has_no_change_before(router: &Router, cursor: &Cursor, ends: &Positions) -> Result<bool> {
+    if cursor.0.is_scanning() {
+        return Ok(false);
+    }
+    let feed = Feed::builder(router).resume(cursor.clone()).until(ends.clone());
+    match feed.start().await?.next().await {
+        Some(Err(error)) if error.kind() != ErrorKind::Gap => Err(error),
+        event => Ok(event.is_none()),
+    }
+}
