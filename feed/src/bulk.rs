@@ -44,7 +44,11 @@ impl Bulk {
             pending.writer = OpWriter::default();
         }
         let before = pending.ops.len();
-        pending.writer.push(&mut pending.ops, space.into(), Op::Row { key, before: None, after: row });
+        pending.writer.push(
+            &mut pending.ops,
+            space.into(),
+            Op::Row { key, before: None, after: row },
+        );
         self.bytes += pending.ops.len() - before;
     }
 

@@ -54,7 +54,8 @@ impl Cursor {
 }
 
 fn malformed() -> Error {
-    let message = "this is not a feed cursor, or a damaged one; pass it back exactly as it was given";
+    let message =
+        "this is not a feed cursor, or a damaged one; pass it back exactly as it was given";
     Error::of(ErrorKind::InvalidInput, message)
 }
 

@@ -93,6 +93,7 @@ pub(crate) fn steady_space<'a>(config: &'a Config, name: &str) -> Result<&'a Arc
         Purpose::Sharded => "is rewritable, and no feed reports a rewrite",
         _ => "is a system space",
     };
-    let message = format!("space {name:?} {why}, so it can have no view or local copy; use another");
+    let message =
+        format!("space {name:?} {why}, so it can have no view or local copy; use another");
     Err(Error::of(ErrorKind::InvalidInput, message))
 }

@@ -12,7 +12,9 @@ use bucketry_protocol::config::{CATALOG_FORMAT, Config};
 use bucketry_protocol::journal::{Op, Ops};
 use bucketry_protocol::rpc::{GetSetup, ReadRows};
 use bucketry_protocol::space::{SpaceDef, marker_space};
-use bucketry_protocol::{BucketId, Error, ErrorKind, LOCAL_BUCKET, ReplicasetId, Result, SpaceId, limits};
+use bucketry_protocol::{
+    BucketId, Error, ErrorKind, LOCAL_BUCKET, ReplicasetId, Result, SpaceId, limits,
+};
 use bucketry_router::Router;
 use files::{Files, Local, Manifest, Part, Tally};
 use futures::TryStreamExt;
@@ -45,7 +47,8 @@ impl Backup {
             return Err(Error::of(ErrorKind::AccessDenied, message));
         }
         let files = Files::create(dir.as_ref()).await?;
-        let mut writer = Writer { files: &files, rows: Bulk::default(), parts: Vec::new(), written: 0 };
+        let mut writer =
+            Writer { files: &files, rows: Bulk::default(), parts: Vec::new(), written: 0 };
         let (config, tallies) = writer.copy_buckets(router).await?;
         let (parts, mut locals) = (writer.finish().await?, Vec::new());
         for id in formed(&config) {
@@ -95,10 +98,13 @@ impl Backup {
     /// Its replicasets may have other names and addresses, and be more or fewer.
     pub fn restore(
         &self,
-        replicasets: impl IntoIterator<Item = (impl Into<String>, impl IntoIterator<Item = impl Into<String>>)>,
+        replicasets: impl IntoIterator<
+            Item = (impl Into<String>, impl IntoIterator<Item = impl Into<String>>),
+        >,
     ) -> RestoreBuilder {
         let replicasets = replicasets.into_iter();
-        let replicasets = replicasets.map(|(name, members)| (name.into(), members.into_iter().map(Into::into).collect()));
+        let replicasets = replicasets
+            .map(|(name, members)| (name.into(), members.into_iter().map(Into::into).collect()));
         RestoreBuilder::new(self.clone(), replicasets.collect())
     }
 }
@@ -111,7 +117,13 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    async fn push(&mut self, bucket: BucketId, space: &SpaceDef, key: &[u8], row: Option<&[u8]>) -> Result<()> {
+    async fn push(
+        &mut self,
+        bucket: BucketId,
+        space: &SpaceDef,
+        key: &[u8],
+        row: Option<&[u8]>,
+    ) -> Result<()> {
         self.rows.push(bucket, space, key, row);
         if self.rows.bytes() >= PART_BYTES { self.flush().await } else { Ok(()) }
     }
@@ -131,10 +143,15 @@ impl Writer<'_> {
     }
 
     /// A snapshot, and the changes that bring all pages of a bucket to one moment.
-    async fn copy_buckets(&mut self, router: &Router) -> Result<(Arc<Config>, BTreeMap<SpaceId, Tally>)> {
+    async fn copy_buckets(
+        &mut self,
+        router: &Router,
+    ) -> Result<(Arc<Config>, BTreeMap<SpaceId, Tally>)> {
         let mut feed = Feed::builder(router).snapshot().once().start().await?;
         let config = router.inner().config();
-        let mut spaces = BTreeMap::from_iter(config.user_spaces().map(|it| (it.id, (it.clone(), Tally::default()))));
+        let mut spaces = BTreeMap::from_iter(
+            config.user_spaces().map(|it| (it.id, (it.clone(), Tally::default()))),
+        );
         while let Some(event) = feed.try_next().await? {
             match event {
                 Event::Change(change) => {
@@ -155,13 +172,19 @@ impl Writer<'_> {
         Ok((config, spaces.into_iter().map(|(id, (_, tally))| (id, tally)).collect()))
     }
 
-    async fn copy_local_spaces(&mut self, router: &Router, replicaset: ReplicasetId) -> Result<Vec<Arc<SpaceDef>>> {
+    async fn copy_local_spaces(
+        &mut self,
+        router: &Router,
+        replicaset: ReplicasetId,
+    ) -> Result<Vec<Arc<SpaceDef>>> {
         let spaces = local_spaces(router, replicaset).await?;
         for space in &spaces {
             let (bucket, spaces) = (LOCAL_BUCKET, vec![space.id]);
-            let mut read = ReadRows { bucket, spaces, after: None, bytes: PAGE_BYTES, stamped: false };
+            let mut read =
+                ReadRows { bucket, spaces, after: None, bytes: PAGE_BYTES, stamped: false };
             loop {
-                let page = router.inner().to_replicaset(replicaset, &read, router.deadline()).await?;
+                let page =
+                    router.inner().to_replicaset(replicaset, &read, router.deadline()).await?;
                 for op in Ops::new(&page.ops) {
                     if let (_, Op::Row { key, after, .. }) = op? {
                         self.push(bucket, space, key, after).await?;

@@ -99,7 +99,9 @@ impl RestoreBuilder {
 
 impl fmt::Debug for RestoreBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RestoreBuilder").field("replicasets", &self.replicasets).finish_non_exhaustive()
+        f.debug_struct("RestoreBuilder")
+            .field("replicasets", &self.replicasets)
+            .finish_non_exhaustive()
     }
 }
 
@@ -158,7 +160,8 @@ impl Restore<'_> {
         let mut targets = Targets::new();
         for space in Vec::from_iter(manifest.spaces()) {
             let created = self.create_space(space).await;
-            let created = created.map_err(|it| it.within(format!("cannot restore space {:?}", space.name)));
+            let created =
+                created.map_err(|it| it.within(format!("cannot restore space {:?}", space.name)));
             targets.insert(space.id, created?);
         }
         for part in &manifest.parts {
@@ -280,7 +283,11 @@ impl Restore<'_> {
         let mut users = old.users.clone();
         users.sort_by_key(|user| std::cmp::Reverse(user.role));
         users.retain(|user| new.users.iter().all(|known| known.name != user.name));
-        edits.extend(users.into_iter().map(|it| Edit::AddUser { name: it.name, role: it.role, hash: it.hash }));
+        edits.extend(users.into_iter().map(|it| Edit::AddUser {
+            name: it.name,
+            role: it.role,
+            hash: it.hash,
+        }));
         for edit in edits {
             self.edit(edit).await?;
         }

@@ -70,7 +70,11 @@ impl Follower {
         }
     }
 
-    async fn attempt(&mut self, kept: &mut Option<Build>, resumes: &mut bool) -> Result<Infallible> {
+    async fn attempt(
+        &mut self,
+        kept: &mut Option<Build>,
+        resumes: &mut bool,
+    ) -> Result<Infallible> {
         let request = *self.requests.borrow_and_update();
         let config = latest_config(&self.router).await?;
         let source = Source::resolve(&config, &self.name)?;
@@ -90,19 +94,30 @@ impl Follower {
             feed = feed.buckets(buckets.iter());
         }
         let feed = feed.resume(build.cursor.clone()).start().await;
-        let feed = feed.map_err(|error| if error.kind() == ErrorKind::NoSuchSpace { replaced() } else { error })?;
+        let feed =
+            feed.map_err(
+                |error| if error.kind() == ErrorKind::NoSuchSpace { replaced() } else { error },
+            )?;
         self.follow(feed, &source, build, request).await
     }
 
     async fn open(&self, identity: Identity, resumes: bool) -> Result<Build> {
         let (store, cursor) = match (self.directory.clone(), identity.clone()) {
-            (Some(directory), identity) => blocking(move || directory.store(identity, resumes)).await?,
+            (Some(directory), identity) => {
+                blocking(move || directory.store(identity, resumes)).await?
+            }
             (None, _) => (Store::Memory(Default::default()), None),
         };
         Ok(Build { identity, store: Arc::new(store), cursor })
     }
 
-    async fn follow(&mut self, mut feed: Feed, source: &Source, build: &mut Build, request: u64) -> Result<Infallible> {
+    async fn follow(
+        &mut self,
+        mut feed: Feed,
+        source: &Source,
+        build: &mut Build,
+        request: u64,
+    ) -> Result<Infallible> {
         let (mut pending, mut serves) = (Some(request), false);
         loop {
             let first = tokio::select! {
@@ -142,7 +157,12 @@ impl Follower {
     }
 
     /// The writes of the events that are ready, and whether the last was `CaughtUp`.
-    fn gather(&self, first: Option<Option<Result<Event>>>, feed: &mut Feed, source: &Source) -> Result<(Writes, bool)> {
+    fn gather(
+        &self,
+        first: Option<Option<Result<Event>>>,
+        feed: &mut Feed,
+        source: &Source,
+    ) -> Result<(Writes, bool)> {
         let (mut writes, mut bytes) = (Writes::new(), 0);
         let ready = std::iter::from_fn(|| feed.next().now_or_never());
         for event in first.into_iter().chain(ready).take(BATCH_ROWS) {

@@ -85,8 +85,12 @@ impl LocalCopyBuilder {
         }
         let directory = match (dir, &name) {
             (None, _) => None,
-            (Some(dir), Name::Space(name)) => Some(Directory::open(&dir.join(format!("space-{name}"))).await?),
-            (Some(dir), Name::View(name)) => Some(Directory::open(&dir.join(format!("view-{name}"))).await?),
+            (Some(dir), Name::Space(name)) => {
+                Some(Directory::open(&dir.join(format!("space-{name}"))).await?)
+            }
+            (Some(dir), Name::View(name)) => {
+                Some(Directory::open(&dir.join(format!("view-{name}"))).await?)
+            }
         };
         let buckets = buckets.map(BucketSet::from_iter);
         let (publisher, published) = watch::channel(Published { served: None, synced: 0 });
@@ -152,7 +156,9 @@ impl LocalCopy {
         self.router.inner().config().check_bucket(bucket)?;
         let mut found = Vec::new();
         let keep = |row: &[u8]| decode(row).map(|row| found.push(row));
-        self.served(|served| self.check(bucket).and_then(|()| served.store.read(bucket, &[], usize::MAX, keep)))?;
+        self.served(|served| {
+            self.check(bucket).and_then(|()| served.store.read(bucket, &[], usize::MAX, keep))
+        })?;
         Ok(found)
     }
 
@@ -183,7 +189,12 @@ impl LocalCopy {
         }
     }
 
-    fn read_key(&self, key: &impl Serialize, one: bool, visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    fn read_key(
+        &self,
+        key: &impl Serialize,
+        one: bool,
+        visit: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
         let key = value::encode(key)?;
         self.served(|served| {
             let (bucket, prefix) = served.source.locate(&key, one)?;

@@ -61,14 +61,17 @@ impl Store {
                 let Some(rows) = buckets.get(&bucket) else { return Ok(()) };
                 let from = rows.range::<[u8], _>((Bound::Included(prefix), Bound::Unbounded));
                 let continues = |rest: &[u8]| rest.first().is_none_or(|next| *next < key::AFTER);
-                let under = from.take_while(|(key, _)| key.strip_prefix(prefix).is_some_and(continues));
+                let under =
+                    from.take_while(|(key, _)| key.strip_prefix(prefix).is_some_and(continues));
                 under.take(limit).try_for_each(|(_, row)| visit(row))
             }
             Self::Disk { rows, directory, .. } => {
                 let from = disk_key(bucket, prefix);
                 let to = [&from[..], &[key::AFTER]].concat();
                 let mut found = rows.range(from..to).take(limit);
-                found.try_for_each(|row| visit(&row.value().map_err(|cause| directory.failed(cause))?))
+                found.try_for_each(|row| {
+                    visit(&row.value().map_err(|cause| directory.failed(cause))?)
+                })
             }
         }
     }
@@ -112,7 +115,9 @@ impl Store {
         blocking(move || {
             let mut others = directory.builds()?.into_iter().filter(|build| *build.name() != kept);
             let database = directory.database()?;
-            others.try_for_each(|build| database.delete_keyspace(build)).map_err(|cause| directory.failed(cause))
+            others
+                .try_for_each(|build| database.delete_keyspace(build))
+                .map_err(|cause| directory.failed(cause))
         })
         .await
     }
@@ -172,11 +177,17 @@ impl Directory {
     }
 
     /// The newest build and its cursor, if it has this identity and `resumes`; or else a new one.
-    pub fn store(self: Arc<Self>, identity: Identity, resumes: bool) -> Result<(Store, Option<Cursor>)> {
+    pub fn store(
+        self: Arc<Self>,
+        identity: Identity,
+        resumes: bool,
+    ) -> Result<(Store, Option<Cursor>)> {
         let newest = self.builds()?.pop();
         let record = newest.as_ref().map(|build| self.record(build)).transpose()?.flatten();
         let (rows, cursor) = match (newest, record) {
-            (Some(build), Some((found, cursor))) if resumes && found == identity => (build, Some(cursor)),
+            (Some(build), Some((found, cursor))) if resumes && found == identity => {
+                (build, Some(cursor))
+            }
             (newest, _) => {
                 let number = newest.and_then(|build| build.name().parse::<u64>().ok());
                 (self.build(&format!("{:020}", number.unwrap_or(0).saturating_add(1)))?, None)
@@ -201,7 +212,9 @@ impl Directory {
 /// Closing waits for a compaction, which must not hold up the runtime.
 impl Drop for Directory {
     fn drop(&mut self) {
-        if let (Some(database), Ok(runtime)) = (self.database.take(), tokio::runtime::Handle::try_current()) {
+        if let (Some(database), Ok(runtime)) =
+            (self.database.take(), tokio::runtime::Handle::try_current())
+        {
             runtime.spawn_blocking(move || drop(database));
         }
     }

@@ -97,7 +97,8 @@ impl Merge {
                 step => return Ok(step),
             }
             let logs = self.inputs.keys().copied();
-            self.turn = logs.clone().find(|log| *log > self.turn).or(logs.min()).unwrap_or_default();
+            self.turn =
+                logs.clone().find(|log| *log > self.turn).or(logs.min()).unwrap_or_default();
         }
         Ok(Step::Stuck)
     }

@@ -39,7 +39,11 @@ enum Goal {
     Unset,
     /// The ends were asked for after the buckets below `scanned` were scanned. The last goal is
     /// asked for after all of them.
-    Set { scanned: BucketId, last: bool, ends: Option<Positions> },
+    Set {
+        scanned: BucketId,
+        last: bool,
+        ends: Option<Positions>,
+    },
     Reached,
 }
 
@@ -214,7 +218,8 @@ impl Merge {
     pub fn hungry(&self) -> Vec<(ReplicasetId, Position)> {
         let is_empty = |id| self.inputs.get(id).is_none_or(Input::is_empty);
         let logs = self.state.logs.iter().map(|(id, place)| (id, place.position));
-        let logs = logs.filter(|(id, at)| is_empty(*id) && self.limit(**id).is_none_or(|end| *at < end));
+        let logs =
+            logs.filter(|(id, at)| is_empty(*id) && self.limit(**id).is_none_or(|end| *at < end));
         logs.filter(|_| self.reads_logs()).map(|(id, position)| (*id, position)).collect()
     }
 

@@ -122,7 +122,8 @@ impl Snapshot {
     /// The next page of each open scan.
     pub fn requests(&self, floor: impl Fn(BucketId) -> u64) -> impl Iterator<Item = PageRequest> {
         self.open.iter().map(move |(&bucket, scan)| {
-            let Cover(at, after) = scan.covers.last().cloned().unwrap_or(Cover(Moment::default(), None));
+            let Cover(at, after) =
+                scan.covers.last().cloned().unwrap_or(Cover(Moment::default(), None));
             let (spaces, stamped) = (self.spaces.clone(), self.is_exact());
             PageRequest {
                 read: ReadRows { bucket, spaces, after, bytes: PAGE_BYTES, stamped },

@@ -140,7 +140,8 @@ impl Fetcher {
             Err(error) => error,
         };
         let config = routing.refresh(deadline_in(FIRST_ATTEMPT)).await;
-        if let Some(end) = end_of_removed(&config.unwrap_or_else(|_| routing.config()), log, after) {
+        if let Some(end) = end_of_removed(&config.unwrap_or_else(|_| routing.config()), log, after)
+        {
             return end;
         }
         if is_passing(&error) && self.silent.lock().insert(log) {
@@ -202,7 +203,9 @@ pub(crate) async fn ends(router: &Router) -> Result<Ends> {
         let Some((id, error)) = failure.filter(|_| config.version == asked_under) else { continue };
         if !is_passing(&error) || Instant::now() >= deadline {
             let name = config.name_of(id).unwrap_or_default();
-            return Err(error.within(format!("cannot find the end of the log of replicaset {name}")));
+            return Err(
+                error.within(format!("cannot find the end of the log of replicaset {name}"))
+            );
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
     }

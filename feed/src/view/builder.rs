@@ -84,7 +84,9 @@ impl Job {
         };
         let base = match steady_space(&config, &self.version.recipe.base) {
             Ok(base) => base,
-            Err(error) => return halt("view_stalled", error, "create the space or drop the view").await,
+            Err(error) => {
+                return halt("view_stalled", error, "create the space or drop the view").await;
+            }
         };
         let error = if progress.base == 0 || progress.base == base.id {
             (progress.base, progress.halt) = (base.id, None);
@@ -108,7 +110,8 @@ impl Job {
     /// Starts a version with the same recipe, unless there is a later one already.
     async fn rebuild(&self) -> Result<()> {
         let config = latest_config(&self.router).await?;
-        let newest = config.view_named(&self.view).ok().and_then(|view| view.versions().next_back());
+        let newest =
+            config.view_named(&self.view).ok().and_then(|view| view.versions().next_back());
         match newest == Some(&self.version) {
             true => super::create(&self.router, &self.view, &self.version.recipe, true).await,
             false => Ok(()),
@@ -122,7 +125,8 @@ impl Job {
 
     /// Raises this version's one alert, or without a cause clears it.
     pub fn alert(&self, code: &str, cause: Option<&str>, remedy: &str) {
-        let alert = cause.map(|cause| Alert::new(code, format!("view {:?}: {cause}", self.view), remedy));
+        let alert =
+            cause.map(|cause| Alert::new(code, format!("view {:?}: {cause}", self.view), remedy));
         self.alerts.send_if_modified(|alerts| {
             let earlier = alerts.remove(&self.version.space);
             alerts.extend(alert.clone().map(|alert| (self.version.space, alert)));

@@ -23,7 +23,8 @@ pub struct View {
 impl View {
     /// A view of the space `base`. Views have their own names, apart from spaces'.
     pub fn new(name: impl Into<String>, base: impl Into<String>) -> Self {
-        let recipe = ViewRecipe { base: base.into(), key: Vec::new(), fields: None, function: None };
+        let recipe =
+            ViewRecipe { base: base.into(), key: Vec::new(), fields: None, function: None };
         Self { name: name.into(), recipe }
     }
 

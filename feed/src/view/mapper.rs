@@ -48,7 +48,10 @@ pub(crate) fn space_for(config: &Config, name: &str, recipe: &ViewRecipe) -> Res
 
 pub(crate) fn unwrap_row(envelope: &[u8]) -> Result<&[u8]> {
     msgpack::field(envelope, "row")?.ok_or_else(|| {
-        Error::of(ErrorKind::Corrupt, "a view's row is damaged; run `bucketry view verify --repair`")
+        Error::of(
+            ErrorKind::Corrupt,
+            "a view's row is damaged; run `bucketry view verify --repair`",
+        )
     })
 }
 
@@ -147,7 +150,10 @@ mod tests {
 
     fn config() -> Config {
         let base = Space::memory("base").key("id", FieldType::Int);
-        let spaces = [base.clone().into_def(), SpaceDef { name: "soft".into(), ..base.rewritable().into_def() }];
+        let spaces = [
+            base.clone().into_def(),
+            SpaceDef { name: "soft".into(), ..base.rewritable().into_def() },
+        ];
         Config { bucket_count: 3000, spaces: spaces.map(Arc::new).into(), ..Config::default() }
     }
 

@@ -116,7 +116,8 @@ impl Views {
     ) -> Result<Vec<T>> {
         let (key, view) = (Value::new(&key)?, Name::View(name.to_owned()));
         let routing = self.router.inner();
-        let mut source = routing.look_up(self.router.deadline(), |it| Source::resolve(it, &view)).await?;
+        let mut source =
+            routing.look_up(self.router.deadline(), |it| Source::resolve(it, &view)).await?;
         loop {
             match self.rows_under(&source, &key).await {
                 Err(error) => source = self.successor(name, &source, error).await?,
@@ -125,7 +126,11 @@ impl Views {
         }
     }
 
-    async fn rows_under<T: DeserializeOwned + 'static>(&self, source: &Source, key: &Value) -> Result<Vec<T>> {
+    async fn rows_under<T: DeserializeOwned + 'static>(
+        &self,
+        source: &Source,
+        key: &Value,
+    ) -> Result<Vec<T>> {
         source.locate(key.as_msgpack(), true)?;
         let (space, mut rows) = (self.router.space(&source.space.name), Vec::new());
         let first = Select::new().eq(key).limit(PAGE_ROWS);
@@ -165,7 +170,10 @@ impl Views {
         stream::once(open).try_flatten().boxed()
     }
 
-    async fn open_scan(&self, source: &Source) -> Result<impl Stream<Item = Result<Value>> + use<>> {
+    async fn open_scan(
+        &self,
+        source: &Source,
+    ) -> Result<impl Stream<Item = Result<Value>> + use<>> {
         let mut rest = self.router.space(&source.space.name).scan::<Value>().fuse();
         let (mut held, mut bytes) = (Vec::new(), 0);
         while bytes <= HELD_BACK_BYTES
@@ -196,7 +204,12 @@ impl Views {
     }
 }
 
-pub(crate) async fn create(router: &Router, name: &str, recipe: &ViewRecipe, rebuild: bool) -> Result<()> {
+pub(crate) async fn create(
+    router: &Router,
+    name: &str,
+    recipe: &ViewRecipe,
+    rebuild: bool,
+) -> Result<()> {
     let space = mapper::space_for(&*latest_config(router).await?, name, recipe)?;
     let edit = Edit::CreateView { name: name.to_owned(), recipe: recipe.clone(), space, rebuild };
     router.inner().edit(edit).await.map(drop)

@@ -161,7 +161,8 @@ impl Pipeline<'_> {
             if progress.needs_rescan() {
                 return Err(Error::of(ErrorKind::Gap, "it failed on more rows than it could list"));
             }
-            let is_complete = *caught_up && progress.is_whole() && cursor.0.has_space(progress.base);
+            let is_complete =
+                *caught_up && progress.is_whole() && cursor.0.has_space(progress.base);
             if is_complete && self.job.is_building() {
                 let publish = Edit::PublishView { space: self.mapper.space.id };
                 self.job.router.inner().edit(publish).await?;
@@ -214,7 +215,9 @@ impl Window {
             self.writes.push(gone.bucket, &mapper.space, &gone.key, None);
             self.progress.rows_written += 1;
         }
-        for put in new.iter().filter(|entry| find(&old, &entry.key).is_none_or(|at| old[at] != **entry)) {
+        for put in
+            new.iter().filter(|entry| find(&old, &entry.key).is_none_or(|at| old[at] != **entry))
+        {
             self.writes.push(put.bucket, &mapper.space, &put.key, Some(&put.envelope));
             self.progress.rows_written += 1;
         }

@@ -77,7 +77,10 @@ impl Progress {
             (others, false) => format!(" (and on {others} more)"),
             (_, true) => " (and on many more)".to_owned(),
         };
-        Some(format!("it fails on the row of space {base:?} with key {}{others}: {cause}", shown(key)))
+        Some(format!(
+            "it fails on the row of space {base:?} with key {}{others}: {cause}",
+            shown(key)
+        ))
     }
 }
 

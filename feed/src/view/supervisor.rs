@@ -45,10 +45,13 @@ pub async fn run_view_builders(
         loop {
             let config = router.inner().config();
             let mut earlier = std::mem::take(&mut running);
-            for (view, version) in config.views.iter().flat_map(|v| v.versions().map(move |it| (v, it))) {
+            for (view, version) in
+                config.views.iter().flat_map(|v| v.versions().map(move |it| (v, it)))
+            {
                 let base = config.space_named(&version.recipe.base).ok().map(|base| base.id);
                 let tasks = earlier.remove(&(version.space, base)).unwrap_or_else(|| {
-                    let (router, functions, alerts) = (router.clone(), functions.clone(), alerts.clone());
+                    let (router, functions, alerts) =
+                        (router.clone(), functions.clone(), alerts.clone());
                     let (view, version) = (view.name.clone(), version.clone());
                     let tasks = OwnedTasks::default();
                     tasks.spawn(Job { router, fence, functions, alerts, view, version }.run());

@@ -136,24 +136,39 @@ impl Verifier<'_> {
         }
     }
 
-    fn entries(&self, change: &Change, row: Option<&Value>, buckets: &RangeInclusive<BucketId>) -> Vec<Entry> {
+    fn entries(
+        &self,
+        change: &Change,
+        row: Option<&Value>,
+        buckets: &RangeInclusive<BucketId>,
+    ) -> Vec<Entry> {
         let entries = row.and_then(|row| self.mapper.map(&change.key, row.as_msgpack()).ok());
         entries.into_iter().flatten().filter(|entry| buckets.contains(&entry.bucket)).collect()
     }
 
-    async fn scan_view(&self, buckets: &RangeInclusive<BucketId>, ledger: &mut Ledger) -> Result<u64> {
+    async fn scan_view(
+        &self,
+        buckets: &RangeInclusive<BucketId>,
+        ledger: &mut Ledger,
+    ) -> Result<u64> {
         let view = Feed::builder(self.router).spaces([&self.mapper.space.name]);
         let mut view = view.buckets(buckets.clone()).snapshot().start().await?;
         let mut rows = 0u64;
         while let Some(change) = self.next_change(&mut view).await? {
-            rows = (rows + u64::from(change.after.is_some())).saturating_sub(change.before.is_some().into());
+            rows = (rows + u64::from(change.after.is_some()))
+                .saturating_sub(change.before.is_some().into());
             let digests = ledger.entry((change.bucket, change.key.to_vec())).or_default();
             digests.1 = change.after().map(|row| digest(row.as_msgpack()));
         }
         Ok(rows)
     }
 
-    fn judge(&self, key: &[u8], digests: (Option<u64>, Option<u64>), found: &mut Verification) -> Result<()> {
+    fn judge(
+        &self,
+        key: &[u8],
+        digests: (Option<u64>, Option<u64>),
+        found: &mut Verification,
+    ) -> Result<()> {
         let (count, fault) = match digests {
             (expected, actual) if expected == actual => return Ok(()),
             (_, None) => (&mut found.missing, "missing"),

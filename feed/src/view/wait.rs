@@ -50,9 +50,9 @@ pub(super) async fn wait(
             Some(halt) => Some(halt.clone()),
             None if !reflects || base != Some(progress.base) => None,
             None if view.serving.as_ref() == Some(version) => return Ok(()),
-            None => progress.failure(&version.recipe.base).map(|failure| {
-                format!("{failure}; mend or delete the row, or change the view")
-            }),
+            None => progress
+                .failure(&version.recipe.base)
+                .map(|failure| format!("{failure}; mend or delete the row, or change the view")),
         };
         // A version that has just been replaced has nothing to say any more.
         if let Some(problem) = problem.filter(|_| is_current)

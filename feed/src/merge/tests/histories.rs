@@ -32,7 +32,8 @@ struct Run {
 impl Run {
     fn start(seed: u64, scanning: Option<Scanning>, changes_schema: bool, follows: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let buckets = if seed % 30 == 0 { 200 } else { rng.choice([1, 2, 3, 5, 20]).unwrap() };
+        let buckets =
+            if seed.is_multiple_of(30) { 200 } else { rng.choice([1, 2, 3, 5, 20]).unwrap() };
         let mut world = World::new(buckets);
         let mut steps = |world: &mut World, most| {
             (0..rng.u32(..most)).for_each(|_| world.step(&mut rng, changes_schema))
@@ -153,14 +154,19 @@ impl Run {
         let mut open = None;
         for event in &self.events {
             match event {
-                Event::CreateSpace(space) => assert!(spaces.insert(space.name().into()), "seed {seed}"),
+                Event::CreateSpace(space) => {
+                    assert!(spaces.insert(space.name().into()), "seed {seed}")
+                }
                 Event::DropSpace(name) => {
                     assert!(spaces.remove(name), "seed {seed}");
                     rows.retain(|_, row| row.0 != *name);
                 }
                 Event::Change(change) => {
                     assert!(spaces.contains(change.space()), "seed {seed}: {change:?}");
-                    assert!(open.take().is_none_or(|bucket| bucket == change.bucket), "seed {seed}");
+                    assert!(
+                        open.take().is_none_or(|bucket| bucket == change.bucket),
+                        "seed {seed}"
+                    );
                     open = (!change.ends_transaction).then_some(change.bucket);
                     let last = stamps.insert(change.bucket, change.stamp);
                     assert!(last < Some(change.stamp), "seed {seed}: {change:?} after {last:?}");
@@ -183,12 +189,15 @@ impl Run {
             let given: Vec<_> = given.map(|change| (id_of(change), image(&change.after))).collect();
             let of_bucket = |range: std::ops::Range<usize>| {
                 let history = self.world.history[range].iter();
-                Vec::from_iter(history.filter(|(id, _)| id.0 == bucket && self.is_wanted(id)).cloned())
+                Vec::from_iter(
+                    history.filter(|(id, _)| id.0 == bucket && self.is_wanted(id)).cloned(),
+                )
             };
             let (all, early) = (of_bucket(0..self.world.history.len()), of_bucket(0..from).len());
             let needed = of_bucket(from..to).len();
             let fits = |first: usize| {
-                all[first..].starts_with(&given) && (needed == 0 || first + given.len() >= early + needed)
+                all[first..].starts_with(&given)
+                    && (needed == 0 || first + given.len() >= early + needed)
             };
             assert!((0..=early).any(fits), "seed {}, bucket {bucket}", self.seed);
         }

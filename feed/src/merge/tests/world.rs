@@ -61,7 +61,14 @@ impl World {
     pub fn add_replicaset(&mut self) {
         let id = self.members.len() as ReplicasetId + 1;
         let (name, members, phase) = (format!("rs{id}"), Vec::new(), Phase::Serving);
-        self.edit().replicasets.push(Replicaset { id, name, members, weight: 1.0, locked: false, phase });
+        self.edit().replicasets.push(Replicaset {
+            id,
+            name,
+            members,
+            weight: 1.0,
+            locked: false,
+            phase,
+        });
         self.members.insert(id, Member::default());
         self.configure(id);
     }
@@ -89,7 +96,14 @@ impl World {
         }
     }
 
-    fn append(&mut self, id: ReplicasetId, origin: Origin, bucket: BucketId, note: Option<Note>, ops: &[u8]) {
+    fn append(
+        &mut self,
+        id: ReplicasetId,
+        origin: Origin,
+        bucket: BucketId,
+        note: Option<Note>,
+        ops: &[u8],
+    ) {
         let epoch = self.record(id, bucket).map_or(0, |record| record.epoch());
         let mut txn = Vec::new();
         Head { origin, bucket, epoch, time_ms: 1 }.write(&mut txn, note.as_ref()).unwrap();
@@ -123,7 +137,8 @@ impl World {
             let after = puts.then(|| value::encode(&self.history.len()).unwrap());
             let before = self.rows.remove(&row_id);
             if before.is_some() || after.is_some() {
-                let op = Op::Row { key: &row_id.2, before: before.as_deref(), after: after.as_deref() };
+                let op =
+                    Op::Row { key: &row_id.2, before: before.as_deref(), after: after.as_deref() };
                 writer.push(&mut ops, (&**space).into(), op);
                 self.rows.extend(after.clone().map(|row| (row_id.clone(), row)));
                 self.history.push((row_id, after));
@@ -257,7 +272,8 @@ impl World {
         let (mut ops, mut writer, mut last) = (Vec::new(), OpWriter::default(), None);
         let rows = self.rows.range((read.bucket, 0, vec![])..(read.bucket + 1, 0, vec![]));
         let rows = rows.filter(|((_, space, key), _)| Some((*space, key.clone())) > after);
-        let mut rows = rows.filter(|((_, id, _), _)| read.spaces.contains(id) && config.space(*id).is_some());
+        let mut rows =
+            rows.filter(|((_, id, _), _)| read.spaces.contains(id) && config.space(*id).is_some());
         for ((_, space, key), row) in rows.by_ref().take(most) {
             let op = Op::Row { key, before: None, after: Some(row) };
             writer.push(&mut ops, (&**config.space(*space).unwrap()).into(), op);
