@@ -107,7 +107,7 @@ pub(crate) struct State {
 }
 
 impl State {
-    /// The present. `ends` has every serving replicaset of `config`, and no newer config.
+    /// The present. `config` was read after the `ends`.
     pub fn at(
         config: &Config,
         ends: &BTreeMap<ReplicasetId, LogEnd>,

@@ -6,7 +6,7 @@ use bucketry_protocol::config::Config;
 use bucketry_protocol::{BucketId, Error, Result};
 use bucketry_router::Router;
 
-use super::fetch::{Ends, ends, latest_config};
+use super::fetch::{ends, latest_config};
 use super::named::Named;
 use crate::merge::{Filter, Merge, Positions, Scanning, State};
 use crate::{Cursor, Feed};
@@ -112,7 +112,10 @@ impl FeedBuilder {
             Some(Cursor(state)) if self.follows || self.until.is_some() => (state, self.until),
             Some(Cursor(state)) => (state, Some(ends(&self.router).await?.positions())),
             None => {
-                let Ends { config: newest, logs } = ends(&self.router).await?;
+                let logs = ends(&self.router).await?.0;
+                // Changes below the floors are dropped, so every space that they can be in must
+                // be part of the snapshot.
+                let newest = latest_config(&self.router).await?;
                 let state = State::at(&newest, &logs, filter, self.scanning);
                 let positions = state.positions();
                 (state, Some(positions))

@@ -32,15 +32,12 @@ pub(crate) async fn latest_config(router: &Router) -> Result<Arc<Config>> {
     router.inner().refresh(router.deadline()).await
 }
 
-/// The end of every log, and the newest config, which has no other replicaset with a log.
-pub(crate) struct Ends {
-    pub config: Arc<Config>,
-    pub logs: BTreeMap<ReplicasetId, LogEnd>,
-}
+/// The end of every log that any of their replicasets knows of.
+pub(crate) struct Ends(pub BTreeMap<ReplicasetId, LogEnd>);
 
 impl Ends {
     pub fn positions(&self) -> Positions {
-        self.logs.iter().map(|(id, end)| (*id, end.position)).collect()
+        self.0.iter().map(|(id, end)| (*id, end.position)).collect()
     }
 }
 
@@ -183,7 +180,7 @@ pub(crate) async fn ends(router: &Router) -> Result<Ends> {
         logs.retain(|id, _| config.replicaset(*id).is_some());
         let missing: Vec<_> = formed(&config).filter(|id| !logs.contains_key(id)).collect();
         if missing.is_empty() {
-            return Ok(Ends { config, logs });
+            return Ok(Ends(logs));
         }
         // Short rounds notice a replicaset that was removed meanwhile.
         let round = deadline.min(deadline_in(FIRST_ATTEMPT));

@@ -189,7 +189,11 @@ impl World {
             },
             Sending if rng.u8(..8) == 0 => Record::new(Active, generation, 0),
             Sending if they(&[Receiving]) && rng.bool() => return self.copy(peer, bucket),
-            Sending if they(&[Receiving]) => own.becoming(Sent),
+            Sending if they(&[Receiving]) => {
+                // A target takes no chunk of a schema that it does not know.
+                self.configure(peer);
+                own.becoming(Sent)
+            }
             Sending => {
                 let next = match theirs {
                     Some(old) if old.state == Garbage => old.becoming(Gone),
