@@ -33,6 +33,7 @@ impl Gateway {
             link: Link::default(),
             limits: Limits::default(),
             open_access: false,
+            guests: false,
         }
     }
 
@@ -68,6 +69,7 @@ pub struct GatewayBuilder {
     link: Link,
     limits: Limits,
     open_access: bool,
+    guests: bool,
 }
 
 impl GatewayBuilder {
@@ -93,6 +95,12 @@ impl GatewayBuilder {
         Self { open_access: true, ..self }
     }
 
+    /// Lets guests in while the cluster has no users, although the router has credentials, as a
+    /// member's own router does. The gateway then goes on working once users are added.
+    pub fn admit_guests(self) -> Self {
+        Self { guests: true, ..self }
+    }
+
     #[doc(hidden)]
     pub fn link(self, link: Link) -> Self {
         Self { link: Link { tls: link.tls.or(self.link.tls), ..link }, ..self }
@@ -102,7 +110,7 @@ impl GatewayBuilder {
     pub async fn start(self) -> Result<Gateway> {
         let routing = self.router.inner();
         routing.require_native()?;
-        let open = !routing.dialer().has_credentials();
+        let open = self.guests || !routing.dialer().has_credentials();
         if open && !self.open_access && !self.link.is_loopback(&self.address).await? {
             let message = format!(
                 "will not listen on {}, beyond loopback, without credentials; give the gateway \
