@@ -218,3 +218,36 @@ impl Base {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::embedded::Disk;
+    use crate::embedded::map::Map;
+    use crate::embedded::state::rows::ALL_ROWS;
+
+    #[tokio::test]
+    async fn a_sweep_deletes_dropped_tables_in_steps_and_no_others() {
+        let root = tempfile::TempDir::new().unwrap();
+        let dir = Dir::lock(root.path().into(), Disk::simulated()).await.unwrap();
+        let (lsm, mut rows) = (Lsm::open(&dir, 0, 1 << 20).unwrap(), Map::default());
+        for key in 0..SWEEP_STEP as u32 + 5 {
+            rows.insert(&key.to_be_bytes(), b"row");
+        }
+        let flush = |tables: &[TableId], dropped: &[TableId]| {
+            let tables = tables.iter().map(|table| (1, *table, rows.clone())).collect();
+            lsm.flush(&Flush { entries: 1, tables, dropped: dropped.into(), bytes: 0 }).unwrap();
+        };
+        flush(&[1, 2, 3], &[3]);
+        let (before, mut next) = (lsm.snapshot().unwrap(), lsm.sweep(&[]).unwrap());
+        assert!(next.is_some(), "one step took it all");
+        flush(&[], &[1]);
+        while let Some(from) = next {
+            next = lsm.sweep(&from).unwrap();
+        }
+        let sizes = |base: &Base| [1, 2, 3].map(|table| base.range(table, ALL_ROWS).count());
+        assert_eq!(sizes(&lsm.snapshot().unwrap()), [0, SWEEP_STEP + 5, 0]);
+        assert_eq!(sizes(&before), [SWEEP_STEP + 5; 3]);
+        assert_eq!(lsm.database.snapshot().prefix(&lsm.rows, DROPPED).count(), 0);
+    }
+}

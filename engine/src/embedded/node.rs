@@ -19,6 +19,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::Options;
+use super::disk::corrupt;
 use super::frame::Format;
 use super::per_bucket::check_bucket;
 use super::raft::network::Links;
@@ -48,6 +49,9 @@ impl Node {
         let store = Store::open(options).await?;
         let dir = store.dir.clone();
         let enrolment = store.dir.run(move || ENROLMENT_FORMAT.load(&dir, ENROLMENT)).await?;
+        if enrolment.is_none() && store.state.setup.borrow().is_initialized() {
+            return Err(corrupt(&store.dir.path.join(ENROLMENT), "is missing"));
+        }
         let links = Links::new(peers, store.clone());
         let raft = raft::start(&store, &links).await?;
         let (role, tasks) = (watch::Sender::new(Role::Follower(None)), Tasks::default());
@@ -250,7 +254,7 @@ impl Engine for Node {
 
     async fn peer_message(&self, message: Bytes) -> Result<Bytes> {
         self.member.store.dir.check_open()?;
-        self.member.links.answer(&self.member.raft, &message).await
+        raft::seeded(self.member.links.answer(&self.member.raft, &message)).await
     }
 
     fn alerts(&self) -> Vec<Alert> {

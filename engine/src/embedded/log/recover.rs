@@ -60,7 +60,11 @@ impl Log {
             write_trouble: Trouble::new("log_write_failed"),
             sync_trouble: Trouble::new("log_write_failed"),
         };
-        log.remove_segments(&Vec::from_iter(files.into_keys()))?;
+        if !files.is_empty() {
+            tracing::warn!(?files, "removing segments that are no part of the log");
+            log.remove_segments(&Vec::from_iter(files.into_keys()))?;
+            log.sync_folder()?;
+        }
         if let Some((_, last)) = log.read_stored(written.saturating_sub(1)..written)?.pop() {
             let mut inner = log.inner.lock();
             (inner.last, inner.committed) = (Some(last.entry.log_id), last.committed);

@@ -163,7 +163,7 @@ impl Log {
     }
 
     /// Makes the vote and all that is written durable.
-    pub async fn sync(self: &Arc<Self>) -> Result<()> {
+    pub(super) async fn sync(self: &Arc<Self>) -> Result<()> {
         let log = self.clone();
         self.dir.run(move || log.sync_files()).await
     }
@@ -174,6 +174,8 @@ impl Log {
             self.check()?;
             self.dir.check_open()?;
         }
+        // With its length in the manifest, a log that is later cut short cannot pass for torn.
+        self.inner.lock().changed = true;
         self.sync().await
     }
 
@@ -196,8 +198,7 @@ impl Log {
                 disk.note_synced(&path, segment.bytes);
             }
             if changed {
-                let folder = self.dir.path.join("log");
-                disk.sync_dir(&folder).map_err(failed("sync", &folder))?;
+                self.sync_folder()?;
                 MANIFEST_FORMAT.save(&self.dir, MANIFEST, &manifest)?;
             }
             self.remove_segments(&purged)
@@ -209,6 +210,11 @@ impl Log {
         inner.listed = manifest.segments.last().map(|segment| segment.first);
         inner.purged_segments.drain(..purged.len());
         Ok(())
+    }
+
+    pub(super) fn sync_folder(&self) -> Result<()> {
+        let folder = self.dir.path.join("log");
+        self.dir.disk.sync_dir(&folder).map_err(failed("sync", &folder))
     }
 
     pub(super) fn remove_segments(&self, firsts: &[u64]) -> Result<()> {
@@ -259,11 +265,10 @@ impl Log {
     fn cut_files(&self, dropped: &[u64]) -> Result<()> {
         self.sync_files()?;
         self.remove_segments(dropped)?;
-        let (disk, folder) = (&self.dir.disk, self.dir.path.join("log"));
-        disk.sync_dir(&folder).map_err(failed("sync", &folder))?;
+        self.sync_folder()?;
         let last = self.inner.lock().manifest.segments.last().map(|s| (s.first, s.bytes));
         let Some((first, bytes)) = last else { return Ok(()) };
-        let (_files, path) = (self.files.write(), self.path(first));
+        let (_files, disk, path) = (self.files.write(), &self.dir.disk, self.path(first));
         open_at(&path, bytes).and_then(|file| disk.sync(&file)).map_err(failed("cut", &path))?;
         disk.note_synced(&path, bytes);
         Ok(())

@@ -60,6 +60,12 @@ impl Page {
         self.data.len() - self.dead
     }
 
+    /// The heap memory that it takes.
+    #[cfg(test)]
+    pub fn allocations(&self) -> [usize; 2] {
+        [self.slots.capacity() * size_of::<Slot>(), self.data.capacity()]
+    }
+
     pub fn fits(&self, key: Key<'_>, value: &[u8]) -> bool {
         self.bytes() + KEY_LEN + key.bytes.len() + value.len() <= PAGE_BYTES
     }

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 
-use super::Map;
+use super::{Map, Node};
 
 type Model = BTreeMap<Vec<u8>, Vec<u8>>;
 
@@ -23,6 +23,35 @@ fn assert_same(map: &Map, model: &Model, start: &[u8], end: &[u8]) {
     expected.reverse();
     assert!(map.range(start, end, true).eq(expected));
     assert_eq!(map.is_empty(), model.is_empty());
+}
+
+/// Counts 16 bytes of the allocator's for each allocation.
+fn footprint(node: &Node) -> usize {
+    let (page, below) = match node {
+        Node::Leaf(page) => (page, 0),
+        Node::Branch(branch) => {
+            let children = branch.children.iter().map(|child| footprint(child)).sum::<usize>();
+            (&branch.bounds, children + 8 * branch.children.capacity() + 16)
+        }
+    };
+    size_of::<Node>() + 16 + page.allocations().iter().sum::<usize>() + 3 * 16 + below
+}
+
+#[test]
+fn a_row_with_an_int_key_and_a_100_byte_value_takes_under_165_bytes() {
+    // As MessagePack: `{"id": 123456, "value": "..."}`.
+    let row = [1; 117];
+    for (rows, is_shuffled) in [(333, false), (333, true), (20_000, false), (20_000, true)] {
+        let (mut map, mut keys) = (Map::default(), Vec::from_iter(0..rows as u32));
+        if is_shuffled {
+            fastrand::Rng::with_seed(1).shuffle(&mut keys);
+        }
+        for key in keys {
+            map.insert(&key.to_be_bytes(), &row);
+        }
+        let per_row = footprint(map.0.as_ref().unwrap()) / rows;
+        assert!(per_row < 165, "{per_row} bytes for each of {rows} rows");
+    }
 }
 
 proptest! {

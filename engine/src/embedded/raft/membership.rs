@@ -71,6 +71,9 @@ impl Roster {
         if self.is_changing {
             return Some(Step::SetVoters(self.voters.clone()));
         }
+        if !self.voters.contains(&self.leader) {
+            return self.successors().next().map(Step::HandOver);
+        }
         if let Some((node, address)) =
             wanted.iter().find(|(n, at)| self.addresses.get(n) != Some(at))
         {
@@ -130,6 +133,7 @@ mod tests {
     #[test]
     fn a_leader_hands_over_rather_than_remove_itself() {
         assert_eq!(step(&[1, 2, 3], &[], &[1, 3], &[2, 3]), Some(Step::HandOver(3)));
+        assert_eq!(step(&[2, 3], &[], &[3], &[2, 3]), Some(Step::HandOver(3)));
         assert_eq!(step(&[1], &[], &[1], &[]), None);
     }
 }

@@ -11,8 +11,10 @@ use std::time::Duration;
 
 use bucketry_protocol::{Error, ErrorKind, Result};
 use bytes::Bytes;
-use openraft::SnapshotPolicy;
 use openraft::type_config::alias;
+use openraft::{SnapshotPolicy, StepDownPolicy};
+use openraft_rt::deterministic_rng::DeterministicRng;
+use openraft_rt_tokio::TokioRuntime;
 use serde::{Deserialize, Serialize};
 
 use super::store::Store;
@@ -43,7 +45,15 @@ impl fmt::Debug for Batch {
     }
 }
 
-openraft::declare_raft_types!(pub Types: D = Batch, R = ());
+/// Draws election timeouts from a seed, so that a simulation can repeat them.
+type Runtime = DeterministicRng<TokioRuntime>;
+
+openraft::declare_raft_types!(pub Types: D = Batch, R = (), AsyncRuntime = Runtime);
+
+/// A call that makes openraft spawn a task must run inside this. The task inherits a seed.
+pub fn seeded<F: Future>(call: F) -> impl Future<Output = F::Output> {
+    Runtime::scope(fastrand::u64(..), call)
+}
 
 pub type NodeId = u64;
 pub type Raft = openraft::Raft<Types, Machine>;
@@ -63,6 +73,8 @@ pub async fn start(store: &Arc<Store>, links: &Arc<Links>) -> Result<Raft> {
         // A restarted leader may have lost unsynced entries that its followers have.
         enable_leader_restore: Some(false),
         allow_log_reversion: Some(true),
+        // It would hand over the lead while a session still relies on its lease.
+        removed_leader_step_down: StepDownPolicy::Never,
         // Checkpoints and trimming are the store's business.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
@@ -70,7 +82,7 @@ pub async fn start(store: &Arc<Store>, links: &Arc<Links>) -> Result<Raft> {
     };
     let config = Arc::new(config.validate().map_err(stopped)?);
     let (log, machine) = (LogStorage(store.log.clone()), Machine::new(store.clone()));
-    let started = Raft::new(store.log.node(), config, links.clone(), log, machine).await;
+    let started = seeded(Raft::new(store.log.node(), config, links.clone(), log, machine)).await;
     started.map_err(|cause| Error::of(ErrorKind::Corrupt, format!("cannot recover: {cause}")))
 }
 

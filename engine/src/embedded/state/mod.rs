@@ -94,7 +94,7 @@ pub struct Flush {
     pub entries: u64,
     pub tables: Vec<(BucketId, TableId, Map)>,
     pub dropped: Vec<TableId>,
-    bytes: u64,
+    pub bytes: u64,
 }
 
 /// One committed state of a bucket and of the local spaces.

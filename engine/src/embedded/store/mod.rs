@@ -65,7 +65,7 @@ impl Store {
         self.log.check()?;
         self.checkpoint_trouble.check()?;
         self.checkpoint().await?;
-        self.log.sync().await
+        self.log.sync_through(self.checkpointed()).await
     }
 
     /// Closes the LSM tree and waits for that. The background tasks have stopped.

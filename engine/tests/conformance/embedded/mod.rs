@@ -1,5 +1,10 @@
 //! The embedded engine: the common suite, and the promises that are its own.
 
+mod damage;
+mod full_disk;
+mod recovery;
+mod replicas;
+mod retention;
 mod site;
 
 use site::Site;

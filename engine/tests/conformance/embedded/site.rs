@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use async_trait::async_trait;
-use bucketry_engine::embedded::{self, Options};
+use bucketry_engine::embedded::{self, Disk, Options};
 use bucketry_engine::{Engine, Peers};
 use bucketry_protocol::{Error, Result};
 use bytes::Bytes;
 use tempfile::TempDir;
 
 use crate::suite::Lab;
-use crate::suite::fixture::address;
+use crate::suite::fixture::{Member, address, padded_row, soon};
 
 #[derive(Default)]
 struct Network {
@@ -40,12 +41,48 @@ impl Peers for Port {
 pub struct Site {
     root: TempDir,
     options: Options,
+    /// Each member's own, if disks are simulated.
+    disks: Option<Mutex<BTreeMap<String, Disk>>>,
     network: Arc<Mutex<Network>>,
 }
 
 impl Site {
     pub fn new() -> Self {
-        Self { root: TempDir::new().unwrap(), options: Options::new(""), network: Arc::default() }
+        let root = TempDir::new().unwrap();
+        Self { root, options: Options::new(""), disks: None, network: Arc::default() }
+    }
+
+    /// For a paused clock.
+    pub fn simulated() -> Self {
+        Self { disks: Some(Mutex::default()), ..Self::new() }
+    }
+
+    /// So small that a few writes make segments, flushes and checkpoints, and the log is trimmed.
+    pub fn cramped(self) -> Self {
+        self.with(|options| {
+            (options.segment_bytes, options.checkpoint_bytes) = (8 << 10, 32 << 10);
+            options.log_retention_bytes = 0;
+        })
+    }
+
+    pub fn disk(&self, member: &str) -> Disk {
+        let Some(disks) = &self.disks else { return self.options.disk.clone() };
+        disks.lock().unwrap().entry(member.into()).or_insert_with(Disk::simulated).clone()
+    }
+
+    pub fn segments(&self, member: &str) -> Vec<PathBuf> {
+        let files = std::fs::read_dir(self.dir(member).join("log")).unwrap();
+        BTreeSet::from_iter(files.map(|file| file.unwrap().path())).into_iter().collect()
+    }
+
+    /// The index of the first entry in the member's files.
+    pub fn log_start(&self, member: &str) -> u64 {
+        let name = |path: &PathBuf| path.file_stem().unwrap().to_str().unwrap().parse().unwrap();
+        self.segments(member).first().map_or(0, name)
+    }
+
+    pub fn cut_off(&self, members: &[&str]) {
+        self.network.lock().unwrap().cut_off = members.iter().map(|name| address(name)).collect();
     }
 
     pub fn with(mut self, edit: impl FnOnce(&mut Options)) -> Self {
@@ -58,7 +95,8 @@ impl Site {
     }
 
     pub async fn try_open(&self, member: &str) -> Result<Arc<dyn Engine>> {
-        let options = Options { dir: self.dir(member), ..self.options.clone() };
+        let options =
+            Options { dir: self.dir(member), disk: self.disk(member), ..self.options.clone() };
         let port = Port { address: address(member), network: self.network.clone() };
         let engine = embedded::open(options, Arc::new(port)).await?;
         self.network.lock().unwrap().members.insert(address(member), Arc::downgrade(&engine));
@@ -70,5 +108,36 @@ impl Site {
 impl Lab for Site {
     async fn open(&self, member: &str) -> Arc<dyn Engine> {
         self.try_open(member).await.unwrap()
+    }
+}
+
+pub async fn until(mut condition: impl AsyncFnMut() -> bool) {
+    let met = async {
+        while !condition().await {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    soon(met).await;
+}
+
+/// A memory space and a disk space.
+pub const SPACES: [&str; 2] = ["first", "second"];
+
+pub fn bulky_rows(ids: std::ops::Range<i64>) -> Vec<Bytes> {
+    ids.map(|id| padded_row(id, id, 500)).collect()
+}
+
+/// Writes each of these rows to bucket 1 of the spaces, in a transaction of its own.
+pub async fn fill(member: &Member, spaces: &[&str], ids: std::ops::Range<i64>) {
+    for (id, row) in ids.clone().zip(bulky_rows(ids)) {
+        for space in spaces {
+            member.write(1, space, &[(id, Some(row.clone()))]).await;
+        }
+    }
+}
+
+pub async fn assert_filled(member: &Member, ids: std::ops::Range<i64>) {
+    for space in SPACES {
+        assert!(member.rows(1, space).await == bulky_rows(ids.clone()), "{space} differs");
     }
 }
