@@ -1,0 +1,203 @@
+//! Many rows or buckets in one request: scans, views' writes, cluster-wide calls and audits.
+
+use std::ops::Bound;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use bucketry_engine::{Access, Scan, Txn};
+use bucketry_protocol::access::{Role, require};
+use bucketry_protocol::call::{Call, Extras, arguments_or_none};
+use bucketry_protocol::config::Setup;
+use bucketry_protocol::journal::{Op, OpWriter, Ops, Origin, Position};
+use bucketry_protocol::rpc::{CallEach, Fence, ReadRows, RowPage, WriteRows};
+use bucketry_protocol::space::{Purpose, SpaceDef};
+use bucketry_protocol::tasks::deadline_in;
+use bucketry_protocol::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result, key, limits, value};
+use bytes::Bytes;
+use futures::StreamExt;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, timeout};
+
+use crate::calls::rerun;
+use crate::logs::{LONGEST_WAIT, PAGE_BYTES};
+use crate::member::Member;
+use crate::term::Term;
+
+const CALLS_AT_ONCE: usize = 64;
+const AUDIT_BYTES: usize = 1 << 20;
+
+/// The row under `key::RESERVED` in each bucket of a view.
+#[derive(Serialize, Deserialize)]
+struct FenceRow {
+    fence: Fence,
+}
+
+/// Rows in key order behind `after`, which by default passes a view's fence row.
+pub(crate) fn scan_after(space: &SpaceDef, after: Option<&[u8]>, bytes: usize) -> Scan {
+    let after = after.or((space.purpose == Purpose::View).then_some(key::RESERVED));
+    let lower = after.map_or(Bound::Unbounded, |after| Bound::Excluded(after.to_vec()));
+    Scan { index: None, lower, upper: Bound::Unbounded, descending: false, rows: usize::MAX, bytes }
+}
+
+fn check_bucket_or_local(setup: &Setup, bucket: BucketId) -> Result<()> {
+    if bucket == LOCAL_BUCKET { Ok(()) } else { setup.config.check_bucket(bucket) }
+}
+
+impl Term {
+    pub(crate) async fn read_rows(&self, mut read: ReadRows, role: Role) -> Result<RowPage> {
+        let local = read.bucket == LOCAL_BUCKET;
+        if local {
+            require(Some(role), Role::Admin, "reading all of a local space")?;
+        }
+        check_bucket_or_local(&self.member.setup(), read.bucket)?;
+        let access = if read.stamped { Access::Snapshot } else { Access::Read };
+        let admitted = timeout(LONGEST_WAIT, self.admit(read.bucket, access)).await;
+        let mut txn = admitted.map_err(|_| Error::unavailable("the bucket is busy; try again"))??;
+        let setup = self.member.setup();
+        if read.spaces.iter().any(|id| !local && *id >= setup.config.next_space) {
+            return Err(Error::unavailable("this member has yet to learn of the space; try again"));
+        }
+        read.spaces.sort_unstable();
+        let (first, after) = read.after.map_or((0, None), |(space, key)| (space, Some(key)));
+        let spaces = read.spaces.iter().filter(|id| **id >= first).filter_map(|id| setup.space(*id));
+        let (mut ops, mut writer, mut next) = (Vec::new(), OpWriter::default(), None);
+        let mut room = read.bytes.clamp(1, PAGE_BYTES);
+        for space in spaces.filter(|s| s.is_local() == local && s.purpose != Purpose::Catalog) {
+            let after = after.as_deref().filter(|_| space.id == first);
+            let entries = txn.scan(space, &scan_after(space, after, room)).await?;
+            for entry in &entries {
+                let op = Op::Row { key: &entry.key, before: None, after: Some(&entry.row) };
+                writer.push(&mut ops, (&**space).into(), op);
+                room = room.saturating_sub(entry.key.len() + entry.row.len());
+            }
+            if room == 0 {
+                next = entries.last().map(|last| (space.id, last.key.clone()));
+                break;
+            }
+        }
+        let epoch = txn.record().map_or(0, |record| record.epoch());
+        let position = if read.stamped { txn.position() } else { Position::default() };
+        txn.commit().await?;
+        Ok(RowPage { epoch, position, ops: ops.into(), next })
+    }
+
+    pub(crate) async fn write_rows(&self, write: WriteRows) -> Result<()> {
+        check_bucket_or_local(&self.member.setup(), write.bucket)?;
+        let origin = if write.fence.is_some() { Origin::View } else { Origin::User };
+        let attempt = || async {
+            let mut txn = self.admit(write.bucket, Access::Write(origin)).await?;
+            put_rows(&mut *txn, &self.member.setup(), &write).await?;
+            txn.commit().await
+        };
+        timeout(LONGEST_WAIT, rerun(attempt)).await.unwrap_or_else(|_| {
+            Err(Error::of(ErrorKind::UnknownOutcome, "the rows were not confirmed in time"))
+        })
+    }
+
+    /// Reads page by page, so a bucket of any size costs little memory and holds up no writer.
+    pub(crate) async fn audit(&self, bucket: BucketId) -> Result<Vec<(String, u64)>> {
+        let setup = self.member.setup();
+        setup.config.check_bucket(bucket)?;
+        let mut txn = self.admit(bucket, Access::Read).await?;
+        let mut findings = Vec::new();
+        for space in setup.config.spaces.iter().filter(|space| space.purpose != Purpose::Catalog) {
+            let (mut after, mut misplaced) = (None, 0);
+            loop {
+                let scan = scan_after(space, after.as_deref(), AUDIT_BYTES);
+                let entries = txn.scan(space, &scan).await?;
+                let home = |row| space.key_of_row(row)?.bucket(setup.config.bucket_count);
+                misplaced += entries.iter().filter(|e| home(&e.row).ok() != Some(bucket)).count();
+                let Some(last) = entries.last() else { break };
+                after = Some(last.key.clone());
+                tokio::task::yield_now().await;
+            }
+            findings.extend((misplaced > 0).then(|| (space.name.clone(), misplaced as u64)));
+        }
+        Ok(findings)
+    }
+}
+
+async fn put_rows(txn: &mut dyn Txn, setup: &Setup, write: &WriteRows) -> Result<()> {
+    let purpose = match (write.fence, write.bucket) {
+        (Some(_), _) => Purpose::View,
+        (None, LOCAL_BUCKET) => Purpose::Local,
+        (None, _) => Purpose::Sharded,
+    };
+    let mut fenced = Vec::new();
+    for op in Ops::new(&write.ops) {
+        let (tag, Op::Row { key, after, .. }) = op? else {
+            return Err(Error::invalid("only puts and deletes can be written"));
+        };
+        let space = space_for(setup, tag.id, tag.name, purpose)?;
+        if let Some(fence) = write.fence.filter(|_| !fenced.contains(&space.id)) {
+            raise_fence(txn, space, fence).await?;
+            fenced.push(space.id);
+        }
+        if let Some(row) = after {
+            let own = space.check_row(row)?;
+            let home = if space.is_local() { LOCAL_BUCKET } else { own.bucket(setup.config.bucket_count)? };
+            if own.stored() != key || home != write.bucket {
+                return Err(Error::invalid("a row does not match its key, or its bucket"));
+            }
+        }
+        limits::check_size("key", key.len(), 16 * limits::KEY_BYTES)?;
+        txn.write(space, key.to_vec(), after.map(|row| write.ops.slice_ref(row))).await?;
+    }
+    Ok(())
+}
+
+fn space_for<'a>(setup: &'a Setup, id: u32, name: &str, purpose: Purpose) -> Result<&'a Arc<SpaceDef>> {
+    match setup.space(id) {
+        Some(space) if space.purpose == purpose => Ok(space),
+        Some(_) => Err(Error::invalid(format!("space {name:?} cannot be written in this way"))),
+        None if purpose != Purpose::Local && id >= setup.config.next_space => {
+            Err(Error::unavailable(format!("this member has yet to learn of space {name:?}")))
+        }
+        None => Err(Error::of(ErrorKind::NoSuchSpace, format!("space {name:?} has been dropped"))),
+    }
+}
+
+async fn raise_fence(txn: &mut dyn Txn, space: &Arc<SpaceDef>, fence: Fence) -> Result<()> {
+    let stored = txn.get(space, key::RESERVED).await?;
+    match stored.map(|row| value::decode::<FenceRow>(&row)).transpose()? {
+        Some(stored) if stored.fence > fence => {
+            Err(Error::blocked(format!("a later builder writes {}; this one must stop", space.name)))
+        }
+        Some(stored) if stored.fence == fence => Ok(()),
+        _ => {
+            let row = value::encode(&FenceRow { fence })?;
+            txn.write(space, key::RESERVED.to_vec(), Some(row.into())).await
+        }
+    }
+}
+
+impl Member {
+    pub(crate) async fn call_each(&self, each: CallEach, role: Role) -> Result<Vec<Result<Bytes>>> {
+        self.serving_term()?;
+        limits::check_size("list of buckets", each.buckets.len(), limits::BUCKETS as usize)?;
+        let arguments = arguments_or_none(&each.arguments)?;
+        let deadline = deadline_in(Duration::from_millis(each.timeout_ms));
+        let gathered = AtomicUsize::new(0);
+        let (each, gathered) = (&each, &gathered);
+        let run = |bucket| async move {
+            let timeout = deadline.saturating_duration_since(Instant::now());
+            if gathered.load(Ordering::Relaxed) > PAGE_BYTES || timeout.is_zero() {
+                return Err(Error::of(ErrorKind::Busy, "the reply is full; ask again for the rest"));
+            }
+            let extras =
+                Extras { timeout: Some(timeout), version: each.version, leader: true, role: None };
+            let call = Call { bucket, mode: each.mode, procedure: &each.procedure, arguments, extras };
+            let result = self.run_call(call, Some(role)).await?;
+            gathered.fetch_add(result.len(), Ordering::Relaxed);
+            Ok(result)
+        };
+        let mut results = Vec::with_capacity(each.buckets.len());
+        for lot in each.buckets.chunks(4 * CALLS_AT_ONCE) {
+            tokio::task::yield_now().await;
+            let calls = futures::stream::iter(lot.iter().copied()).map(run);
+            results.extend(calls.buffered(CALLS_AT_ONCE).collect::<Vec<_>>().await);
+        }
+        Ok(results)
+    }
+}

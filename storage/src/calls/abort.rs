@@ -1,0 +1,66 @@
+//! How a procedure or trigger gives up.
+
+use std::any::Any;
+use std::fmt;
+
+use bucketry_protocol::{Error, ErrorKind, Value};
+
+/// Ends a procedure or trigger, and rolls its transaction back.
+///
+/// Any error converts into it, so `?` works. The caller gets an [`Error`] of the kind
+/// [`Aborted`](ErrorKind::Aborted) with the same text; one of Bucketry's own errors keeps its kind.
+pub struct Abort(Error);
+
+impl Abort {
+    /// An abort with this text.
+    pub fn new(reason: impl fmt::Display) -> Self {
+        Self(Error::of(ErrorKind::Aborted, reason.to_string()))
+    }
+
+    /// Attaches a number, which the caller reads with [`Error::code`].
+    #[must_use]
+    pub fn with_code(self, code: u32) -> Self {
+        Self(self.0.coded(Some(code)))
+    }
+
+    /// Attaches a value, which the caller reads with [`Error::payload`].
+    #[must_use]
+    pub fn with_payload(self, payload: Value) -> Self {
+        Self(self.0.carrying(Some(payload)))
+    }
+
+    pub(crate) fn into_error(self) -> Error {
+        self.0
+    }
+}
+
+impl<E: std::error::Error + Send + Sync + 'static> From<E> for Abort {
+    fn from(error: E) -> Self {
+        use ErrorKind::*;
+        match (&error as &dyn Any).downcast_ref::<Error>() {
+            // These came from a call that the procedure made, and are not true of this one.
+            Some(own) if matches!(own.kind(), WrongBucket | UnknownOutcome | NotInitialized) => {
+                Self::new(own)
+            }
+            Some(own) => Self(own.clone()),
+            None => Self::new(error),
+        }
+    }
+}
+
+impl fmt::Display for Abort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.0, f)
+    }
+}
+
+impl fmt::Debug for Abort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.0, f)
+    }
+}
+
+pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    let owned = || panic.downcast_ref::<String>().map(String::as_str);
+    panic.downcast_ref::<&str>().copied().or_else(owned).unwrap_or("no message")
+}

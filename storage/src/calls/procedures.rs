@@ -1,0 +1,102 @@
+//! The procedures that a member can run, by name.
+
+use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
+
+use bucketry_protocol::config::not_found;
+use bucketry_protocol::space::Engine;
+use bucketry_protocol::{Error, ErrorKind, Result, value};
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::builtins::Builtin;
+use super::{Abort, Scope, Txn, panic_text};
+
+type Body = dyn Fn(Txn, &[u8]) -> Result<BoxFuture<'static, Result<Vec<u8>>>> + Send + Sync;
+
+/// An application's procedure, behind encoded arguments and results.
+pub struct Procedure {
+    name: String,
+    body: Box<Body>,
+}
+
+impl Procedure {
+    pub fn new<A, T, F>(name: String, body: impl Fn(Txn, A) -> F + Send + Sync + 'static) -> Self
+    where
+        A: DeserializeOwned,
+        T: Serialize,
+        F: Future<Output = Result<T, Abort>> + Send + 'static,
+    {
+        let body = move |txn, arguments: &[u8]| {
+            let running = body(txn, value::decode_arguments(arguments)?);
+            Ok(running.map(|result| value::encode(&result.map_err(Abort::into_error)?)).boxed())
+        };
+        Self { name, body: Box::new(body) }
+    }
+
+    async fn run(&self, txn: Txn, arguments: &[u8]) -> Result<Bytes> {
+        // Leaves the connection's task, which other calls are waiting on.
+        tokio::task::yield_now().await;
+        let running = async { (self.body)(txn, arguments)?.await.map(Bytes::from) };
+        AssertUnwindSafe(running).catch_unwind().await.unwrap_or_else(|panic| {
+            let (name, text) = (&self.name, panic_text(&*panic));
+            let message = format!("procedure {name:?} panicked and was rolled back: {text}");
+            Err(Error::of(ErrorKind::Aborted, message))
+        })
+    }
+}
+
+pub(crate) struct Procedures(BTreeMap<String, Procedure>);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Found<'a> {
+    Builtin(Builtin),
+    Own(&'a Procedure),
+}
+
+impl Procedures {
+    pub(crate) fn new(procedures: Vec<Procedure>) -> Result<Self> {
+        let mut by_name = BTreeMap::new();
+        for procedure in procedures {
+            let name = procedure.name.clone();
+            if Builtin::named(&name).is_some() || by_name.insert(name.clone(), procedure).is_some()
+            {
+                let message = format!("the procedure name {name:?} is taken; choose another");
+                return Err(Error::of(ErrorKind::AlreadyExists, message));
+            }
+        }
+        Ok(Self(by_name))
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Result<Found<'_>> {
+        let own = || self.0.get(name).map(Found::Own);
+        Builtin::named(name).map(Found::Builtin).or_else(own).ok_or_else(|| {
+            let builtins = Builtin::ALL.iter().map(|(name, _)| *name);
+            let known = self.0.keys().map(String::as_str).chain(builtins);
+            not_found("procedure", name, known).as_kind(ErrorKind::NoSuchProcedure)
+        })
+    }
+}
+
+impl Found<'_> {
+    pub(crate) async fn run(
+        self,
+        mut scope: Scope,
+        engine: Engine,
+        arguments: &[u8],
+    ) -> (Scope, Result<Bytes>) {
+        match self {
+            Self::Builtin(builtin) => {
+                let result = builtin.run(&mut scope, arguments).await;
+                (scope, result)
+            }
+            // Boxed, so that the built-ins' futures stay small.
+            Self::Own(own) => {
+                Box::pin(Txn::lend(scope, engine, |txn| own.run(txn, arguments))).await
+            }
+        }
+    }
+}

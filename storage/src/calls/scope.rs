@@ -1,0 +1,170 @@
+//! An engine's transaction behind the checks of rights, rows and keys.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use bucketry_engine::Txn;
+use bucketry_protocol::access::{Role, require};
+use bucketry_protocol::config::Setup;
+use bucketry_protocol::rows::Page;
+use bucketry_protocol::space::{Engine, Key, Purpose, SpaceDef};
+use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result, Value, key, limits};
+use bytes::Bytes;
+
+use super::{select, update};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Rights {
+    Read(Role),
+    Write(Role),
+    /// Reads and writes the local spaces of one engine, and nothing else.
+    Trigger(Engine),
+}
+
+/// Keys and rows come and go encoded.
+pub(crate) struct Scope {
+    txn: Box<dyn Txn>,
+    setup: Arc<Setup>,
+    bucket: BucketId,
+    rights: Rights,
+    written: usize,
+}
+
+impl Scope {
+    pub(crate) fn new(
+        txn: Box<dyn Txn>,
+        setup: Arc<Setup>,
+        bucket: BucketId,
+        rights: Rights,
+    ) -> Self {
+        Self { txn, setup, bucket, rights, written: 0 }
+    }
+
+    pub(crate) fn bucket(&self) -> BucketId {
+        self.bucket
+    }
+
+    pub(crate) fn into_txn(self) -> Box<dyn Txn> {
+        self.txn
+    }
+
+    fn readable(&self, name: &str) -> Result<Arc<SpaceDef>> {
+        let space = self.setup.space_named(name)?;
+        match self.rights {
+            Rights::Trigger(engine) if !space.is_local() || space.engine != engine => {
+                return Err(Error::invalid(format!(
+                    "this event's transaction cannot touch space {name:?}; use a local {engine} space"
+                )));
+            }
+            Rights::Read(role) | Rights::Write(role)
+                if name.starts_with('_') && space.purpose != Purpose::View =>
+            {
+                require(Some(role), Role::Admin, "a system space")?;
+            }
+            _ => {}
+        }
+        if space.purpose == Purpose::Catalog && self.bucket != CATALOG_BUCKET {
+            return Err(Error::invalid(format!("space {name:?} lives in bucket 0; read it there")));
+        }
+        Ok(space.clone())
+    }
+
+    fn writable(&self, name: &str) -> Result<Arc<SpaceDef>> {
+        let space = self.readable(name)?;
+        let why = match (self.rights, space.purpose) {
+            (Rights::Read(_), _) => "a read call cannot write; make it a write call",
+            (_, Purpose::View) => "a view is written only by its builder; write to its base space",
+            (_, Purpose::Catalog) => "the catalog is changed only by the admin commands",
+            _ => return Ok(space),
+        };
+        Err(Error::of(ErrorKind::AccessDenied, format!("cannot write to {name:?}: {why}")))
+    }
+
+    fn stored(&self, space: &SpaceDef, key: &Key<'_>) -> Result<Vec<u8>> {
+        if matches!(space.purpose, Purpose::Sharded | Purpose::View) {
+            let (home, here) = (key.bucket(self.setup.config.bucket_count)?, self.bucket);
+            if home != here {
+                return Err(Error::invalid(format!(
+                    "key {:?} of space {:?} belongs to bucket {home}, not {here}; call that bucket",
+                    shown(&key.stored()),
+                    space.name
+                )));
+            }
+        }
+        Ok(key.stored())
+    }
+
+    async fn write(&mut self, space: &Arc<SpaceDef>, key: Vec<u8>, row: Option<Bytes>) -> Result<()> {
+        let written = self.written + key.len() + row.as_ref().map_or(0, Bytes::len);
+        limits::check_size("transaction", written, limits::TRANSACTION_BYTES)?;
+        self.written = written;
+        self.txn.write(space, key, row).await
+    }
+
+    pub(crate) async fn get(&mut self, space: &str, key: &[u8]) -> Result<Option<Bytes>> {
+        let space = self.readable(space)?;
+        let key = self.stored(&space, &space.key_of_argument(key)?)?;
+        self.txn.get(&space, &key).await
+    }
+
+    pub(crate) async fn insert(&mut self, space: &str, row: &[u8]) -> Result<()> {
+        let space = self.writable(space)?;
+        let key = self.stored(&space, &space.check_row(row)?)?;
+        if self.txn.get(&space, &key).await?.is_some() {
+            let (name, key) = (&space.name, shown(&key));
+            let message = format!("space {name:?} already has key {key:?}; replace or update it");
+            return Err(Error::of(ErrorKind::AlreadyExists, message));
+        }
+        self.write(&space, key, Some(Bytes::copy_from_slice(row))).await
+    }
+
+    pub(crate) async fn replace(&mut self, space: &str, row: &[u8]) -> Result<()> {
+        let space = self.writable(space)?;
+        let key = self.stored(&space, &space.check_row(row)?)?;
+        self.write(&space, key, Some(Bytes::copy_from_slice(row))).await
+    }
+
+    /// Returns the new row.
+    pub(crate) async fn update(&mut self, space: &str, key: &[u8], changes: &[u8]) -> Result<Bytes> {
+        let space = self.writable(space)?;
+        let key = self.stored(&space, &space.key_of_argument(key)?)?;
+        let Some(old) = self.txn.get(&space, &key).await? else {
+            let (name, key) = (&space.name, shown(&key));
+            let message = format!("space {name:?} has no key {key:?} to update; insert it first");
+            return Err(Error::of(ErrorKind::NotFound, message));
+        };
+        let new = Bytes::from(update::apply(&old, changes)?);
+        if space.check_row(&new)?.stored() != key {
+            let message = "an update cannot change the key; delete the row and insert another";
+            return Err(Error::invalid(message));
+        }
+        self.write(&space, key, Some(new.clone())).await.map(|()| new)
+    }
+
+    pub(crate) async fn delete(&mut self, space: &str, key: &[u8]) -> Result<()> {
+        let space = self.writable(space)?;
+        let key = self.stored(&space, &space.key_of_argument(key)?)?;
+        self.write(&space, key, None).await
+    }
+
+    pub(crate) async fn select(&mut self, space: &str, options: &[u8]) -> Result<Page<Bytes>> {
+        let space = self.readable(space)?;
+        let mut scan = select::plan(&space, options)?;
+        if space.purpose == Purpose::View && scan.lower == Bound::Unbounded {
+            scan.lower = Bound::Excluded(key::RESERVED.to_vec());
+        }
+        let entries = self.txn.scan(&space, &scan).await?;
+        Ok(select::page(&scan, entries))
+    }
+
+    pub(crate) async fn count(&mut self, space: &str) -> Result<u64> {
+        let space = self.readable(space)?;
+        let fenced =
+            space.purpose == Purpose::View && self.txn.get(&space, key::RESERVED).await?.is_some();
+        Ok(self.txn.count(&space).await?.saturating_sub(fenced.into()))
+    }
+}
+
+fn shown(stored_key: &[u8]) -> Value {
+    Value::trusted(key::to_msgpack(stored_key).unwrap_or_default())
+}

@@ -1,0 +1,137 @@
+//! The transaction as procedures and triggers see it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bucketry_protocol::rows::{Page, Select, Update};
+use bucketry_protocol::space::Engine;
+use bucketry_protocol::{BucketId, Error, Result, value};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
+
+use super::Scope;
+
+/// An open transaction on one bucket and on the replicaset's local spaces.
+///
+/// It is serializable, and its reads see its own writes. It commits when the callback that got it
+/// returns `Ok`, and rolls back on an error, a panic or the deadline. After that every method
+/// gives an error.
+///
+/// A key is the bare value if it has one field, and otherwise a tuple. A row is anything that
+/// serializes as a map with named fields.
+#[derive(Clone)]
+pub struct Txn {
+    scope: Arc<Mutex<Option<Scope>>>,
+    bucket: BucketId,
+    engine: Engine,
+}
+
+impl Txn {
+    /// The bucket that it runs on, or that the event is about.
+    pub fn bucket(&self) -> BucketId {
+        self.bucket
+    }
+
+    /// In an event, the engine of the rows that move: only its local spaces can be touched.
+    /// In a procedure, the member's default engine.
+    pub fn engine(&self) -> Engine {
+        self.engine
+    }
+
+    /// The row with this key, if there is one.
+    pub async fn get<T: DeserializeOwned>(
+        &self,
+        space: &str,
+        key: impl Serialize,
+    ) -> Result<Option<T>> {
+        let key = value::encode(&key)?;
+        let row = self.open().await?.get(space, &key).await?;
+        row.map(|row| value::decode(&row)).transpose()
+    }
+
+    /// Adds a row. Fails with `AlreadyExists` if its key is taken.
+    pub async fn insert(&self, space: &str, row: impl Serialize) -> Result<()> {
+        let row = value::encode(&row)?;
+        self.open().await?.insert(space, &row).await
+    }
+
+    /// Adds a row, or replaces the one with its key.
+    pub async fn replace(&self, space: &str, row: impl Serialize) -> Result<()> {
+        let row = value::encode(&row)?;
+        self.open().await?.replace(space, &row).await
+    }
+
+    /// Changes some fields and returns the new row. Fails with `NotFound` if there is no row.
+    pub async fn update<T: DeserializeOwned>(
+        &self,
+        space: &str,
+        key: impl Serialize,
+        changes: &Update,
+    ) -> Result<T> {
+        let (key, mut encoded) = (value::encode(&key)?, Vec::new());
+        changes.write(&mut encoded)?;
+        value::decode(&self.open().await?.update(space, &key, &encoded).await?)
+    }
+
+    /// Removes the row with this key, if there is one.
+    pub async fn delete(&self, space: &str, key: impl Serialize) -> Result<()> {
+        let key = value::encode(&key)?;
+        self.open().await?.delete(space, &key).await
+    }
+
+    /// A page of this bucket's rows, which may be of many shard keys.
+    pub async fn select<T: DeserializeOwned>(&self, space: &str, select: &Select) -> Result<Page<T>> {
+        let mut options = Vec::new();
+        select.write(&mut options)?;
+        let page = self.open().await?.select(space, &options).await?;
+        let rows = page.rows.iter().map(|row| value::decode(row)).collect::<Result<_>>()?;
+        Ok(Page::new(rows, page.next))
+    }
+
+    /// How many rows the space has in this bucket.
+    pub async fn count(&self, space: &str) -> Result<u64> {
+        self.open().await?.count(space).await
+    }
+
+    pub(crate) async fn open(&self) -> Result<MappedMutexGuard<'_, Scope>> {
+        MutexGuard::try_map(self.scope.lock().await, Option::as_mut).map_err(|_| {
+            Error::invalid("the transaction has ended; use it only until its callback returns")
+        })
+    }
+
+    /// Lets `borrower` use the scope, then takes it back from whatever clones it left behind.
+    pub(crate) async fn lend<T, F: Future<Output = T>>(
+        scope: Scope,
+        engine: Engine,
+        borrower: impl FnOnce(Self) -> F,
+    ) -> (Scope, T) {
+        let bucket = scope.bucket();
+        let loan = Loan(Arc::new(Mutex::new(Some(scope))));
+        let result = borrower(Self { scope: loan.0.clone(), bucket, engine }).await;
+        let scope = loan.0.lock().await.take();
+        (scope.expect("only the lender takes the scope"), result)
+    }
+}
+
+impl fmt::Debug for Txn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Txn").field("bucket", &self.bucket).finish_non_exhaustive()
+    }
+}
+
+/// Rolls back when a deadline drops the lender, though a spawned task may keep a clone.
+struct Loan(Arc<Mutex<Option<Scope>>>);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        match self.0.try_lock() {
+            Ok(mut scope) => drop(scope.take()),
+            Err(_) => {
+                let scope = self.0.clone();
+                let runtime = tokio::runtime::Handle::try_current();
+                drop(runtime.map(|on| on.spawn(async move { drop(scope.lock().await.take()) })));
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The rows that named feeds and view builders keep in the catalog.
+
+use std::ops::Bound;
+
+use bucketry_engine::{Entry, Scan, Txn};
+use bucketry_protocol::access::{Role, require};
+use bucketry_protocol::config::{CURSORS_SPACE, Config, not_found};
+use bucketry_protocol::msgpack::Token;
+use bucketry_protocol::rpc::{CursorRow, Fence, OPEN_PART, SaveCursor};
+use bucketry_protocol::{Error, ReplicasetId, Result, key, value};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::store::in_time;
+use crate::term::Term;
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    feed: String,
+    replicaset: ReplicasetId,
+    part: u32,
+    fence: Fence,
+    data: Bytes,
+}
+
+fn check_feed(config: &Config, feed: &str) -> Result<()> {
+    if config.feeds.iter().any(|known| known == feed) {
+        return Ok(());
+    }
+    let named = config.feeds.iter().map(String::as_str).filter(|name| !name.starts_with('_'));
+    Err(not_found("feed", feed, named))
+}
+
+fn is_current(config: &Config, replicaset: ReplicasetId) -> bool {
+    replicaset == 0 || config.replicaset(replicaset).is_some()
+}
+
+async fn entries_of(txn: &mut dyn Txn, config: &Config, feed: &str) -> Result<Vec<Entry>> {
+    let prefix = Bound::Included(key::of(&[Token::Str(feed.as_bytes())]));
+    let (rows, bytes) = (usize::MAX, usize::MAX);
+    let scan = Scan { index: None, lower: prefix.clone(), upper: prefix, descending: false, rows, bytes };
+    txn.scan(config.space_named(CURSORS_SPACE)?, &scan).await
+}
+
+/// Deletes the rows of the feeds and replicasets that `old` has and `new` lacks.
+pub(super) async fn remove_orphans(txn: &mut dyn Txn, old: &Config, new: &Config) -> Result<()> {
+    let fewer_replicasets = new.removed.len() > old.removed.len();
+    for feed in &old.feeds {
+        let dropped = !new.feeds.contains(feed);
+        if !dropped && !fewer_replicasets {
+            continue;
+        }
+        for entry in entries_of(txn, old, feed).await? {
+            if dropped || !is_current(new, value::decode::<Stored>(&entry.row)?.replicaset) {
+                txn.write(old.space_named(CURSORS_SPACE)?, entry.key.to_vec(), None).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Term {
+    pub(crate) async fn save_cursor(&self, save: SaveCursor, role: Role) -> Result<()> {
+        if save.feed.starts_with('_') && save.rows.iter().any(|row| row.part < OPEN_PART) {
+            require(Some(role), Role::Admin, "a view's feed")?;
+        }
+        in_time(|| async {
+            let (mut txn, config) = self.open_catalog(true).await?;
+            check_feed(&config, &save.feed)?;
+            let space = config.space_named(CURSORS_SPACE)?;
+            for row in save.rows.iter().filter(|row| is_current(&config, row.replicaset)) {
+                let CursorRow { replicaset, part, fence, data } = row.clone();
+                let row = value::encode(&Stored { feed: save.feed.clone(), replicaset, part, fence, data })?;
+                let key = space.check_row(&row)?.stored();
+                if let Some(old) = txn.get(space, &key).await?
+                    && value::decode::<Stored>(&old)?.fence > fence
+                {
+                    let feed = &save.feed;
+                    return Err(Error::blocked(format!("a later reader has taken over feed {feed:?}; stop this one")));
+                }
+                txn.write(space, key, Some(row.into())).await?;
+            }
+            txn.commit().await
+        })
+        .await
+    }
+
+    pub(crate) async fn load_cursor(&self, feed: &str) -> Result<Vec<CursorRow>> {
+        in_time(|| async {
+            let (mut txn, config) = self.open_catalog(false).await?;
+            check_feed(&config, feed)?;
+            let entries = entries_of(&mut *txn, &config, feed).await?;
+            txn.commit().await?;
+            let read = |entry: &Entry| {
+                let Stored { replicaset, part, fence, data, .. } = value::decode(&entry.row)?;
+                Ok(CursorRow { replicaset, part, fence, data })
+            };
+            entries.iter().map(read).collect()
+        })
+        .await
+    }
+}

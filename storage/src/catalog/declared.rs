@@ -1,0 +1,101 @@
+//! The spaces that an application declares in its code.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bucketry_engine::Engine;
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::config::{CATALOG_FORMAT, FIRST_LOCAL_SPACE, Setup};
+use bucketry_protocol::rpc::Edit;
+use bucketry_protocol::space::SpaceDef;
+use bucketry_protocol::tasks::Backoff;
+use bucketry_protocol::{Error, Result, limits};
+
+use super::edit::{check_alike, on_engine};
+use crate::member::Member;
+
+const EDIT_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Checks a starting member against what it has stored, and fits its spaces to its engine.
+pub(crate) fn check_declared(
+    replicaset: &str,
+    engine: &dyn Engine,
+    spaces: Vec<SpaceDef>,
+) -> Result<Vec<SpaceDef>> {
+    if let Some(stored) = engine.enrolment().filter(|stored| stored.replicaset != replicaset) {
+        return Err(Error::invalid(format!(
+            "this data belongs to replicaset {:?}, not {replicaset:?}; start it under that name",
+            stored.replicaset
+        )));
+    }
+    let setup = engine.setup().borrow().clone();
+    limits::check_format("the catalog", setup.config.format, CATALOG_FORMAT)?;
+    let spaces: Vec<_> = spaces.iter().map(|space| on_engine(space, engine.kinds())).collect();
+    for space in &spaces {
+        let mut namesakes = spaces.iter().filter(|other| other.name == space.name);
+        namesakes.try_for_each(|other| check_alike(space, other))?;
+        setup.space_named(&space.name).map_or(Ok(()), |known| check_alike(space, known))?;
+    }
+    Ok(spaces)
+}
+
+pub(super) fn check_not_local(setup: &Setup, space: &SpaceDef) -> Result<()> {
+    let local = setup.local_spaces.iter().find(|local| local.name == space.name);
+    local.map_or(Ok(()), |local| check_alike(space, local))
+}
+
+/// Local spaces are never dropped, so their count numbers the next.
+pub(super) fn add_local_spaces(setup: &mut Setup, declared: &[SpaceDef]) {
+    for space in declared.iter().filter(|space| space.is_local()) {
+        if setup.space_named(&space.name).is_err() {
+            let id = FIRST_LOCAL_SPACE + setup.local_spaces.len() as u32;
+            setup.local_spaces.push(Arc::new(SpaceDef { id, ..space.clone() }));
+        }
+    }
+}
+
+impl Member {
+    pub(crate) fn is_declaring(&self) -> bool {
+        !self.state.has_declared.load(Relaxed)
+    }
+
+    /// Creates the sharded spaces that are absent, once in the life of the process.
+    pub(crate) async fn declare_spaces(self: Arc<Self>) {
+        let mut setups = self.engine.setup().clone();
+        if setups.wait_for(|setup| setup.is_initialized()).await.is_err() {
+            return;
+        }
+        let mut alerts = Vec::new();
+        for space in &self.declared {
+            if let Err(error) = self.declare(space).await {
+                let remedy = "restart the member with a declaration that matches";
+                alerts.push(Alert::new("schema_mismatch", error.to_string(), remedy));
+            }
+        }
+        self.set_alerts("declared", alerts);
+        self.state.has_declared.store(true, Relaxed);
+    }
+
+    async fn declare(&self, space: &SpaceDef) -> Result<()> {
+        let mut backoff = Backoff::from_millis(10, 1000);
+        let edit = Edit::CreateSpace(space.clone());
+        loop {
+            let setup = self.setup();
+            match setup.space_named(&space.name) {
+                Ok(known) => return check_alike(space, known),
+                // The leader adds these before it serves.
+                Err(_) if space.is_local() => return Ok(()),
+                Err(_) => {}
+            }
+            for replicaset in &setup.config.replicasets {
+                match self.neighbours.try_ask(replicaset, &edit, EDIT_PATIENCE).await {
+                    Ok(_) => break,
+                    Err(error) if error.clone().repeatable().is_transient() => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            backoff.pause().await;
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! Taking waiting members in: a new cluster, or a new replicaset.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_engine::{Change, Enrolment};
+use bucketry_protocol::access::{Secret, random};
+use bucketry_protocol::config::{CATALOG_FORMAT, Config, Phase, Replicaset};
+use bucketry_protocol::record::{BucketState, Record};
+use bucketry_protocol::rpc::{Edit, GetReport, GetSetup, Init, Sizes};
+use bucketry_protocol::space::{Engine, SpaceDef};
+use bucketry_protocol::tasks::{Backoff, deadline_in};
+use bucketry_protocol::value::Uuid;
+use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, ReplicasetId, Result, limits, rpc};
+use futures::future::{join_all, try_join_all};
+use serde::{Deserialize, Serialize};
+
+use super::{Push, edit, store};
+use crate::member::Member;
+use crate::term::Term;
+
+const DEFAULT_BUCKETS: u32 = 3000;
+const MEETING: Duration = Duration::from_secs(5);
+const FORMING: Duration = Duration::from_secs(20);
+const DEALT_AT_ONCE: usize = 16_384;
+
+/// To any member.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Hello {}
+rpc!(Hello => Introduction, "hello", Admin, true);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Introduction {
+    replicaset: String,
+    cluster: Option<String>,
+    /// 0 until it has a config.
+    id: ReplicasetId,
+    format: u32,
+    engine: Engine,
+    /// The sharded spaces that its code declares.
+    spaces: Vec<SpaceDef>,
+}
+
+/// To a waiting member. With an address, it also starts a replicaset as its only member.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Join {
+    pub enrolment: Enrolment,
+    pub found_as: Option<String>,
+}
+rpc!(Join => (), "join", Cluster, true);
+
+pub(crate) fn is_forming(replicaset: &Replicaset) -> bool {
+    matches!(replicaset.phase, Phase::Forming(_))
+}
+
+impl Member {
+    pub(crate) fn introduce(&self) -> Introduction {
+        Introduction {
+            replicaset: self.name.clone(),
+            cluster: self.engine.enrolment().map(|enrolment| enrolment.cluster.clone()),
+            id: self.setup().replicaset,
+            format: CATALOG_FORMAT,
+            engine: self.default_kind(),
+            spaces: self.declared.iter().filter(|space| !space.is_local()).cloned().collect(),
+        }
+    }
+
+    pub(crate) async fn join(&self, join: Join) -> Result<()> {
+        self.check_name(&join.enrolment.replicaset)?;
+        self.engine.enrol(join.enrolment.clone()).await?;
+        self.check_cluster(&join.enrolment.cluster)?;
+        match join.found_as {
+            Some(address) => self.engine.found(&address).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Checks that the member at `address` can be part of replicaset `name`, in `config` if given.
+    pub(super) async fn meet(&self, name: &str, address: &str, config: Option<&Config>) -> Result<Introduction> {
+        let peer = self.neighbours.dialer().peer(address);
+        let foreign = "belongs to another cluster, or has another secret";
+        let refuse = |why: &str| Error::blocked(format!("the member at {address} {why}; check the address, or start it anew"));
+        let met = peer.rpc(&Hello {}, deadline_in(MEETING)).await.map_err(|error| match error.kind() {
+            ErrorKind::AccessDenied => refuse(foreign),
+            _ => error.within(format!("member {address} of {name}")),
+        })?;
+        let own_id = config.and_then(|config| config.replicaset_named(name).ok()).map(|own| own.id);
+        match config {
+            _ if met.replicaset != name => Err(refuse(&format!("was started for replicaset {:?}, not {name:?}", met.replicaset))),
+            _ if met.engine != self.default_kind() => Err(refuse("runs on another engine than the cluster")),
+            Some(config) if met.cluster.as_ref().is_some_and(|id| *id != config.cluster) => Err(refuse(foreign)),
+            Some(config) if met.format < config.format => Err(refuse("runs too old a release")),
+            Some(_) if met.id != 0 && Some(met.id) != own_id => Err(refuse("holds the data of a removed replicaset")),
+            _ => Ok(met),
+        }
+    }
+
+    async fn meet_all(&self, replicaset: &Replicaset, config: Option<&Config>) -> Result<Vec<Introduction>> {
+        try_join_all(replicaset.members.iter().map(|at| self.meet(&replicaset.name, at, config))).await
+    }
+
+    pub(crate) async fn init(self: &Arc<Self>, init: Init) -> Result<Arc<Config>> {
+        let _founding = self.state.founding.lock().await;
+        let mut config = first_config(&init, self.default_kind())?;
+        if self.setup().is_initialized() {
+            return self.await_formed(&self.address, &init).await;
+        }
+        let met = try_join_all(config.replicasets.iter().map(|each| self.meet_all(each, None))).await?;
+        let addresses = config.replicasets.iter().flat_map(|replicaset| &replicaset.members);
+        let met: Vec<_> = addresses.cloned().zip(met.into_iter().flatten()).collect();
+        if let Some((address, _)) = met.iter().find(|(_, met)| met.id != 0) {
+            return self.await_formed(address, &init).await;
+        }
+        for space in met.iter().flat_map(|(_, met)| &met.spaces) {
+            edit::create_space(&mut config, space, self.engine.kinds())?;
+        }
+        self.found_cluster(config).await?;
+        self.await_formed(&self.address, &init).await
+    }
+
+    /// Commits the first config, with the deal of buckets. The coordinator goes on from there.
+    async fn found_cluster(&self, mut config: Config) -> Result<()> {
+        let first = &config.replicasets[0];
+        let address = first.members[0].clone();
+        let own = Enrolment {
+            cluster: Uuid::from_bytes(random()?).to_string(),
+            replicaset: self.name.clone(),
+            secret: self.door.secret().cloned().map_or_else(Secret::random, Ok)?,
+        };
+        // Only the first member founds, so two attempts cannot make two clusters. The others
+        // cannot be sure of their own address, but see that the first did not take their id.
+        if first.name != self.name || first.members[1..].contains(&self.address) {
+            return Err(Error::unavailable(format!("waiting for {address} to found the cluster")));
+        }
+        config.cluster = self.engine.enrol(own).await?.cluster.clone();
+        self.engine.found(&address).await?;
+        let push = Push { replicaset: self.name.clone(), config: Arc::new(config) };
+        self.neighbours.ask(&push.config.replicasets[0], &push, FORMING).await
+    }
+
+    async fn await_formed(&self, address: &str, init: &Init) -> Result<Arc<Config>> {
+        let (peer, deadline) = (self.neighbours.dialer().peer(address), deadline_in(FORMING));
+        let mut known = 0;
+        loop {
+            let Some(setup) = peer.rpc(&GetSetup { known, wait_ms: 1000 }, deadline).await? else {
+                continue;
+            };
+            check_same_cluster(init, &setup.config)?;
+            if !setup.config.replicasets.iter().any(is_forming) {
+                self.publish_config(&setup.config).await.ok();
+                return Ok(setup.config.clone());
+            }
+            known = setup.config.version;
+        }
+    }
+}
+
+fn first_config(init: &Init, engine: Engine) -> Result<Config> {
+    let bucket_count = init.bucket_count.unwrap_or(DEFAULT_BUCKETS);
+    if !(1..=limits::BUCKETS).contains(&bucket_count) || init.replicasets.is_empty() {
+        let most = limits::BUCKETS;
+        return Err(Error::invalid(format!("a cluster needs a replicaset, and 1 to {most} buckets")));
+    }
+    let mut config = Config { format: CATALOG_FORMAT, bucket_count, version: 1, layout: 1, next_space: 1, ..Config::default() };
+    store::system_spaces(engine).into_iter().for_each(|space| edit::add_space(&mut config, space));
+    for (name, members) in &init.replicasets {
+        if config.replicaset_named(name).is_ok() {
+            return Err(Error::invalid(format!("replicaset {name:?} is named twice; name it once")));
+        }
+        edit::add_replicaset(&mut config, name, members, 1.0)?;
+    }
+    let (count, mut next) = (config.replicasets.len() as u32, 1);
+    for (at, replicaset) in (0..).zip(&mut config.replicasets) {
+        let share = bucket_count / count + u32::from(at < bucket_count % count);
+        let first = if at == 0 { CATALOG_BUCKET } else { next };
+        next += share;
+        replicaset.phase = Phase::Forming(vec![(first, next - 1)]);
+    }
+    Ok(config)
+}
+
+/// A repeated `init` may name replicasets that have since been removed, or changed members.
+fn check_same_cluster(init: &Init, config: &Config) -> Result<()> {
+    let exists = |why: String| Err(Error::of(ErrorKind::AlreadyExists, format!("the cluster is initialized already, {why}")));
+    if init.bucket_count.is_some_and(|count| count != config.bucket_count) {
+        return exists(format!("with {} buckets; their number cannot change", config.bucket_count));
+    }
+    let was_removed = |name: &str| config.removed.iter().any(|removed| removed.name == name);
+    let is_new = |(name, _): &&(String, _)| config.replicaset_named(name).is_err() && !was_removed(name);
+    match init.replicasets.iter().find(is_new) {
+        Some((name, _)) => exists(format!("without {name}; use `bucketry replicaset add`")),
+        None => Ok(()),
+    }
+}
+
+impl Term {
+    /// Records are never deleted, so a late repeat finds one and deals nothing twice.
+    pub(super) async fn take_dealt_buckets(self: &Arc<Self>) -> Result<()> {
+        let setup = self.member.setup();
+        let Some(Phase::Forming(ranges)) = setup.config.replicaset(setup.replicaset).map(|own| &own.phase) else {
+            return Ok(());
+        };
+        let dealt = ranges.iter().flat_map(|(first, last)| *first..=setup.config.bucket_count.min(*last));
+        let absent: Vec<BucketId> = dealt.filter(|id| self.member.engine.record(*id).is_none()).collect();
+        let new = Record::new(BucketState::Active, 0, 0);
+        for lot in absent.chunks(DEALT_AT_ONCE) {
+            self.transition_all(lot.iter().map(|&bucket| Change { bucket, old: None, new }).collect()).await?;
+        }
+        Ok(())
+    }
+
+    /// On a replicaset that exists, and whose members have all lost their data, it starts it anew
+    /// without buckets; `check` then finds those lost.
+    pub(super) async fn add_replicaset(self: &Arc<Self>, config: &Config, edit: Edit) -> Result<Arc<Config>> {
+        let kinds = self.member.engine.kinds();
+        let mut supposed = config.clone();
+        edit::apply(&mut supposed, &edit, kinds)?;
+        let Edit::AddReplicaset { name, .. } = &edit else { return Ok(Arc::new(supposed)) };
+        let met = self.member.meet_all(supposed.replicaset_named(name)?, Some(config)).await?;
+        let add = |config: &mut Config| {
+            edit::apply(config, &edit, kinds)?;
+            let mut spaces = met.iter().flat_map(|met| &met.spaces);
+            spaces.try_for_each(|space| edit::create_space(config, space, kinds))
+        };
+        let _topology = self.coordinator.topology.lock().await;
+        let config = self.change_catalog(add).await?;
+        self.form(&config, config.replicaset_named(name)?).await?;
+        self.open_for_buckets(&[config.replicaset_named(name)?.id]).await
+    }
+
+    /// Finishes the replicasets that `init`, or a coordinator that crashed, left forming.
+    pub(crate) async fn form_pending(self: &Arc<Self>, config: &Arc<Config>) -> Result<()> {
+        let pending: Vec<_> = config.replicasets.iter().filter(|each| is_forming(each)).collect();
+        let outcomes = join_all(pending.iter().map(|each| self.form(config, each))).await;
+        let formed = pending.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
+        let formed: Vec<_> = formed.map(|(replicaset, _)| replicaset.id).collect();
+        if !formed.is_empty() {
+            self.open_for_buckets(&formed).await?;
+        }
+        outcomes.into_iter().collect()
+    }
+
+    /// Returns once the replicaset has the config, its dealt buckets, and all its members voting.
+    async fn form(&self, config: &Arc<Config>, replicaset: &Replicaset) -> Result<()> {
+        let member = &self.member;
+        if member.meet_all(replicaset, Some(config)).await?.iter().all(|met| met.id == 0) {
+            let own = member.engine.enrolment().ok_or_else(|| member.waiting())?;
+            let enrolment = Enrolment { replicaset: replicaset.name.clone(), ..Enrolment::clone(&own) };
+            let join = Join { enrolment, found_as: replicaset.members.first().cloned() };
+            let founder = member.neighbours.dialer().peer(&replicaset.members[0]);
+            founder.rpc(&join, deadline_in(MEETING)).await?;
+        }
+        let push = Push { config: config.clone(), replicaset: replicaset.name.clone() };
+        member.neighbours.ask(replicaset, &push, FORMING).await?;
+        let (deadline, mut backoff) = (deadline_in(FORMING), Backoff::from_millis(2, 100));
+        loop {
+            let get = GetReport { sizes: Sizes::Omit };
+            let lead = member.survey_one(replicaset, &get).await.ok().and_then(|report| report.lead);
+            if lead.is_some_and(|lead| lead.voters.len() >= replicaset.members.len()) {
+                return Ok(());
+            }
+            if !backoff.pause_before(deadline).await {
+                return Err(Error::unavailable(format!("the members of {} are still joining", replicaset.name)));
+            }
+        }
+    }
+
+    async fn open_for_buckets(&self, formed: &[ReplicasetId]) -> Result<Arc<Config>> {
+        let open = |config: &mut Config| {
+            for replicaset in &mut config.replicasets {
+                if formed.contains(&replicaset.id) && is_forming(replicaset) {
+                    replicaset.phase = Phase::Serving;
+                    config.layout = config.version;
+                }
+            }
+            Ok(())
+        };
+        let config = self.change_catalog(open).await?;
+        self.publish_config(&config).await.ok();
+        Ok(config)
+    }
+}

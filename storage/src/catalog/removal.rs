@@ -1,0 +1,140 @@
+//! Removing a replicaset, once nothing needs it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::config::{Config, Phase, RemovedReplicaset, Replicaset};
+use bucketry_protocol::journal::Position;
+use bucketry_protocol::record::{BucketState, Record};
+use bucketry_protocol::rpc::{GetReport, Lead, Sizes};
+use bucketry_protocol::tasks::{Backoff, deadline_in};
+use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, Result, rpc};
+use serde::{Deserialize, Serialize};
+
+use super::edit::{change_layout, replicaset_mut};
+use super::forming::is_forming;
+use crate::term::Term;
+
+/// A running feed saves its position in an idle log only now and then.
+const FEEDS_PATIENCE: Duration = Duration::from_secs(6);
+const PEER_PATIENCE: Duration = Duration::from_secs(3);
+
+/// To a leader.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct HandedOver {}
+rpc!(HandedOver => Position, "handed_over", Cluster, true);
+
+impl Term {
+    pub(super) async fn remove_replicaset(self: &Arc<Self>, name: &str) -> Result<Arc<Config>> {
+        let _topology = self.coordinator.topology.lock().await;
+        let config = self.catalog().await?;
+        let leaving = config.replicaset_named(name)?.clone();
+        let handed_over = match &leaving.phase {
+            Phase::Forming(dealt) if dealt.is_empty() => Position::default(),
+            _ => self.take_leave(&config, &leaving).await.map_err(|error| {
+                Error::blocked(format!("cannot remove replicaset {name}: {error}"))
+            })?,
+        };
+        let remove = |config: &mut Config| {
+            let id = change_layout(config, name)?.id;
+            config.replicasets.retain(|replicaset| replicaset.id != id);
+            config.removed.push(RemovedReplicaset { id, name: name.to_owned(), handed_over });
+            Ok(())
+        };
+        let config = self.change_catalog(remove).await?;
+        self.publish_config(&config).await.ok();
+        if !is_forming(&leaving) {
+            self.member.push(&leaving, &config).await.ok();
+        }
+        Ok(config)
+    }
+
+    /// Closes the replicaset to new buckets, and checks that nothing needs it. If something does,
+    /// the coordinator opens it again.
+    async fn take_leave(&self, config: &Config, leaving: &Replicaset) -> Result<Position> {
+        self.check_unneeded(config, leaving).await?;
+        let close = |config: &mut Config| {
+            replicaset_mut(config, &leaving.name)?.phase = Phase::Leaving;
+            Ok(())
+        };
+        let config = self.change_catalog(close).await?;
+        self.member.push(leaving, &config).await?;
+        self.check_unneeded(&config, leaving).await
+    }
+
+    pub(crate) async fn reopen_leaving(&self) -> Result<()> {
+        let reopen = |config: &mut Config| {
+            let leaving = config.replicasets.iter_mut().filter(|each| each.phase == Phase::Leaving);
+            leaving.for_each(|replicaset| replicaset.phase = Phase::Serving);
+            Ok(())
+        };
+        self.change_catalog(reopen).await.map(drop)
+    }
+
+    /// Asks the others first: a move that has left their records has reached its own by then.
+    async fn check_unneeded(&self, config: &Config, leaving: &Replicaset) -> Result<Position> {
+        if is_forming(leaving) {
+            return Err(Error::blocked("it has yet to take its first buckets; bring its members up"));
+        }
+        check_empty(&self.lead_of(leaving).await?.records)?;
+        for other in config.replicasets.iter().filter(|other| other.id != leaving.id && !is_forming(other)) {
+            let records = self.lead_of(other).await?.records;
+            if let Some((bucket, _)) = records.iter().find(|(_, r)| is_moving(r) && r.peer == leaving.id) {
+                return Err(Error::blocked(format!(
+                    "bucket {bucket} is moving between it and {}; run `bucketry rebalance wait`",
+                    other.name
+                )));
+            }
+        }
+        let (deadline, mut backoff) = (deadline_in(FEEDS_PATIENCE), Backoff::from_millis(10, 200));
+        loop {
+            let lead = self.lead_of(leaving).await?;
+            check_empty(&lead.records)?;
+            let end = self.member.neighbours.ask(leaving, &HandedOver {}, PEER_PATIENCE).await?;
+            let Some(hold) = lead.holds.iter().find(|hold| !hold.lost && hold.position < end) else {
+                return Ok(end);
+            };
+            if !backoff.pause_before(deadline).await {
+                return Err(Error::blocked(format!(
+                    "feed {:?} has not read all of its history; let the feed catch up, or drop it",
+                    hold.feed
+                )));
+            }
+        }
+    }
+
+    async fn lead_of(&self, replicaset: &Replicaset) -> Result<Lead> {
+        let report = self.member.survey_one(replicaset, &GetReport { sizes: Sizes::Omit }).await;
+        report.ok().and_then(|report| report.lead).ok_or_else(|| {
+            Error::blocked(format!("replicaset {} is down, so its buckets are unknown; bring it back", replicaset.name))
+        })
+    }
+}
+
+fn is_moving(record: &Record) -> bool {
+    matches!(record.state, BucketState::Sending | BucketState::Receiving | BucketState::Sent)
+}
+
+fn check_empty(records: &[(BucketId, Record)]) -> Result<()> {
+    let buckets = |wanted: fn(&Record) -> bool| -> Vec<BucketId> {
+        records.iter().filter(|(_, record)| wanted(record)).map(|(bucket, _)| *bucket).collect()
+    };
+    let drain = "set its weight to 0 and run `bucketry rebalance wait`";
+    let owned = buckets(Record::is_owned);
+    let pinned = buckets(|record| record.is_owned() && record.pinned);
+    let why = match (&owned[..], &pinned[..]) {
+        ([CATALOG_BUCKET], _) => format!("it still owns the catalog bucket; {drain}"),
+        ([_, ..], pinned) => {
+            let count = owned.iter().filter(|bucket| **bucket != CATALOG_BUCKET).count();
+            let pins = &pinned[..pinned.len().min(10)];
+            let pins = if pins.is_empty() { String::new() } else { format!("unpin the pinned {pins:?}, ") };
+            format!("it still owns {count} buckets; {pins}{drain}")
+        }
+        _ => match (buckets(is_moving).first(), buckets(|r| r.state == BucketState::Stale).first()) {
+            (Some(bucket), _) => format!("bucket {bucket} is still moving; run `bucketry rebalance wait`"),
+            (_, Some(bucket)) => format!("it has a stale copy of bucket {bucket}; run `bucketry check --repair`"),
+            _ => return Ok(()),
+        },
+    };
+    Err(Error::blocked(why))
+}

@@ -1,0 +1,103 @@
+//! The config as a row of bucket 0.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_engine::{Access, Txn};
+use bucketry_protocol::config::{CATALOG_FORMAT, CLUSTER_SPACE, CURSORS_SPACE, Config};
+use bucketry_protocol::journal::Origin;
+use bucketry_protocol::msgpack::{self, Reader, Token};
+use bucketry_protocol::space::{Engine, Field, FieldType, Purpose, SpaceDef};
+use bucketry_protocol::{CATALOG_BUCKET, Error, ErrorKind, Result, key, limits, value};
+use serde::{Deserialize, Serialize};
+
+use super::cursors;
+use crate::calls::rerun;
+use crate::term::Term;
+
+const CONFIG_ID: u8 = 1;
+const TIME_LIMIT: Duration = Duration::from_secs(20);
+
+#[derive(Serialize, Deserialize)]
+struct ConfigRow {
+    id: u8,
+    format: u32,
+    config: Arc<Config>,
+}
+
+/// The catalog's own spaces, yet to be numbered.
+pub(super) fn system_spaces(engine: Engine) -> [SpaceDef; 2] {
+    use FieldType::{Int, String};
+    let space = |name, key: &[(&str, FieldType)]| SpaceDef {
+        key: key.iter().map(|(name, kind)| Field::new(*name, *kind)).collect(),
+        ..SpaceDef::new(name, engine, Purpose::Catalog)
+    };
+    [
+        space(CLUSTER_SPACE, &[("id", Int)]),
+        space(CURSORS_SPACE, &[("feed", String), ("replicaset", Int), ("part", Int)]),
+    ]
+}
+
+fn config_key() -> Vec<u8> {
+    key::of(&[Token::Int(CONFIG_ID.into())])
+}
+
+/// Bounds a transaction on the catalog, and runs it again while it loses conflicts.
+pub(super) async fn in_time<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
+    tokio::time::timeout(TIME_LIMIT, rerun(attempt)).await.unwrap_or_else(|_| {
+        let message = "the catalog did not confirm in time; check the status of its replicaset";
+        Err(Error::of(ErrorKind::UnknownOutcome, message))
+    })
+}
+
+impl Term {
+    /// Opens bucket 0 and reads the config in it.
+    pub(super) async fn open_catalog(&self, write: bool) -> Result<(Box<dyn Txn>, Arc<Config>)> {
+        let access = if write { Access::Write(Origin::System) } else { Access::Read };
+        let mut txn = self.admit(CATALOG_BUCKET, access).await?;
+        let own = self.member.setup().config.clone();
+        let Some(row) = txn.get(own.space_named(CLUSTER_SPACE)?, &config_key()).await? else {
+            return Ok((txn, own));
+        };
+        let format = Reader::new(msgpack::field(&row, "format")?.unwrap_or_default()).uint()?;
+        limits::check_format("the catalog", format, CATALOG_FORMAT)?;
+        let stored = value::decode::<ConfigRow>(&row)?.config;
+        // Members get only committed configs. Theirs is newer than the row only if that was lost
+        // or restored from an old copy, or in a new cluster, where the setup is committed first.
+        Ok((txn, if own.version >= stored.version { own } else { stored }))
+    }
+
+    pub(crate) async fn catalog(&self) -> Result<Arc<Config>> {
+        let read = || async {
+            let (txn, config) = self.open_catalog(false).await?;
+            txn.commit().await.map(|()| config)
+        };
+        in_time(read).await.map_err(Error::repeatable)
+    }
+
+    /// Commits the next version, unless `change` changes nothing. The cursor rows of feeds and
+    /// replicasets that it removes go in the same transaction.
+    pub(crate) async fn change_catalog(
+        &self,
+        change: impl Fn(&mut Config) -> Result<()>,
+    ) -> Result<Arc<Config>> {
+        let config = in_time(|| async {
+            let (mut txn, old) = self.open_catalog(true).await?;
+            let mut new = Config { version: old.version + 1, ..Config::clone(&old) };
+            let changed = change(&mut new);
+            if changed.is_err() || (Config { version: old.version, ..new.clone() }) == *old {
+                return txn.rollback().await.and(changed).map(|()| old);
+            }
+            let new = Arc::new(new);
+            let row = ConfigRow { id: CONFIG_ID, format: new.format, config: new.clone() };
+            let row = value::encode(&row)?;
+            limits::check_size("catalog", row.len(), limits::ROW_BYTES)?;
+            txn.write(old.space_named(CLUSTER_SPACE)?, config_key(), Some(row.into())).await?;
+            cursors::remove_orphans(&mut *txn, &old, &new).await?;
+            txn.commit().await.map(|()| new)
+        })
+        .await?;
+        self.coordinator.wake();
+        Ok(config)
+    }
+}

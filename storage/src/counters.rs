@@ -1,0 +1,69 @@
+//! What a member has done since it started.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bucketry_protocol::Error;
+use bucketry_protocol::call::Mode;
+
+/// The name of [`Counters::move_progress`] in a report.
+pub(crate) const MOVE_PROGRESS: &str = "move_progress";
+
+#[derive(Default)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    pub(crate) fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    read_calls: Counter,
+    write_calls: Counter,
+    failed_calls: Counter,
+    redirected_calls: Counter,
+    pub buckets_sent: Counter,
+    pub buckets_received: Counter,
+    pub buckets_cleaned: Counter,
+    pub moves_aborted: Counter,
+    pub rows_sent: Counter,
+    pub bytes_sent: Counter,
+    /// Steps of moves, leaving out those of a move that has failed before.
+    pub move_progress: Counter,
+}
+
+impl Counters {
+    pub(crate) fn count_call(&self, mode: Mode, error: Option<&Error>) {
+        match (error, mode) {
+            (Some(error), _) if error.is_transient() => &self.redirected_calls,
+            (Some(_), _) => &self.failed_calls,
+            (None, Mode::Read) => &self.read_calls,
+            (None, Mode::Write) => &self.write_calls,
+        }
+        .add(1);
+    }
+
+    pub(crate) fn by_name(&self) -> BTreeMap<String, u64> {
+        let all = [
+            ("read_calls", &self.read_calls),
+            ("write_calls", &self.write_calls),
+            ("failed_calls", &self.failed_calls),
+            ("redirected_calls", &self.redirected_calls),
+            ("buckets_sent", &self.buckets_sent),
+            ("buckets_received", &self.buckets_received),
+            ("buckets_cleaned", &self.buckets_cleaned),
+            ("moves_aborted", &self.moves_aborted),
+            ("rows_sent", &self.rows_sent),
+            ("bytes_sent", &self.bytes_sent),
+            (MOVE_PROGRESS, &self.move_progress),
+        ];
+        all.into_iter().map(|(name, counter)| (name.to_owned(), counter.get())).collect()
+    }
+}

@@ -1,0 +1,69 @@
+//! Who may log in to a member, and with which role.
+
+use bucketry_protocol::access::{CLUSTER_USER, GUEST, Identity, Login, Role, Secret};
+use bucketry_protocol::wire::{Caller, Link};
+use bucketry_protocol::{Error, ErrorKind, Result};
+
+use crate::member::Member;
+
+pub(crate) struct Door {
+    /// Without one, a guest has every right for as long as the cluster has no user.
+    secret: Option<Secret>,
+}
+
+impl Door {
+    pub(crate) async fn new(link: &Link, listen: &str, secret: Option<Secret>, allow_open: bool) -> Result<Self> {
+        if secret.as_ref().is_some_and(|secret| secret.expose().is_empty()) {
+            return Err(Error::invalid("the cluster secret is empty; give a long random one"));
+        }
+        if secret.is_none() && !allow_open && !link.is_loopback(listen).await? {
+            let message = format!(
+                "refusing to listen on {listen}, beyond loopback, without credentials; give the cluster a secret, or allow open access explicitly"
+            );
+            return Err(Error::of(ErrorKind::AccessDenied, message));
+        }
+        Ok(Self { secret })
+    }
+
+    pub(crate) fn secret(&self) -> Option<&Secret> {
+        self.secret.as_ref()
+    }
+}
+
+impl Member {
+    pub(crate) fn log_in(&self, login: &Login) -> Result<Identity> {
+        let (enrolment, setup) = (self.engine.enrolment(), self.setup());
+        let secret = self.door.secret().or(enrolment.as_ref().map(|enrolled| &enrolled.secret));
+        let user = setup.config.users.iter().find(|user| user.name == login.user);
+        match (login.user.as_str(), secret, user) {
+            (GUEST, ..) if login.scramble.is_empty() || login.proves(&Secret::new("").hash()) => {
+                Ok(Identity::Guest)
+            }
+            // A waiting member without a secret is open to all, and learns the secret by this link.
+            (CLUSTER_USER, None, _) => Ok(Identity::Member),
+            (CLUSTER_USER, Some(secret), _) if login.proves(&secret.hash()) => Ok(Identity::Member),
+            (CLUSTER_USER, ..) => Err(login.refusal()),
+            (_, _, Some(user)) if login.proves(&user.hash) => {
+                Ok(Identity::User { name: user.name.clone(), since: user.since })
+            }
+            // Its users may be on their way.
+            _ if !setup.is_initialized() => Err(self.waiting()),
+            _ => Err(login.refusal()),
+        }
+    }
+
+    pub(crate) fn role_of(&self, identity: &Identity) -> Option<Role> {
+        let setup = self.engine.setup().borrow();
+        let role = identity.role(&setup.config.users, self.door.secret.is_none())?;
+        // Until it has the config, an enrolled member cannot know that guests are welcome.
+        let unsure = *identity == Identity::Guest
+            && !setup.is_initialized()
+            && self.engine.enrolment().is_some();
+        Some(if unsure { role.min(Role::Admin) } else { role })
+    }
+
+    pub(crate) fn role(&self, caller: &Caller) -> Option<Role> {
+        let ceiling = if caller.certified { Role::Cluster } else { Role::Admin };
+        self.role_of(&caller.identity).map(|role| role.min(ceiling))
+    }
+}

@@ -1,0 +1,42 @@
+//! The built-in trigger that marks move transactions for raw log readers.
+
+use bucketry_protocol::space::{Engine, Field, FieldType, Purpose, SpaceDef, marker_space};
+use bucketry_protocol::{BucketId, ErrorKind};
+use serde::Serialize;
+
+use super::Trigger;
+use crate::{Abort, BucketEvent};
+
+#[derive(Serialize)]
+struct Mark<'a> {
+    bucket: BucketId,
+    event: &'a str,
+    generation: u64,
+    peer: Option<&'a str>,
+}
+
+/// Uses nothing that an application's own trigger could not.
+async fn mark(event: BucketEvent) -> Result<(), Abort> {
+    let Some(tx) = event.txn() else { return Ok(()) };
+    let mark = Mark {
+        bucket: event.bucket(),
+        event: event.name(),
+        generation: event.generation(),
+        peer: event.peer(),
+    };
+    match tx.replace(marker_space(tx.engine()), &mark).await {
+        Err(error) if error.kind() != ErrorKind::NoSuchSpace => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn marker_trigger() -> Trigger {
+    Trigger::new("markers".to_owned(), mark)
+}
+
+pub(crate) fn marker_spaces(engines: &[Engine]) -> impl Iterator<Item = SpaceDef> {
+    engines.iter().map(|&engine| SpaceDef {
+        key: vec![Field::new("bucket", FieldType::Int)],
+        ..SpaceDef::new(marker_space(engine), engine, Purpose::Local)
+    })
+}

@@ -1,0 +1,193 @@
+//! The registry of triggers, and the guard rails that they run in.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use bucketry_engine::Txn as EngineTxn;
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::config::Setup;
+use bucketry_protocol::space::{Engine, SpaceDef};
+use bucketry_protocol::{CATALOG_BUCKET, Error, ErrorKind, Result};
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Detail, Subject};
+use crate::calls::{Rights, Scope, is_conflict, panic_text};
+use crate::{Abort, BucketEvent, EventKind, Txn};
+
+/// No move starts while this many state changes wait for the triggers.
+const BACKLOG: usize = 1 << 16;
+
+type Body = dyn Fn(BucketEvent) -> BoxFuture<'static, Result<(), Abort>> + Send + Sync;
+
+#[derive(Clone)]
+pub struct Trigger {
+    name: String,
+    body: Arc<Body>,
+}
+
+impl Trigger {
+    pub fn new<F>(name: String, body: impl Fn(BucketEvent) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(), Abort>> + Send + 'static,
+    {
+        Self { name, body: Arc::new(move |event| body(event).boxed()) }
+    }
+
+    /// Runs as a task of its own, so that neither a panic nor a blocked thread reaches the caller.
+    async fn run(&self, event: &BucketEvent, limit: Duration) -> Result<()> {
+        let (body, copy) = (self.body.clone(), event.clone());
+        let task = AbortOnDropHandle::new(tokio::spawn(async move { body(copy).await }));
+        let cause = match tokio::time::timeout(limit, task).await {
+            Ok(Ok(Ok(()))) => return Ok(()),
+            Ok(Ok(Err(abort))) => match abort.into_error() {
+                error if is_conflict(&error) || error.kind() == ErrorKind::NotLeader => {
+                    return Err(error);
+                }
+                error if event.kind == EventKind::SendPrepare => format!("refused: {error}"),
+                error => format!("failed: {error}"),
+            },
+            Ok(Err(ended)) => match ended.try_into_panic() {
+                Ok(panic) => format!("panicked: {}", panic_text(&*panic)),
+                Err(_) => "was cancelled".to_owned(),
+            },
+            Err(_) => format!("ran past its time limit of {limit:?}"),
+        };
+        let (name, kind, bucket) = (&self.name, event.kind, event.bucket());
+        let message = format!("trigger {name:?} on {kind} of bucket {bucket} {cause}");
+        Err(Error::of(ErrorKind::Aborted, message))
+    }
+}
+
+pub(crate) struct Triggers {
+    list: ArcSwap<Vec<Trigger>>,
+    editing: Mutex<()>,
+    limit: Duration,
+    changes: Mutex<std::collections::VecDeque<BucketEvent>>,
+    changed: Notify,
+    last_failure: Mutex<Option<Error>>,
+}
+
+impl Triggers {
+    pub(crate) fn new(triggers: impl IntoIterator<Item = Trigger>, limit: Duration) -> Result<Self> {
+        let registry = Self {
+            list: ArcSwap::default(),
+            editing: Mutex::default(),
+            limit,
+            changes: Mutex::default(),
+            changed: Notify::new(),
+            last_failure: Mutex::default(),
+        };
+        triggers.into_iter().try_for_each(|trigger| registry.add(trigger))?;
+        Ok(registry)
+    }
+
+    pub(crate) fn add(&self, trigger: Trigger) -> Result<()> {
+        let _editing = self.editing.lock();
+        let mut list = Vec::clone(&self.list.load());
+        if list.iter().any(|known| known.name == trigger.name) {
+            let message = format!("a trigger is named {:?} already; remove it first", trigger.name);
+            return Err(Error::of(ErrorKind::AlreadyExists, message));
+        }
+        list.push(trigger);
+        self.list.store(list.into());
+        Ok(())
+    }
+
+    pub(crate) fn remove(&self, name: &str) -> bool {
+        let _editing = self.editing.lock();
+        let old = self.list.load_full();
+        let new: Vec<_> = old.iter().filter(|trigger| trigger.name != name).cloned().collect();
+        let removed = new.len() < old.len();
+        self.list.store(new.into());
+        *self.last_failure.lock() = None;
+        removed
+    }
+
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.list.load().iter().map(|trigger| trigger.name.clone()).collect()
+    }
+
+    /// The catalog moves unseen.
+    pub(crate) fn hear_of(&self, subject: &Subject) -> bool {
+        subject.bucket != CATALOG_BUCKET && !self.list.load().is_empty()
+    }
+
+    /// Runs the triggers in order, up to the first that fails.
+    pub(crate) async fn fire(&self, kind: EventKind, subject: &Subject, detail: Detail) -> Result<()> {
+        if self.hear_of(subject) {
+            let event = BucketEvent { kind, subject: subject.clone(), detail };
+            for trigger in self.list.load_full().iter() {
+                trigger.run(&event, self.limit).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets the triggers write first in `txn`, and gives it back unless one failed.
+    pub(crate) async fn fire_in(
+        &self,
+        txn: Box<dyn EngineTxn>,
+        event: TxnEvent<'_>,
+    ) -> Result<Box<dyn EngineTxn>> {
+        let TxnEvent { kind, subject, setup, engine, spaces, outgoing } = event;
+        let scope = Scope::new(txn, setup, subject.bucket, Rights::Trigger(engine));
+        let fire = |txn| self.fire(kind, subject, Detail::Rows { txn, spaces, outgoing });
+        let (scope, fired) = Txn::lend(scope, engine, fire).await;
+        fired.map(|()| scope.into_txn())
+    }
+
+    /// Queues a state change for [`deliver_changes`](Self::deliver_changes).
+    pub(crate) fn announce(&self, subject: Subject, detail: Detail) {
+        if self.hear_of(&subject) {
+            let event = BucketEvent { kind: EventKind::StateChange, subject, detail };
+            self.changes.lock().push_back(event);
+            self.changed.notify_one();
+        }
+    }
+
+    /// Bounds the queue of state changes, by holding back the moves that make them.
+    pub(crate) fn check_backlog(&self) -> Result<()> {
+        if self.changes.lock().len() < BACKLOG {
+            return Ok(());
+        }
+        let message = "the triggers are far behind with bucket_state_change; make them faster";
+        Err(Error::of(ErrorKind::Busy, message))
+    }
+
+    /// The change is committed already, so every trigger hears of it whatever the others do.
+    pub(crate) async fn deliver_changes(&self) {
+        loop {
+            let Some(event) = self.changes.lock().pop_front() else {
+                self.changed.notified().await;
+                continue;
+            };
+            let mut failure = None;
+            for trigger in self.list.load_full().iter() {
+                failure = trigger.run(&event, self.limit).await.err().or(failure);
+            }
+            *self.last_failure.lock() = failure.inspect(|error| tracing::warn!(%error));
+        }
+    }
+
+    pub(crate) fn alert(&self) -> Option<Alert> {
+        let failure = self.last_failure.lock().as_ref()?.to_string();
+        Some(Alert::new("trigger_failed", failure, "mend or remove the trigger"))
+    }
+}
+
+/// A `_txn` event, short of its transaction.
+pub(crate) struct TxnEvent<'a> {
+    pub kind: EventKind,
+    pub subject: &'a Subject,
+    pub setup: Arc<Setup>,
+    pub engine: Engine,
+    pub spaces: Vec<Arc<SpaceDef>>,
+    /// The chunk's data, which a send trigger may rewrite.
+    pub outgoing: Option<Arc<Mutex<Bytes>>>,
+}

@@ -1,0 +1,87 @@
+//! Serving the log to raw readers and feeds.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::access::{Role, require};
+use bucketry_protocol::config::{Config, Setup};
+use bucketry_protocol::journal::{Note, Ops, Origin, Position, Txn, push_to_page};
+use bucketry_protocol::rpc::{AdvanceHold, BucketSet, LogEnd, LogSlice, ReadLog, Sift};
+use bucketry_protocol::{CATALOG_BUCKET, Result};
+
+use crate::term::Term;
+
+pub(crate) const PAGE_BYTES: usize = 8 << 20;
+pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(30);
+
+impl Term {
+    pub(crate) async fn log_end(&self) -> Result<LogEnd> {
+        let (position, mut records) = self.leader.log_end().await?;
+        records.retain(|(bucket, _)| *bucket != CATALOG_BUCKET);
+        Ok(LogEnd { position, records, config: without_users(&self.member.setup().config) })
+    }
+
+    pub(crate) async fn read_log(&self, read: ReadLog) -> Result<LogSlice> {
+        let ReadLog { after, bytes, wait_ms, sift } = read;
+        let sieve = Arc::new(move |page: &mut Vec<u8>, position, txn: &[u8]| match &sift {
+            Sift::Raw { markers } => sift_raw(page, position, txn, markers),
+            Sift::Changes { spaces, buckets } => {
+                sift_changes(page, position, txn, spaces.as_deref(), buckets.as_ref())
+            }
+        });
+        let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
+        let read = self.leader.read_log(after, bytes.clamp(1, PAGE_BYTES), wait, sieve).await?;
+        Ok(LogSlice { page: read.page.into(), through: read.through })
+    }
+
+    pub(crate) async fn advance_hold(&self, hold: AdvanceHold, role: Role) -> Result<()> {
+        if hold.feed.starts_with('_') {
+            require(Some(role), Role::Admin, "a view's feed")?;
+        }
+        self.leader.advance_hold(&hold.feed, hold.to).await
+    }
+}
+
+fn without_users(config: &Config) -> Arc<Config> {
+    Arc::new(Config { users: Vec::new(), ..config.clone() })
+}
+
+/// Decodes only the first operation.
+fn sift_raw(page: &mut Vec<u8>, position: Position, bytes: &[u8], markers: &[String]) -> Result<()> {
+    let txn = Txn::parse(bytes)?;
+    if let Some((first, _)) = Ops::new(txn.ops).next().transpose()?
+        && txn.head.bucket != CATALOG_BUCKET
+        && !markers.iter().any(|marker| marker == first.name)
+    {
+        push_to_page(page, position, bytes);
+    }
+    Ok(())
+}
+
+fn sift_changes(
+    page: &mut Vec<u8>,
+    position: Position,
+    bytes: &[u8],
+    spaces: Option<&[String]>,
+    buckets: Option<&BucketSet>,
+) -> Result<()> {
+    let txn = Txn::parse(bytes)?;
+    let wanted = match (txn.note()?, txn.head.origin, spaces) {
+        (Some(Note::Setup(setup)), ..) => {
+            let setup = Setup { config: without_users(&setup.config), ..Setup::clone(&setup) };
+            let mut redacted = Vec::new();
+            txn.head.write(&mut redacted, Some(&Note::Setup(setup.into())))?;
+            push_to_page(page, position, &redacted);
+            return Ok(());
+        }
+        (Some(Note::Record(..)), ..) | (None, Origin::User, None) => true,
+        (None, Origin::User | Origin::View, Some(spaces)) => Ops::new(txn.ops)
+            .any(|op| op.is_err() || op.is_ok_and(|(tag, _)| spaces.iter().any(|s| s == tag.name))),
+        _ => false,
+    };
+    let bucket = txn.head.bucket;
+    if wanted && bucket != CATALOG_BUCKET && buckets.is_none_or(|set| set.contains(bucket)) {
+        push_to_page(page, position, bytes);
+    }
+    Ok(())
+}

@@ -1,0 +1,159 @@
+//! What a member is made of, and how it follows its engine's role.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use bucketry_engine::{Engine, Leader, Role};
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::config::Setup;
+use bucketry_protocol::rpc::Fence;
+use bucketry_protocol::space::{self, SpaceDef};
+use bucketry_protocol::tasks::{Backoff, Tasks};
+use bucketry_protocol::{BucketId, Error, ErrorKind, Result};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use crate::calls::Procedures;
+use crate::counters::Counters;
+use crate::door::Door;
+use crate::events::Triggers;
+use crate::neighbours::Neighbours;
+use crate::term::Term;
+
+pub(crate) struct Member {
+    /// Of its replicaset.
+    pub name: String,
+    pub address: String,
+    pub engine: Arc<dyn Engine>,
+    pub door: Door,
+    pub neighbours: Arc<Neighbours>,
+    pub procedures: Procedures,
+    pub triggers: Triggers,
+    /// The spaces that the application's code asks for.
+    pub declared: Vec<SpaceDef>,
+    pub state: State,
+    pub counters: Counters,
+    pub tasks: Tasks,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// Set once a term has recovered, so nothing is admitted before that.
+    term: watch::Sender<Option<Arc<Term>>>,
+    pub owned: watch::Sender<BTreeSet<BucketId>>,
+    pub catalog_lead: watch::Sender<Option<Fence>>,
+    pub has_declared: AtomicBool,
+    pub alerts: Mutex<BTreeMap<&'static str, Vec<Alert>>>,
+    /// Held while this member founds a cluster.
+    pub founding: tokio::sync::Mutex<()>,
+    /// Ends the requests that only wait, so that a shutdown need not wait for them.
+    pub closing: CancellationToken,
+}
+
+impl Member {
+    pub(crate) fn setup(&self) -> Arc<Setup> {
+        self.engine.setup().borrow().clone()
+    }
+
+    /// The setup of a member that is part of a cluster.
+    pub(crate) fn ready_setup(&self) -> Result<Arc<Setup>> {
+        Some(self.setup()).filter(|setup| setup.is_initialized()).ok_or_else(|| self.waiting())
+    }
+
+    pub(crate) fn waiting(&self) -> Error {
+        let (address, name) = (&self.address, &self.name);
+        let message = format!(
+            "the member at {address} is not initialized; take it in with `bucketry init {name}={address}` or `replicaset add`"
+        );
+        Error::of(ErrorKind::NotInitialized, message)
+    }
+
+    pub(crate) fn default_kind(&self) -> space::Engine {
+        self.engine.kinds().first().copied().unwrap_or(space::Engine::Memory)
+    }
+
+    pub(crate) fn term(&self) -> Result<Arc<Term>> {
+        let term = self.state.term.borrow().clone();
+        term.ok_or_else(|| match &*self.engine.role().borrow() {
+            Role::Follower(leader) => Error::not_leader(leader.clone()),
+            Role::Leader(_) => Error::not_leader(None),
+        })
+    }
+
+    /// Waits for this member to lead, unless another is known to.
+    pub(crate) async fn term_within(&self, limit: Duration) -> Result<Arc<Term>> {
+        if self.term().is_err_and(|refusal| refusal.redirect().is_none()) {
+            let mut terms = self.state.term.subscribe();
+            tokio::time::timeout(limit, terms.wait_for(Option::is_some)).await.ok();
+        }
+        self.term()
+    }
+
+    /// The term of a leader whose replicaset is part of a cluster.
+    pub(crate) fn serving_term(&self) -> Result<Arc<Term>> {
+        self.ready_setup().and_then(|_| self.term())
+    }
+
+    pub(crate) fn spawn<F: Future<Output = ()> + Send + 'static>(
+        self: &Arc<Self>,
+        task: impl FnOnce(Arc<Self>) -> F,
+    ) -> JoinHandle<Option<()>> {
+        self.tasks.spawn(task(self.clone()))
+    }
+
+    pub(crate) fn set_alerts(&self, source: &'static str, alerts: Vec<Alert>) {
+        self.state.alerts.lock().insert(source, alerts);
+    }
+
+    /// Runs a term for each leadership that the engine gains.
+    pub(crate) async fn follow_role(self: Arc<Self>) {
+        let mut roles = self.engine.role().clone();
+        loop {
+            let role = roles.borrow_and_update().clone();
+            let Role::Leader(leader) = role else {
+                if roles.changed().await.is_err() {
+                    return;
+                }
+                continue;
+            };
+            let number = leader.term();
+            let is_over = |role: &Role| !matches!(role, Role::Leader(now) if now.term() == number);
+            tokio::select! {
+                biased;
+                over = roles.wait_for(is_over) => if over.is_err() { return },
+                () = self.lead(leader) => {}
+            }
+        }
+    }
+
+    async fn lead(self: &Arc<Self>, leader: Arc<dyn Leader>) {
+        let term = Term::new(self.clone(), leader);
+        let _office = Office(term.clone());
+        let mut backoff = Backoff::from_millis(10, 1000);
+        while let Err(error) = term.recover().await {
+            let cause = format!("{} leads but cannot start to serve: {error}", self.address);
+            self.set_alerts("recovery", vec![Alert::new("recovery_failed", cause, "mend the cause")]);
+            backoff.pause().await;
+        }
+        self.set_alerts("recovery", Vec::new());
+        tracing::info!(replicaset = self.name, term = term.leader.term(), "leading");
+        self.state.term.send_replace(Some(term.clone()));
+        tokio::join!(term.sweep(), term.coordinate_when_owner());
+    }
+}
+
+/// Ends a term, however its task ends.
+struct Office(Arc<Term>);
+
+impl Drop for Office {
+    fn drop(&mut self) {
+        let member = &self.0.member;
+        member.state.term.send_replace(None);
+        member.set_alerts("recovery", Vec::new());
+        self.0.end();
+    }
+}

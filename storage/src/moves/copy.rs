@@ -1,0 +1,162 @@
+//! The stream of chunks from a source to its target.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_engine::{Access, Outgoing};
+use bucketry_protocol::journal::{Chunk, Origin};
+use bucketry_protocol::{Error, LOCAL_BUCKET, Result};
+use parking_lot::Mutex;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::task::JoinSet;
+
+use super::Store;
+use super::send::Move;
+use super::throttle::{CHUNK_BYTES, chunk_bytes};
+use crate::EventKind;
+use crate::calls::rerun;
+use crate::events::TxnEvent;
+
+/// A backlog that takes a few milliseconds to send, and so may be sent under the freeze.
+const SMALL_BACKLOG: usize = CHUNK_BYTES;
+const SHORTEST_PAUSE: Duration = Duration::from_micros(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Urgency {
+    /// Within the rate limit.
+    Paced,
+    /// Changes must go faster than they are made, whatever the limit.
+    Unpaced,
+    /// Writers are waiting, so it does not queue behind other moves either.
+    Frozen,
+}
+
+pub(super) struct Copy {
+    of: Move,
+    pub outgoing: Box<dyn Outgoing>,
+    last_chunk: u64,
+    unacknowledged: JoinSet<Result<()>>,
+    pause: Duration,
+}
+
+impl Copy {
+    pub(super) async fn start(of: Move) -> Result<Self> {
+        let outgoing = of.route.term.leader.outgoing(of.attempt.bucket, of.sending).await?;
+        Ok(Self { of, outgoing, last_chunk: 0, unacknowledged: JoinSet::new(), pause: Duration::ZERO })
+    }
+
+    pub(super) async fn send_stored_rows(&mut self) -> Result<()> {
+        while !self.outgoing.is_copied() && self.send_next(Urgency::Paced).await?.is_some() {}
+        Ok(())
+    }
+
+    /// Sends changes until the target has all but a few, slowing the writers if they keep ahead.
+    pub(super) async fn catch_up(&mut self) -> Result<()> {
+        let mut earlier = usize::MAX;
+        loop {
+            self.await_acknowledgements().await?;
+            let backlog = self.outgoing.backlog().await?;
+            if backlog <= SMALL_BACKLOG {
+                return Ok(());
+            }
+            if backlog > earlier / 4 * 3 {
+                self.pause = (self.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+                self.outgoing.slow_writers(self.pause).await?;
+            }
+            earlier = backlog;
+            let mut sent = 0;
+            while sent < backlog {
+                // The backlog is an estimate; having nothing to send is a fact.
+                let Some(bytes) = self.send_next(Urgency::Unpaced).await? else {
+                    if sent == 0 {
+                        return Ok(());
+                    }
+                    break;
+                };
+                sent += bytes;
+            }
+        }
+    }
+
+    /// Under the freeze. Returns the number of the last chunk, once the target has committed it.
+    pub(super) async fn send_rest(&mut self) -> Result<u64> {
+        while self.send_next(Urgency::Frozen).await?.is_some() {}
+        self.await_acknowledgements().await.map(|()| self.last_chunk)
+    }
+
+    /// Puts the next chunk on its way, and returns its size.
+    async fn send_next(&mut self, urgency: Urgency) -> Result<Option<usize>> {
+        while let Some(acknowledgement) = self.unacknowledged.try_join_next() {
+            acknowledgement.map_err(stopped)??;
+        }
+        let term = self.of.route.term.clone();
+        let rate = || term.member.setup().config.rebalancer.bytes_per_second;
+        let wanted = if urgency == Urgency::Paced { chunk_bytes(rate()) } else { CHUNK_BYTES };
+        let mut room = match urgency {
+            Urgency::Frozen => None,
+            _ => term.moves.throttle.reserve(wanted).await,
+        };
+        let Some(chunk) = self.outgoing.next(wanted).await? else { return Ok(None) };
+        let bytes = chunk.data.len();
+        drop(room.as_mut().and_then(|room| room.split(wanted.saturating_sub(bytes))));
+        if urgency == Urgency::Paced {
+            term.moves.throttle.pace(bytes, rate).await;
+        }
+        let chunk = self.of.fire_send_triggers(chunk).await?;
+        self.last_chunk += 1;
+        self.unacknowledged.spawn(self.of.clone().deliver(chunk, self.last_chunk, room));
+        Ok(Some(bytes))
+    }
+
+    async fn await_acknowledgements(&mut self) -> Result<()> {
+        while let Some(acknowledgement) = self.unacknowledged.join_next().await {
+            acknowledgement.map_err(stopped)??;
+        }
+        Ok(())
+    }
+}
+
+fn stopped(cause: tokio::task::JoinError) -> Error {
+    Error::unavailable(format!("sending a chunk stopped: {cause}"))
+}
+
+impl Move {
+    /// The transaction holds only what the triggers write, so the bucket's writers never wait for it.
+    async fn fire_send_triggers(&self, chunk: Chunk) -> Result<Chunk> {
+        let term = &self.route.term;
+        let subject = term.subject(self.attempt.bucket, &self.sending);
+        if !term.member.triggers.hear_of(&subject) {
+            return Ok(chunk);
+        }
+        let data = rerun(|| async {
+            let (setup, data) = (term.member.setup(), Arc::new(Mutex::new(chunk.data.clone())));
+            let event = TxnEvent {
+                kind: EventKind::DataSend,
+                subject: &subject,
+                engine: chunk.engine,
+                spaces: chunk.spaces.iter().filter_map(|id| setup.space(*id).cloned()).collect(),
+                setup,
+                outgoing: Some(data.clone()),
+            };
+            let txn = term.leader.begin(LOCAL_BUCKET, Access::Write(Origin::Move)).await?;
+            term.member.triggers.fire_in(txn, event).await?.commit().await?;
+            Ok(data.lock().clone())
+        });
+        Ok(Chunk { data: data.await?, ..chunk })
+    }
+
+    async fn deliver(self, chunk: Chunk, number: u64, _room: Option<OwnedSemaphorePermit>) -> Result<()> {
+        let member = &self.route.term.member;
+        let (rows, bytes) = (u64::from(chunk.rows), chunk.data.len() as u64);
+        let version = member.setup().config.version;
+        self.route.ask(&Store { attempt: self.attempt, number, version, chunk }).await?;
+        member.counters.rows_sent.add(rows);
+        member.counters.bytes_sent.add(bytes);
+        member.counters.move_progress.add((!self.running.is_retry).into());
+        let mut report = self.running.report.lock();
+        report.rows_sent += rows;
+        report.bytes_sent += bytes;
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! Limits what all the moves of one source take from its callers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
+
+pub(super) const CHUNK_BYTES: usize = 256 << 10;
+/// Bounds memory, and how much moved data can stand in a log ahead of a caller's write.
+const BYTES_IN_FLIGHT: usize = 4 * CHUNK_BYTES;
+/// A changed rate takes effect within this time.
+const SLICE: Duration = Duration::from_millis(100);
+
+pub(super) struct Throttle {
+    room: Arc<Semaphore>,
+    free_at: Mutex<Option<Instant>>,
+}
+
+impl Default for Throttle {
+    fn default() -> Self {
+        Self { room: Arc::new(Semaphore::new(BYTES_IN_FLIGHT)), free_at: Mutex::default() }
+    }
+}
+
+/// Smaller under a low rate, so that progress stays smooth.
+pub(super) fn chunk_bytes(bytes_per_second: u64) -> usize {
+    match usize::try_from(bytes_per_second / 10) {
+        Ok(tenth) if bytes_per_second > 0 => tenth.clamp(4 << 10, CHUNK_BYTES),
+        _ => CHUNK_BYTES,
+    }
+}
+
+impl Throttle {
+    /// Room for a chunk that has yet to be read.
+    pub(super) async fn reserve(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        self.room.clone().acquire_many_owned(bytes as u32).await.ok()
+    }
+
+    /// Waits until the rate, which is read afresh as it goes, allows `bytes`.
+    pub(super) async fn pace(&self, bytes: usize, bytes_per_second: impl Fn() -> u64) {
+        let mut owed = bytes as f64;
+        if bytes_per_second() == 0 {
+            return;
+        }
+        let mut free_at = self.free_at.lock().await;
+        while let rate @ 1.0.. = bytes_per_second() as f64
+            && owed > 0.0
+        {
+            let paid = owed.min(rate * SLICE.as_secs_f64());
+            let now = Instant::now();
+            let from = free_at.filter(|free_at| now < *free_at + SLICE).unwrap_or(now);
+            let until = *free_at.insert(from + Duration::from_secs_f64(paid / rate));
+            tokio::time::sleep_until(until).await;
+            owed -= paid;
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! A member's way to other members: of its own replicaset, and of the others.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bucketry_engine::{Engine, Enrolment, Peers};
+use bucketry_protocol::access::{CLUSTER_USER, Secret};
+use bucketry_protocol::config::Replicaset;
+use bucketry_protocol::rpc::Rpc;
+use bucketry_protocol::tasks::{Backoff, deadline_in};
+use bucketry_protocol::wire::{Credentials, Dialer, Link, ReplicasetClient};
+use bucketry_protocol::{Error, ErrorKind, ReplicasetId, Result, rpc};
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::Join;
+use crate::member::Member;
+
+/// The engine gives up sooner; this only ends a link that has gone silent.
+const PEER_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// To a member of the same replicaset: a message between their engines.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PeerMessage {
+    cluster: String,
+    replicaset: String,
+    message: Bytes,
+}
+rpc!(PeerMessage => Bytes, "peer", Cluster, true);
+
+pub(crate) struct Neighbours {
+    dialer: Dialer,
+    /// Set once the dialer has the cluster's secret.
+    signed: OnceLock<()>,
+    engine: OnceLock<Weak<dyn Engine>>,
+    clients: Mutex<BTreeMap<ReplicasetId, Arc<ReplicasetClient>>>,
+}
+
+fn credentials(secret: &Secret) -> Credentials {
+    Credentials::new(CLUSTER_USER, secret.expose())
+}
+
+impl Neighbours {
+    pub(crate) fn new(link: Link, secret: Option<Secret>) -> Self {
+        Self {
+            dialer: Dialer::new(link, secret.as_ref().map(credentials)),
+            signed: secret.map_or_else(OnceLock::new, |_| OnceLock::from(())),
+            engine: OnceLock::new(),
+            clients: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn attach(&self, engine: &Arc<dyn Engine>) {
+        self.engine.get_or_init(|| Arc::downgrade(engine));
+    }
+
+    fn enrolment(&self) -> Option<Arc<Enrolment>> {
+        self.engine.get()?.upgrade()?.enrolment()
+    }
+
+    pub(crate) fn dialer(&self) -> &Dialer {
+        if self.signed.get().is_none()
+            && let Some(enrolment) = self.enrolment()
+        {
+            let sign = || self.dialer.set_credentials(Some(credentials(&enrolment.secret)));
+            self.signed.get_or_init(sign);
+        }
+        &self.dialer
+    }
+
+    /// One round over the members of a replicaset, to reach its leader.
+    pub(crate) async fn try_ask<R: Rpc>(
+        &self,
+        replicaset: &Replicaset,
+        request: &R,
+        limit: Duration,
+    ) -> Result<R::Reply> {
+        let dialer = self.dialer();
+        let new = || Arc::new(ReplicasetClient::new(dialer, replicaset.members.clone()));
+        let client = self.clients.lock().entry(replicaset.id).or_insert_with(new).clone();
+        if *client.members() != replicaset.members {
+            client.set_members(replicaset.members.clone());
+        }
+        client.rpc(request, deadline_in(limit)).await
+    }
+
+    /// Asks a replicaset's leader, and again after transient errors until `limit` has passed.
+    pub(crate) async fn ask<R: Rpc>(
+        &self,
+        replicaset: &Replicaset,
+        request: &R,
+        limit: Duration,
+    ) -> Result<R::Reply> {
+        let (deadline, mut backoff) = (deadline_in(limit), Backoff::from_millis(2, 200));
+        loop {
+            match self.try_ask(replicaset, request, deadline - tokio::time::Instant::now()).await {
+                Err(error) if error.is_transient() && backoff.pause_before(deadline).await => {}
+                reply => {
+                    return reply.map_err(|e| e.within(format!("replicaset {}", replicaset.name)));
+                }
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Peers for Neighbours {
+    async fn send(&self, address: &str, message: Bytes) -> Result<Bytes> {
+        let starting = || Error::unavailable("this member is starting");
+        let enrolment = self.enrolment().ok_or_else(starting)?;
+        let (cluster, replicaset) = (enrolment.cluster.clone(), enrolment.replicaset.clone());
+        let request = PeerMessage { cluster, replicaset, message };
+        let (peer, deadline) = (self.dialer().peer(address), deadline_in(PEER_TIMEOUT));
+        match peer.rpc(&request, deadline).await {
+            Err(error) if error.kind() == ErrorKind::NotInitialized => {
+                let join = Join { enrolment: Enrolment::clone(&enrolment), found_as: None };
+                peer.rpc(&join, deadline).await?;
+                peer.rpc(&request, deadline).await
+            }
+            reply => reply,
+        }
+    }
+}
+
+impl Member {
+    pub(crate) async fn peer_message(&self, request: PeerMessage) -> Result<Bytes> {
+        self.check_cluster(&request.cluster)?;
+        self.check_name(&request.replicaset)?;
+        self.engine.peer_message(request.message).await
+    }
+
+    pub(crate) fn check_cluster(&self, cluster: &str) -> Result<()> {
+        match self.engine.enrolment() {
+            None => Err(self.waiting()),
+            Some(own) if own.cluster == cluster => Ok(()),
+            Some(_) => Err(Error::blocked(format!(
+                "the member at {} belongs to another cluster; check the address, or give it an empty directory",
+                self.address
+            ))),
+        }
+    }
+
+    pub(crate) fn check_name(&self, replicaset: &str) -> Result<()> {
+        let (address, name) = (&self.address, &self.name);
+        if name == replicaset {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "the member at {address} was started for replicaset {name:?}, not {replicaset:?}; check the name and the address"
+        )))
+    }
+}

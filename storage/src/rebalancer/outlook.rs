@@ -1,0 +1,158 @@
+//! What the rebalancer has left to do, and what stands in its way.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::config::{Config, Phase, Replicaset};
+use bucketry_protocol::record::BucketState;
+use bucketry_protocol::rpc::{Blocker, GetOutlook, Outlook};
+use bucketry_protocol::{BucketId, CATALOG_BUCKET, Result};
+
+use super::planner::Plan;
+use super::survey::Survey;
+use crate::catalog::edit::check_weight;
+use crate::counters::MOVE_PROGRESS;
+use crate::term::Term;
+
+/// Only an operator can help.
+const NONE: u64 = 0;
+/// It is retried, and may pass.
+const SHORT: u64 = 10_000;
+/// A member may be restarting.
+const LONG: u64 = 30_000;
+
+fn blocker(patience_ms: u64, code: &str, cause: String, remedy: &str) -> Blocker {
+    Blocker { alert: Alert::new(code, cause, remedy), patience_ms }
+}
+
+fn listed(buckets: &BTreeSet<BucketId>) -> String {
+    let first: Vec<_> = buckets.iter().take(10).map(BucketId::to_string).collect();
+    match buckets.len() - first.len() {
+        0 => first.join(", "),
+        more => format!("{} and {more} more", first.join(", ")),
+    }
+}
+
+impl Term {
+    pub(crate) async fn outlook(&self, get: GetOutlook) -> Result<Outlook> {
+        let mut config = Config::clone(&*self.catalog().await?);
+        let mut threshold = self.coordinator.threshold(&config);
+        for (name, weight) in &get.weights {
+            let id = config.replicaset_named(name)?.id;
+            let weight = check_weight(*weight)?;
+            config.replicasets.iter_mut().filter(|each| each.id == id).for_each(|each| each.weight = weight);
+            (config.layout, threshold) = (config.version + 1, config.rebalancer.threshold);
+        }
+        let survey = Survey::take(&self.member, Arc::new(config), get.sizes).await;
+        let plan = survey.plan(threshold);
+        let unsettled = survey.records().filter(|(.., record)| record.is_unsettled());
+        let mut unsettled: BTreeSet<_> = unsettled.map(|(_, bucket, _)| bucket).collect();
+        unsettled.extend(survey.leads().flat_map(|(_, lead)| &lead.moves).map(|each| each.bucket));
+        unsettled.extend(survey.superseded().map(|(_, bucket, _)| bucket));
+        unsettled.extend(survey.catalog_route().map(|_| CATALOG_BUCKET));
+
+        let mut blockers = self.troubles(&survey, &plan);
+        if blockers.is_empty() && !survey.homeless().is_empty() {
+            // A whole move fits between two reports, but not between those of two surveys.
+            let again = Survey::take(&self.member, survey.config.clone(), false).await;
+            let lost = &survey.homeless() & &again.homeless();
+            let cause = format!("no replicaset owns bucket {}", listed(&lost));
+            let remedy = "run `bucketry check`, then `check --repair`";
+            blockers.extend((!lost.is_empty()).then(|| blocker(SHORT, "bucket_lost", cause, remedy)));
+            unsettled.extend(&survey.homeless() - &lost);
+        }
+        let has_work = !plan.moves.is_empty() || !plan.delayed.is_empty() || survey.catalog_route().is_some();
+        if has_work && survey.config.rebalancer.paused {
+            let cause = format!("the rebalancer is paused, with {} buckets to move", plan.moves.len());
+            blockers.push(blocker(NONE, "rebalancer_paused", cause, "run `bucketry rebalance resume`"));
+        } else if has_work && get.weights.is_empty() {
+            self.coordinator.wake();
+        } else if unsettled.is_empty() && blockers.is_empty() {
+            let draining = survey.config.replicasets.iter().filter(|each| each.weight == 0.0);
+            blockers.extend(draining.filter_map(|each| undrained(&survey, each)));
+        }
+        let reports = survey.reports.values().flatten();
+        Ok(Outlook {
+            version: survey.config.version,
+            unsettled: unsettled.len() as u32 + u32::from(unsettled.is_empty() && !plan.delayed.is_empty()),
+            progress: reports.filter_map(|report| report.counters.get(MOVE_PROGRESS)).sum(),
+            moves: plan.moves,
+            blockers,
+        })
+    }
+
+    /// What may pass by itself.
+    fn troubles(&self, survey: &Survey, plan: &Plan) -> Vec<Blocker> {
+        let (config, mut found) = (&survey.config, Vec::new());
+        let name_of = |id| config.name_of(id).unwrap_or("a removed replicaset");
+        for (&id, report) in &survey.reports {
+            let name = name_of(id);
+            let report = match report {
+                Ok(report) => report,
+                Err(error) => {
+                    let cause = format!("replicaset {name} is down: {error}");
+                    found.push(blocker(LONG, "replicaset_down", cause, "bring its members back"));
+                    continue;
+                }
+            };
+            if config.replicaset(id).is_some_and(|each| matches!(each.phase, Phase::Forming(_))) {
+                let cause = format!("replicaset {name} is still being taken in");
+                found.push(blocker(LONG, "replicaset_forming", cause, "start all of its members"));
+            }
+            for alert in &report.alerts {
+                let patience_ms = match alert.code.as_str() {
+                    "cleanup_failed" => SHORT,
+                    "move_unsettled" => LONG,
+                    _ => continue,
+                };
+                found.push(Blocker { alert: alert.clone(), patience_ms });
+            }
+        }
+        for (id, lead) in survey.leads() {
+            let gives = plan.delayed.contains(&id)
+                || plan.moves.iter().any(|planned| planned.from == id)
+                || survey.catalog_route().is_some_and(|(from, _)| from == id);
+            let retries = |bucket| lead.moves.iter().any(|running| running.bucket == bucket);
+            if let Some(setback) = lead.setbacks.iter().find(|s| gives || retries(s.bucket)) {
+                let cause = format!("bucket {} cannot leave {}: {}", setback.bucket, name_of(id), setback.cause);
+                let remedy = "mend the cause; the move is tried again";
+                found.push(blocker(SHORT, "move_blocked", cause, remedy));
+            }
+            let mut held_up = lead.moves.iter().filter(|running| running.phase == "handing_over");
+            if let Some((bucket, why)) = held_up.find_map(|m| Some((m.bucket, m.last_error.as_ref()?))) {
+                let cause = format!("bucket {bucket} waits to leave {}: {why}", name_of(id));
+                found.push(blocker(LONG, "move_blocked", cause, "end what holds it up"));
+            }
+        }
+        for ((from, to), error) in self.coordinator.closed_ways.lock().iter() {
+            let cause = format!("{} cannot send to {}: {error}", name_of(*from), name_of(*to));
+            let patience = if error.clone().repeatable().is_transient() { LONG } else { SHORT };
+            found.push(blocker(patience, "move_blocked", cause, "mend the cause; the move is tried again"));
+        }
+        for (id, error) in self.coordinator.refusals.lock().iter().filter(|(_, error)| !error.is_transient()) {
+            let cause = format!("{} cannot take the latest config: {error}", name_of(*id));
+            found.push(blocker(SHORT, "config_refused", cause, "mend the cause; it is pushed again"));
+        }
+        found
+    }
+}
+
+/// Why a replicaset of weight 0 keeps buckets, once all that can move has. Those that an operator
+/// has put there since the last change of the layout are meant to stay.
+fn undrained(survey: &Survey, replicaset: &Replicaset) -> Option<Blocker> {
+    let kept = survey.records().filter(|(holder, _, record)| {
+        let placed = record.placed == survey.config.layout && !record.pinned;
+        *holder == replicaset.id && record.state == BucketState::Active && !placed
+    });
+    let (pinned, others): (Vec<_>, Vec<_>) = kept.partition(|(.., record)| record.pinned);
+    let pinned: BTreeSet<_> = pinned.into_iter().map(|(_, bucket, _)| bucket).collect();
+    let (why, remedy) = match (replicaset.locked, pinned.is_empty(), others.is_empty()) {
+        (_, true, true) => return None,
+        (true, ..) => ("is locked".to_owned(), "unlock it"),
+        (_, false, _) => (format!("keeps pinned bucket {}", listed(&pinned)), "unpin what should move"),
+        _ => ("has nowhere to send its buckets".to_owned(), "unlock another replicaset, or raise its weight"),
+    };
+    let cause = format!("replicaset {} has weight 0 but {why}", replicaset.name);
+    Some(blocker(NONE, "drain_blocked", cause, remedy))
+}

@@ -1,0 +1,154 @@
+//! Which buckets should move where: a pure function of the layout.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+
+use bucketry_protocol::rpc::PlannedMove;
+use bucketry_protocol::{BucketId, ReplicasetId};
+
+/// A replicaset that can give and take buckets. Locked ones, and those that are down, are left out
+/// together with their buckets.
+#[derive(Clone, Debug)]
+pub struct Holder {
+    pub id: ReplicasetId,
+    pub weight: f64,
+    pub buckets: Vec<Bucket>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Bucket {
+    pub id: BucketId,
+    pub bytes: u64,
+    pub mobility: Mobility,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mobility {
+    Free,
+    /// Cannot move just now, but counts as if it could.
+    Delayed,
+    /// Stays, and the others make up for it.
+    Fixed,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Goal {
+    pub by_bytes: bool,
+    /// In percent of a holder's share. Nothing moves while all are within it.
+    pub threshold: f64,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// No bucket moves twice, and no more move than it takes.
+    pub moves: Vec<PlannedMove>,
+    /// The holders that would give more, if their delayed buckets could go.
+    pub delayed: Vec<ReplicasetId>,
+}
+
+impl Goal {
+    fn load(&self, bucket: &Bucket) -> i64 {
+        if self.by_bytes { bucket.bytes.clamp(1, 1 << 42) as i64 } else { 1 }
+    }
+
+    fn sum<'a>(&self, buckets: impl IntoIterator<Item = &'a Bucket>) -> i64 {
+        buckets.into_iter().map(|bucket| self.load(bucket)).sum()
+    }
+}
+
+pub fn plan(holders: &[Holder], goal: Goal) -> Plan {
+    let mut layout = holders.to_vec();
+    let mut moves = BTreeMap::<BucketId, PlannedMove>::new();
+    // Emptying a holder can overfill another with large buckets; a later round passes small ones on.
+    loop {
+        let step = round(&mut layout, goal);
+        if step.moves.is_empty() {
+            let moves = moves.into_values().filter(|planned| planned.from != planned.to);
+            return Plan { moves: moves.collect(), delayed: step.delayed };
+        }
+        for planned in step.moves {
+            moves.entry(planned.bucket).or_insert(planned).to = planned.to;
+        }
+    }
+}
+
+/// Carries out on `layout` the moves that it returns.
+fn round(layout: &mut [Holder], goal: Goal) -> Plan {
+    let Some(shares) = shares(layout, goal) else { return Plan::default() };
+    let mut surplus: Vec<i64> =
+        layout.iter().zip(&shares).map(|(holder, share)| goal.sum(&holder.buckets) - share).collect();
+    let allowed: Vec<f64> = shares.iter().map(|share| *share as f64 * goal.threshold / 100.0).collect();
+    let must_empty = |at: usize| layout[at].weight == 0.0 && surplus[at] > 0;
+    if (0..layout.len()).all(|at| surplus[at].abs() as f64 <= allowed[at] && !must_empty(at)) {
+        return Plan::default();
+    }
+    // Counts come out exact. Bytes never do, so half the threshold is close enough.
+    let is_close = |at: usize, off: i64| goal.by_bytes && off as f64 <= allowed[at] / 2.0;
+    let takers = (0..layout.len()).filter(|at| layout[*at].weight > 0.0);
+    let mut takers: BinaryHeap<_> = takers.map(|at| (-surplus[at], Reverse(at))).collect();
+    let (mut plan, mut arrivals) = (Plan::default(), Vec::new());
+    for giver in (0..layout.len()).filter(|at| surplus[*at] > 0).collect::<Vec<_>>() {
+        let (from, emptying) = (layout[giver].id, layout[giver].weight == 0.0);
+        let mut buckets = std::mem::take(&mut layout[giver].buckets);
+        // The delayed come last, so that they matter only if the free do not suffice.
+        buckets.sort_by_key(|b| (b.mobility != Mobility::Free, Reverse(goal.load(b)), Reverse(b.id)));
+        buckets.retain(|bucket| {
+            let (load, over) = (goal.load(bucket), surplus[giver]);
+            let Some(mut taker) = takers.peek_mut() else { return true };
+            let (room, Reverse(at)) = *taker;
+            let fits = load <= over.min(room) && !(is_close(giver, over) && is_close(at, room));
+            match bucket.mobility {
+                Mobility::Free if emptying || fits => {}
+                Mobility::Delayed if emptying || fits => {
+                    plan.delayed.push(from);
+                    return true;
+                }
+                _ => return true,
+            }
+            taker.0 -= load;
+            surplus[giver] -= load;
+            arrivals.push((at, from, *bucket));
+            false
+        });
+        layout[giver].buckets = buckets;
+    }
+    for (at, from, bucket) in arrivals {
+        plan.moves.push(PlannedMove { bucket: bucket.id, from, to: layout[at].id, bytes: bucket.bytes });
+        layout[at].buckets.push(bucket);
+    }
+    plan.delayed.dedup();
+    plan
+}
+
+/// What each holder should have. One whose fixed buckets exceed its share keeps just those.
+fn shares(layout: &[Holder], goal: Goal) -> Option<Vec<i64>> {
+    let is_fixed = |bucket: &&Bucket| bucket.mobility == Mobility::Fixed;
+    let loads: Vec<i64> = layout.iter().map(|holder| goal.sum(&holder.buckets)).collect();
+    let mut shares: Vec<i64> = layout.iter().map(|h| goal.sum(h.buckets.iter().filter(is_fixed))).collect();
+    let mut open: Vec<usize> = (0..layout.len()).collect();
+    let mut rest: i64 = loads.iter().sum();
+    let exact = loop {
+        let weights: f64 = open.iter().map(|at| layout[*at].weight).sum();
+        if weights == 0.0 {
+            return None;
+        }
+        let exact = move |at: usize| rest as f64 * (layout[at].weight / weights);
+        let (stay, full): (Vec<usize>, Vec<usize>) =
+            open.iter().partition(|at| layout[**at].weight > 0.0 && shares[**at] as f64 <= exact(**at) + 1e-6);
+        if full.is_empty() {
+            break exact;
+        }
+        rest -= full.iter().map(|at| shares[*at]).sum::<i64>();
+        open = stay;
+    };
+    open.iter().for_each(|at| shares[*at] = (exact(*at) + 1e-6) as i64);
+    // What rounding leaves over goes to those that have it already, which saves moves.
+    let left_over = rest - open.iter().map(|at| shares[*at]).sum::<i64>();
+    let fraction = |at: usize| ((exact(at) - shares[at] as f64) * 1e6) as i64;
+    open.sort_by_key(|at| (fraction(*at) <= 0, loads[*at] <= shares[*at], Reverse(fraction(*at))));
+    open.iter().take(left_over.max(0) as usize).for_each(|at| shares[*at] += 1);
+    Some(shares)
+}
+
+#[cfg(test)]
+mod tests;

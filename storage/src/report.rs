@@ -1,0 +1,98 @@
+//! What a member tells routers and operators about itself.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::access::{Role, User};
+use bucketry_protocol::config::{CATALOG_FORMAT, Config, Setup, not_found};
+use bucketry_protocol::rpc::{GetSetup, HoldReport, Lead, Report, Sizes};
+use bucketry_protocol::{CATALOG_BUCKET, Error, Result};
+
+use crate::logs::LONGEST_WAIT;
+use crate::member::Member;
+use crate::term::Term;
+
+impl Member {
+    pub(crate) async fn await_setup(&self, get: GetSetup, role: Role) -> Result<Option<Arc<Setup>>> {
+        self.ready_setup()?;
+        let mut setups = self.engine.setup().clone();
+        let newer = setups.wait_for(|setup| setup.config.version > get.known);
+        let wait = Duration::from_millis(get.wait_ms).min(LONGEST_WAIT);
+        let setup = tokio::time::timeout(wait, newer).await.ok().and_then(Result::ok);
+        Ok(setup.map(|setup| {
+            Arc::new(Setup { config: redacted(&setup.config, role), ..Setup::clone(&setup) })
+        }))
+    }
+
+    pub(crate) async fn report(&self, sizes: Sizes) -> Result<Report> {
+        let mut alerts = self.engine.alerts();
+        alerts.extend(self.state.alerts.lock().values().flatten().cloned());
+        alerts.extend(self.triggers.alert());
+        let mut lead = None;
+        if let Ok(term) = self.serving_term() {
+            alerts.extend(term.moves.janitor.alerts(&self.name));
+            lead = term.report(sizes).await.ok();
+        }
+        Ok(Report {
+            replicaset: self.name.clone(),
+            cluster: self.engine.enrolment().map(|enrolment| enrolment.cluster.clone()),
+            version: self.setup().config.version,
+            format: CATALOG_FORMAT,
+            engine: self.default_kind().to_string(),
+            triggers: self.triggers.names(),
+            alerts,
+            counters: self.counters.by_name(),
+            lead,
+        })
+    }
+}
+
+/// Password hashes are for admins only.
+pub(crate) fn redacted(config: &Arc<Config>, role: Role) -> Arc<Config> {
+    if role >= Role::Admin {
+        return config.clone();
+    }
+    let users = config.users.iter().map(|user| User { hash: Default::default(), ..user.clone() });
+    Arc::new(Config { users: users.collect(), ..Config::clone(config) })
+}
+
+impl Term {
+    async fn report(&self, sizes: Sizes) -> Result<Lead> {
+        let sizes = match sizes {
+            Sizes::Omit => Default::default(),
+            _ => self.leader.sizes(sizes == Sizes::Exact).await?,
+        };
+        let count = self.member.setup().config.bucket_count;
+        let sizes = sizes.into_iter().filter(|(id, _)| *id != CATALOG_BUCKET && *id <= count);
+        let holds = self.leader.holds().await?.into_iter().map(|hold| HoldReport {
+            feed: hold.reader,
+            position: hold.position,
+            unread_bytes: hold.unread_bytes,
+            lost: hold.lost,
+        });
+        Ok(Lead {
+            term: self.leader.term(),
+            voters: self.leader.voters(),
+            moves: self.moves.board.moves(),
+            setbacks: self.moves.board.setbacks(),
+            records: self.member.engine.records(),
+            sizes: sizes.map(|(bucket, size)| (bucket, size.rows, size.bytes)).collect(),
+            holds: holds.collect(),
+        })
+    }
+
+    pub(crate) async fn promote(&self, address: &str) -> Result<()> {
+        let setup = self.member.setup();
+        let members = &setup.config.replicaset_named(&self.member.name)?.members;
+        if !members.iter().any(|member| member == address) {
+            return Err(not_found("member", address, members.iter().map(String::as_str)));
+        }
+        if !self.leader.voters().iter().any(|voter| voter == address) {
+            return Err(Error::unavailable(format!("{address} is still joining; try again")));
+        }
+        if address == self.member.address {
+            return Ok(());
+        }
+        self.leader.step_down_for(address).await
+    }
+}

@@ -1,0 +1,133 @@
+//! Every function that a member answers on the wire.
+
+use std::sync::Arc;
+
+use bucketry_protocol::access::{Identity, Login, Role, require};
+use bucketry_protocol::call::{self, Call, Place, STORAGE_CALL};
+use bucketry_protocol::msgpack::{Reader, Write};
+use bucketry_protocol::rpc::{self, Rpc};
+use bucketry_protocol::wire::{Request, Service};
+use bucketry_protocol::{Error, ErrorKind, Result, value};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use crate::member::Member;
+use crate::{catalog, moves, neighbours};
+
+impl Service for Member {
+    fn login(self: Arc<Self>, login: Login) -> BoxFuture<'static, Result<Identity>> {
+        std::future::ready(self.log_in(&login)).boxed()
+    }
+
+    fn admits(&self, identity: &Identity) -> bool {
+        self.role_of(identity).is_some()
+    }
+
+    fn call(self: Arc<Self>, request: Request) -> BoxFuture<'static, Result<Vec<u8>>> {
+        if request.function == STORAGE_CALL {
+            return self.storage_call(request).boxed();
+        }
+        if request.function.starts_with(b"bucketry._") {
+            return self.dispatch(request);
+        }
+        self.vshard_function(request).boxed()
+    }
+}
+
+/// `Request => |request| handler` for each function, with `$member` and the caller's `$role`.
+macro_rules! handlers {
+    ($member:ident, $role:ident, $wire:ident; $($kind:ty => |$request:pat_param| $handler:expr,)*) => {
+        $(if $wire.function == <$kind>::FUNCTION {
+            return async move {
+                let $role = require($member.role(&$wire.caller), <$kind>::ROLE, <$kind>::FUNCTION)?;
+                let _ = $role;
+                let reply = async {
+                    let $request = argument::<$kind>(&$wire.arguments)?;
+                    $handler
+                };
+                Ok(answer::<$kind>(reply.await))
+            }
+            .boxed();
+        })*
+    };
+}
+
+impl Member {
+    async fn storage_call(self: Arc<Self>, request: Request) -> Result<Vec<u8>> {
+        let role = self.role(&request.caller);
+        require(role, Role::Read, STORAGE_CALL)?;
+        let call = Call::parse(&request.arguments)?;
+        let outcome = Member::run_call(&self, call, role).await;
+        let place = Place { bucket: Some(call.bucket), replicaset: &self.name };
+        Ok(call::write_outcome(outcome.as_deref(), place))
+    }
+
+    fn dispatch(self: Arc<Self>, wire: Request) -> BoxFuture<'static, Result<Vec<u8>>> {
+        let member = self;
+        handlers! { member, role, wire;
+            neighbours::PeerMessage => |message| member.peer_message(message).await,
+
+            moves::Greet => |greet| member.term()?.greeted(greet).await,
+            moves::Begin => |begin| member.serving_term()?.begin_receiving(begin).await,
+            moves::Store => |store| member.serving_term()?.store(store).await,
+            moves::Expect => |expect| member.serving_term()?.expect_hand_over(expect).await,
+            moves::Compare => |compare| member.serving_term()?.compared(compare).await,
+            moves::SendBuckets => |lot| member.unless_closing(member.serving_term()?.send_lot(lot)).await,
+            rpc::MoveBucket => |order| member.unless_closing(member.serving_term()?.move_bucket(order)).await,
+            rpc::CancelMove => |cancel| member.serving_term()?.cancel_move(cancel.bucket).await,
+            rpc::PinBucket => |pin| member.serving_term()?.pin(pin).await,
+            rpc::GetBucket => |get| member.serving_term()?.describe_bucket(get.bucket).await,
+            rpc::RepairBucket => |repair| member.serving_term()?.repair(repair).await,
+
+            rpc::GetLogEnd => |_| member.serving_term()?.log_end().await,
+            rpc::ReadLog => |read| member.unless_closing(member.serving_term()?.read_log(read)).await,
+            rpc::AdvanceHold => |hold| member.serving_term()?.advance_hold(hold, role).await,
+            rpc::ReadRows => |read| member.serving_term()?.read_rows(read, role).await,
+            rpc::WriteRows => |write| member.serving_term()?.write_rows(write).await,
+            rpc::CallEach => |each| member.call_each(each, role).await,
+            rpc::AuditBucket => |audit| member.serving_term()?.audit(audit.bucket).await,
+
+            rpc::GetSetup => |get| member.unless_closing(member.await_setup(get, role)).await,
+            rpc::VerifyLogin => |login| member.ready_setup().and_then(|_| member.log_in(&login.0)),
+            rpc::GetReport => |get| member.report(get.sizes).await,
+            rpc::Promote => |promote| member.serving_term()?.promote(&promote.address).await,
+            rpc::Init => |init| member.unless_closing(member.init(init)).await,
+            rpc::Edit => |edit| member.serving_term()?.edit(edit, role).await,
+            rpc::SaveCursor => |save| member.serving_term()?.save_cursor(save, role).await,
+            rpc::LoadCursor => |load| member.serving_term()?.load_cursor(&load.feed).await,
+            rpc::GetOutlook => |get| member.serving_term()?.outlook(get).await,
+            catalog::Hello => |_| Ok(member.introduce()),
+            catalog::Join => |join| member.join(join).await,
+            catalog::Push => |push| member.term()?.pushed(push).await,
+            catalog::HandedOver => |_| member.serving_term()?.leader.handed_over().await,
+        }
+        std::future::ready(Err(no_such_function(&wire.function))).boxed()
+    }
+
+    /// For requests that may wait long, and that a caller can repeat elsewhere.
+    async fn unless_closing<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let closing = || Err(Error::unavailable("the member is shutting down; try again"));
+        self.state.closing.run_until_cancelled(work).await.unwrap_or_else(closing)
+    }
+}
+
+pub(crate) fn no_such_function(name: &[u8]) -> Error {
+    let name = String::from_utf8_lossy(&name[..name.len().min(100)]);
+    let message = format!("Procedure '{name}' is not defined; on a storage, use {STORAGE_CALL}");
+    Error::of(ErrorKind::NoSuchProcedure, message)
+}
+
+fn argument<R: Rpc>(arguments: &[u8]) -> Result<R> {
+    let mut reader = Reader::new(arguments);
+    reader.array()?;
+    value::decode(reader.rest())
+}
+
+fn answer<R: Rpc>(reply: Result<R::Reply>) -> Vec<u8> {
+    let mut out = Vec::new();
+    match reply.and_then(|reply| value::encode_into(out.array(1), &reply)) {
+        Ok(()) => out,
+        Err(error) if R::REPEATABLE => call::write_result(Err(&error.repeatable()), Place::default()),
+        Err(error) => call::write_result(Err(&error), Place::default()),
+    }
+}
