@@ -1,1 +1,87 @@
 //! Shards an application's data over replicasets, and moves it while the application runs.
+//!
+//! Rows live in virtual buckets. A [`Router`] sends each call to the replicaset that owns the
+//! bucket, and a rebalancer moves buckets in transactions that callers, change readers and views
+//! never notice.
+//!
+//! ```
+//! # #[cfg(feature = "embedded")]
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! use bucketry::{Abort, Cluster, FieldType, Router, Space, Storage, Txn};
+//! use serde::{Deserialize, Serialize};
+//!
+//! #[derive(Serialize, Deserialize)]
+//! struct Account {
+//!     id: u64,
+//!     balance: i64,
+//! }
+//!
+//! async fn deposit(tx: Txn, (id, amount): (u64, i64)) -> Result<i64, Abort> {
+//!     let mut account = tx.get("accounts", id).await?.unwrap_or(Account { id, balance: 0 });
+//!     account.balance += amount;
+//!     tx.replace("accounts", &account).await?;
+//!     Ok(account.balance)
+//! }
+//!
+//! # let dir = tempfile::tempdir()?;
+//! let storage = Storage::builder("rs1")
+//!     .dir(dir.path())
+//!     .listen("127.0.0.1:0")
+//!     .space(Space::memory("accounts").key("id", FieldType::Int))
+//!     .procedure("deposit", deposit)
+//!     .start()
+//!     .await?;
+//! Cluster::init([("rs1", [storage.address()])]).await?;
+//!
+//! let router = Router::connect([storage.address()]).await?;
+//! let balance: i64 = router.call_rw(router.bucket_id(&7)?, "deposit", (7, 100)).await?;
+//! assert_eq!(balance, 100);
+//! storage.shutdown().await?;
+//! # Ok(())
+//! # }
+//! # #[cfg(not(feature = "embedded"))]
+//! # fn main() {}
+//! ```
+//!
+//! # Cargo features
+//!
+//! With none, the crate has the [`Router`], its [`Admin`] client and the [`Gateway`].
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `feed` | `Feed`, `Views`, `LocalCopy` and `Backup` |
+//! | `embedded` | `Storage` on its own log, memory and disk |
+//! | `postgres` | `Storage` in front of PostgreSQL |
+//! | `http` | metrics, a health probe and a status page, as axum routes |
+//! | `cli` (default) | all of these, and the `bucketry` binary |
+
+#![warn(missing_docs)]
+
+#[cfg(feature = "storage")]
+mod storage;
+
+#[cfg(feature = "embedded")]
+pub use bucketry_engine::embedded::Durability;
+pub use bucketry_protocol::access::Role;
+pub use bucketry_protocol::alert::Alert;
+pub use bucketry_protocol::config::BalanceBy;
+pub use bucketry_protocol::hash::BucketHash;
+pub use bucketry_protocol::journal::Position;
+pub use bucketry_protocol::record::BucketState;
+pub use bucketry_protocol::rows::{Batch, Page, Select, Update};
+pub use bucketry_protocol::space::{Engine, FieldType, Space};
+pub use bucketry_protocol::value::Uuid;
+pub use bucketry_protocol::wire::{Credentials, Limits, Tls};
+pub use bucketry_protocol::{BucketId, Error, ErrorKind, Result, Value};
+pub use bucketry_router::{
+    Admin, BucketInfo, BucketRanges, Check, Cluster, ClusterBuilder, FeedStatus, Gateway,
+    GatewayBuilder, LogBuilder, LogOp, LogOpKind, LogReader, LogTransaction, MemberStatus,
+    MoveStatus, Plan, PlannedMove, Problem, ProblemKind, Progress, ReadFrom, RebalancerOption,
+    RebalancerStatus, Repair, RepairKind, ReplicasetStatus, Router, RouterBuilder, SpaceHandle,
+    Status, VshardCluster,
+};
+#[cfg(feature = "storage")]
+pub use bucketry_storage::{Abort, BucketEvent, EventKind, Txn};
+#[cfg(feature = "storage")]
+pub use storage::{Storage, StorageBuilder};

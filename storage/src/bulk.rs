@@ -53,14 +53,16 @@ impl Term {
         check_bucket_or_local(&self.member.setup(), read.bucket)?;
         let access = if read.stamped { Access::Snapshot } else { Access::Read };
         let admitted = timeout(LONGEST_WAIT, self.admit(read.bucket, access)).await;
-        let mut txn = admitted.map_err(|_| Error::unavailable("the bucket is busy; try again"))??;
+        let mut txn =
+            admitted.map_err(|_| Error::unavailable("the bucket is busy; try again"))??;
         let setup = self.member.setup();
         if read.spaces.iter().any(|id| !local && *id >= setup.config.next_space) {
             return Err(Error::unavailable("this member has yet to learn of the space; try again"));
         }
         read.spaces.sort_unstable();
         let (first, after) = read.after.map_or((0, None), |(space, key)| (space, Some(key)));
-        let spaces = read.spaces.iter().filter(|id| **id >= first).filter_map(|id| setup.space(*id));
+        let spaces =
+            read.spaces.iter().filter(|id| **id >= first).filter_map(|id| setup.space(*id));
         let (mut ops, mut writer, mut next) = (Vec::new(), OpWriter::default(), None);
         let mut room = read.bytes.clamp(1, PAGE_BYTES);
         for space in spaces.filter(|s| s.is_local() == local && s.purpose != Purpose::Catalog) {
@@ -136,7 +138,11 @@ async fn put_rows(txn: &mut dyn Txn, setup: &Setup, write: &WriteRows) -> Result
         }
         if let Some(row) = after {
             let own = space.check_row(row)?;
-            let home = if space.is_local() { LOCAL_BUCKET } else { own.bucket(setup.config.bucket_count)? };
+            let home = if space.is_local() {
+                LOCAL_BUCKET
+            } else {
+                own.bucket(setup.config.bucket_count)?
+            };
             if own.stored() != key || home != write.bucket {
                 return Err(Error::invalid("a row does not match its key, or its bucket"));
             }
@@ -147,7 +153,12 @@ async fn put_rows(txn: &mut dyn Txn, setup: &Setup, write: &WriteRows) -> Result
     Ok(())
 }
 
-fn space_for<'a>(setup: &'a Setup, id: u32, name: &str, purpose: Purpose) -> Result<&'a Arc<SpaceDef>> {
+fn space_for<'a>(
+    setup: &'a Setup,
+    id: u32,
+    name: &str,
+    purpose: Purpose,
+) -> Result<&'a Arc<SpaceDef>> {
     match setup.space(id) {
         Some(space) if space.purpose == purpose => Ok(space),
         Some(_) => Err(Error::invalid(format!("space {name:?} cannot be written in this way"))),
@@ -161,9 +172,10 @@ fn space_for<'a>(setup: &'a Setup, id: u32, name: &str, purpose: Purpose) -> Res
 async fn raise_fence(txn: &mut dyn Txn, space: &Arc<SpaceDef>, fence: Fence) -> Result<()> {
     let stored = txn.get(space, key::RESERVED).await?;
     match stored.map(|row| value::decode::<FenceRow>(&row)).transpose()? {
-        Some(stored) if stored.fence > fence => {
-            Err(Error::blocked(format!("a later builder writes {}; this one must stop", space.name)))
-        }
+        Some(stored) if stored.fence > fence => Err(Error::blocked(format!(
+            "a later builder writes {}; this one must stop",
+            space.name
+        ))),
         Some(stored) if stored.fence == fence => Ok(()),
         _ => {
             let row = value::encode(&FenceRow { fence })?;
@@ -183,11 +195,15 @@ impl Member {
         let run = |bucket| async move {
             let timeout = deadline.saturating_duration_since(Instant::now());
             if gathered.load(Ordering::Relaxed) > PAGE_BYTES || timeout.is_zero() {
-                return Err(Error::of(ErrorKind::Busy, "the reply is full; ask again for the rest"));
+                return Err(Error::of(
+                    ErrorKind::Busy,
+                    "the reply is full; ask again for the rest",
+                ));
             }
             let extras =
                 Extras { timeout: Some(timeout), version: each.version, leader: true, role: None };
-            let call = Call { bucket, mode: each.mode, procedure: &each.procedure, arguments, extras };
+            let call =
+                Call { bucket, mode: each.mode, procedure: &each.procedure, arguments, extras };
             let result = self.run_call(call, Some(role)).await?;
             gathered.fetch_add(result.len(), Ordering::Relaxed);
             Ok(result)

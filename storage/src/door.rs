@@ -12,7 +12,12 @@ pub(crate) struct Door {
 }
 
 impl Door {
-    pub(crate) async fn new(link: &Link, listen: &str, secret: Option<Secret>, allow_open: bool) -> Result<Self> {
+    pub(crate) async fn new(
+        link: &Link,
+        listen: &str,
+        secret: Option<Secret>,
+        allow_open: bool,
+    ) -> Result<Self> {
         if secret.as_ref().is_some_and(|secret| secret.expose().is_empty()) {
             return Err(Error::invalid("the cluster secret is empty; give a long random one"));
         }

@@ -47,7 +47,12 @@ fn without_users(config: &Config) -> Arc<Config> {
 }
 
 /// Decodes only the first operation.
-fn sift_raw(page: &mut Vec<u8>, position: Position, bytes: &[u8], markers: &[String]) -> Result<()> {
+fn sift_raw(
+    page: &mut Vec<u8>,
+    position: Position,
+    bytes: &[u8],
+    markers: &[String],
+) -> Result<()> {
     let txn = Txn::parse(bytes)?;
     if let Some((first, _)) = Ops::new(txn.ops).next().transpose()?
         && txn.head.bucket != CATALOG_BUCKET

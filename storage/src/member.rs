@@ -136,7 +136,10 @@ impl Member {
         let mut backoff = Backoff::from_millis(10, 1000);
         while let Err(error) = term.recover().await {
             let cause = format!("{} leads but cannot start to serve: {error}", self.address);
-            self.set_alerts("recovery", vec![Alert::new("recovery_failed", cause, "mend the cause")]);
+            self.set_alerts(
+                "recovery",
+                vec![Alert::new("recovery_failed", cause, "mend the cause")],
+            );
             backoff.pause().await;
         }
         self.set_alerts("recovery", Vec::new());

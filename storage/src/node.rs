@@ -76,7 +76,9 @@ impl Node {
         let marker = options.markers.then(marker_trigger);
         let triggers = marker.into_iter().chain(options.triggers);
         let triggers = Triggers::new(triggers, options.trigger_timeout)?;
-        let door = Door::new(&options.link, &options.listen, options.secret, options.allow_open_access).await?;
+        let door =
+            Door::new(&options.link, &options.listen, options.secret, options.allow_open_access)
+                .await?;
 
         let listener = Listener::bind(&options.listen, &options.link).await?;
         let address = listener.address().to_owned();
@@ -149,7 +151,11 @@ impl Node {
     /// A function that replaces the alerts of `source` in this member's reports.
     pub fn alerter(&self, source: &'static str) -> impl Fn(Vec<Alert>) + Clone + use<> {
         let member = Arc::downgrade(&self.member);
-        move |alerts| drop(member.upgrade().map(|member| member.set_alerts(source, alerts)))
+        move |alerts| {
+            if let Some(member) = member.upgrade() {
+                member.set_alerts(source, alerts);
+            }
+        }
     }
 
     /// Tasks that end with the member.

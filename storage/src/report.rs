@@ -13,7 +13,11 @@ use crate::member::Member;
 use crate::term::Term;
 
 impl Member {
-    pub(crate) async fn await_setup(&self, get: GetSetup, role: Role) -> Result<Option<Arc<Setup>>> {
+    pub(crate) async fn await_setup(
+        &self,
+        get: GetSetup,
+        role: Role,
+    ) -> Result<Option<Arc<Setup>>> {
         self.ready_setup()?;
         let mut setups = self.engine.setup().clone();
         let newer = setups.wait_for(|setup| setup.config.version > get.known);

@@ -127,7 +127,9 @@ fn answer<R: Rpc>(reply: Result<R::Reply>) -> Vec<u8> {
     let mut out = Vec::new();
     match reply.and_then(|reply| value::encode_into(out.array(1), &reply)) {
         Ok(()) => out,
-        Err(error) if R::REPEATABLE => call::write_result(Err(&error.repeatable()), Place::default()),
+        Err(error) if R::REPEATABLE => {
+            call::write_result(Err(&error.repeatable()), Place::default())
+        }
         Err(error) => call::write_result(Err(&error), Place::default()),
     }
 }

@@ -92,11 +92,16 @@ impl Term {
         Ok(self.transition_all(vec![Change { bucket, old, new }]).await? == [true])
     }
 
-    pub(crate) async fn transition_all(self: &Arc<Self>, changes: Vec<Change>) -> Result<Vec<bool>> {
+    pub(crate) async fn transition_all(
+        self: &Arc<Self>,
+        changes: Vec<Change>,
+    ) -> Result<Vec<bool>> {
         if let Some(Change { bucket, old, new }) =
             changes.iter().find(|change| !rules::is_legal(change.old, change.new))
         {
-            return Err(Error::blocked(format!("bucket {bucket} cannot go from {old:?} to {new:?}")));
+            return Err(Error::blocked(format!(
+                "bucket {bucket} cannot go from {old:?} to {new:?}"
+            )));
         }
         if changes.is_empty() {
             return Ok(Vec::new());
@@ -123,7 +128,8 @@ impl Term {
         }
         told.insert(bucket, new);
         self.publish(bucket, &new);
-        let peer = if new.peer == 0 { old.filter(rules::is_sending).unwrap_or(new) } else { new }.peer;
+        let peer =
+            if new.peer == 0 { old.filter(rules::is_sending).unwrap_or(new) } else { new }.peer;
         let subject = self.subject(bucket, &Record { peer, ..new });
         let detail = Detail::States { old: old.map(|old| old.state), new: new.state };
         self.member.triggers.announce(subject, detail);

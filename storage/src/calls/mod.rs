@@ -71,7 +71,8 @@ impl Member {
                 let scope = Scope::new(txn, self.setup(), call.bucket, rights);
                 Ok::<_, Error>(procedure.run(scope, self.default_kind(), call.arguments).await)
             };
-            let (scope, result) = timeout_at(deadline, attempt).await.map_err(|_| late(&call))??;
+            let (scope, result) =
+                timeout_at(deadline, attempt).await.map_err(|_| late(&call))??;
             let result = result.and_then(|result| {
                 limits::check_size("result", result.len(), RESULT_BYTES).map(|()| result)
             });

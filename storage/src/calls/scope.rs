@@ -94,7 +94,12 @@ impl Scope {
         Ok(key.stored())
     }
 
-    async fn write(&mut self, space: &Arc<SpaceDef>, key: Vec<u8>, row: Option<Bytes>) -> Result<()> {
+    async fn write(
+        &mut self,
+        space: &Arc<SpaceDef>,
+        key: Vec<u8>,
+        row: Option<Bytes>,
+    ) -> Result<()> {
         let written = self.written + key.len() + row.as_ref().map_or(0, Bytes::len);
         limits::check_size("transaction", written, limits::TRANSACTION_BYTES)?;
         self.written = written;
@@ -125,7 +130,12 @@ impl Scope {
     }
 
     /// Returns the new row.
-    pub(crate) async fn update(&mut self, space: &str, key: &[u8], changes: &[u8]) -> Result<Bytes> {
+    pub(crate) async fn update(
+        &mut self,
+        space: &str,
+        key: &[u8],
+        changes: &[u8],
+    ) -> Result<Bytes> {
         let space = self.writable(space)?;
         let key = self.stored(&space, &space.key_of_argument(key)?)?;
         let Some(old) = self.txn.get(&space, &key).await? else {

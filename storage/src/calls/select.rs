@@ -20,9 +20,8 @@ pub(super) fn plan(space: &SpaceDef, options: &[u8]) -> Result<Scan> {
     let option = |name| options.get(name).map(|value| Reader::new(value));
     let index = option("index").map(|mut name| find_index(space, name.str()?)).transpose()?;
     let indexed = index.map_or(&[][..], |index| &space.indexes[index].fields);
-    let descending = option("descending").is_some_and(|mut value| {
-        value.token().is_ok_and(|value| value == Token::Bool(true))
-    });
+    let descending = option("descending")
+        .is_some_and(|mut value| value.token().is_ok_and(|value| value == Token::Bool(true)));
     let rows = option("limit").map_or(Ok(DEFAULT_ROWS), |mut limit| limit.uint())?;
     if rows == 0 {
         return Err(Error::invalid("the limit of a select is at least 1"));
@@ -106,7 +105,9 @@ fn resume(continuation: &str) -> Result<Vec<u8>> {
 /// Where a bound cuts the order of stored keys.
 fn edge(bound: &Bound<Vec<u8>>, upper: bool) -> Vec<u8> {
     match (bound, upper) {
-        (Included(prefix), true) | (Excluded(prefix), false) => [prefix, &[key::AFTER][..]].concat(),
+        (Included(prefix), true) | (Excluded(prefix), false) => {
+            [prefix, &[key::AFTER][..]].concat()
+        }
         (Included(prefix) | Excluded(prefix), _) => prefix.clone(),
         (Unbounded, _) => Vec::new(),
     }

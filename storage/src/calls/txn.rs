@@ -81,7 +81,11 @@ impl Txn {
     }
 
     /// A page of this bucket's rows, which may be of many shard keys.
-    pub async fn select<T: DeserializeOwned>(&self, space: &str, select: &Select) -> Result<Page<T>> {
+    pub async fn select<T: DeserializeOwned>(
+        &self,
+        space: &str,
+        select: &Select,
+    ) -> Result<Page<T>> {
         let mut options = Vec::new();
         select.write(&mut options)?;
         let page = self.open().await?.select(space, &options).await?;

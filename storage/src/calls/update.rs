@@ -73,7 +73,9 @@ fn write(out: &mut Vec<u8>, name: &str, change: Change<'_>, old: &[u8]) -> Resul
 fn sum(name: &str, old: Token<'_>, amount: Token<'_>) -> Result<Token<'static>> {
     use Token::{Float, Int, Nil};
     match (if old == Nil { Int(0) } else { old }, amount) {
-        (Int(a), Int(b)) if (i64::MIN.into()..=u64::MAX.into()).contains(&(a + b)) => Ok(Int(a + b)),
+        (Int(a), Int(b)) if (i64::MIN.into()..=u64::MAX.into()).contains(&(a + b)) => {
+            Ok(Int(a + b))
+        }
         (Int(a), Int(b)) => Err(Error::invalid(format!(
             "adding {b} to {a} in field {name:?} does not fit in 64 bits; add less"
         ))),

@@ -38,7 +38,8 @@ fn is_current(config: &Config, replicaset: ReplicasetId) -> bool {
 async fn entries_of(txn: &mut dyn Txn, config: &Config, feed: &str) -> Result<Vec<Entry>> {
     let prefix = Bound::Included(key::of(&[Token::Str(feed.as_bytes())]));
     let (rows, bytes) = (usize::MAX, usize::MAX);
-    let scan = Scan { index: None, lower: prefix.clone(), upper: prefix, descending: false, rows, bytes };
+    let scan =
+        Scan { index: None, lower: prefix.clone(), upper: prefix, descending: false, rows, bytes };
     txn.scan(config.space_named(CURSORS_SPACE)?, &scan).await
 }
 
@@ -70,13 +71,21 @@ impl Term {
             let space = config.space_named(CURSORS_SPACE)?;
             for row in save.rows.iter().filter(|row| is_current(&config, row.replicaset)) {
                 let CursorRow { replicaset, part, fence, data } = row.clone();
-                let row = value::encode(&Stored { feed: save.feed.clone(), replicaset, part, fence, data })?;
+                let row = value::encode(&Stored {
+                    feed: save.feed.clone(),
+                    replicaset,
+                    part,
+                    fence,
+                    data,
+                })?;
                 let key = space.check_row(&row)?.stored();
                 if let Some(old) = txn.get(space, &key).await?
                     && value::decode::<Stored>(&old)?.fence > fence
                 {
                     let feed = &save.feed;
-                    return Err(Error::blocked(format!("a later reader has taken over feed {feed:?}; stop this one")));
+                    return Err(Error::blocked(format!(
+                        "a later reader has taken over feed {feed:?}; stop this one"
+                    )));
                 }
                 txn.write(space, key, Some(row.into())).await?;
             }

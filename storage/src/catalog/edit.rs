@@ -17,11 +17,14 @@ const MOST_FEEDS: usize = 1024;
 
 pub(super) fn apply(config: &mut Config, edit: &Edit, kinds: &[Engine]) -> Result<()> {
     match edit {
-        Edit::AddReplicaset { name, members, weight } => add_replicaset(config, name, members, *weight)?,
+        Edit::AddReplicaset { name, members, weight } => {
+            add_replicaset(config, name, members, *weight)?
+        }
         Edit::SetWeight { name, weight } => {
             change_layout(config, name)?.weight = check_weight(*weight)?;
             if config.replicasets.iter().all(|replicaset| replicaset.weight == 0.0) {
-                let message = "every weight would be 0, with nowhere to put the buckets; raise another first";
+                let message =
+                    "every weight would be 0, with nowhere to put the buckets; raise another first";
                 return Err(Error::invalid(message));
             }
         }
@@ -89,14 +92,21 @@ fn taken(message: String) -> Error {
     Error::of(ErrorKind::AlreadyExists, message)
 }
 
-pub(super) fn add_replicaset(config: &mut Config, name: &str, members: &[String], weight: f64) -> Result<()> {
+pub(super) fn add_replicaset(
+    config: &mut Config,
+    name: &str,
+    members: &[String],
+    weight: f64,
+) -> Result<()> {
     limits::check_name("replicaset", name)?;
     if let Ok(known) = config.replicaset_named(name) {
         if members.iter().all(|member| known.members.contains(member)) {
             return Ok(());
         }
         let members = known.members.join(", ");
-        return Err(taken(format!("replicaset {name:?} exists, at {members}; choose another name, or add a member to it")));
+        return Err(taken(format!(
+            "replicaset {name:?} exists, at {members}; choose another name, or add a member to it"
+        )));
     }
     if members.is_empty() {
         return Err(Error::invalid(format!("replicaset {name:?} has no member; give an address")));
@@ -115,12 +125,17 @@ pub(super) fn add_replicaset(config: &mut Config, name: &str, members: &[String]
 fn add_member(config: &mut Config, name: &str, address: &str) -> Result<()> {
     let port = address.rsplit_once(':').filter(|(host, _)| !host.is_empty() && host.len() < 256);
     if port.is_none_or(|(_, port)| port.parse::<std::num::NonZeroU16>().is_err()) {
-        return Err(Error::invalid(format!("{address:?} is not an address; write it as HOST:PORT")));
+        return Err(Error::invalid(format!(
+            "{address:?} is not an address; write it as HOST:PORT"
+        )));
     }
     match config.replicasets.iter().find(|known| known.members.iter().any(|m| m == address)) {
         Some(known) if known.name == name => return Ok(()),
         Some(known) => {
-            return Err(taken(format!("{address} is a member of {} already; use another address", known.name)));
+            return Err(taken(format!(
+                "{address} is a member of {} already; use another address",
+                known.name
+            )));
         }
         None => {}
     }
@@ -162,10 +177,14 @@ pub(super) fn check_alike(declared: &SpaceDef, known: &SpaceDef) -> Result<()> {
     let describe = |space: &SpaceDef| {
         let key: Vec<_> = space.key.iter().map(|f| format!("{}:{}", f.name, f.kind)).collect();
         let shard: Vec<_> = space.shard_parts().map(|part| &space.key[part].name).collect();
-        let indexes: Vec<_> = space.indexes.iter().map(|index| (&index.name, &index.fields)).collect();
+        let indexes: Vec<_> =
+            space.indexes.iter().map(|index| (&index.name, &index.fields)).collect();
         let local = if space.is_local() { "local " } else { "" };
         let rewritable = if space.rewritable { "rewritable " } else { "" };
-        format!("a {local}{rewritable}{} space with key {key:?}, shard key {shard:?} and indexes {indexes:?}", space.engine)
+        format!(
+            "a {local}{rewritable}{} space with key {key:?}, shard key {shard:?} and indexes {indexes:?}",
+            space.engine
+        )
     };
     let message = format!(
         "{:?} already exists as {}, and is declared as {}; declare it alike, or under another name",
@@ -202,7 +221,10 @@ fn drop_space(config: &mut Config, name: &str) -> Result<()> {
     }
     let built_on_it = |view: &&_| views::is_built_on(view, name);
     if let Some(view) = config.views.iter().find(built_on_it) {
-        return Err(Error::blocked(format!("view {:?} is built on {name:?}; drop the view first", view.name)));
+        return Err(Error::blocked(format!(
+            "view {:?} is built on {name:?}; drop the view first",
+            view.name
+        )));
     }
     config.spaces.retain(|space| space.name != name);
     Ok(())
@@ -222,7 +244,9 @@ fn create_feed(config: &mut Config, name: &str) -> Result<()> {
 }
 
 fn check_hash(hash: &Bytes) -> Result<Bytes> {
-    (hash.len() == 20).then(|| hash.clone()).ok_or_else(|| Error::invalid("a password's hash has 20 bytes"))
+    (hash.len() == 20)
+        .then(|| hash.clone())
+        .ok_or_else(|| Error::invalid("a password's hash has 20 bytes"))
 }
 
 fn find_user(config: &Config, name: &str) -> Result<usize> {
@@ -237,7 +261,12 @@ fn add_user(config: &mut Config, name: &str, role: Role, hash: &Bytes) -> Result
         None if ![GUEST, CLUSTER_USER].contains(&name) => {}
         _ => return Err(taken(format!("user {name:?} exists; choose another name"))),
     }
-    config.users.push(User { name: name.to_owned(), role, hash: check_hash(hash)?, since: config.version });
+    config.users.push(User {
+        name: name.to_owned(),
+        role,
+        hash: check_hash(hash)?,
+        since: config.version,
+    });
     check_administrable(config)
 }
 

@@ -11,7 +11,9 @@ use bucketry_protocol::rpc::{Edit, GetReport, GetSetup, Init, Sizes};
 use bucketry_protocol::space::{Engine, SpaceDef};
 use bucketry_protocol::tasks::{Backoff, deadline_in};
 use bucketry_protocol::value::Uuid;
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, ReplicasetId, Result, limits, rpc};
+use bucketry_protocol::{
+    BucketId, CATALOG_BUCKET, Error, ErrorKind, ReplicasetId, Result, limits, rpc,
+};
 use futures::future::{join_all, try_join_all};
 use serde::{Deserialize, Serialize};
 
@@ -76,27 +78,52 @@ impl Member {
     }
 
     /// Checks that the member at `address` can be part of replicaset `name`, in `config` if given.
-    pub(super) async fn meet(&self, name: &str, address: &str, config: Option<&Config>) -> Result<Introduction> {
+    pub(super) async fn meet(
+        &self,
+        name: &str,
+        address: &str,
+        config: Option<&Config>,
+    ) -> Result<Introduction> {
         let peer = self.neighbours.dialer().peer(address);
         let foreign = "belongs to another cluster, or has another secret";
-        let refuse = |why: &str| Error::blocked(format!("the member at {address} {why}; check the address, or start it anew"));
-        let met = peer.rpc(&Hello {}, deadline_in(MEETING)).await.map_err(|error| match error.kind() {
-            ErrorKind::AccessDenied => refuse(foreign),
-            _ => error.within(format!("member {address} of {name}")),
+        let refuse = |why: &str| {
+            Error::blocked(format!(
+                "the member at {address} {why}; check the address, or start it anew"
+            ))
+        };
+        let met = peer.rpc(&Hello {}, deadline_in(MEETING)).await.map_err(|error| {
+            match error.kind() {
+                ErrorKind::AccessDenied => refuse(foreign),
+                _ => error.within(format!("member {address} of {name}")),
+            }
         })?;
         let own_id = config.and_then(|config| config.replicaset_named(name).ok()).map(|own| own.id);
         match config {
-            _ if met.replicaset != name => Err(refuse(&format!("was started for replicaset {:?}, not {name:?}", met.replicaset))),
-            _ if met.engine != self.default_kind() => Err(refuse("runs on another engine than the cluster")),
-            Some(config) if met.cluster.as_ref().is_some_and(|id| *id != config.cluster) => Err(refuse(foreign)),
+            _ if met.replicaset != name => Err(refuse(&format!(
+                "was started for replicaset {:?}, not {name:?}",
+                met.replicaset
+            ))),
+            _ if met.engine != self.default_kind() => {
+                Err(refuse("runs on another engine than the cluster"))
+            }
+            Some(config) if met.cluster.as_ref().is_some_and(|id| *id != config.cluster) => {
+                Err(refuse(foreign))
+            }
             Some(config) if met.format < config.format => Err(refuse("runs too old a release")),
-            Some(_) if met.id != 0 && Some(met.id) != own_id => Err(refuse("holds the data of a removed replicaset")),
+            Some(_) if met.id != 0 && Some(met.id) != own_id => {
+                Err(refuse("holds the data of a removed replicaset"))
+            }
             _ => Ok(met),
         }
     }
 
-    async fn meet_all(&self, replicaset: &Replicaset, config: Option<&Config>) -> Result<Vec<Introduction>> {
-        try_join_all(replicaset.members.iter().map(|at| self.meet(&replicaset.name, at, config))).await
+    async fn meet_all(
+        &self,
+        replicaset: &Replicaset,
+        config: Option<&Config>,
+    ) -> Result<Vec<Introduction>> {
+        try_join_all(replicaset.members.iter().map(|at| self.meet(&replicaset.name, at, config)))
+            .await
     }
 
     pub(crate) async fn init(self: &Arc<Self>, init: Init) -> Result<Arc<Config>> {
@@ -105,7 +132,8 @@ impl Member {
         if self.setup().is_initialized() {
             return self.await_formed(&self.address, &init).await;
         }
-        let met = try_join_all(config.replicasets.iter().map(|each| self.meet_all(each, None))).await?;
+        let met =
+            try_join_all(config.replicasets.iter().map(|each| self.meet_all(each, None))).await?;
         let addresses = config.replicasets.iter().flat_map(|replicaset| &replicaset.members);
         let met: Vec<_> = addresses.cloned().zip(met.into_iter().flatten()).collect();
         if let Some((address, _)) = met.iter().find(|(_, met)| met.id != 0) {
@@ -159,13 +187,24 @@ fn first_config(init: &Init, engine: Engine) -> Result<Config> {
     let bucket_count = init.bucket_count.unwrap_or(DEFAULT_BUCKETS);
     if !(1..=limits::BUCKETS).contains(&bucket_count) || init.replicasets.is_empty() {
         let most = limits::BUCKETS;
-        return Err(Error::invalid(format!("a cluster needs a replicaset, and 1 to {most} buckets")));
+        return Err(Error::invalid(format!(
+            "a cluster needs a replicaset, and 1 to {most} buckets"
+        )));
     }
-    let mut config = Config { format: CATALOG_FORMAT, bucket_count, version: 1, layout: 1, next_space: 1, ..Config::default() };
+    let mut config = Config {
+        format: CATALOG_FORMAT,
+        bucket_count,
+        version: 1,
+        layout: 1,
+        next_space: 1,
+        ..Config::default()
+    };
     store::system_spaces(engine).into_iter().for_each(|space| edit::add_space(&mut config, space));
     for (name, members) in &init.replicasets {
         if config.replicaset_named(name).is_ok() {
-            return Err(Error::invalid(format!("replicaset {name:?} is named twice; name it once")));
+            return Err(Error::invalid(format!(
+                "replicaset {name:?} is named twice; name it once"
+            )));
         }
         edit::add_replicaset(&mut config, name, members, 1.0)?;
     }
@@ -181,12 +220,18 @@ fn first_config(init: &Init, engine: Engine) -> Result<Config> {
 
 /// A repeated `init` may name replicasets that have since been removed, or changed members.
 fn check_same_cluster(init: &Init, config: &Config) -> Result<()> {
-    let exists = |why: String| Err(Error::of(ErrorKind::AlreadyExists, format!("the cluster is initialized already, {why}")));
+    let exists = |why: String| {
+        Err(Error::of(
+            ErrorKind::AlreadyExists,
+            format!("the cluster is initialized already, {why}"),
+        ))
+    };
     if init.bucket_count.is_some_and(|count| count != config.bucket_count) {
         return exists(format!("with {} buckets; their number cannot change", config.bucket_count));
     }
     let was_removed = |name: &str| config.removed.iter().any(|removed| removed.name == name);
-    let is_new = |(name, _): &&(String, _)| config.replicaset_named(name).is_err() && !was_removed(name);
+    let is_new =
+        |(name, _): &&(String, _)| config.replicaset_named(name).is_err() && !was_removed(name);
     match init.replicasets.iter().find(is_new) {
         Some((name, _)) => exists(format!("without {name}; use `bucketry replicaset add`")),
         None => Ok(()),
@@ -197,21 +242,32 @@ impl Term {
     /// Records are never deleted, so a late repeat finds one and deals nothing twice.
     pub(super) async fn take_dealt_buckets(self: &Arc<Self>) -> Result<()> {
         let setup = self.member.setup();
-        let Some(Phase::Forming(ranges)) = setup.config.replicaset(setup.replicaset).map(|own| &own.phase) else {
+        let Some(Phase::Forming(ranges)) =
+            setup.config.replicaset(setup.replicaset).map(|own| &own.phase)
+        else {
             return Ok(());
         };
-        let dealt = ranges.iter().flat_map(|(first, last)| *first..=setup.config.bucket_count.min(*last));
-        let absent: Vec<BucketId> = dealt.filter(|id| self.member.engine.record(*id).is_none()).collect();
+        let dealt =
+            ranges.iter().flat_map(|(first, last)| *first..=setup.config.bucket_count.min(*last));
+        let absent: Vec<BucketId> =
+            dealt.filter(|id| self.member.engine.record(*id).is_none()).collect();
         let new = Record::new(BucketState::Active, 0, 0);
         for lot in absent.chunks(DEALT_AT_ONCE) {
-            self.transition_all(lot.iter().map(|&bucket| Change { bucket, old: None, new }).collect()).await?;
+            self.transition_all(
+                lot.iter().map(|&bucket| Change { bucket, old: None, new }).collect(),
+            )
+            .await?;
         }
         Ok(())
     }
 
     /// On a replicaset that exists, and whose members have all lost their data, it starts it anew
     /// without buckets; `check` then finds those lost.
-    pub(super) async fn add_replicaset(self: &Arc<Self>, config: &Config, edit: Edit) -> Result<Arc<Config>> {
+    pub(super) async fn add_replicaset(
+        self: &Arc<Self>,
+        config: &Config,
+        edit: Edit,
+    ) -> Result<Arc<Config>> {
         let kinds = self.member.engine.kinds();
         let mut supposed = config.clone();
         edit::apply(&mut supposed, &edit, kinds)?;
@@ -245,7 +301,8 @@ impl Term {
         let member = &self.member;
         if member.meet_all(replicaset, Some(config)).await?.iter().all(|met| met.id == 0) {
             let own = member.engine.enrolment().ok_or_else(|| member.waiting())?;
-            let enrolment = Enrolment { replicaset: replicaset.name.clone(), ..Enrolment::clone(&own) };
+            let enrolment =
+                Enrolment { replicaset: replicaset.name.clone(), ..Enrolment::clone(&own) };
             let join = Join { enrolment, found_as: replicaset.members.first().cloned() };
             let founder = member.neighbours.dialer().peer(&replicaset.members[0]);
             founder.rpc(&join, deadline_in(MEETING)).await?;
@@ -255,12 +312,16 @@ impl Term {
         let (deadline, mut backoff) = (deadline_in(FORMING), Backoff::from_millis(2, 100));
         loop {
             let get = GetReport { sizes: Sizes::Omit };
-            let lead = member.survey_one(replicaset, &get).await.ok().and_then(|report| report.lead);
+            let lead =
+                member.survey_one(replicaset, &get).await.ok().and_then(|report| report.lead);
             if lead.is_some_and(|lead| lead.voters.len() >= replicaset.members.len()) {
                 return Ok(());
             }
             if !backoff.pause_before(deadline).await {
-                return Err(Error::unavailable(format!("the members of {} are still joining", replicaset.name)));
+                return Err(Error::unavailable(format!(
+                    "the members of {} are still joining",
+                    replicaset.name
+                )));
             }
         }
     }

@@ -118,7 +118,8 @@ impl Term {
 
 impl crate::member::Member {
     async fn publish_config(&self, config: &Arc<Config>) -> Result<()> {
-        let taken_in = config.replicasets.iter().filter(|replicaset| !forming::is_forming(replicaset));
+        let taken_in =
+            config.replicasets.iter().filter(|replicaset| !forming::is_forming(replicaset));
         let pushes = join_all(taken_in.map(|replicaset| self.push(replicaset, config))).await;
         let errors = pushes.into_iter().filter_map(Result::err);
         errors.min_by_key(Error::is_transient).map_or(Ok(()), Err)

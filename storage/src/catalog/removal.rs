@@ -74,12 +74,18 @@ impl Term {
     /// Asks the others first: a move that has left their records has reached its own by then.
     async fn check_unneeded(&self, config: &Config, leaving: &Replicaset) -> Result<Position> {
         if is_forming(leaving) {
-            return Err(Error::blocked("it has yet to take its first buckets; bring its members up"));
+            return Err(Error::blocked(
+                "it has yet to take its first buckets; bring its members up",
+            ));
         }
         check_empty(&self.lead_of(leaving).await?.records)?;
-        for other in config.replicasets.iter().filter(|other| other.id != leaving.id && !is_forming(other)) {
+        for other in
+            config.replicasets.iter().filter(|other| other.id != leaving.id && !is_forming(other))
+        {
             let records = self.lead_of(other).await?.records;
-            if let Some((bucket, _)) = records.iter().find(|(_, r)| is_moving(r) && r.peer == leaving.id) {
+            if let Some((bucket, _)) =
+                records.iter().find(|(_, r)| is_moving(r) && r.peer == leaving.id)
+            {
                 return Err(Error::blocked(format!(
                     "bucket {bucket} is moving between it and {}; run `bucketry rebalance wait`",
                     other.name
@@ -91,7 +97,8 @@ impl Term {
             let lead = self.lead_of(leaving).await?;
             check_empty(&lead.records)?;
             let end = self.member.neighbours.ask(leaving, &HandedOver {}, PEER_PATIENCE).await?;
-            let Some(hold) = lead.holds.iter().find(|hold| !hold.lost && hold.position < end) else {
+            let Some(hold) = lead.holds.iter().find(|hold| !hold.lost && hold.position < end)
+            else {
                 return Ok(end);
             };
             if !backoff.pause_before(deadline).await {
@@ -106,7 +113,10 @@ impl Term {
     async fn lead_of(&self, replicaset: &Replicaset) -> Result<Lead> {
         let report = self.member.survey_one(replicaset, &GetReport { sizes: Sizes::Omit }).await;
         report.ok().and_then(|report| report.lead).ok_or_else(|| {
-            Error::blocked(format!("replicaset {} is down, so its buckets are unknown; bring it back", replicaset.name))
+            Error::blocked(format!(
+                "replicaset {} is down, so its buckets are unknown; bring it back",
+                replicaset.name
+            ))
         })
     }
 }
@@ -127,12 +137,21 @@ fn check_empty(records: &[(BucketId, Record)]) -> Result<()> {
         ([_, ..], pinned) => {
             let count = owned.iter().filter(|bucket| **bucket != CATALOG_BUCKET).count();
             let pins = &pinned[..pinned.len().min(10)];
-            let pins = if pins.is_empty() { String::new() } else { format!("unpin the pinned {pins:?}, ") };
+            let pins = if pins.is_empty() {
+                String::new()
+            } else {
+                format!("unpin the pinned {pins:?}, ")
+            };
             format!("it still owns {count} buckets; {pins}{drain}")
         }
-        _ => match (buckets(is_moving).first(), buckets(|r| r.state == BucketState::Stale).first()) {
-            (Some(bucket), _) => format!("bucket {bucket} is still moving; run `bucketry rebalance wait`"),
-            (_, Some(bucket)) => format!("it has a stale copy of bucket {bucket}; run `bucketry check --repair`"),
+        _ => match (buckets(is_moving).first(), buckets(|r| r.state == BucketState::Stale).first())
+        {
+            (Some(bucket), _) => {
+                format!("bucket {bucket} is still moving; run `bucketry rebalance wait`")
+            }
+            (_, Some(bucket)) => {
+                format!("it has a stale copy of bucket {bucket}; run `bucketry check --repair`")
+            }
             _ => return Ok(()),
         },
     };

@@ -43,7 +43,9 @@ fn config_key() -> Vec<u8> {
 }
 
 /// Bounds a transaction on the catalog, and runs it again while it loses conflicts.
-pub(super) async fn in_time<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
+pub(super) async fn in_time<T, F: Future<Output = Result<T>>>(
+    attempt: impl Fn() -> F,
+) -> Result<T> {
     tokio::time::timeout(TIME_LIMIT, rerun(attempt)).await.unwrap_or_else(|_| {
         let message = "the catalog did not confirm in time; check the status of its replicaset";
         Err(Error::of(ErrorKind::UnknownOutcome, message))

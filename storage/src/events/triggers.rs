@@ -74,7 +74,10 @@ pub(crate) struct Triggers {
 }
 
 impl Triggers {
-    pub(crate) fn new(triggers: impl IntoIterator<Item = Trigger>, limit: Duration) -> Result<Self> {
+    pub(crate) fn new(
+        triggers: impl IntoIterator<Item = Trigger>,
+        limit: Duration,
+    ) -> Result<Self> {
         let registry = Self {
             list: ArcSwap::default(),
             editing: Mutex::default(),
@@ -119,7 +122,12 @@ impl Triggers {
     }
 
     /// Runs the triggers in order, up to the first that fails.
-    pub(crate) async fn fire(&self, kind: EventKind, subject: &Subject, detail: Detail) -> Result<()> {
+    pub(crate) async fn fire(
+        &self,
+        kind: EventKind,
+        subject: &Subject,
+        detail: Detail,
+    ) -> Result<()> {
         if self.hear_of(subject) {
             let event = BucketEvent { kind, subject: subject.clone(), detail };
             for trigger in self.list.load_full().iter() {

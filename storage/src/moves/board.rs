@@ -55,10 +55,14 @@ impl Board {
         let last_error = self.failures.lock().get(&bucket).map(|failure| failure.error.to_string());
         let mut all = self.running.lock();
         if all.contains_key(&bucket) {
-            return Err(Error::of(ErrorKind::Busy, format!("bucket {bucket} is moving; try again")));
+            return Err(Error::of(
+                ErrorKind::Busy,
+                format!("bucket {bucket} is moving; try again"),
+            ));
         }
         let (phase, is_retry) = ("preparing".to_owned(), last_error.is_some());
-        let report = MoveReport { bucket, to, phase, rows_sent: 0, bytes_sent: 0, age_ms: 0, last_error };
+        let report =
+            MoveReport { bucket, to, phase, rows_sent: 0, bytes_sent: 0, age_ms: 0, last_error };
         let running = Arc::new(Running {
             report: Mutex::new(report),
             is_retry,

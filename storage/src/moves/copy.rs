@@ -43,7 +43,13 @@ pub(super) struct Copy {
 impl Copy {
     pub(super) async fn start(of: Move) -> Result<Self> {
         let outgoing = of.route.term.leader.outgoing(of.attempt.bucket, of.sending).await?;
-        Ok(Self { of, outgoing, last_chunk: 0, unacknowledged: JoinSet::new(), pause: Duration::ZERO })
+        Ok(Self {
+            of,
+            outgoing,
+            last_chunk: 0,
+            unacknowledged: JoinSet::new(),
+            pause: Duration::ZERO,
+        })
     }
 
     pub(super) async fn send_stored_rows(&mut self) -> Result<()> {
@@ -146,7 +152,12 @@ impl Move {
         Ok(Chunk { data: data.await?, ..chunk })
     }
 
-    async fn deliver(self, chunk: Chunk, number: u64, _room: Option<OwnedSemaphorePermit>) -> Result<()> {
+    async fn deliver(
+        self,
+        chunk: Chunk,
+        number: u64,
+        _room: Option<OwnedSemaphorePermit>,
+    ) -> Result<()> {
         let member = &self.route.term.member;
         let (rows, bytes) = (u64::from(chunk.rows), chunk.data.len() as u64);
         let version = member.setup().config.version;

@@ -40,14 +40,19 @@ impl Janitor {
     pub(crate) fn alerts(&self, replicaset: &str) -> Vec<Alert> {
         let troubles = self.troubles.lock();
         let alert = |cleanup: bool, code, remedy| {
-            let mut found = troubles.iter().filter(|(_, (state, _))| (*state == BucketState::Garbage) == cleanup);
+            let mut found = troubles
+                .iter()
+                .filter(|(_, (state, _))| (*state == BucketState::Garbage) == cleanup);
             let (bucket, (state, error)) = found.next()?;
             let others = found.count();
-            let cause = format!("bucket {bucket} stays {state} on {replicaset}, as do {others} more: {error}");
+            let cause = format!(
+                "bucket {bucket} stays {state} on {replicaset}, as do {others} more: {error}"
+            );
             Some(Alert::new(code, cause, remedy))
         };
         let cleanup = alert(true, "cleanup_failed", "mend the cause; the clean-up is retried");
-        let unsettled = alert(false, "move_unsettled", "bring the peer back; the move then settles");
+        let unsettled =
+            alert(false, "move_unsettled", "bring the peer back; the move then settles");
         cleanup.into_iter().chain(unsettled).collect()
     }
 }
@@ -85,11 +90,15 @@ impl Term {
         self.tasks.spawn(async move {
             let janitor = &term.moves.janitor;
             let mut tried = None;
-            while let Some(record) = term.member.engine.record(bucket).filter(|now| Some(*now) != tried) {
+            while let Some(record) =
+                term.member.engine.record(bucket).filter(|now| Some(*now) != tried)
+            {
                 tried = Some(record);
                 match term.settle(bucket, record).await {
                     Ok(()) => drop(janitor.troubles.lock().remove(&bucket)),
-                    Err(error) => drop(janitor.troubles.lock().insert(bucket, (record.state, error))),
+                    Err(error) => {
+                        drop(janitor.troubles.lock().insert(bucket, (record.state, error)))
+                    }
                 }
                 if record.state == BucketState::Garbage {
                     break;
@@ -106,7 +115,8 @@ impl Term {
             }
             BucketState::Receiving => self.compare(bucket, record, PEER_PATIENCE).await.map(drop),
             BucketState::Sent if self.confirm(bucket, Some(record)).await? => {
-                let unconfirmed = || Error::blocked("its target does not have it; run `bucketry check`");
+                let unconfirmed =
+                    || Error::blocked("its target does not have it; run `bucketry check`");
                 let confirmed = self.compare(bucket, record, PEER_PATIENCE).await?;
                 confirmed.then_some(()).ok_or_else(unconfirmed)
             }
@@ -116,7 +126,11 @@ impl Term {
     }
 
     /// Proves that a record is committed. After a restart a database may show one that is not.
-    pub(super) async fn confirm(self: &Arc<Self>, bucket: BucketId, record: Option<Record>) -> Result<bool> {
+    pub(super) async fn confirm(
+        self: &Arc<Self>,
+        bucket: BucketId,
+        record: Option<Record>,
+    ) -> Result<bool> {
         let Some(record) = record else { return Ok(false) };
         self.transition(bucket, Some(record), record).await
     }
@@ -136,10 +150,16 @@ impl Term {
     }
 
     /// Exchanges records with the peer, and says whether that settled the move.
-    pub(super) async fn compare(self: &Arc<Self>, bucket: BucketId, own: Record, patience: Duration) -> Result<bool> {
+    pub(super) async fn compare(
+        self: &Arc<Self>,
+        bucket: BucketId,
+        own: Record,
+        patience: Duration,
+    ) -> Result<bool> {
         let theirs = self.report_to(own.peer, bucket, own, patience).await?;
         let me = self.member.setup().replicaset;
-        let Some(next) = theirs.and_then(|theirs| rules::conclusion((me, own), (own.peer, theirs))) else {
+        let Some(next) = theirs.and_then(|theirs| rules::conclusion((me, own), (own.peer, theirs)))
+        else {
             return Ok(false);
         };
         self.conclude(bucket, own, next).await.map(|_| true)
@@ -157,7 +177,12 @@ impl Term {
         committed.then_some(Some(reply)).ok_or_else(|| super::send::moving(bucket))
     }
 
-    async fn conclude(self: &Arc<Self>, bucket: BucketId, own: Record, next: Record) -> Result<bool> {
+    async fn conclude(
+        self: &Arc<Self>,
+        bucket: BucketId,
+        own: Record,
+        next: Record,
+    ) -> Result<bool> {
         let made = self.transition(bucket, Some(own), next).await?;
         self.moves.gate.stop_expecting(bucket);
         self.member.counters.buckets_received.add((made && next.is_owned()).into());
@@ -169,7 +194,8 @@ impl Term {
         while rerun(|| self.remove_some_rows(bucket, garbage)).await? {
             self.member.counters.move_progress.add(1);
         }
-        let gone = self.transition(bucket, Some(garbage), garbage.becoming(BucketState::Gone)).await?;
+        let gone =
+            self.transition(bucket, Some(garbage), garbage.becoming(BucketState::Gone)).await?;
         self.member.counters.buckets_cleaned.add(gone.into());
         Ok(())
     }

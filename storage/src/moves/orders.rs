@@ -23,9 +23,10 @@ impl Term {
         let config = &self.member.setup().config;
         let is_placed = |record: Record| record.placed == config.layout;
         let current = config.layout <= lot.version && !config.rebalancer.paused;
-        let buckets = lot.buckets.into_iter().filter(|bucket| {
-            current && !self.member.engine.record(*bucket).is_some_and(is_placed)
-        });
+        let buckets = lot
+            .buckets
+            .into_iter()
+            .filter(|bucket| current && !self.member.engine.record(*bucket).is_some_and(is_placed));
         let moves: Vec<_> = buckets.map(|id| self.tasks.spawn(route.clone().send(id))).collect();
         Ok(join_all(moves).await.iter().filter(|sent| matches!(sent, Ok(Some(Ok(()))))).count())
     }
@@ -43,7 +44,10 @@ impl Term {
         }
         let both = [Some(target), setup.config.replicaset(setup.replicaset)];
         if let Some(locked) = both.into_iter().flatten().find(|replicaset| replicaset.locked) {
-            return Err(Error::blocked(format!("replicaset {} is locked; unlock it first", locked.name)));
+            return Err(Error::blocked(format!(
+                "replicaset {} is locked; unlock it first",
+                locked.name
+            )));
         }
         let route = Route::open(self.clone(), target.id, setup.config.layout).await;
         // A transient error of the target must not pass for this member's own.
@@ -90,10 +94,16 @@ impl Term {
                 // Never the chunk count of a hand-over, so no target takes this for one.
                 Record { peer, last_chunk: u64::MAX, ..old.becoming(Garbage) }
             }
-            (Remedy::Adopt(generation), None | Some((Stale | Sent | Gone, _))) if generation < 1 << 62 => {
+            (Remedy::Adopt(generation), None | Some((Stale | Sent | Gone, _)))
+                if generation < 1 << 62 =>
+            {
                 Record::new(Active, generation, 0)
             }
-            _ => return Err(Error::invalid(format!("{remedy:?} does not apply to the record {old:?}"))),
+            _ => {
+                return Err(Error::invalid(format!(
+                    "{remedy:?} does not apply to the record {old:?}"
+                )));
+            }
         };
         tracing::warn!(bucket, ?old, ?new, "repairing");
         self.transition(bucket, old, new).await

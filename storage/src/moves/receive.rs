@@ -30,7 +30,9 @@ impl Attempt {
 
     fn over(&self) -> Error {
         let Self { bucket, generation, .. } = self;
-        Error::blocked(format!("the target is not receiving generation {generation} of bucket {bucket}"))
+        Error::blocked(format!(
+            "the target is not receiving generation {generation} of bucket {bucket}"
+        ))
     }
 }
 
@@ -40,7 +42,9 @@ impl Term {
             return Ok(());
         }
         let (address, name) = (&self.member.address, &self.member.name);
-        Err(Error::blocked(format!("another replicaset, {name}, answers at {address}; check the members")))
+        Err(Error::blocked(format!(
+            "another replicaset, {name}, answers at {address}; check the members"
+        )))
     }
 
     pub(crate) async fn greeted(self: &Arc<Self>, greet: Greet) -> Result<()> {
@@ -48,12 +52,16 @@ impl Term {
         self.adopt(Some(greet.config)).await?;
         self.check_addressee(greet.to)?;
         let own = self.leader.shapes().await?;
-        let differs = |(space, theirs)| own.get(space).filter(|own| *own != theirs).map(|own| (space, theirs, own));
+        let differs = |(space, theirs)| {
+            own.get(space).filter(|own| *own != theirs).map(|own| (space, theirs, own))
+        };
         match greet.shapes.iter().find_map(differs) {
             None => Ok(()),
             Some((space, theirs, own)) => Err(Error::of(
                 ErrorKind::SchemaMismatch,
-                format!("the schema of {space:?} is ({theirs}) on the source and ({own}) on the target; make them alike"),
+                format!(
+                    "the schema of {space:?} is ({theirs}) on the source and ({own}) on the target; make them alike"
+                ),
             )),
         }
     }
@@ -85,7 +93,8 @@ impl Term {
                 Reception::Start | Reception::Started | Reception::Wait => {}
             }
             if !self.await_record(bucket, until, |now| now != own).await {
-                let message = format!("an earlier copy of bucket {bucket} is still being cleaned up");
+                let message =
+                    format!("an earlier copy of bucket {bucket} is still being cleaned up");
                 return Err(Error::of(ErrorKind::Busy, message));
             }
         }
@@ -123,7 +132,8 @@ impl Term {
             return confirmed.then_some(true).ok_or_else(unconfirmed);
         }
         let (setup, subject) = (self.member.setup(), self.subject(attempt.bucket, &record));
-        let spaces: Vec<_> = chunk.spaces.iter().filter_map(|id| setup.space(*id).cloned()).collect();
+        let spaces: Vec<_> =
+            chunk.spaces.iter().filter_map(|id| setup.space(*id).cloned()).collect();
         if !spaces.is_empty() {
             let (kind, engine) = (EventKind::DataRecv, chunk.engine);
             let event = TxnEvent { kind, subject: &subject, setup, engine, spaces, outgoing: None };

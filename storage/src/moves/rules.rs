@@ -29,9 +29,10 @@ pub(crate) fn is_legal(old: Option<Record>, new: Record) -> bool {
         (Active, Active) => old.generation == new.generation,
         (Active, Sending) => old.generation + 1 == new.generation && !old.pinned,
         (Gone, Receiving) => old.generation < new.generation,
-        (Sending, Sent | Active) | (Receiving, Active | Garbage) | (Sent, Garbage) | (Garbage, Gone) => {
-            old.generation == new.generation
-        }
+        (Sending, Sent | Active)
+        | (Receiving, Active | Garbage)
+        | (Sent, Garbage)
+        | (Garbage, Gone) => old.generation == new.generation,
         // After a replicaset came back from an old copy.
         (Active, Stale) | (Stale, Garbage) => old.generation == new.generation,
         (Stale | Sent | Gone, Active) => old.generation < new.generation,
@@ -116,8 +117,11 @@ mod tests {
 
     #[test]
     fn only_the_listed_changes_of_state_are_legal() {
-        let legal = pairs().filter(|(old, new)| old.generation == 5 && old != new && is_legal(Some(*old), *new));
-        let legal: Vec<_> = legal.map(|(old, new)| format!("{} {}({})", old.state, new.state, new.generation)).collect();
+        let legal = pairs()
+            .filter(|(old, new)| old.generation == 5 && old != new && is_legal(Some(*old), *new));
+        let legal: Vec<_> = legal
+            .map(|(old, new)| format!("{} {}({})", old.state, new.state, new.generation))
+            .collect();
         let expected = "active sending(6), active stale(5), sending active(5), sending sent(5), \
             receiving active(5), receiving garbage(5), sent active(6), sent garbage(5), garbage gone(5), \
             gone active(6), gone receiving(6), stale active(6), stale garbage(5)";
@@ -180,7 +184,8 @@ mod tests {
     #[test]
     fn a_source_keeps_its_rows_until_the_target_has_been_active() {
         for (theirs, _) in pairs() {
-            let confirmed = theirs.generation == 6 || (theirs.state, theirs.generation) == (Active, 5);
+            let confirmed =
+                theirs.generation == 6 || (theirs.state, theirs.generation) == (Active, 5);
             let verdict = conclusion((SOURCE, at(Sent, 5, TARGET)), (TARGET, theirs));
             assert_eq!(verdict, confirmed.then_some(at(Garbage, 5, TARGET)), "{theirs:?}");
         }

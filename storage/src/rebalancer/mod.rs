@@ -53,7 +53,8 @@ impl Coordinator {
     }
 
     fn threshold(&self, config: &Config) -> f64 {
-        let exact = self.converging.load(Relaxed) && config.rebalancer.balance_by == BalanceBy::Buckets;
+        let exact =
+            self.converging.load(Relaxed) && config.rebalancer.balance_by == BalanceBy::Buckets;
         if exact { 0.0 } else { config.rebalancer.threshold }
     }
 }
@@ -147,10 +148,14 @@ impl Term {
             self.adopt(setup.map(|setup| setup.config.clone())).await?;
             return Err(Error::unavailable("the config changed during the survey"));
         }
-        let behind = config.replicasets.iter().filter(|each| version(each.id).is_some_and(|v| v < config.version));
+        let behind = config
+            .replicasets
+            .iter()
+            .filter(|each| version(each.id).is_some_and(|v| v < config.version));
         let push = |each| async move { Some((each, self.member.push(each, config).await.err()?)) };
         let refusals = join_all(behind.map(push)).await.into_iter().flatten();
-        *self.coordinator.refusals.lock() = refusals.map(|(each, error)| (each.id, error)).collect();
+        *self.coordinator.refusals.lock() =
+            refusals.map(|(each, error)| (each.id, error)).collect();
         Ok(())
     }
 
@@ -199,7 +204,12 @@ impl Term {
         }
     }
 
-    async fn order_lot(&self, config: &Config, way: Way, buckets: Vec<BucketId>) -> (Way, usize, Result<usize>) {
+    async fn order_lot(
+        &self,
+        config: &Config,
+        way: Way,
+        buckets: Vec<BucketId>,
+    ) -> (Way, usize, Result<usize>) {
         let order = SendBuckets { to: way.1, buckets, version: config.version };
         let outcome = match config.replicaset(way.0) {
             Some(source) => self.member.neighbours.try_ask(source, &order, LOT_LIMIT).await,

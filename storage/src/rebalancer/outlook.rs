@@ -41,7 +41,11 @@ impl Term {
         for (name, weight) in &get.weights {
             let id = config.replicaset_named(name)?.id;
             let weight = check_weight(*weight)?;
-            config.replicasets.iter_mut().filter(|each| each.id == id).for_each(|each| each.weight = weight);
+            config
+                .replicasets
+                .iter_mut()
+                .filter(|each| each.id == id)
+                .for_each(|each| each.weight = weight);
             (config.layout, threshold) = (config.version + 1, config.rebalancer.threshold);
         }
         let survey = Survey::take(&self.member, Arc::new(config), get.sizes).await;
@@ -59,13 +63,21 @@ impl Term {
             let lost = &survey.homeless() & &again.homeless();
             let cause = format!("no replicaset owns bucket {}", listed(&lost));
             let remedy = "run `bucketry check`, then `check --repair`";
-            blockers.extend((!lost.is_empty()).then(|| blocker(SHORT, "bucket_lost", cause, remedy)));
+            blockers
+                .extend((!lost.is_empty()).then(|| blocker(SHORT, "bucket_lost", cause, remedy)));
             unsettled.extend(&survey.homeless() - &lost);
         }
-        let has_work = !plan.moves.is_empty() || !plan.delayed.is_empty() || survey.catalog_route().is_some();
+        let has_work =
+            !plan.moves.is_empty() || !plan.delayed.is_empty() || survey.catalog_route().is_some();
         if has_work && survey.config.rebalancer.paused {
-            let cause = format!("the rebalancer is paused, with {} buckets to move", plan.moves.len());
-            blockers.push(blocker(NONE, "rebalancer_paused", cause, "run `bucketry rebalance resume`"));
+            let cause =
+                format!("the rebalancer is paused, with {} buckets to move", plan.moves.len());
+            blockers.push(blocker(
+                NONE,
+                "rebalancer_paused",
+                cause,
+                "run `bucketry rebalance resume`",
+            ));
         } else if has_work && get.weights.is_empty() {
             self.coordinator.wake();
         } else if unsettled.is_empty() && blockers.is_empty() {
@@ -75,7 +87,8 @@ impl Term {
         let reports = survey.reports.values().flatten();
         Ok(Outlook {
             version: survey.config.version,
-            unsettled: unsettled.len() as u32 + u32::from(unsettled.is_empty() && !plan.delayed.is_empty()),
+            unsettled: unsettled.len() as u32
+                + u32::from(unsettled.is_empty() && !plan.delayed.is_empty()),
             progress: reports.filter_map(|report| report.counters.get(MOVE_PROGRESS)).sum(),
             moves: plan.moves,
             blockers,
@@ -115,12 +128,19 @@ impl Term {
                 || survey.catalog_route().is_some_and(|(from, _)| from == id);
             let retries = |bucket| lead.moves.iter().any(|running| running.bucket == bucket);
             if let Some(setback) = lead.setbacks.iter().find(|s| gives || retries(s.bucket)) {
-                let cause = format!("bucket {} cannot leave {}: {}", setback.bucket, name_of(id), setback.cause);
+                let cause = format!(
+                    "bucket {} cannot leave {}: {}",
+                    setback.bucket,
+                    name_of(id),
+                    setback.cause
+                );
                 let remedy = "mend the cause; the move is tried again";
                 found.push(blocker(SHORT, "move_blocked", cause, remedy));
             }
             let mut held_up = lead.moves.iter().filter(|running| running.phase == "handing_over");
-            if let Some((bucket, why)) = held_up.find_map(|m| Some((m.bucket, m.last_error.as_ref()?))) {
+            if let Some((bucket, why)) =
+                held_up.find_map(|m| Some((m.bucket, m.last_error.as_ref()?)))
+            {
                 let cause = format!("bucket {bucket} waits to leave {}: {why}", name_of(id));
                 found.push(blocker(LONG, "move_blocked", cause, "end what holds it up"));
             }
@@ -128,11 +148,23 @@ impl Term {
         for ((from, to), error) in self.coordinator.closed_ways.lock().iter() {
             let cause = format!("{} cannot send to {}: {error}", name_of(*from), name_of(*to));
             let patience = if error.clone().repeatable().is_transient() { LONG } else { SHORT };
-            found.push(blocker(patience, "move_blocked", cause, "mend the cause; the move is tried again"));
+            found.push(blocker(
+                patience,
+                "move_blocked",
+                cause,
+                "mend the cause; the move is tried again",
+            ));
         }
-        for (id, error) in self.coordinator.refusals.lock().iter().filter(|(_, error)| !error.is_transient()) {
+        for (id, error) in
+            self.coordinator.refusals.lock().iter().filter(|(_, error)| !error.is_transient())
+        {
             let cause = format!("{} cannot take the latest config: {error}", name_of(*id));
-            found.push(blocker(SHORT, "config_refused", cause, "mend the cause; it is pushed again"));
+            found.push(blocker(
+                SHORT,
+                "config_refused",
+                cause,
+                "mend the cause; it is pushed again",
+            ));
         }
         found
     }
@@ -150,8 +182,13 @@ fn undrained(survey: &Survey, replicaset: &Replicaset) -> Option<Blocker> {
     let (why, remedy) = match (replicaset.locked, pinned.is_empty(), others.is_empty()) {
         (_, true, true) => return None,
         (true, ..) => ("is locked".to_owned(), "unlock it"),
-        (_, false, _) => (format!("keeps pinned bucket {}", listed(&pinned)), "unpin what should move"),
-        _ => ("has nowhere to send its buckets".to_owned(), "unlock another replicaset, or raise its weight"),
+        (_, false, _) => {
+            (format!("keeps pinned bucket {}", listed(&pinned)), "unpin what should move")
+        }
+        _ => (
+            "has nowhere to send its buckets".to_owned(),
+            "unlock another replicaset, or raise its weight",
+        ),
     };
     let cause = format!("replicaset {} has weight 0 but {why}", replicaset.name);
     Some(blocker(NONE, "drain_blocked", cause, remedy))

@@ -75,9 +75,13 @@ pub fn plan(holders: &[Holder], goal: Goal) -> Plan {
 /// Carries out on `layout` the moves that it returns.
 fn round(layout: &mut [Holder], goal: Goal) -> Plan {
     let Some(shares) = shares(layout, goal) else { return Plan::default() };
-    let mut surplus: Vec<i64> =
-        layout.iter().zip(&shares).map(|(holder, share)| goal.sum(&holder.buckets) - share).collect();
-    let allowed: Vec<f64> = shares.iter().map(|share| *share as f64 * goal.threshold / 100.0).collect();
+    let mut surplus: Vec<i64> = layout
+        .iter()
+        .zip(&shares)
+        .map(|(holder, share)| goal.sum(&holder.buckets) - share)
+        .collect();
+    let allowed: Vec<f64> =
+        shares.iter().map(|share| *share as f64 * goal.threshold / 100.0).collect();
     let must_empty = |at: usize| layout[at].weight == 0.0 && surplus[at] > 0;
     if (0..layout.len()).all(|at| surplus[at].abs() as f64 <= allowed[at] && !must_empty(at)) {
         return Plan::default();
@@ -91,7 +95,8 @@ fn round(layout: &mut [Holder], goal: Goal) -> Plan {
         let (from, emptying) = (layout[giver].id, layout[giver].weight == 0.0);
         let mut buckets = std::mem::take(&mut layout[giver].buckets);
         // The delayed come last, so that they matter only if the free do not suffice.
-        buckets.sort_by_key(|b| (b.mobility != Mobility::Free, Reverse(goal.load(b)), Reverse(b.id)));
+        buckets
+            .sort_by_key(|b| (b.mobility != Mobility::Free, Reverse(goal.load(b)), Reverse(b.id)));
         buckets.retain(|bucket| {
             let (load, over) = (goal.load(bucket), surplus[giver]);
             let Some(mut taker) = takers.peek_mut() else { return true };
@@ -113,7 +118,12 @@ fn round(layout: &mut [Holder], goal: Goal) -> Plan {
         layout[giver].buckets = buckets;
     }
     for (at, from, bucket) in arrivals {
-        plan.moves.push(PlannedMove { bucket: bucket.id, from, to: layout[at].id, bytes: bucket.bytes });
+        plan.moves.push(PlannedMove {
+            bucket: bucket.id,
+            from,
+            to: layout[at].id,
+            bytes: bucket.bytes,
+        });
         layout[at].buckets.push(bucket);
     }
     plan.delayed.dedup();
@@ -124,7 +134,8 @@ fn round(layout: &mut [Holder], goal: Goal) -> Plan {
 fn shares(layout: &[Holder], goal: Goal) -> Option<Vec<i64>> {
     let is_fixed = |bucket: &&Bucket| bucket.mobility == Mobility::Fixed;
     let loads: Vec<i64> = layout.iter().map(|holder| goal.sum(&holder.buckets)).collect();
-    let mut shares: Vec<i64> = layout.iter().map(|h| goal.sum(h.buckets.iter().filter(is_fixed))).collect();
+    let mut shares: Vec<i64> =
+        layout.iter().map(|h| goal.sum(h.buckets.iter().filter(is_fixed))).collect();
     let mut open: Vec<usize> = (0..layout.len()).collect();
     let mut rest: i64 = loads.iter().sum();
     let exact = loop {
@@ -133,8 +144,9 @@ fn shares(layout: &[Holder], goal: Goal) -> Option<Vec<i64>> {
             return None;
         }
         let exact = move |at: usize| rest as f64 * (layout[at].weight / weights);
-        let (stay, full): (Vec<usize>, Vec<usize>) =
-            open.iter().partition(|at| layout[**at].weight > 0.0 && shares[**at] as f64 <= exact(**at) + 1e-6);
+        let (stay, full): (Vec<usize>, Vec<usize>) = open
+            .iter()
+            .partition(|at| layout[**at].weight > 0.0 && shares[**at] as f64 <= exact(**at) + 1e-6);
         if full.is_empty() {
             break exact;
         }

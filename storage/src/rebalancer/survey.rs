@@ -29,16 +29,25 @@ pub(super) struct Survey {
 
 impl Member {
     /// The report of a replicaset's leader.
-    pub(crate) async fn survey_one(&self, replicaset: &Replicaset, get: &GetReport) -> Result<Report> {
+    pub(crate) async fn survey_one(
+        &self,
+        replicaset: &Replicaset,
+        get: &GetReport,
+    ) -> Result<Report> {
         let (dialer, deadline) = (self.neighbours.dialer(), deadline_in(REPORT_PATIENCE));
         let cluster = self.engine.enrolment().map(|own| own.cluster.clone());
         let ask = |address| async move { dialer.peer(address).rpc(get, deadline).await };
-        let mut answers: FuturesUnordered<_> = replicaset.members.iter().map(|at| ask(at)).collect();
+        let mut answers: FuturesUnordered<_> =
+            replicaset.members.iter().map(|at| ask(at)).collect();
         let mut failure = Error::unavailable("it has no leader");
         while let Some(answer) = answers.next().await {
             match answer {
-                Ok(report) if (&report.cluster, &report.replicaset) != (&cluster, &replicaset.name) => {
-                    failure = Error::unavailable("a member has lost its data, or another answers at its address");
+                Ok(report)
+                    if (&report.cluster, &report.replicaset) != (&cluster, &replicaset.name) =>
+                {
+                    failure = Error::unavailable(
+                        "a member has lost its data, or another answers at its address",
+                    );
                 }
                 Ok(report) if report.lead.is_some() => return Ok(report),
                 Ok(_) => {}
@@ -53,8 +62,10 @@ impl Survey {
     pub(super) async fn take(member: &Member, config: Arc<Config>, with_sizes: bool) -> Self {
         let sized = with_sizes || config.rebalancer.balance_by == BalanceBy::Bytes;
         let get = GetReport { sizes: if sized { Sizes::Estimate } else { Sizes::Omit } };
-        let reports = join_all(config.replicasets.iter().map(|each| member.survey_one(each, &get))).await;
-        let reports = config.replicasets.iter().map(|replicaset| replicaset.id).zip(reports).collect();
+        let reports =
+            join_all(config.replicasets.iter().map(|each| member.survey_one(each, &get))).await;
+        let reports =
+            config.replicasets.iter().map(|replicaset| replicaset.id).zip(reports).collect();
         let mut survey = Self { config, reports, latest: Vec::new() };
         let telling = |record: &Record| {
             let active = record.state == BucketState::Active;
@@ -73,11 +84,15 @@ impl Survey {
     }
 
     pub(super) fn leads(&self) -> impl Iterator<Item = (ReplicasetId, &Lead)> {
-        self.reports.iter().filter_map(|(id, report)| Some((*id, report.as_ref().ok()?.lead.as_ref()?)))
+        self.reports
+            .iter()
+            .filter_map(|(id, report)| Some((*id, report.as_ref().ok()?.lead.as_ref()?)))
     }
 
     pub(super) fn records(&self) -> impl Iterator<Item = (ReplicasetId, BucketId, Record)> {
-        self.leads().flat_map(|(id, lead)| lead.records.iter().map(move |(bucket, record)| (id, *bucket, *record)))
+        self.leads().flat_map(|(id, lead)| {
+            lead.records.iter().map(move |(bucket, record)| (id, *bucket, *record))
+        })
     }
 
     /// The owners whose bucket has a newer record elsewhere: stale, or merely reported earlier.
@@ -91,9 +106,13 @@ impl Survey {
     /// The buckets that nobody owns or is moving.
     pub(super) fn homeless(&self) -> BTreeSet<BucketId> {
         use BucketState::*;
-        let is_home = |(_, record): (_, Record)| matches!(record.state, Active | Sending | Receiving | Sent);
+        let is_home =
+            |(_, record): (_, Record)| matches!(record.state, Active | Sending | Receiving | Sent);
         let buckets = (0..).zip(&self.latest);
-        buckets.filter(|(_, latest)| !latest.is_some_and(is_home)).map(|(bucket, _)| bucket).collect()
+        buckets
+            .filter(|(_, latest)| !latest.is_some_and(is_home))
+            .map(|(bucket, _)| bucket)
+            .collect()
     }
 
     pub(super) fn is_available(&self, replicaset: &Replicaset) -> bool {
@@ -104,12 +123,17 @@ impl Survey {
     /// A bucket on its way counts as arrived.
     pub(super) fn plan(&self, threshold: f64) -> Plan {
         let available = self.config.replicasets.iter().filter(|each| self.is_available(each));
-        let holder = |each: &Replicaset| (each.id, Holder { id: each.id, weight: each.weight, buckets: Vec::new() });
+        let holder = |each: &Replicaset| {
+            (each.id, Holder { id: each.id, weight: each.weight, buckets: Vec::new() })
+        };
         let mut holders: BTreeMap<_, _> = available.map(holder).collect();
         let (mut bytes, mut resting) = (vec![0; self.latest.len()], BTreeSet::new());
         for (id, lead) in self.leads() {
             for (bucket, _, size) in &lead.sizes {
-                bytes.get_mut(*bucket as usize).into_iter().for_each(|most| *most = *size.max(most));
+                bytes
+                    .get_mut(*bucket as usize)
+                    .into_iter()
+                    .for_each(|most| *most = *size.max(most));
             }
             resting.extend(lead.setbacks.iter().filter(|s| s.resting).map(|s| (id, s.bucket)));
             resting.extend(lead.moves.iter().map(|running| (id, running.bucket)));
@@ -117,7 +141,9 @@ impl Survey {
         for (id, latest) in (0..).zip(&self.latest).skip(1) {
             let Some((at, record)) = *latest else { continue };
             let (home, mobility) = match record.state {
-                BucketState::Active if record.pinned || record.placed == self.config.layout => (at, Mobility::Fixed),
+                BucketState::Active if record.pinned || record.placed == self.config.layout => {
+                    (at, Mobility::Fixed)
+                }
                 BucketState::Active if resting.contains(&(at, id)) => (at, Mobility::Delayed),
                 BucketState::Active => (at, Mobility::Free),
                 BucketState::Receiving => (at, Mobility::Fixed),
@@ -133,9 +159,12 @@ impl Survey {
     /// The catalog leaves a replicaset of weight 0, for the weightiest that can take it.
     pub(super) fn catalog_route(&self) -> Option<(ReplicasetId, ReplicasetId)> {
         let (from, record) = self.latest[CATALOG_BUCKET as usize]?;
-        let available = || self.config.replicasets.iter().rev().filter(|each| self.is_available(each));
+        let available =
+            || self.config.replicasets.iter().rev().filter(|each| self.is_available(each));
         let draining = available().any(|each| each.id == from && each.weight == 0.0);
-        let to = available().filter(|each| each.weight > 0.0).max_by(|a, b| a.weight.total_cmp(&b.weight))?;
+        let to = available()
+            .filter(|each| each.weight > 0.0)
+            .max_by(|a, b| a.weight.total_cmp(&b.weight))?;
         (draining && record.state == BucketState::Active).then_some((from, to.id))
     }
 }

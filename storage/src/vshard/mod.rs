@@ -47,7 +47,9 @@ impl Member {
         match function.strip_prefix("vshard.storage.") {
             Some("_call") => match arguments.next()?.str()? {
                 "info" => self.write_info(out.array(1), arguments.next()?),
-                service => return self.ref_service(service, arguments, &request.caller, role).await,
+                service => {
+                    return self.ref_service(service, arguments, &request.caller, role).await;
+                }
             },
             Some("buckets_discovery") => self.write_discovery(out.array(1), arguments.next()?)?,
             Some("bucket_stat") => return self.bucket_stat(arguments.next()?.uint()?),
@@ -57,7 +59,12 @@ impl Member {
                 return Err(Error::invalid("buckets are dealt out by `bucketry init`; run that"));
             }
             None if function == "box.info" => {
-                out.array(1).map(2).str("status").str("running").str("ro").bool(self.term().is_err());
+                out.array(1)
+                    .map(2)
+                    .str("status")
+                    .str("running")
+                    .str("ro")
+                    .bool(self.term().is_err());
             }
             _ => return Err(no_such_function(&request.function)),
         }
@@ -67,12 +74,14 @@ impl Member {
     fn owned_buckets(&self) -> Result<Vec<BucketId>> {
         self.ready_setup()?;
         let records = self.engine.records().into_iter();
-        let owned = records.filter(|(bucket, record)| *bucket != CATALOG_BUCKET && record.is_owned());
+        let owned =
+            records.filter(|(bucket, record)| *bucket != CATALOG_BUCKET && record.is_owned());
         Ok(owned.map(|(bucket, _)| bucket).collect())
     }
 
     fn write_info(&self, out: &mut Vec<u8>, options: Reader<'_>) {
-        let with_health = option(options, "with_health").is_some_and(|value| value.rest() == [0xc3]);
+        let with_health =
+            option(options, "with_health").is_some_and(|value| value.rest() == [0xc3]);
         out.map(2 + usize::from(with_health)).str("is_master").bool(self.term().is_ok());
         out.str("bucketry").str(env!("CARGO_PKG_VERSION"));
         if with_health {
@@ -84,14 +93,17 @@ impl Member {
     fn write_discovery(&self, out: &mut Vec<u8>, options: Reader<'_>) -> Result<()> {
         let write_ids = |out: &mut Vec<u8>, ids: &[BucketId]| {
             out.array(ids.len());
-            ids.iter().for_each(|id| drop(out.int(*id)));
+            for id in ids {
+                out.int(*id);
+            }
         };
         let owned = self.owned_buckets()?;
         if options.rest() == [NIL] {
             write_ids(out, &owned);
             return Ok(());
         }
-        let number = |name, default| option(options, name).map_or(Ok(default), |mut value| value.uint());
+        let number =
+            |name, default| option(options, name).map_or(Ok(default), |mut value| value.uint());
         let (from, limit) = (number("from", 1)?, number("limit", DISCOVERY_PAGE)?.max(1));
         let rest = &owned[owned.partition_point(|bucket| *bucket < from)..];
         let (page, rest) = rest.split_at(rest.len().min(limit as usize));

@@ -48,7 +48,8 @@ fn refusal((code, name): (u32, &str), why: &str) -> Vec<u8> {
 }
 
 fn bucket_list(list: Reader<'_>) -> Result<Vec<BucketId>> {
-    let mut ids: Vec<_> = msgpack::items(list.rest())?.map(|id| Reader::new(id?).uint()).collect::<Result<_>>()?;
+    let mut ids: Vec<_> =
+        msgpack::items(list.rest())?.map(|id| Reader::new(id?).uint()).collect::<Result<_>>()?;
     ids.sort_unstable();
     ids.dedup();
     Ok(ids)
@@ -71,13 +72,20 @@ impl Member {
                     let seconds = arguments.next()?.number()?;
                     term.make_ref(id, caller, seconds, Some(bucket_list(arguments.next()?)?)).await
                 }
-                "storage_ref_check_with_buckets" => Ok(term.widen_ref(id, bucket_list(arguments.next()?)?)),
-                "storage_map" => term.map(id, arguments.next()?.str()?, arguments.next()?.rest(), role).await,
+                "storage_ref_check_with_buckets" => {
+                    Ok(term.widen_ref(id, bucket_list(arguments.next()?)?))
+                }
+                "storage_map" => {
+                    term.map(id, arguments.next()?.str()?, arguments.next()?.rest(), role).await
+                }
                 "storage_unref" => Ok(match term.refs.0.lock().remove(&id) {
                     Some(_) => vec![0x91, 0xc3],
                     None => refusal(REF_DEL, "no such ref"),
                 }),
-                _ => Err(Error::of(ErrorKind::NoSuchProcedure, format!("there is no service {service:?}"))),
+                _ => Err(Error::of(
+                    ErrorKind::NoSuchProcedure,
+                    format!("there is no service {service:?}"),
+                )),
             }
         };
         let place = Place { bucket: None, replicaset: &self.name };
@@ -98,7 +106,11 @@ impl Term {
         let pass = timeout_at(until, self.moves.gate.enter(Side::Hold)).await.map_err(late)?;
         let (mut out, partial) = (Vec::new(), wanted.is_some());
         let buckets = match wanted {
-            None => self.member.owned_buckets().inspect(|all| drop(out.array(1).int(all.len() as u64)))?,
+            None => {
+                let all = self.member.owned_buckets()?;
+                out.array(1).int(all.len() as u64);
+                all
+            }
             Some(wanted) => self.write_moved(&mut out, wanted, true),
         };
         let mut refs = self.refs.0.lock();
@@ -128,11 +140,17 @@ impl Term {
     }
 
     /// Answers with those of `wanted` that are elsewhere, and returns the rest.
-    fn write_moved(&self, out: &mut Vec<u8>, wanted: Vec<BucketId>, tell_done: bool) -> Vec<BucketId> {
+    fn write_moved(
+        &self,
+        out: &mut Vec<u8>,
+        wanted: Vec<BucketId>,
+        tell_done: bool,
+    ) -> Vec<BucketId> {
         let (member, config) = (&self.member, &self.member.setup().config);
         let (mut here, mut moved) = (Vec::new(), Vec::new());
         for bucket in wanted {
-            let record = config.check_bucket(bucket).ok().and_then(|()| member.engine.record(bucket));
+            let record =
+                config.check_bucket(bucket).ok().and_then(|()| member.engine.record(bucket));
             match member.check_owned(bucket, record) {
                 Ok(()) => here.push(bucket),
                 Err(elsewhere) => moved.push((bucket, elsewhere.redirect().map(str::to_owned))),
@@ -142,7 +160,9 @@ impl Term {
         out.array(1).map(1 + usize::from(done)).str("moved").array(moved.len());
         for (bucket, destination) in moved {
             out.map(1 + usize::from(destination.is_some())).str("id").int(bucket);
-            destination.iter().for_each(|name| drop(out.str("dst").str(name)));
+            if let Some(name) = destination {
+                out.str("dst").str(&name);
+            }
         }
         if done {
             out.str("is_done").bool(true);
@@ -151,8 +171,16 @@ impl Term {
     }
 
     /// A procedure is of one bucket, so it runs on each, and the result maps buckets to results.
-    async fn map(&self, id: RefId, procedure: &str, arguments: &[u8], role: Role) -> Result<Vec<u8>> {
-        let Some(held) = self.refs.0.lock().remove(&id) else { return Ok(refusal(REF_USE, "no such ref")) };
+    async fn map(
+        &self,
+        id: RefId,
+        procedure: &str,
+        arguments: &[u8],
+        role: Role,
+    ) -> Result<Vec<u8>> {
+        let Some(held) = self.refs.0.lock().remove(&id) else {
+            return Ok(refusal(REF_USE, "no such ref"));
+        };
         let arguments = call::arguments_or_none(arguments)?;
         let mode = if role >= Role::Write { Mode::Write } else { Mode::Read };
         let mut out = Vec::new();
@@ -163,7 +191,9 @@ impl Term {
             let arguments = &own_arguments(arguments, bucket, held.partial)?;
             let call = Call { bucket, mode, procedure, arguments, extras };
             // Some buckets may have run, so no error may look like a reason to run it again.
-            let ran = |error: Error| if error.is_transient() { error.as_kind(ErrorKind::Aborted) } else { error };
+            let ran = |error: Error| {
+                if error.is_transient() { error.as_kind(ErrorKind::Aborted) } else { error }
+            };
             out.int(bucket).raw(&self.member.run_call(call, Some(role)).await.map_err(ran)?);
             limits::check_size("result", out.len(), limits::FRAME_BYTES / 2)?;
             tokio::task::coop::consume_budget().await;
@@ -177,7 +207,8 @@ fn own_arguments(arguments: &[u8], bucket: BucketId, partial: bool) -> Result<Ve
     let mut items: Vec<_> = msgpack::items(arguments)?.collect::<Result<_>>()?;
     let is_own = |(id, _): &(&[u8], &[u8])| Reader::new(id).uint().ok() == Some(bucket);
     if let Some(last) = items.last_mut().filter(|_| partial)
-        && let Some((_, own)) = msgpack::entries(last).ok().and_then(|e| e.map_while(Result::ok).find(is_own))
+        && let Some((_, own)) =
+            msgpack::entries(last).ok().and_then(|e| e.map_while(Result::ok).find(is_own))
     {
         *last = own;
     }

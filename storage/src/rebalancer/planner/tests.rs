@@ -23,7 +23,8 @@ fn after(holders: &[Holder], plan: &Plan) -> Vec<Holder> {
     let mut holders = holders.to_vec();
     for planned in &plan.moves {
         let from = &mut holders[planned.from as usize - 1].buckets;
-        let bucket = from.remove(from.iter().position(|bucket| bucket.id == planned.bucket).unwrap());
+        let bucket =
+            from.remove(from.iter().position(|bucket| bucket.id == planned.bucket).unwrap());
         assert_eq!(bucket.mobility, Mobility::Free);
         holders[planned.to as usize - 1].buckets.push(bucket);
     }
@@ -38,7 +39,9 @@ fn layouts(mobility: impl Strategy<Value = Mobility>) -> impl Strategy<Value = V
     let weight = prop_oneof![Just(0.0), Just(1.0), 0.1..5.0];
     let buckets = prop::collection::vec((0..1000u64, mobility), 0..60);
     let weighty = |holders: &Vec<Holder>| holders.iter().any(|holder| holder.weight > 0.0);
-    prop::collection::vec((weight, buckets), 1..7).prop_map(layout).prop_filter("no weight", weighty)
+    prop::collection::vec((weight, buckets), 1..7)
+        .prop_map(layout)
+        .prop_filter("no weight", weighty)
 }
 
 fn any_mobility() -> impl Strategy<Value = Mobility> {
@@ -100,7 +103,8 @@ fn nothing_moves_within_the_threshold() {
 
 #[test]
 fn the_others_share_what_pins_leave() {
-    let holders = layout(vec![(1.0, vec![(1, Mobility::Fixed); 8]), (1.0, free(4)), (1.0, free(0))]);
+    let holders =
+        layout(vec![(1.0, vec![(1, Mobility::Fixed); 8]), (1.0, free(4)), (1.0, free(0))]);
     assert_eq!(counts(&holders, BY_COUNT), [8, 2, 2]);
 }
 

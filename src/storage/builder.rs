@@ -1,0 +1,219 @@
+//! The options of a member.
+
+use std::fmt;
+use std::time::Duration;
+
+#[cfg(feature = "embedded")]
+use bucketry_engine::embedded;
+use bucketry_protocol::access::Secret;
+use bucketry_protocol::wire::Link;
+use bucketry_storage::{Node, OpenEngine, Options, Procedure, Trigger};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Abort, BucketEvent, Error, Limits, Result, Space, Storage, Tls, Txn};
+
+/// The options of a [`Storage`]. Give every member of a cluster the same spaces, procedures and
+/// triggers.
+#[must_use]
+pub struct StorageBuilder {
+    options: Options,
+    backend: Backend,
+    #[cfg(feature = "embedded")]
+    embedded: embedded::Options,
+}
+
+enum Backend {
+    Unset,
+    #[cfg(feature = "embedded")]
+    Embedded,
+}
+
+impl StorageBuilder {
+    pub(super) fn new(replicaset: String) -> Self {
+        Self {
+            options: Options::new(replicaset),
+            backend: Backend::Unset,
+            #[cfg(feature = "embedded")]
+            embedded: embedded::Options::new(""),
+        }
+    }
+
+    /// Where to listen, as `HOST:PORT`; by default `127.0.0.1:3311`. Beyond loopback it needs a
+    /// [`secret`](Self::secret), or [`allow_open_access`](Self::allow_open_access).
+    pub fn listen(mut self, address: impl Into<String>) -> Self {
+        self.options.listen = address.into();
+        self
+    }
+
+    /// Declares a space. It is created if the cluster lacks it; if the cluster has a different one
+    /// of this name, that is a `SchemaMismatch`. Leaving a space out drops nothing.
+    pub fn space(mut self, space: Space) -> Self {
+        self.options.spaces.push(space.into_def());
+        self
+    }
+
+    /// Adds a procedure, which routers call by name. Its arguments are a tuple, or `()`.
+    ///
+    /// It runs in one transaction on one bucket, and may run more than once before one run
+    /// commits, so it should have no effect outside that transaction.
+    pub fn procedure<A, T, F>(
+        mut self,
+        name: impl Into<String>,
+        procedure: impl Fn(Txn, A) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        A: DeserializeOwned,
+        T: Serialize,
+        F: Future<Output = Result<T, Abort>> + Send + 'static,
+    {
+        self.options.procedures.push(Procedure::new(name.into(), procedure));
+        self
+    }
+
+    /// Adds a [`trigger`](Self::trigger) named `trigger-N`, where N is its place among them.
+    pub fn on_bucket_event<F>(
+        self,
+        trigger: impl Fn(BucketEvent) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), Abort>> + Send + 'static,
+    {
+        let name = format!("trigger-{}", self.options.triggers.len() + 1);
+        self.trigger(name, trigger)
+    }
+
+    /// Adds a trigger, which hears every [`BucketEvent`] on this member from before recovery on.
+    /// Triggers run in the order that they were added, and `status` shows their names.
+    ///
+    /// One that fails, panics or overruns [its time](Self::trigger_timeout) rolls the event's
+    /// transaction back: the move is aborted, or the clean-up retried. So a trigger may run more
+    /// than once before one run commits.
+    pub fn trigger<F>(
+        mut self,
+        name: impl Into<String>,
+        trigger: impl Fn(BucketEvent) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), Abort>> + Send + 'static,
+    {
+        self.options.triggers.push(Trigger::new(name.into(), trigger));
+        self
+    }
+
+    /// How long one run of a trigger may take; by default 5 s.
+    pub fn trigger_timeout(mut self, timeout: Duration) -> Self {
+        self.options.trigger_timeout = timeout;
+        self
+    }
+
+    /// Adds the built-in trigger `markers` ahead of the others, and its `_rebalancing_*` spaces.
+    /// It begins every move transaction with a marker row, by which a
+    /// [log reader can skip it](crate::LogBuilder::skip_marked).
+    pub fn markers(mut self) -> Self {
+        self.options.markers = true;
+        self
+    }
+
+    /// The password of the user `cluster`, by which members know each other. It must be the same
+    /// on all of them. With a secret, guests have no rights.
+    pub fn secret(mut self, secret: impl Into<String>) -> Self {
+        self.options.secret = Some(Secret::new(secret));
+        self
+    }
+
+    /// Lets the member listen beyond loopback without a secret. Until the cluster has a user,
+    /// anyone who can reach it may then do anything.
+    pub fn allow_open_access(mut self) -> Self {
+        self.options.allow_open_access = true;
+        self
+    }
+
+    /// Encrypts every connection, in and out.
+    pub fn tls(mut self, tls: Tls) -> Self {
+        self.options.link.tls = Some(tls);
+        self
+    }
+
+    /// Bounds connections and calls in flight.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.options.limits = limits;
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn link(mut self, link: Link) -> Self {
+        self.options.link = Link { tls: link.tls.or(self.options.link.tls), ..link };
+        self
+    }
+
+    /// Opens the data and returns once the member listens.
+    pub async fn start(self) -> Result<Storage> {
+        let open = self.engine()?;
+        let node = Node::start(self.options, open).await?;
+        Ok(Storage { node })
+    }
+
+    fn engine(&self) -> Result<OpenEngine> {
+        match self.backend {
+            Backend::Unset => Err(Error::invalid(
+                "the member has no place for its data; call `dir` or `postgres`",
+            )),
+            #[cfg(feature = "embedded")]
+            Backend::Embedded => {
+                let options = self.embedded.clone();
+                Ok(Box::new(|peers, _| Box::pin(embedded::open(options, peers))))
+            }
+        }
+    }
+}
+
+/// The embedded engine.
+#[cfg(feature = "embedded")]
+impl StorageBuilder {
+    /// Keeps the data in this directory, which is created if need be. One member can use it.
+    pub fn dir(mut self, dir: impl Into<std::path::PathBuf>) -> Self {
+        self.backend = Backend::Embedded;
+        self.embedded.dir = dir.into();
+        self
+    }
+
+    /// What must have happened to a write before it is acknowledged; by default an fsync.
+    pub fn durability(mut self, durability: crate::Durability) -> Self {
+        self.embedded.durability = durability;
+        self
+    }
+
+    /// How many bytes of the latest log stay readable; by default 1 GiB.
+    pub fn log_retention(mut self, bytes: u64) -> Self {
+        self.embedded.log_retention_bytes = bytes;
+        self
+    }
+
+    /// How many bytes of log named feeds can hold; by default 16 GiB. One that falls further
+    /// behind gets a `Gap` error.
+    pub fn log_limit(mut self, bytes: u64) -> Self {
+        self.embedded.log_limit_bytes = bytes;
+        self
+    }
+
+    /// How many bytes of memory cache the disk spaces; by default 256 MiB.
+    pub fn disk_cache(mut self, bytes: u64) -> Self {
+        self.embedded.disk_cache_bytes = bytes;
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn tune(mut self, tune: impl FnOnce(&mut embedded::Options)) -> Self {
+        tune(&mut self.embedded);
+        self
+    }
+}
+
+impl fmt::Debug for StorageBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut builder = f.debug_struct("StorageBuilder");
+        builder.field("replicaset", &self.options.replicaset).field("listen", &self.options.listen);
+        builder.finish_non_exhaustive()
+    }
+}

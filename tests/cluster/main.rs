@@ -1,0 +1,6 @@
+//! The library's promises, tried through its public API on clusters inside the test's process.
+
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod moves;

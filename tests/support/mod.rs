@@ -1,0 +1,42 @@
+//! The one harness of the tests and benchmarks.
+//!
+//! Each program includes it as `pub mod support`, since each uses only some of it.
+
+mod lab;
+mod rows;
+
+use std::time::Duration;
+
+pub use lab::{Lab, LabBuilder};
+pub use rows::{Row, Writers};
+
+/// Far beyond what anything takes, so it only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Polls until `probe` gives a value.
+pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let polling = async {
+        loop {
+            match probe().await {
+                Some(value) => return value,
+                None => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
+        }
+    };
+    within(what, polling).await
+}
+
+pub async fn within<T>(what: &str, work: impl Future<Output = T>) -> T {
+    let outcome = tokio::time::timeout(PATIENCE, work).await;
+    outcome.unwrap_or_else(|_| panic!("gave up waiting for: {what}"))
+}
+
+/// A loopback address of the caller's own, so that nobody takes the port of a stopped member.
+pub fn own_host() -> String {
+    match cfg!(target_os = "linux") {
+        true => {
+            format!("127.{}.{}.{}", fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255))
+        }
+        false => "127.0.0.1".to_owned(),
+    }
+}
