@@ -21,9 +21,12 @@ use crate::embedded::store::{Store, new_generation};
 
 const PIECE_PATIENCE: Duration = Duration::from_secs(5);
 const ATTEMPTS: usize = 3;
-/// The receiver writes a checkpoint before it answers. A sender that gives up starts again, and
-/// its snapshot is dropped once the log has taken over.
-const INSTALL_PATIENCE: Duration = Duration::from_secs(30);
+/// The receiver writes a checkpoint before it answers, so this grows with the snapshot: a sender
+/// that always gave up first would start again for ever.
+const INSTALL_PATIENCE: Duration = Duration::from_secs(10);
+const INSTALL_PATIENCE_PER_PIECE: Duration = Duration::from_millis(200);
+/// A snapshot that has had no piece for this long is abandoned.
+const SILENCE: Duration = Duration::from_secs(30);
 
 pub type Snapshot = alias::SnapshotOf<Types, Image>;
 
@@ -46,13 +49,15 @@ pub async fn send(
     image: Image,
 ) -> Result<SnapshotResponse<Types>> {
     let (snapshot, mut dump) = (new_generation(), Dump::new(image, true));
+    let mut patience = INSTALL_PATIENCE;
     for number in 0.. {
         let block;
         (block, dump) = store.dir.run(move || Ok((dump.next_block()?, dump))).await?;
         let Some(block) = block else { break };
         send_piece(link, Piece { snapshot, number, block: block.into() }).await?;
+        patience += INSTALL_PATIENCE_PER_PIECE;
     }
-    link.call(Request::Install(snapshot, vote), INSTALL_PATIENCE).await
+    link.call(Request::Install(snapshot, vote), patience).await
 }
 
 /// One lost message should not cost all the pieces before it.
@@ -140,8 +145,7 @@ impl Inbox {
 
     pub fn drop_if_abandoned(&self, store: &Store) {
         if let Ok(mut slot) = self.0.try_lock()
-            && let Some(abandoned) =
-                slot.take_if(|arriving| arriving.heard.elapsed() > INSTALL_PATIENCE)
+            && let Some(abandoned) = slot.take_if(|arriving| arriving.heard.elapsed() > SILENCE)
         {
             store.dir.disk.discard(abandoned);
         }
