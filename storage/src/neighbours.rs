@@ -16,11 +16,14 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::Join;
+use crate::catalog::{Join, Push};
 use crate::member::Member;
 
 /// The engine gives up sooner; this only ends a link that has gone silent.
 const PEER_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The code of a refusal that asks for the sender's config, so that moves never need the catalog.
+const BEHIND: u32 = 1;
 
 /// To a member of the same replicaset: a message between their engines.
 #[derive(Serialize, Deserialize)]
@@ -84,7 +87,15 @@ impl Neighbours {
         if *client.members() != replicaset.members {
             client.set_members(replicaset.members.clone());
         }
-        client.rpc(request, deadline_in(limit)).await
+        let deadline = deadline_in(limit);
+        let reply = client.rpc(request, deadline).await;
+        if reply.as_ref().is_err_and(|error| error.is_transient() && error.code() == Some(BEHIND))
+            && let Some(engine) = self.engine.get().and_then(Weak::upgrade)
+        {
+            let config = engine.setup().borrow().config.clone();
+            client.rpc(&Push { config, replicaset: replicaset.name.clone() }, deadline).await?;
+        }
+        reply
     }
 
     /// Asks a replicaset's leader, and again after transient errors until `limit` has passed.
@@ -141,6 +152,13 @@ impl Member {
                 self.address
             ))),
         }
+    }
+
+    pub(crate) fn check_version(&self, version: u64) -> Result<()> {
+        if self.setup().config.version >= version {
+            return Ok(());
+        }
+        Err(Error::unavailable("it has yet to get the latest config").coded(Some(BEHIND)))
     }
 
     pub(crate) fn check_name(&self, replicaset: &str) -> Result<()> {

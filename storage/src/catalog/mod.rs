@@ -30,8 +30,8 @@ const PUSH_PATIENCE: Duration = Duration::from_secs(2);
 /// To a leader: a committed config. A replicaset that it shows as forming takes its buckets.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Push {
-    config: Arc<Config>,
-    replicaset: String,
+    pub config: Arc<Config>,
+    pub replicaset: String,
 }
 rpc!(Push => (), "push", Cluster, true);
 

@@ -145,7 +145,8 @@ impl Term {
         let setup = self.member.setup();
         let unknown = || Error::blocked("its peer is not in the cluster; run `bucketry check`");
         let peer = setup.config.replicaset(to).ok_or_else(unknown)?;
-        let compare = Compare { bucket, from: setup.replicaset, to, record };
+        let (from, version) = (setup.replicaset, setup.config.version);
+        let compare = Compare { bucket, from, to, record, version };
         self.member.neighbours.ask(peer, &compare, patience).await
     }
 
@@ -166,8 +167,13 @@ impl Term {
     }
 
     pub(crate) async fn compared(self: &Arc<Self>, compare: Compare) -> Result<Option<Record>> {
-        let Compare { bucket, from, to, record: theirs } = compare;
+        let Compare { bucket, from, to, record: theirs, version } = compare;
         self.check_addressee(to)?;
+        self.member.check_version(version)?;
+        if theirs.state == BucketState::Receiving && version < self.member.setup().config.version {
+            // The target waits until this side's own message brings it the config.
+            return Ok(None);
+        }
         let Some(own) = self.member.engine.record(bucket) else { return Ok(None) };
         let (reply, committed) = match rules::conclusion((to, own), (from, theirs)) {
             Some(next) => (next, self.conclude(bucket, own, next).await?),

@@ -68,5 +68,7 @@ pub(crate) struct Compare {
     pub from: ReplicasetId,
     pub to: ReplicasetId,
     pub record: Record,
+    /// Of the sender's config. A bucket never arrives under an older schema than it left.
+    pub version: u64,
 }
 rpc!(Compare => Option<Record>, "compare", Cluster, true);

@@ -15,8 +15,9 @@ use crate::term::Term;
 impl Term {
     pub(crate) async fn send_lot(self: &Arc<Self>, lot: SendBuckets) -> Result<usize> {
         let setup = self.member.setup();
-        if setup.config.version < lot.version || setup.replicaset == lot.to {
-            return Err(Error::unavailable("the source has yet to get the latest topology"));
+        self.member.check_version(lot.version)?;
+        if setup.replicaset == lot.to {
+            return Ok(0);
         }
         let route = Arc::new(Route::open(self.clone(), lot.to, 0).await?);
         // The plan may be older than a pause, a lock, or an operator's own move.

@@ -102,9 +102,7 @@ impl Term {
 
     pub(crate) async fn store(self: &Arc<Self>, store: Store) -> Result<()> {
         self.check_addressee(store.attempt.to)?;
-        if self.member.setup().config.version < store.version {
-            return Err(Error::unavailable("the target has yet to get the latest schema"));
-        }
+        self.member.check_version(store.version)?;
         let until = deadline_in(TURN);
         loop {
             let stored = self.changed.notified();
