@@ -3,4 +3,7 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod catalog;
+mod events;
 mod moves;
+mod procedures;

@@ -1,0 +1,208 @@
+//! Procedures, built-in and an application's own.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bucketry::FieldType::{Int, String as Text};
+use bucketry::{Abort, Batch, Error, ErrorKind, Page, Select, Space, Txn, Update, Value};
+use serde_json::{Value as Json, json};
+
+use crate::support::{Lab, Row};
+
+/// One bucket, so that any keys can meet in a transaction.
+async fn one_bucket() -> Lab {
+    let orders = Space::memory("orders").key("account", Int).key("id", Int).shard_key(["account"]);
+    let orders = orders.index("by_state", [("state", Text)]);
+    let builder = Lab::builder().replicasets(1).buckets(1).each(move |builder| {
+        builder.space(orders.clone()).procedure("write_both", write_both).procedure("bump", bump)
+    });
+    builder.start().await
+}
+
+async fn write_both(tx: Txn, (id, then): (u64, String)) -> Result<u64, Abort> {
+    tx.replace("kv", Row::of(id)).await?;
+    tx.replace("docs", Row::of(id)).await?;
+    match then.as_str() {
+        "abort" => Err(Abort::new("no funds").with_code(7).with_payload(Value::new(&[1, 2])?)),
+        "fail" => Ok("x".parse()?),
+        "panic" => panic!("a procedure's bug"),
+        "hang" => std::future::pending().await,
+        _ => Ok(tx.count("kv").await? + tx.count("docs").await?),
+    }
+}
+
+async fn bump(tx: Txn, (): ()) -> Result<(), Abort> {
+    let old = tx.get::<Row>("docs", 0).await?.map_or(Ok(0), |row| row.value.parse::<u64>())?;
+    tokio::task::yield_now().await;
+    Ok(tx.replace("docs", Row::new(0, old + 1)).await?)
+}
+
+fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Error>, kind: ErrorKind, text: &str) {
+    let error = outcome.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(text), "{error:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_error_a_panic_or_a_deadline_rolls_back_every_space() {
+    let lab = one_bucket().await;
+    let call = async |then: &str| lab.router().call_rw::<u64>(1, "write_both", (1, then)).await;
+    let abort = call("abort").await.unwrap_err();
+    assert_eq!(
+        (abort.kind(), abort.code(), abort.to_string()),
+        (ErrorKind::Aborted, Some(7), "no funds".into())
+    );
+    assert_eq!(abort.payload().unwrap().decode::<[u8; 2]>().unwrap(), [1, 2]);
+    assert_refused(call("fail").await, ErrorKind::Aborted, "invalid digit");
+    assert_refused(call("panic").await, ErrorKind::Aborted, "a procedure's bug");
+    let hasty = lab.router().with_timeout(Duration::from_millis(300));
+    let late = hasty.call_rw::<u64>(1, "write_both", (1, "hang")).await.unwrap_err();
+    assert!(matches!(late.kind(), ErrorKind::Timeout | ErrorKind::UnknownOutcome), "{late:?}");
+    assert_eq!(lab.router().call_rw::<u64>(1, "write_both", (2, "commit")).await.unwrap(), 2);
+    assert_eq!(lab.rows("docs").await.into_keys().collect::<Vec<_>>(), [2]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn concurrent_procedures_lose_no_update() {
+    let lab = one_bucket().await;
+    let calls = (0..200).map(|_| lab.router().call_rw::<()>(1, "bump", ()));
+    futures::future::try_join_all(calls).await.unwrap();
+    assert_eq!(lab.rows("docs").await[&0].value, "200");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_transaction_kept_past_its_procedure_gives_an_error_and_holds_nothing() {
+    let kept = Arc::new(Mutex::new(None));
+    let slot = kept.clone();
+    let keep = move |tx: Txn, (): ()| {
+        *slot.lock().unwrap() = Some(tx);
+        async { Ok(()) }
+    };
+    let lab =
+        Lab::builder().buckets(1).each(move |b| b.procedure("keep", keep.clone())).start().await;
+    lab.router().call_rw::<()>(1, "keep", ()).await.unwrap();
+    let tx: Txn = kept.lock().unwrap().take().unwrap();
+    assert_refused(tx.replace("kv", Row::of(1)).await, ErrorKind::InvalidInput, "has ended");
+    assert_eq!(lab.load("kv", [2]).await, lab.rows("kv").await);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_bad_call_is_refused_by_name_and_changes_nothing() {
+    use ErrorKind::*;
+    let lab = Lab::builder().each(|builder| builder.procedure("bump", bump)).start().await;
+    let (id, stranger) = (lab.ids_in(1).next().unwrap(), lab.ids_in(2).next().unwrap());
+    let rows = lab.load("kv", [id]).await;
+    let nested = (0..64).fold(json!(1), |inner, _| json!([inner]));
+    let cases = [
+        ("replace", json!(["kv", {"id": stranger}]), InvalidInput, "belongs to bucket 2"),
+        ("get", json!(["kv", stranger]), InvalidInput, "belongs to bucket 2"),
+        ("replace", json!(["kv", {"id": "1"}]), InvalidInput, "type int"),
+        ("replace", json!(["kv", {"name": 1}]), InvalidInput, "key field \"id\""),
+        ("replace", json!(["kv", [id]]), InvalidInput, "a row is a map"),
+        ("replace", json!(["kv", {"id": id, "deep": nested}]), LimitExceeded, "nesting"),
+        (
+            "replace",
+            json!(["kv", {"id": id, "big": "x".repeat(16 << 20)}]),
+            LimitExceeded,
+            "16 MiB",
+        ),
+        ("replace", json!(["kw", {"id": id}]), NoSuchSpace, "kv"),
+        ("replace", json!(["kv"]), InvalidInput, "replace(space, row)"),
+        ("insert", json!(["kv", {"id": id}]), AlreadyExists, "already has key"),
+        (
+            "update",
+            json!(["kv", id, {"set": {"id": stranger}}]),
+            InvalidInput,
+            "cannot change the key",
+        ),
+        ("update", json!(["kv", id, {"add": {"value": 1}}]), InvalidInput, "must be numbers"),
+        ("update", json!(["kv", id, {"value": 1}]), InvalidInput, "changes are {set:"),
+        ("update", json!(["docs", id, {}]), NotFound, "insert it first"),
+        ("select", json!(["kv", {"limt": 1}]), InvalidInput, "no option \"limt\""),
+        ("select", json!(["kv", {"after": "zz"}]), InvalidInput, "continuation"),
+        (
+            "batch",
+            json!([[["delete", "kv", id], ["insert", "kv", {}]]]),
+            InvalidInput,
+            "operation 2",
+        ),
+        ("replace", json!(["_cluster", {"id": 1}]), InvalidInput, "bucket 0"),
+        ("bump", json!([1, 2]), InvalidInput, "bad arguments"),
+        ("bunp", json!([]), NoSuchProcedure, "bump"),
+    ];
+    for (procedure, arguments, kind, text) in cases {
+        assert_refused(lab.router().call_rw::<Value>(1, procedure, arguments).await, kind, text);
+    }
+    let in_a_read = lab.router().call_ro::<Value>(1, "delete", ("kv", id)).await;
+    assert_refused(in_a_read, AccessDenied, "a read call cannot write");
+    assert_eq!(lab.rows("kv").await, rows);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn update_sets_adds_and_removes_fields() {
+    let lab = one_bucket().await;
+    let kv = lab.router().space("kv");
+    kv.insert(&json!({"id": 1, "hits": 5, "ratio": 0.5, "old": true, "max": u64::MAX}))
+        .await
+        .unwrap();
+    let changes =
+        Update::new().set("name", "a").add("hits", -7).add("ratio", 1).add("new", 2).remove("old");
+    let row: Json = kv.update(1, &changes).await.unwrap();
+    assert_eq!(
+        row,
+        json!({"id": 1, "hits": -2, "ratio": 1.5, "max": u64::MAX, "name": "a", "new": 2})
+    );
+    assert_refused(
+        kv.update::<Json>(1, &Update::new().add("max", 1)).await,
+        ErrorKind::InvalidInput,
+        "64 bits",
+    );
+    assert_eq!(kv.get(1).await.unwrap(), Some(row));
+    kv.delete(1).await.unwrap();
+    kv.delete(1).await.unwrap();
+    assert_eq!(kv.count().await.unwrap(), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn select_pages_through_bounds_and_indexes_in_both_directions() {
+    let lab = one_bucket().await;
+    let state = |id| if id % 2 == 0 { "open" } else { "paid" };
+    let orders = (0..30).map(|id| json!({"account": id / 10, "id": id, "state": state(id)}));
+    let batch = orders.fold(Batch::new(), |batch, order| batch.insert("orders", order));
+    lab.router().batch(1, &batch).await.unwrap();
+    lab.router()
+        .space("orders")
+        .update::<Value>((0, 1), &Update::new().remove("state"))
+        .await
+        .unwrap();
+    let ids = async |select: Select| {
+        let (mut ids, mut select) = (Vec::new(), select.limit(3));
+        loop {
+            let page: Page<Json> = lab.router().space("orders").select(1, &select).await.unwrap();
+            assert!(!page.rows.is_empty() || ids.is_empty(), "a continuation led to an empty page");
+            ids.extend(page.rows.iter().map(|row| row["id"].as_u64().unwrap()));
+            let Some(next) = page.next else { return ids };
+            select = select.after(&next);
+        }
+    };
+    assert_eq!(ids(Select::new().eq(1)).await, (10..20).collect::<Vec<_>>());
+    assert_eq!(ids(Select::new().eq(1).gt((1, 13)).ge(0)).await, (14..20).collect::<Vec<_>>());
+    assert_eq!(
+        ids(Select::new().gt(0).le((2, 21)).descending()).await,
+        (10..22).rev().collect::<Vec<_>>()
+    );
+    assert_eq!(ids(Select::new().ge(2).lt(1)).await, [0; 0]);
+    assert_eq!(ids(Select::new().index("by_state").eq(("paid", 0))).await, [3, 5, 7, 9]);
+    assert_eq!(ids(Select::new().index("by_state").lt("open")).await, [1]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_local_space_stays_when_its_writers_bucket_leaves() {
+    let notes = Space::disk("notes").key("id", Int).local();
+    let lab = Lab::builder().each(move |builder| builder.space(notes.clone())).start().await;
+    lab.router().call_rw::<bool>(1, "replace", ("notes", Row::of(7))).await.unwrap();
+    lab.admin().move_bucket(1, "rs2").await.unwrap();
+    let note = async |bucket| {
+        lab.router().call_ro::<Option<Row>>(bucket, "get", ("notes", 7)).await.unwrap()
+    };
+    assert_eq!((note(1).await, note(2).await), (None, Some(Row::of(7))));
+}
