@@ -58,11 +58,19 @@
 
 #![warn(missing_docs)]
 
+#[cfg(feature = "http")]
+pub mod http;
 #[cfg(feature = "storage")]
 mod storage;
 
 #[cfg(feature = "embedded")]
 pub use bucketry_engine::embedded::Durability;
+#[cfg(feature = "feed")]
+pub use bucketry_feed::{
+    Backup, Change, ChangeKind, Cursor, Event, Feed, FeedBuilder, LocalCopy, LocalCopyBuilder,
+    RestoreBuilder, Restored, Stamp, Verification, View, ViewFunction, ViewLag, ViewState,
+    ViewStatus, Views,
+};
 pub use bucketry_protocol::access::Role;
 pub use bucketry_protocol::alert::Alert;
 pub use bucketry_protocol::config::BalanceBy;

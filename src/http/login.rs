@@ -1,0 +1,63 @@
+//! HTTP Basic authentication against the cluster's users.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bucketry_protocol::access::{self, Identity, Login, Secret};
+use bucketry_protocol::rpc::{GetSetup, VerifyLogin};
+
+use super::Source;
+use crate::{ErrorKind, Result};
+
+#[derive(Clone)]
+pub struct Door {
+    pub source: Arc<Source>,
+    /// Whether guests are let in while the cluster has no users.
+    pub open: bool,
+}
+
+pub async fn require(State(door): State<Door>, request: Request, next: Next) -> Response {
+    match door.admits(basic(request.headers())).await {
+        Ok(true) => next.run(request).await,
+        Err(error) if error.kind() != ErrorKind::AccessDenied => {
+            tracing::debug!(%error, "cannot check an HTTP login");
+            super::unavailable("no member answers, so the login cannot be checked; try again")
+        }
+        _ => {
+            let challenge =
+                [(header::WWW_AUTHENTICATE, "Basic realm=\"Bucketry\", charset=\"UTF-8\"")];
+            let text = "log in as a user of the cluster\n";
+            (StatusCode::UNAUTHORIZED, challenge, text).into_response()
+        }
+    }
+}
+
+impl Door {
+    /// Every role includes reading.
+    async fn admits(&self, login: Option<(String, Secret)>) -> Result<bool> {
+        let setup = match self.source.ask(&GetSetup { known: 0, wait_ms: 0 }).await {
+            Err(error) if error.kind() == ErrorKind::NotInitialized => None,
+            setup => setup?,
+        };
+        let users = setup.as_ref().map_or(&[][..], |setup| &setup.config.users);
+        if Identity::Guest.role(users, self.open).is_some() {
+            return Ok(true);
+        }
+        let Some((user, password)) = login else { return Ok(false) };
+        let salt = access::random::<20>()?.to_vec();
+        let login = Login { user, scramble: password.scramble(&salt).into(), salt: salt.into() };
+        Ok(self.source.ask(&VerifyLogin(login)).await?.role(users, self.open).is_some())
+    }
+}
+
+fn basic(headers: &HeaderMap) -> Option<(String, Secret)> {
+    let (scheme, encoded) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    let decoded = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;
+    let (user, password) = decoded.split_once(':')?;
+    scheme.eq_ignore_ascii_case("basic").then(|| (user.to_owned(), Secret::new(password)))
+}

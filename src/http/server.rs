@@ -1,0 +1,144 @@
+//! A server for the routes alone.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::tasks::Tasks;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+
+use super::Source;
+use crate::{Error, Result, Tls};
+
+const CONNECTIONS: usize = 256;
+const HEADER_BYTES: usize = 16 << 10;
+/// For the TLS handshake, and again for the request.
+const GREETING_TIME: Duration = Duration::from_secs(5);
+/// A connection carries one request, so this bounds a client that never reads.
+const CONNECTION_TIME: Duration = Duration::from_secs(60);
+
+/// Serves the [routes](super::routes) until it is dropped.
+pub struct Server {
+    address: String,
+    tasks: Tasks,
+}
+
+/// The settings of a [`Server`].
+#[derive(Debug)]
+#[must_use]
+pub struct ServerBuilder {
+    source: Source,
+    listen: String,
+    tls: Option<Tls>,
+    open: bool,
+}
+
+impl Server {
+    /// Prepares a server on a free loopback port.
+    pub fn builder(source: impl Into<Source>) -> ServerBuilder {
+        ServerBuilder {
+            source: source.into(),
+            listen: "127.0.0.1:0".into(),
+            tls: None,
+            open: false,
+        }
+    }
+
+    /// Where it listens, with the port that it got.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.tasks.cancel();
+    }
+}
+
+impl std::fmt::Debug for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Server").field("address", &self.address).finish_non_exhaustive()
+    }
+}
+
+impl ServerBuilder {
+    /// Listens here. Beyond loopback a login is needed even while the cluster has no users.
+    pub fn listen(self, address: impl Into<String>) -> Self {
+        Self { listen: address.into(), ..self }
+    }
+
+    /// Serves HTTPS only, under this certificate.
+    pub fn tls(self, tls: Tls) -> Self {
+        Self { tls: Some(tls), ..self }
+    }
+
+    /// Lets guests in from beyond loopback too, while the cluster has no users.
+    pub fn allow_open_access(self) -> Self {
+        Self { open: true, ..self }
+    }
+
+    /// Returns once the server listens.
+    pub async fn start(self) -> Result<Server> {
+        let tls = self.tls.map(|tls| tls.server_config().map(TlsAcceptor::from)).transpose()?;
+        let cannot_listen = |cause| {
+            Error::io(
+                format!("listen on {}", self.listen),
+                format!("{cause}; choose another address"),
+            )
+        };
+        let listener = TcpListener::bind(&self.listen).await.map_err(cannot_listen)?;
+        let address = listener.local_addr().map_err(cannot_listen)?;
+        let routes = super::routes_behind(self.source, self.open || address.ip().is_loopback());
+        let tasks = Tasks::default();
+        tasks.spawn(accept(listener, tls, routes, tasks.clone()));
+        Ok(Server { address: address.to_string(), tasks })
+    }
+}
+
+async fn accept(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    routes: axum::Router,
+    tasks: Tasks,
+) {
+    let room = Arc::new(Semaphore::new(CONNECTIONS));
+    while let Ok(place) = room.clone().acquire_owned().await {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let connection =
+                    timeout(CONNECTION_TIME, greet(stream, tls.clone(), routes.clone()));
+                tasks.spawn(async move { drop((connection.await, place)) });
+            }
+            Err(cause) => {
+                tracing::warn!(%cause, "cannot accept an HTTP connection");
+                sleep(Duration::from_millis(200)).await;
+            }
+        }
+    }
+}
+
+async fn greet(stream: TcpStream, tls: Option<TlsAcceptor>, routes: axum::Router) {
+    let Some(tls) = tls else { return answer(stream, routes).await };
+    if let Ok(Ok(stream)) = timeout(GREETING_TIME, tls.accept(stream)).await {
+        answer(stream, routes).await;
+    }
+}
+
+async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, routes: axum::Router) {
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(GREETING_TIME)
+        .max_buf_size(HEADER_BYTES)
+        .keep_alive(false)
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
+    if let Err(cause) = connection.await {
+        tracing::debug!(%cause, "an HTTP connection failed");
+    }
+}

@@ -1,0 +1,113 @@
+//! Whom the routes ask.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::rpc::{GetReport, GetSetup, Rpc, Sizes};
+use bucketry_protocol::tasks::deadline_in;
+use bucketry_protocol::wire::Dialer;
+use futures::{StreamExt, stream};
+use tokio::sync::{Mutex, OnceCell};
+use tokio::time::Instant;
+
+use crate::{Error, Result, Router, Status};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+/// However many pages are open, the members are asked no more often than this.
+const STATUS_LIFE: Duration = Duration::from_millis(250);
+const MEMBERS_AT_ONCE: usize = 3;
+/// A member with one of these alerts takes no writes.
+const FATAL_ALERTS: [&str; 2] = ["engine_stopped", "log_write_failed"];
+
+/// What the routes report on: made from a `&Router`, or from a `&Storage`.
+///
+/// Both show the whole cluster. A router is healthy while any member answers. A storage is healthy
+/// while its own engine works, also before it has been added to a cluster.
+pub struct Source {
+    dialer: Dialer,
+    own_member: Option<String>,
+    router: OnceCell<Router>,
+    latest: Mutex<Option<(Instant, Result<Arc<Status>>)>>,
+}
+
+impl From<&Router> for Source {
+    fn from(router: &Router) -> Self {
+        Self {
+            dialer: router.inner().dialer().clone(),
+            own_member: None,
+            router: router.clone().into(),
+            latest: Mutex::default(),
+        }
+    }
+}
+
+#[cfg(feature = "storage")]
+impl From<&crate::Storage> for Source {
+    fn from(storage: &crate::Storage) -> Self {
+        Self {
+            dialer: storage.dialer(),
+            own_member: Some(storage.address().to_owned()),
+            router: OnceCell::new(),
+            latest: Mutex::default(),
+        }
+    }
+}
+
+impl Source {
+    fn members(&self) -> Vec<String> {
+        let (None, Some(router)) = (&self.own_member, self.router.get()) else {
+            return self.own_member.iter().cloned().collect();
+        };
+        let config = router.inner().config();
+        config.replicasets.iter().flat_map(|replicaset| replicaset.members.clone()).collect()
+    }
+
+    /// The first answer that any member gives, be it a refusal.
+    pub(super) async fn ask<R: Rpc + Sync>(&self, request: &R) -> Result<R::Reply> {
+        let peers = self.members().into_iter().map(|address| self.dialer.peer(&address));
+        let mut answers = stream::iter(peers.collect::<Vec<_>>())
+            .map(|peer| async move { peer.rpc(request, deadline_in(PATIENCE)).await })
+            .buffer_unordered(MEMBERS_AT_ONCE)
+            .boxed();
+        let mut last = Error::unavailable("the cluster has no members");
+        while let Some(answer) = answers.next().await {
+            match answer {
+                Err(error) if error.is_transient() => last = error,
+                answer => return answer,
+            }
+        }
+        Err(last)
+    }
+
+    pub(super) async fn is_healthy(&self) -> bool {
+        let Ok(report) = self.ask(&GetReport { sizes: Sizes::Omit }).await else { return false };
+        let has_failed = report.alerts.iter().any(|alert| FATAL_ALERTS.contains(&&*alert.code));
+        self.own_member.is_none() || !has_failed
+    }
+
+    pub(super) async fn status(&self) -> Result<Arc<Status>> {
+        let mut latest = self.latest.lock().await;
+        if let Some((_, status)) = latest.as_ref().filter(|(at, _)| at.elapsed() < STATUS_LIFE) {
+            return status.clone();
+        }
+        let status = self.survey().await.map(Arc::new);
+        *latest = Some((Instant::now(), status.clone()));
+        status
+    }
+
+    async fn survey(&self) -> Result<Status> {
+        let connect = async || {
+            // A router would wait for a member that has yet to be added; this says so at once.
+            self.ask(&GetSetup { known: 0, wait_ms: 0 }).await?;
+            Router::over(self.dialer.clone(), self.members()).await
+        };
+        self.router.get_or_try_init(connect).await?.admin().status().await
+    }
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Source").field("members", &self.members()).finish_non_exhaustive()
+    }
+}
