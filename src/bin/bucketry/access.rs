@@ -1,0 +1,128 @@
+//! Where the cluster is, and how to be let in. Secrets come from files or the environment only,
+//! since every user of a machine can read a process's arguments.
+
+use std::io::{BufRead, IsTerminal, Read};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bucketry::{Credentials, Router, Tls};
+
+use crate::args::{Global, NewPassword};
+use crate::output::{self, usage};
+
+/// The built-in user whose password is the members' secret.
+const CLUSTER_USER: &str = "cluster";
+const SECRET_BYTES: u64 = 4096;
+
+pub struct Access {
+    pub addresses: Vec<String>,
+    pub timeout: Duration,
+    pub secret: Option<String>,
+    pub tls: Option<Tls>,
+    user: Option<String>,
+    password: Option<String>,
+}
+
+impl Access {
+    pub fn new(global: Global) -> Result<Self> {
+        let password = secret(global.password_file.as_deref(), "BUCKETRY_PASSWORD")?;
+        if let (Some(user), None) = (&global.user, &password) {
+            return Err(usage(format!(
+                "user {user:?} needs a password; give it with --password-file or BUCKETRY_PASSWORD"
+            )));
+        }
+        Ok(Self {
+            tls: tls(&global)?,
+            secret: secret(global.secret_file.as_deref(), "BUCKETRY_SECRET")?,
+            addresses: global.cluster.0,
+            timeout: global.timeout,
+            user: global.user,
+            password,
+        })
+    }
+
+    pub fn credentials(&self) -> Option<Credentials> {
+        let user = self.user.as_deref().zip(self.password.as_deref());
+        let member = self.secret.as_deref().map(|secret| (CLUSTER_USER, secret));
+        user.or(member).map(|(name, password)| Credentials::new(name, password))
+    }
+
+    pub async fn connect(&self) -> Result<Router> {
+        let mut builder = Router::builder(self.addresses.clone()).timeout(self.timeout);
+        builder = given(builder, self.credentials(), |builder, login| builder.credentials(login));
+        builder = given(builder, self.tls.clone(), |builder, tls| builder.tls(tls));
+        let awaited = format!("a cluster at {}; --cluster names another", self.addresses.join(","));
+        Ok(self.patiently(&awaited, builder.connect()).await?)
+    }
+
+    /// Says what `work` is waiting for, if it takes long enough for the user to wonder.
+    pub async fn patiently<T>(&self, awaited: &str, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        if let Ok(done) = tokio::time::timeout(Duration::from_secs(2), &mut work).await {
+            return done;
+        }
+        output::note(format!("waiting up to {:?} for {awaited}", self.timeout));
+        work.await
+    }
+
+    /// Without `--user`, a password that was given can only be the new one.
+    pub fn new_password(&self, flags: &NewPassword) -> Result<String> {
+        let given = secret(flags.new_password_file.as_deref(), "BUCKETRY_NEW_PASSWORD")?;
+        match given.or(self.password.clone().filter(|_| self.user.is_none())) {
+            Some(password) => Ok(password),
+            None if std::io::stdin().is_terminal() => ask_twice(),
+            None => first_line(std::io::stdin().lock(), "standard input").map_err(|_| {
+                usage(
+                    "no password was given; pass --new-password-file, set BUCKETRY_NEW_PASSWORD, or \
+                     write it to standard input",
+                )
+            }),
+        }
+    }
+}
+
+/// Applies a builder's setter if there is a value for it.
+pub fn given<B, T>(builder: B, value: Option<T>, set: impl FnOnce(B, T) -> B) -> B {
+    match value {
+        Some(value) => set(builder, value),
+        None => builder,
+    }
+}
+
+fn tls(global: &Global) -> Result<Option<Tls>> {
+    Ok(match (&global.tls_ca, &global.tls_cert, &global.tls_key) {
+        (None, None, None) => None,
+        (Some(ca), None, None) => Some(Tls::trusting(ca)?),
+        (Some(ca), Some(cert), Some(key)) => Some(Tls::trusting(ca)?.with_certificate(cert, key)?),
+        _ => return Err(usage("--tls-cert and --tls-key go together, and need --tls-ca")),
+    })
+}
+
+fn secret(file: Option<&Path>, variable: &str) -> Result<Option<String>> {
+    if let Some(path) = file {
+        let name = path.display().to_string();
+        let file = std::fs::File::open(path).with_context(|| format!("cannot open {name}"))?;
+        return first_line(std::io::BufReader::new(file), &name).map(Some);
+    }
+    let value = std::env::var_os(variable).filter(|value| !value.is_empty());
+    value.map(|value| first_line(value.as_encoded_bytes(), variable)).transpose()
+}
+
+fn first_line(source: impl BufRead, name: &str) -> Result<String> {
+    let mut line = String::new();
+    let read = Read::take(source, SECRET_BYTES).read_line(&mut line);
+    read.with_context(|| format!("cannot read {name}"))?;
+    let line = line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+    ensure!(!line.is_empty(), "{name} is empty; put the secret on its first line");
+    Ok(line.to_owned())
+}
+
+fn ask_twice() -> Result<String> {
+    let terminal = console::Term::stderr();
+    let ask = |prompt| terminal.write_str(prompt).and_then(|()| terminal.read_secure_line());
+    let password = ask("New password: ")?;
+    ensure!(!password.is_empty(), "the password is empty; type one");
+    ensure!(password == ask("Again: ")?, "the two passwords differ; try again");
+    Ok(password)
+}

@@ -1,0 +1,195 @@
+//! The commands and their flags.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand, value_parser};
+use encoding_rs::Encoding;
+
+use super::examples;
+use super::groups::*;
+use super::servers::{Dev, Gateway, Storage};
+use super::values::{self, Field, Replicaset};
+use crate::formats::{CellType, Format, Ragged};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show the whole story in one process: load, grow under writes, read the changes, verify
+    #[command(after_help = examples::DEMO)]
+    Demo(Demo),
+    /// Run a ready local cluster with a gateway, in the foreground
+    #[command(after_help = examples::DEV)]
+    Dev(Dev),
+    /// Run one member of a replicaset
+    #[command(after_help = examples::STORAGE)]
+    Storage(Storage),
+    /// Run a router behind a socket, for other languages
+    #[command(after_help = examples::GATEWAY)]
+    Gateway(Gateway),
+    /// Form a cluster of waiting members and deal out the buckets; safe to repeat
+    #[command(after_help = examples::INIT)]
+    Init {
+        #[arg(required = true, value_name = "NAME=ADDR[,ADDR]", value_parser = values::replicaset)]
+        replicasets: Vec<Replicaset>,
+        /// How many buckets the cluster has, for good [default: 3000]
+        #[arg(long, value_parser = value_parser!(u32).range(1..=1_000_000))]
+        buckets: Option<u32>,
+    },
+    #[command(flatten)]
+    Client(ClientCommand),
+    /// Bring a backup up on waiting members
+    #[command(after_help = examples::BACKUP)]
+    Restore {
+        dir: PathBuf,
+        /// The new cluster [default: the addresses at the time of the backup]
+        #[arg(value_name = "NAME=ADDR[,ADDR]", value_parser = values::replicaset)]
+        replicasets: Vec<Replicaset>,
+    },
+    /// Print a script that completes this command line in a shell
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions { shell: clap_complete::Shell },
+}
+
+/// What needs a running cluster.
+#[derive(Subcommand)]
+pub enum ClientCommand {
+    /// Show the replicasets, the bucket map, moves, feeds and alerts
+    #[command(after_help = examples::STATUS)]
+    Status,
+    /// Fail unless every bucket has exactly one owner and no row lies outside its bucket
+    #[command(after_help = examples::STATUS)]
+    Check {
+        /// Settle doubled and lost buckets, as after restoring one replicaset from an old copy
+        #[arg(long)]
+        repair: bool,
+        /// Only say what --repair would do
+        #[arg(long, requires = "repair")]
+        dry_run: bool,
+    },
+    /// Add, weigh, lock and remove replicasets
+    #[command(subcommand, after_help = examples::REPLICASET)]
+    Replicaset(ReplicasetCommand),
+    /// Add, remove and promote the members of a replicaset
+    #[command(subcommand, after_help = examples::MEMBER)]
+    Member(MemberCommand),
+    /// Create, attach, list and drop spaces
+    #[command(subcommand, after_help = examples::SPACE)]
+    Space(SpaceCommand),
+    /// Store a row, in place of any with its key
+    #[command(after_help = examples::ROWS)]
+    Put {
+        space: String,
+        #[arg(value_name = "JSON")]
+        row: String,
+    },
+    /// Print a row as JSON, or `null`
+    #[command(after_help = examples::ROWS)]
+    Get(Keyed),
+    /// Remove a row, if it is there
+    #[command(after_help = examples::ROWS)]
+    Delete(Keyed),
+    /// Print how many rows a space has
+    #[command(after_help = examples::ROWS)]
+    Count { space: String },
+    /// Store the rows of a CSV, TSV or JSON file, in place of any with their keys
+    #[command(after_help = examples::IMPORT)]
+    Import {
+        space: String,
+        /// `-` is standard input
+        file: PathBuf,
+        #[command(flatten)]
+        reading: Reading,
+    },
+    /// Print a space's rows as JSON Lines
+    #[command(after_help = examples::IMPORT)]
+    Export { space: String },
+    /// Find, move and pin one bucket
+    #[command(subcommand, after_help = examples::BUCKET)]
+    Bucket(BucketCommand),
+    /// Watch and steer the rebalancer
+    #[command(subcommand, after_help = examples::REBALANCE)]
+    Rebalance(RebalanceCommand),
+    /// Print one replicaset's raw transactions as JSON Lines, from the oldest kept
+    #[command(after_help = examples::LOG)]
+    Log {
+        replicaset: String,
+        /// Go on with new transactions
+        #[arg(long)]
+        follow: bool,
+        /// Leave out the transactions that begin with a move's marker
+        #[arg(long)]
+        skip_marked: bool,
+    },
+    /// Print the cluster's user changes as JSON Lines
+    #[command(after_help = examples::FEED)]
+    Feed(Feed),
+    /// Create, read, verify and drop materialized views
+    #[command(subcommand, after_help = examples::VIEW)]
+    View(ViewCommand),
+    /// Add, change, list and remove users
+    #[command(subcommand, after_help = examples::USER)]
+    User(UserCommand),
+    /// Copy the whole cluster into a directory while it runs
+    #[command(after_help = examples::BACKUP)]
+    Backup { dir: PathBuf },
+}
+
+#[derive(Args)]
+pub struct Demo {
+    /// Load this CSV, TSV or JSON file in place of generated rows
+    #[arg(long, value_name = "FILE", requires = "key")]
+    pub input: Option<PathBuf>,
+    /// The file's key
+    #[arg(long, value_name = "F[,F]", requires = "input")]
+    #[arg(value_delimiter = ',', value_parser = values::field)]
+    pub key: Vec<Field>,
+    /// How many rows to generate
+    #[arg(long, default_value_t = 100_000, conflicts_with = "input")]
+    #[arg(value_parser = value_parser!(u32).range(1..=10_000_000))]
+    pub rows: u32,
+    #[command(flatten)]
+    pub reading: Reading,
+}
+
+#[derive(Args)]
+pub struct Keyed {
+    pub space: String,
+    /// One argument for each key field
+    #[arg(required = true, allow_negative_numbers = true)]
+    pub key: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Reading the file")]
+pub struct Reading {
+    /// Read a column as int, float or bool, and not as a string
+    #[arg(long = "type", value_name = "F=TYPE")]
+    #[arg(value_delimiter = ',', value_parser = values::column_type)]
+    pub types: Vec<(String, CellType)>,
+    /// The format, where the content does not tell it
+    #[arg(long)]
+    pub format: Option<Format>,
+    /// The encoding, where it is neither UTF-8 nor UTF-16
+    #[arg(long, value_name = "NAME", value_parser = values::encoding)]
+    pub encoding: Option<&'static Encoding>,
+    /// The character between cells, or `tab`
+    #[arg(long, value_name = "CHAR", value_parser = values::delimiter)]
+    pub delimiter: Option<u8>,
+    /// Names to use in place of the header's; an empty name leaves its column out
+    #[arg(long, value_name = "NAME,NAME", value_delimiter = ',')]
+    pub columns: Option<Vec<String>>,
+    /// The first line is a row already
+    #[arg(long, requires = "columns")]
+    pub no_header: bool,
+    /// Quotes are ordinary characters
+    #[arg(long)]
+    pub no_quotes: bool,
+    /// What to do with a row that has more or fewer cells than the header
+    #[arg(long)]
+    pub ragged: Option<Ragged>,
+    /// Floats are written 1,5
+    #[arg(long)]
+    pub decimal_comma: bool,
+    /// A cell with this text is null
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub null: Option<String>,
+}

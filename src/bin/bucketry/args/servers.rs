@@ -1,0 +1,90 @@
+//! The flags of the commands that listen.
+
+use std::path::PathBuf;
+
+use bucketry::Durability;
+use clap::{ArgGroup, Args, value_parser};
+
+use super::values;
+
+#[derive(Args)]
+pub struct Dev {
+    /// Where the cluster keeps its data and its addresses
+    #[arg(long)]
+    pub dir: PathBuf,
+    /// How many replicasets; a higher number than last time adds some [default: 2]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
+    pub replicasets: Option<u8>,
+    /// How many members each replicaset has [default: 1]
+    #[arg(long, value_name = "M", value_parser = value_parser!(u8).range(1..=5))]
+    pub members: Option<u8>,
+    /// How many buckets a new cluster has [default: 3000]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    pub buckets: Option<u32>,
+    /// The first member's address; the others then take free ports [default: 127.0.0.1:3311]
+    #[arg(long, value_name = "ADDR", value_parser = values::address)]
+    pub listen: Option<String>,
+    /// The gateway's address [default: port 3301, or a free port with --listen]
+    #[arg(long, value_name = "ADDR", value_parser = values::address)]
+    pub gateway: Option<String>,
+    /// Serve metrics, a health probe and the status page here
+    #[arg(long, value_name = "ADDR", value_parser = values::address)]
+    pub http: Option<String>,
+    /// `fsync` survives a power cut, `write` only a crash of the process
+    #[arg(long, value_name = "fsync|write", default_value = "fsync")]
+    pub durability: Durability,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("store").required(true))]
+pub struct Storage {
+    /// The name of the replicaset that this member belongs to
+    #[arg(long, value_name = "NAME", required_unless_present = "dir")]
+    pub replicaset: Option<String>,
+    /// The address to listen on; port 0 takes a free one, and the same again on a restart
+    #[arg(long, value_name = "ADDR", required_unless_present = "dir")]
+    #[arg(value_parser = values::address)]
+    pub listen: Option<String>,
+    #[command(flatten)]
+    pub serving: Serving,
+    /// Keep the data in this directory, which also remembers --replicaset and --listen
+    #[arg(long, group = "store")]
+    pub dir: Option<PathBuf>,
+    /// Keep the data in this PostgreSQL database; put its password in PGPASSWORD
+    #[arg(long, value_name = "URL", group = "store")]
+    pub postgres: Option<String>,
+    /// `fsync` survives a power cut, `write` only a crash of the process [default: fsync]
+    #[arg(long, value_name = "fsync|write")]
+    pub durability: Option<Durability>,
+    /// How much of the log stays readable [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub log_retention: Option<u64>,
+    /// The cache of disk spaces [default: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size, conflicts_with = "postgres")]
+    pub disk_cache: Option<u64>,
+    /// Do not mark the transactions of moves in the log
+    #[arg(long)]
+    pub no_markers: bool,
+    /// Accept another member only if it shows a certificate that --tls-ca has signed
+    #[arg(long)]
+    pub tls_verify_members: bool,
+}
+
+#[derive(Args)]
+pub struct Gateway {
+    /// The address to listen on; port 0 takes a free one
+    #[arg(long, value_name = "ADDR", value_parser = values::address)]
+    pub listen: String,
+    #[command(flatten)]
+    pub serving: Serving,
+}
+
+#[derive(Args)]
+pub struct Serving {
+    /// Serve metrics, a health probe and the status page here
+    #[arg(long, value_name = "ADDR", value_parser = values::address)]
+    pub http: Option<String>,
+    /// Listen beyond loopback although anyone who can connect may then do everything
+    #[arg(long)]
+    pub allow_open_access: bool,
+}

@@ -1,0 +1,226 @@
+//! `log` and `feed`.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::Result;
+use bucketry::{Change, ChangeKind, Event, Feed, LogTransaction, Router};
+use futures::{FutureExt, StreamExt};
+use serde_json::json;
+use tokio::time::{Instant, sleep_until};
+
+use super::rows::row_or_null;
+use super::spaces::{describe, schema};
+use crate::access::{Access, given};
+use crate::args::{self, FeedCommand, FeedFormat};
+use crate::formats::Schema;
+use crate::formats::to_json::{self, plain};
+use crate::output::{self, Lines, Printer};
+use crate::signals::Stop;
+
+/// An acknowledgement is a write to the catalog, so not every line gets its own.
+const ACK_DELAY: Duration = Duration::from_millis(200);
+
+/// Spaces by name. One that is gone or local declares nothing, so its values are tagged.
+struct Schemas<'a> {
+    router: &'a Router,
+    known: BTreeMap<String, Schema>,
+}
+
+impl<'a> Schemas<'a> {
+    fn new(router: &'a Router) -> Self {
+        Self { router, known: BTreeMap::new() }
+    }
+
+    async fn of(&mut self, name: &str) -> &Schema {
+        if !self.known.contains_key(name) {
+            let space = self.router.space(name).declaration().await;
+            self.known.insert(name.to_owned(), space.as_ref().map(schema).unwrap_or_default());
+        }
+        &self.known[name]
+    }
+}
+
+pub async fn log(replicaset: &str, follow: bool, skip_marked: bool, access: &Access) -> Result<()> {
+    let router = access.connect().await?;
+    let mut builder = router.log(replicaset);
+    builder = if follow { builder.follow() } else { builder };
+    builder = if skip_marked { builder.skip_marked() } else { builder };
+    let (transactions, mut schemas) = (builder.start().await?, Schemas::new(&router));
+    let stop = Stop::if_following(follow)?;
+    let render = async |txn, out: &mut _| transaction(&txn, &mut schemas, out).await;
+    output::stream_lines(transactions.take_until(stop.asked()), render).await
+}
+
+async fn transaction(
+    txn: &LogTransaction,
+    schemas: &mut Schemas<'_>,
+    out: &mut Vec<u8>,
+) -> Result<()> {
+    plain(&txn.position(), put(out, "{\"position\":"))?;
+    put(out, ",\"ops\":[");
+    for (at, op) in txn.ops().enumerate() {
+        let op = op?;
+        let schema = schemas.of(op.space()).await;
+        plain(op.space(), put(out, if at == 0 { "{\"space\":" } else { ",{\"space\":" }))?;
+        write!(out, ",\"engine\":\"{}\",\"op\":\"{}\"", op.engine(), op.kind())?;
+        if let Some(bucket) = op.bucket() {
+            write!(out, ",\"bucket\":{bucket}")?;
+        }
+        if let Some(key) = op.key()? {
+            to_json::key(key.as_msgpack(), schema, put(out, ",\"key\":"))?;
+        }
+        if let Some(row) = op.row() {
+            to_json::row(row.as_msgpack(), schema, put(out, ",\"row\":"))?;
+        }
+        put(out, "}");
+    }
+    put(out, "]}");
+    Ok(())
+}
+
+fn put<'a>(out: &'a mut Vec<u8>, text: &str) -> &'a mut Vec<u8> {
+    out.extend_from_slice(text.as_bytes());
+    out
+}
+
+pub async fn named_feeds(command: FeedCommand, access: &Access, printer: Printer) -> Result<()> {
+    let router = access.connect().await?;
+    match command {
+        FeedCommand::List => {
+            let (names, mut feeds) =
+                (Feed::names(&router).await?, router.admin().status().await?.feeds);
+            feeds.retain(|feed| names.contains(&feed.name));
+            printer.result(&feeds, super::status::feeds(&feeds))
+        }
+        FeedCommand::Drop { name } => {
+            Feed::remove(&router, &name).await?;
+            printer.done(format!("dropped feed {name}"))
+        }
+    }
+}
+
+pub async fn feed(flags: args::Feed, access: &Access) -> Result<()> {
+    let router = access.connect().await?;
+    let spaces = Some(flags.spaces).filter(|spaces| !spaces.is_empty());
+    let mut builder = given(Feed::builder(&router), spaces, |builder, names| builder.spaces(names));
+    builder = given(builder, flags.name, |builder, name| builder.name(name));
+    builder = if flags.snapshot { builder.snapshot() } else { builder };
+    builder = if flags.follow { builder } else { builder.once() };
+    let mut feed = builder.start().await?;
+
+    let (stop, mut schemas) = (Stop::if_following(flags.follow)?, Schemas::new(&router));
+    let (mut lines, mut ack_at) = (Lines::default(), None);
+    let ending = loop {
+        let ready = feed.next().now_or_never();
+        if ready.is_none() {
+            lines.flush()?;
+        }
+        let next = match ready {
+            Some(next) => next,
+            None => tokio::select! {
+                next = feed.next() => next,
+                () = stop.asked() => None,
+                () = sleep_until(ack_at.unwrap_or_else(Instant::now)), if ack_at.is_some() => {
+                    acknowledge(&mut feed, &mut lines, &mut ack_at).await?;
+                    continue;
+                }
+            },
+        };
+        match next {
+            Some(Ok(next)) => event(next, flags.format, &mut schemas, &mut lines.0).await?,
+            ending => break ending.transpose(),
+        }
+        let due = *ack_at.get_or_insert_with(|| Instant::now() + ACK_DELAY);
+        if lines.is_full() {
+            lines.flush()?;
+            if stop.is_asked() {
+                break Ok(None);
+            } else if due <= Instant::now() {
+                acknowledge(&mut feed, &mut lines, &mut ack_at).await?;
+            }
+        }
+    };
+    let acknowledged = acknowledge(&mut feed, &mut lines, &mut ack_at).await;
+    ending?;
+    acknowledged
+}
+
+/// The one place that moves a named feed's cursor: never past a line that was not written.
+async fn acknowledge(feed: &mut Feed, lines: &mut Lines, due: &mut Option<Instant>) -> Result<()> {
+    lines.flush()?;
+    *due = None;
+    Ok(feed.ack().await?)
+}
+
+async fn event(
+    event: Event,
+    format: FeedFormat,
+    schemas: &mut Schemas<'_>,
+    out: &mut Vec<u8>,
+) -> Result<()> {
+    if let Event::CreateSpace(space) = &event {
+        schemas.known.insert(space.name().to_owned(), schema(space));
+    }
+    match (event, format) {
+        (Event::Change(change), FeedFormat::Json) => {
+            change_line(&change, schemas.of(change.space()).await, out)?;
+        }
+        (Event::Change(change), FeedFormat::Debezium) => {
+            envelope(&change, schemas.of(change.space()).await, out)?;
+        }
+        (Event::CreateSpace(space), FeedFormat::Json) => {
+            plain(
+                &json!({"space": space.name(), "op": "create_space", "definition": describe(&space)}),
+                out,
+            )?;
+        }
+        (Event::DropSpace(name), FeedFormat::Json) => {
+            plain(&json!({"space": name, "op": "drop_space"}), out)?
+        }
+        // Debezium's word for "all rows are gone" is a truncation.
+        (Event::DropSpace(name), FeedFormat::Debezium) => {
+            let source = json!({"connector": "bucketry", "table": name, "ts_ms": now_ms()});
+            plain(
+                &json!({"before": null, "after": null, "source": source, "op": "t", "ts_ms": now_ms()}),
+                out,
+            )?;
+        }
+        _ => return Ok(()),
+    }
+    put(out, "\n");
+    Ok(())
+}
+
+fn change_line(change: &Change, schema: &Schema, out: &mut Vec<u8>) -> Result<()> {
+    plain(change.space(), put(out, "{\"space\":"))?;
+    write!(out, ",\"op\":\"{}\",\"bucket\":{},\"key\":", change.kind(), change.bucket())?;
+    to_json::key(change.key()?.as_msgpack(), schema, out)?;
+    row_or_null(change.before(), schema, put(out, ",\"before\":"))?;
+    row_or_null(change.after(), schema, put(out, ",\"after\":"))?;
+    plain(&change.stamp(), put(out, ",\"stamp\":"))?;
+    put(out, "}");
+    Ok(())
+}
+
+fn envelope(change: &Change, schema: &Schema, out: &mut Vec<u8>) -> Result<()> {
+    let op = match change.kind() {
+        ChangeKind::Snapshot => 'r',
+        ChangeKind::Insert => 'c',
+        ChangeKind::Delete => 'd',
+        _ => 'u',
+    };
+    row_or_null(change.before(), schema, put(out, "{\"before\":"))?;
+    row_or_null(change.after(), schema, put(out, ",\"after\":"))?;
+    plain(change.space(), put(out, ",\"source\":{\"connector\":\"bucketry\",\"table\":"))?;
+    to_json::key(change.key()?.as_msgpack(), schema, put(out, ",\"key\":"))?;
+    plain(&change.stamp(), put(out, ",\"stamp\":"))?;
+    let (bucket, snapshot, committed) = (change.bucket(), op == 'r', change.time_ms());
+    write!(out, ",\"bucket\":{bucket},\"snapshot\":\"{snapshot}\",\"ts_ms\":{committed}}}")?;
+    Ok(write!(out, ",\"op\":\"{op}\",\"ts_ms\":{}}}", now_ms())?)
+}
+
+fn now_ms() -> u64 {
+    UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
+}

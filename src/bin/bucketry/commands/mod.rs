@@ -1,0 +1,52 @@
+//! The commands that talk to a cluster.
+
+mod backup;
+mod buckets;
+mod changes;
+mod rows;
+mod spaces;
+pub mod status;
+mod topology;
+mod users;
+mod views;
+
+use anyhow::Result;
+
+use crate::access::Access;
+use crate::args::{ClientCommand as Command, Feed};
+use crate::output::Printer;
+pub use backup::restore;
+pub use buckets::track;
+pub use spaces::schema;
+pub use topology::{form, init};
+
+/// Each command checks its arguments as far as it can before it connects.
+pub async fn run(command: Command, access: &Access, printer: Printer) -> Result<()> {
+    match command {
+        Command::Status => status::status(access, printer).await,
+        Command::Check { repair, dry_run } => status::check(repair, dry_run, access, printer).await,
+        Command::Replicaset(command) => topology::replicaset(command, access, printer).await,
+        Command::Member(command) => topology::member(command, access, printer).await,
+        Command::Space(command) => spaces::run(command, access, printer).await,
+        Command::Put { space, row } => rows::put(&space, &row, access, printer).await,
+        Command::Get(keyed) => rows::get(keyed, access).await,
+        Command::Delete(keyed) => rows::delete(keyed, access, printer).await,
+        Command::Count { space } => rows::count(&space, access).await,
+        Command::Import { space, file, reading } => {
+            rows::import(&space, &file, reading, access, printer).await
+        }
+        Command::Export { space } => rows::export(&space, access).await,
+        Command::Bucket(command) => buckets::bucket(command, access, printer).await,
+        Command::Rebalance(command) => buckets::rebalance(command, access, printer).await,
+        Command::Log { replicaset, follow, skip_marked } => {
+            changes::log(&replicaset, follow, skip_marked, access).await
+        }
+        Command::Feed(Feed { command: Some(command), .. }) => {
+            changes::named_feeds(command, access, printer).await
+        }
+        Command::Feed(feed) => changes::feed(feed, access).await,
+        Command::View(command) => views::run(command, access, printer).await,
+        Command::User(command) => users::run(command, access, printer).await,
+        Command::Backup { dir } => backup::backup(&dir, access, printer).await,
+    }
+}

@@ -1,0 +1,80 @@
+//! `init`, `replicaset` and `member`.
+
+use anyhow::Result;
+use bucketry::{Cluster, ClusterBuilder};
+
+use crate::access::{Access, given};
+use crate::args::{MemberCommand, Replicaset, ReplicasetCommand};
+use crate::output::{Printer, busy, counted};
+
+pub async fn form(
+    replicasets: Vec<Replicaset>,
+    buckets: Option<u32>,
+    access: &Access,
+) -> Result<()> {
+    let mut builder = Cluster::builder(replicasets).timeout(access.timeout);
+    builder = given(builder, buckets, ClusterBuilder::buckets);
+    builder = given(builder, access.credentials(), ClusterBuilder::credentials);
+    builder = given(builder, access.tls.clone(), ClusterBuilder::tls);
+    Ok(builder.init().await?)
+}
+
+pub async fn init(
+    replicasets: Vec<Replicaset>,
+    buckets: Option<u32>,
+    access: &Access,
+    printer: Printer,
+) -> Result<()> {
+    let count = counted(replicasets.len() as u64, "replicaset");
+    access.patiently("the members", form(replicasets, buckets, access)).await?;
+    printer.done(format!("the cluster of {count} is ready"))
+}
+
+pub async fn replicaset(
+    command: ReplicasetCommand,
+    access: &Access,
+    printer: Printer,
+) -> Result<()> {
+    let admin = access.connect().await?.admin();
+    printer.done(match command {
+        ReplicasetCommand::Add { replicaset: (name, members), weight } => {
+            let add = admin.add_replicaset_with_weight(&name, members, weight);
+            access.patiently("the new members", add).await?;
+            format!("added {name}; `bucketry rebalance wait` follows its buckets")
+        }
+        ReplicasetCommand::Weight { name, weight } => {
+            admin.set_weight(&name, weight).await?;
+            format!("{name} has weight {weight}; `bucketry rebalance wait` follows its buckets")
+        }
+        ReplicasetCommand::Lock { name } => {
+            admin.lock_replicaset(&name).await?;
+            format!("locked {name}")
+        }
+        ReplicasetCommand::Unlock { name } => {
+            admin.unlock_replicaset(&name).await?;
+            format!("unlocked {name}")
+        }
+        ReplicasetCommand::Remove { name } => {
+            admin.remove_replicaset(&name).await?;
+            format!("removed {name}; its members can be stopped")
+        }
+    })
+}
+
+pub async fn member(command: MemberCommand, access: &Access, printer: Printer) -> Result<()> {
+    let admin = access.connect().await?.admin();
+    printer.done(match command {
+        MemberCommand::Add { replicaset, address } => {
+            busy("catching up", admin.add_member(&replicaset, &address)).await?;
+            format!("{address} is a member of {replicaset}")
+        }
+        MemberCommand::Remove { address } => {
+            admin.remove_member(&address).await?;
+            format!("removed {address}; it can be stopped")
+        }
+        MemberCommand::Promote { address } => {
+            admin.promote_member(&address).await?;
+            format!("{address} leads its replicaset")
+        }
+    })
+}

@@ -1,0 +1,314 @@
+use std::io::Read;
+
+use bucketry::FieldType;
+use bucketry_protocol::msgpack::{self, Token, Write};
+use proptest::prelude::*;
+
+use super::*;
+
+fn keyed(fields: &[(&str, FieldType)]) -> Options {
+    let key = fields.iter().map(|(name, kind)| (name.to_string(), *kind)).collect();
+    Options { schema: Schema { key, indexed: Vec::new() }, ..Options::default() }
+}
+
+fn by_id() -> Options {
+    keyed(&[("id", FieldType::Int)])
+}
+
+fn typed(field: &str, kind: CellType) -> Options {
+    Options { types: vec![(field.into(), kind)], ..by_id() }
+}
+
+fn json_of(msgpack: &[u8], schema: &Schema) -> String {
+    let mut json = Vec::new();
+    to_json::row(msgpack, schema, &mut json).unwrap();
+    String::from_utf8(json).unwrap()
+}
+
+/// The rows as JSON, or the error's text.
+fn rows_from(source: impl Read, options: &Options) -> Result<Vec<String>, String> {
+    let rows = read(source, options.clone()).map_err(|bad| bad.to_string())?;
+    rows.map(|row| Ok(json_of(&row.map_err(|bad| bad.to_string())?.msgpack, &options.schema)))
+        .collect()
+}
+
+fn rows(file: impl AsRef<[u8]>, options: &Options) -> Result<Vec<String>, String> {
+    rows_from(file.as_ref(), options)
+}
+
+#[track_caller]
+fn assert_refused(file: impl AsRef<[u8]>, options: &Options, parts: &[&str]) {
+    let message = rows(file, options).unwrap_err();
+    assert!(parts.iter().all(|part| message.contains(part)), "{message}");
+}
+
+fn utf16(text: &str, unit: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(unit).collect()
+}
+
+/// Hands out one byte at a time, as a slow pipe may.
+struct Trickle<'a>(&'a [u8]);
+
+impl Read for Trickle<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        self.0.by_ref().take(1).read(buffer)
+    }
+}
+
+#[test]
+fn every_way_of_saving_a_table_gives_the_same_rows() {
+    let expected = [r#"{"id":1,"name":"Zoë"}"#, r#"{"id":2,"name":"a, b"}"#];
+    let plain = "id,name\n1,Zoë\n2,\"a, b\"\n";
+    let tabs = "id\tname\r\n1\tZoë\r\n2\ta, b\r\n";
+    let mut files: Vec<Vec<u8>> = [
+        plain,
+        tabs,
+        &format!("\u{feff}{plain}"),
+        &plain.replace('\n', "\r\n"),
+        &plain.replace('\n', "\r"),
+        &plain.replace('\n', "\n\n  \n,\n"),
+        plain.trim_end(),
+        "id;name\n1;Zoë\n2;a, b\n",
+        "sep=;\r\nid;name\r\n1;Zoë\r\n2;a, b\r\n",
+        "\"sep=:\"\nid:name\n1:Zoë\n2:a, b\n",
+        &format!("\n\n{plain}\x1a"),
+        &format!("People, as of \"today\n\n{plain}"),
+        &format!("[draft] People,\r\nid\r\n{plain}"),
+        " ID , \"name\"\n1,Zoë\n 2 ,\"a, b\" \n",
+        "id,name,,\n1,Zoë,,\n2,\"a, b\"\n",
+        &expected.join("\r\n"),
+        &format!("\u{feff}[\n  {}\n]\n", expected.join(",\n  ")),
+        "{\n \"id\": 1,\n \"name\": \"Zo\\u00eb\"\n}\n\n{\"id\":2,\"name\":\"a, b\"}",
+    ]
+    .map(Vec::from)
+    .into();
+    for text in [tabs, &format!("\u{feff}{tabs}")] {
+        files.extend([utf16(text, u16::to_le_bytes), utf16(text, u16::to_be_bytes)]);
+    }
+    for file in files {
+        let shown = String::from_utf8_lossy(&file);
+        assert_eq!(rows(&file, &by_id()), Ok(expected.map(String::from).into()), "{shown:?}");
+        assert_eq!(rows_from(Trickle(&file), &by_id()).unwrap(), expected, "{shown:?}");
+    }
+}
+
+#[test]
+fn a_file_without_rows_gives_none() {
+    for file in ["", "\n \n", "\u{feff}", "[]", "id,name\n"] {
+        assert_eq!(rows(file, &by_id()), Ok(Vec::new()), "{file:?}");
+    }
+}
+
+#[test]
+fn untyped_cells_stay_as_written() {
+    assert_eq!(
+        rows("id,a,b,c,d,e\n9007199254740993,NA,02,9007199254740993, x ,\n", &by_id()).unwrap(),
+        [r#"{"id":9007199254740993,"a":"NA","b":"02","c":"9007199254740993","d":" x ","e":""}"#]
+    );
+}
+
+#[test]
+fn another_encoding_is_refused_until_it_is_named() {
+    let file = b"id,name\r1,Ann\r2,Zo\xeb\r";
+    assert_refused(file, &by_id(), &["line 3", "UTF-8", "--encoding"]);
+    assert_refused(b"n\xe4me,id\n", &by_id(), &["line 1", "--encoding"]);
+    let named = Options { encoding: Some(encoding_rs::WINDOWS_1252), ..by_id() };
+    assert_eq!(rows(file, &named).unwrap()[1], r#"{"id":2,"name":"Zoë"}"#);
+    assert_refused(b"PK\x03\x04....", &by_id(), &["spreadsheet", "CSV"]);
+}
+
+#[test]
+fn a_decimal_comma_is_refused_until_it_is_named() {
+    let (file, floats) = ("id;price\n1;2\n2;1,5\n3;\n", typed("price", CellType::Float));
+    assert_refused(file, &floats, &["line 3", "\"1,5\"", "--decimal-comma"]);
+    let named = Options { decimal_comma: true, ..floats };
+    assert_eq!(
+        rows(file, &named).unwrap(),
+        [r#"{"id":1,"price":2.0}"#, r#"{"id":2,"price":1.5}"#, r#"{"id":3,"price":null}"#]
+    );
+    assert_refused("id;price\n1;1.234\n", &named, &["line 2", "point"]);
+}
+
+#[test]
+fn a_word_for_null_in_a_typed_column_is_refused_until_it_is_named() {
+    let (file, ints) = ("id,n\n1,NA\n", typed("n", CellType::Int));
+    assert_refused(file, &ints, &["line 2", "\"n\"", "--null"]);
+    let named = Options { null: Some("NA".into()), ..ints };
+    assert_eq!(rows(file, &named).unwrap(), [r#"{"id":1,"n":null}"#]);
+    assert_refused(file, &typed("m", CellType::Int), &["line 1", "--type", "\"m\""]);
+}
+
+#[test]
+fn repeated_and_missing_names_are_refused_until_the_columns_are_named() {
+    assert_refused("id,a,a\n1,2,3\n", &by_id(), &["line 1", "\"a\"", "--columns"]);
+    assert_refused("Id,ID\n1,2\n", &by_id(), &["line 1", "\"id\"", "--columns"]);
+    assert_refused(",id\n0,1\n", &by_id(), &["line 2", "column 1", "--columns"]);
+    assert_refused("key,a\n1,2\n", &by_id(), &["line 1", "\"id\"", "--columns"]);
+    let named = Options { columns: Some(["id", "", "b"].map(String::from).into()), ..by_id() };
+    assert_eq!(rows("id,a,a\n1,2,3\n", &named).unwrap(), [r#"{"id":1,"b":"3"}"#]);
+    let headless = Options { no_header: true, ..named };
+    assert_eq!(rows("1;2;3\n", &headless).unwrap(), [r#"{"id":1,"b":"3"}"#]);
+    assert_eq!(rows("ID,id\nx,2\n", &by_id()).unwrap(), [r#"{"ID":"x","id":2}"#]);
+}
+
+#[test]
+fn a_ragged_row_is_refused_until_it_is_fitted_or_skipped() {
+    let file = "id,a\r\n1,\"x\r\ny\"\r\n\r\n2\r\n3,y,z\r\n";
+    assert_refused(file, &by_id(), &["line 5", "1 cells", "--ragged"]);
+    let with = |ragged| Options { ragged: Some(ragged), ..by_id() };
+    let first = r#"{"id":1,"a":"x\r\ny"}"#;
+    assert_eq!(rows(file, &with(Ragged::Skip)).unwrap(), [first]);
+    assert_eq!(
+        rows(file, &with(Ragged::Fit)).unwrap(),
+        [first, r#"{"id":2}"#, r#"{"id":3,"a":"y"}"#]
+    );
+    let mut skipping = read(file.as_bytes(), with(Ragged::Skip)).unwrap();
+    skipping.by_ref().for_each(drop);
+    assert_eq!(skipping.notes(), ["ragged rows skipped: 2, the first on line 5"]);
+}
+
+#[test]
+fn broken_quoting_never_swallows_rows() {
+    assert_refused("id,a\n1,\"x\n2,y\n", &by_id(), &["line 2", "never closed", "--no-quotes"]);
+    let file = "id\ta\n1\t\"x\n2\t\"y\n";
+    assert_refused(file, &by_id(), &["line 2", "closing quote", "--no-quotes"]);
+    let literal = Options { no_quotes: true, ..by_id() };
+    assert_eq!(rows(file, &literal).unwrap(), [r#"{"id":1,"a":"\"x"}"#, r#"{"id":2,"a":"\"y"}"#]);
+}
+
+#[test]
+fn an_endless_row_is_refused_at_the_row_limit() {
+    let endless = "id,a\n1,\"".as_bytes().chain(std::io::repeat(b'x'));
+    assert!(rows_from(endless, &by_id()).unwrap_err().contains("line 2: the row is over"));
+}
+
+#[test]
+fn bad_json_is_refused_with_its_line() {
+    let refused = |second: &str, cause: &str| {
+        assert_refused(
+            format!("{{\"id\":1}}\n\n{second}\n{{\"id\":3}}"),
+            &by_id(),
+            &["line 3: ", cause],
+        );
+    };
+    refused(r#"{"id":2,"n":18446744073709551616}"#, "as a string, in quotes");
+    refused(r#"{"id":2,"n":[-9223372036854775809]}"#, "64 bits");
+    refused(r#"{"id":2,"n":1e999}"#, "too large");
+    refused(r#"{"id":2,"id":3}"#, "twice");
+    refused(r#"{"id":2"#, "not valid JSON");
+    refused(r#"{"id":"2}"#, "not valid JSON");
+    refused(r#"{"id":2,"b":{"$bytes":"!"}}"#, "base64");
+    refused("7", "JSON object");
+    refused(&format!("{{\"id\":{}{}}}", "[".repeat(64), "]".repeat(64)), "nesting limit");
+    assert_refused("[{\"id\":1},\n", &by_id(), &["line 2", "cut short"]);
+}
+
+#[test]
+fn what_json_cannot_hold_is_tagged_unless_its_field_is_declared() {
+    let uuid = "6f1c2d3e-0000-4000-8000-0123456789ab";
+    let options = keyed(&[("u", FieldType::Uuid), ("b", FieldType::Bytes)]);
+    let json = format!(
+        r#"{{"u":"{uuid}","b":"hi","z":{{"$uuid":"{uuid}"}},"y":{{"$bytes":"aGk="}},"x":{{"$ext":[4,"AQ=="]}},"w":{{"$float":"-inf"}},"v":{{"$map":[[1,2]]}}}}"#
+    );
+    let row = from_json::row(&json, &options).unwrap();
+    assert_eq!(json_of(&row, &options.schema), json);
+    let field = |name| msgpack::field(&row, name).unwrap().unwrap();
+    assert_eq!(field("u"), field("z"));
+    assert_eq!(field("b"), b"\xc4\x02hi");
+    assert_eq!(field("y"), b"\xc4\x02hi");
+    assert_eq!(field("x"), b"\xd4\x04\x01");
+    assert_eq!(field("v"), b"\x81\x01\x02");
+}
+
+#[test]
+fn all_of_csv_spectrum_reads_right() {
+    let Some(data) = std::env::var_os("BUCKETRY_TEST_DATA") else {
+        return eprintln!("left out csv-spectrum: BUCKETRY_TEST_DATA is not set");
+    };
+    let spectrum = std::path::Path::new(&data).join("csv-spectrum");
+    let cases: Vec<_> =
+        spectrum.join("csvs").read_dir().unwrap().map(|e| e.unwrap().path()).collect();
+    assert!(!cases.is_empty());
+    for csv in cases {
+        let json = spectrum.join("json").join(csv.file_name().unwrap()).with_extension("json");
+        let expected: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(json).unwrap()).unwrap();
+        let found = rows(std::fs::read(&csv).unwrap(), &Options::default()).unwrap().join(",");
+        let found: serde_json::Value = serde_json::from_str(&format!("[{found}]")).unwrap();
+        assert_eq!(found, expected, "{csv:?}");
+    }
+}
+
+fn encoded(token: Token<'_>) -> Vec<u8> {
+    Vec::new().token(token).clone()
+}
+
+fn any_value() -> impl Strategy<Value = Vec<u8>> {
+    use prop::collection::vec;
+    let text =
+        prop_oneof![".{0,8}", prop::sample::select(&to_json::TAGS[..]).prop_map(String::from)]
+            .prop_map(|text| encoded(Token::Str(text.as_bytes())));
+    let leaf = prop_oneof![
+        Just(encoded(Token::Nil)),
+        any::<bool>().prop_map(|value| encoded(Token::Bool(value))),
+        any::<i64>().prop_map(|n| encoded(Token::Int(n.into()))),
+        any::<u64>().prop_map(|n| encoded(Token::Int(n.into()))),
+        prop_oneof![any::<f64>(), Just(f64::NAN), Just(f64::INFINITY)]
+            .prop_map(|n| encoded(Token::Float(n))),
+        text.clone(),
+        vec(any::<u8>(), 0..8).prop_map(|bytes| encoded(Token::Bin(&bytes))),
+        (0..4i8, vec(any::<u8>(), 15..17))
+            .prop_map(|(kind, data)| encoded(Token::Ext(kind, &data))),
+    ];
+    leaf.prop_recursive(4, 32, 4, move |inner| {
+        let name = prop_oneof![4 => text.clone(), 1 => inner.clone()];
+        prop_oneof![
+            vec(inner.clone(), 0..4)
+                .prop_map(|items| Vec::new().array(items.len()).raw(&items.concat()).clone()),
+            vec((name, inner).prop_map(|(name, value)| [name, value].concat()), 0..4)
+                .prop_map(|fields| Vec::new().map(fields.len()).raw(&fields.concat()).clone()),
+        ]
+    })
+}
+
+proptest! {
+    #[test]
+    fn an_exported_row_imports_to_the_same_bytes(
+        bytes in prop::collection::vec(any::<u8>(), 0..4),
+        uuid in any::<[u8; 16]>(),
+        value in any_value(),
+    ) {
+        use FieldType::{Bytes, String, Uuid};
+        let options = keyed(&[("b", Bytes), ("s", String), ("u", Uuid)]);
+        let mut row = Vec::new();
+        row.map(4).str("v").raw(&value).str("u").token(Token::Ext(2, &uuid));
+        row.str("b").token(Token::Bin(&bytes)).str("s").token(Token::Str(&bytes));
+        let json = json_of(&row, &options.schema);
+        let read_back = read(json.as_bytes(), options).unwrap().next().unwrap().unwrap();
+        prop_assert_eq!(read_back.msgpack, row, "{}", json);
+    }
+
+    #[test]
+    fn any_cells_come_through_any_dialect(
+        cells in prop::collection::vec("[a,;\t\"\r\n é]{0,6}", 1..6),
+        delimiter in "[,;\t|]",
+        ending in "\n|\r\n|\r",
+    ) {
+        let mut file = format!("a{delimiter}id{ending}");
+        let mut expected = Vec::new();
+        for (id, cell) in cells.iter().enumerate() {
+            file += &format!("\"{}\"{delimiter}{id}{ending}", cell.replace('"', "\"\""));
+            expected.push(format!(r#"{{"a":{},"id":{id}}}"#, serde_json::json!(cell)));
+        }
+        prop_assert_eq!(rows(&file, &by_id()).unwrap(), expected);
+    }
+
+    #[test]
+    fn any_file_reads_the_same_however_it_is_cut_into_blocks(
+        file in prop::string::bytes_regex(
+            r#"(?s-u)(id,a\n|\{"id":|\[|\xff\xfe|sep=)?(id|[,;"\r\n\\{}\[\]:1 ]|.){0,40}"#,
+        ).unwrap(),
+    ) {
+        prop_assert_eq!(rows(&file, &by_id()), rows_from(Trickle(&file), &by_id()));
+    }
+}

@@ -1,0 +1,103 @@
+//! The `bucketry` command.
+
+mod access;
+mod args;
+mod commands;
+mod demo;
+mod formats;
+mod import;
+mod output;
+mod servers;
+mod signals;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use bucketry::ErrorKind;
+use clap::{CommandFactory, Parser};
+use console::style;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use access::Access;
+use args::{Cli, Command};
+use output::{ClosedPipe, Printer, Usage};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = start_logging(&cli.command).and_then(|()| {
+        let runtime = tokio::runtime::Runtime::new()?;
+        let outcome = runtime.block_on(run(cli));
+        runtime.shutdown_timeout(Duration::from_secs(2));
+        outcome
+    });
+    match outcome {
+        Err(error) if !error.is::<ClosedPipe>() => {
+            output::note(format!("{} {error:#}", style("error:").for_stderr().red().bold()));
+            if let Some(hint) = hint(&error) {
+                output::note(format!("{} {hint}", style("hint:").for_stderr().bold()));
+            }
+            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+async fn run(Cli { command, global }: Cli) -> Result<()> {
+    let printer = Printer { json: global.json };
+    let access = || Access::new(global);
+    match command {
+        Command::Demo(demo) => demo::run(demo, printer).await,
+        Command::Dev(dev) => servers::dev(dev, access()?).await,
+        Command::Storage(storage) => servers::storage(storage, access()?).await,
+        Command::Gateway(gateway) => servers::gateway(gateway, access()?).await,
+        Command::Init { replicasets, buckets } => {
+            commands::init(replicasets, buckets, &access()?, printer).await
+        }
+        Command::Restore { dir, replicasets } => {
+            commands::restore(&dir, replicasets, &access()?, printer).await
+        }
+        Command::Client(command) => commands::run(command, &access()?, printer).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "bucketry", &mut script);
+            output::write(&script)
+        }
+    }
+}
+
+fn start_logging(command: &Command) -> Result<()> {
+    let own = match command {
+        Command::Storage(_) | Command::Gateway(_) => Level::INFO,
+        _ => Level::WARN,
+    };
+    let filter = match std::env::var("BUCKETRY_LOG") {
+        Ok(text) => text.parse().map_err(|cause| {
+            output::usage(format!("BUCKETRY_LOG: {cause}; write `debug` or `bucketry=debug`"))
+        })?,
+        Err(_) => Targets::new().with_target("bucketry", own),
+    };
+    // Reporting that standard error is closed would panic.
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    Ok(tracing_subscriber::registry().with(lines).with(filter).try_init()?)
+}
+
+/// The next step, in terms of this command line, which the library's errors know nothing of.
+fn hint(error: &anyhow::Error) -> Option<&'static str> {
+    Some(match error.downcast_ref::<bucketry::Error>()?.kind() {
+        ErrorKind::NoSuchSpace => {
+            "`bucketry space list` shows the spaces, and `bucketry space create` makes one"
+        }
+        ErrorKind::AccessDenied => {
+            "log in with --user and --password-file, or BUCKETRY_USER and BUCKETRY_PASSWORD"
+        }
+        ErrorKind::Gap => "`bucketry feed drop NAME` and then --snapshot start a named feed anew",
+        _ => return None,
+    })
+}

@@ -1,0 +1,142 @@
+//! `dev`: a whole cluster in one process, which comes back with the same addresses and data.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use bucketry::Storage;
+use serde::{Deserialize, Serialize};
+
+use super::saved;
+use crate::access::Access;
+use crate::args::{Dev, Serving};
+use crate::output::{self, usage};
+use crate::signals::Stop;
+
+const FIRST_PORT: usize = 3311;
+const GATEWAY_PORT: usize = 3301;
+const ANY_PORT: &str = "127.0.0.1:0";
+
+#[derive(Default, Serialize, Deserialize)]
+struct Layout {
+    /// The members' addresses, for `rs1`, `rs2` and so on.
+    replicasets: Vec<Vec<String>>,
+    /// How many of those have been taken into the cluster.
+    joined: usize,
+    gateway: Option<String>,
+}
+
+pub async fn dev(flags: Dev, access: Access) -> Result<()> {
+    let stop = Stop::on_signal()?;
+    let file = flags.dir.join("dev.json");
+    let mut layout: Layout = saved::load(&file)?.unwrap_or_default();
+    let serving = Serving { http: flags.http.clone(), allow_open_access: false };
+    for address in [&flags.listen, &flags.gateway].map(|a| a.as_deref().unwrap_or(ANY_PORT)) {
+        super::check_exposure(address, &serving, access.secret.is_some(), "--secret-file").await?;
+    }
+    let mut members = Vec::new();
+    let run = async {
+        start_members(&flags, &access, &mut layout, &mut members).await?;
+        saved::save(&file, &layout)?;
+        serve(&flags, &access, &serving, layout, &members, &file).await
+    };
+    let outcome = stop.or(run).await;
+    outcome.and(super::shut_down(members).await)
+}
+
+fn name(at: usize) -> String {
+    format!("rs{}", at + 1)
+}
+
+/// The usual port, unless the user chose where to listen or something else has taken it.
+fn fresh_address(flags: &Dev, usual_port: usize) -> String {
+    let usual = format!("127.0.0.1:{usual_port}");
+    let is_free = flags.listen.is_none() && std::net::TcpListener::bind(&usual).is_ok();
+    if is_free { usual } else { ANY_PORT.to_owned() }
+}
+
+/// How many replicasets there are to be, and how many members each has.
+fn size(flags: &Dev, layout: &Layout) -> Result<(usize, usize)> {
+    let (replicasets, members) =
+        (flags.replicasets.map(usize::from), flags.members.map(usize::from));
+    let Some(first) = layout.replicasets.first() else {
+        return Ok((replicasets.unwrap_or(2), members.unwrap_or(1)));
+    };
+    let (known, address) = (layout.replicasets.len(), first.first().cloned());
+    if replicasets.is_some_and(|count| count < known)
+        || members.is_some_and(|count| count != first.len())
+        || saved::address(flags.listen.clone(), address.clone()) != address
+    {
+        return Err(usage(format!(
+            "{} holds a cluster with --replicasets {known} --members {} --listen {}; leave those \
+             flags out, or use another --dir",
+            flags.dir.display(),
+            first.len(),
+            address.unwrap_or_default()
+        )));
+    }
+    Ok((replicasets.unwrap_or(known), first.len()))
+}
+
+async fn start_members(
+    flags: &Dev,
+    access: &Access,
+    layout: &mut Layout,
+    started: &mut Vec<Storage>,
+) -> Result<()> {
+    let (replicasets, members) = size(flags, layout)?;
+    layout.replicasets.resize(replicasets, Vec::new());
+    for (at, addresses) in layout.replicasets.iter_mut().enumerate() {
+        for member in 0..members {
+            let asked = flags.listen.clone().filter(|_| started.is_empty());
+            let listen = (addresses.get(member).cloned().or(asked))
+                .unwrap_or_else(|| fresh_address(flags, FIRST_PORT + started.len()));
+            let dir = flags.dir.join(format!("{}-{}", name(at), member + 1));
+            let builder = super::member(&name(at), &listen, access).dir(dir).markers();
+            let storage = builder.durability(flags.durability).start().await?;
+            if member == addresses.len() {
+                addresses.push(storage.address().to_owned());
+            }
+            started.push(storage);
+        }
+    }
+    Ok(())
+}
+
+async fn serve(
+    flags: &Dev,
+    access: &Access,
+    serving: &Serving,
+    mut layout: Layout,
+    members: &[Storage],
+    file: &Path,
+) -> Result<()> {
+    let named: Vec<_> = (0..).map(name).zip(layout.replicasets.clone()).collect();
+    if layout.joined == 0 {
+        crate::commands::form(named.clone(), flags.buckets, access).await?;
+        layout.joined = named.len();
+        saved::save(file, &layout)?;
+    }
+    let first = members.first().context("a cluster needs a member")?;
+    let router = first.router().await?;
+    for (name, addresses) in named.iter().skip(layout.joined) {
+        router.admin().add_replicaset(name, addresses.clone()).await?;
+    }
+    let listen = saved::address(flags.gateway.clone(), layout.gateway.take())
+        .unwrap_or_else(|| fresh_address(flags, GATEWAY_PORT));
+    let builder = super::gateway_builder(&router, &listen, access);
+    let gateway =
+        if access.secret.is_none() { builder.admit_guests() } else { builder }.start().await?;
+    (layout.joined, layout.gateway) = (named.len(), Some(gateway.address().to_owned()));
+    saved::save(file, &layout)?;
+
+    for (name, addresses) in &named {
+        output::note(format!("{name} {}", addresses.join(",")));
+    }
+    output::note(format!("gateway {}", gateway.address()));
+    let _http = super::start_http(first, serving, access).await?;
+    if first.address() != format!("127.0.0.1:{FIRST_PORT}") {
+        output::note(format!("for other commands: export BUCKETRY_CLUSTER={}", first.address()));
+    }
+    super::announce(first.address())?;
+    std::future::pending().await
+}

@@ -1,0 +1,55 @@
+//! The small files in which servers remember their addresses.
+
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let name = path.display();
+    let text = match std::fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        text => text.with_context(|| format!("cannot read {name}"))?,
+    };
+    let damaged = || format!("{name} is damaged; mend it or restore it");
+    let Versioned::<serde_json::Value> { format, content } =
+        serde_json::from_slice(&text).with_context(damaged)?;
+    ensure!(
+        format <= FORMAT,
+        "{name} has format version {format}, and this release reads up to {FORMAT}; upgrade Bucketry"
+    );
+    serde_json::from_value(content).map(Some).with_context(damaged)
+}
+
+/// Replaces the file in one step, so that a crash leaves the old one or the new.
+pub fn save(path: &Path, content: &impl Serialize) -> Result<()> {
+    let text = serde_json::to_vec_pretty(&Versioned { format: FORMAT, content })?;
+    let write = || {
+        let draft = path.with_extension("new");
+        let mut file = std::fs::File::create(&draft)?;
+        file.write_all(&text)?;
+        file.sync_all()?;
+        std::fs::rename(&draft, path)?;
+        path.parent().map_or(Ok(()), |dir| std::fs::File::open(dir)?.sync_all())
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Port 0 stands for the port that was taken last time, under which the cluster knows the server.
+pub fn address(asked: Option<String>, saved: Option<String>) -> Option<String> {
+    match (asked, saved) {
+        (Some(asked), Some(saved)) if asked.ends_with(":0") => Some(saved),
+        (asked, saved) => asked.or(saved),
+    }
+}
