@@ -116,6 +116,8 @@ const TIMEOUT: u32 = 78;
 pub struct Place<'a> {
     pub bucket: Option<BucketId>,
     pub replicaset: &'a str,
+    /// The member's address.
+    pub member: &'a str,
 }
 
 /// Writes an error as vshard's map, with Bucketry's own fields beside vshard's.
@@ -147,13 +149,16 @@ pub fn write_error(out: &mut Vec<u8>, error: &Error, place: Place<'_>) {
         field("name", &|out| out.str(name));
         field("reason", &|out| out.str(&message));
         field("replicaset", &|out| out.str(place.replicaset));
+        if code == NON_MASTER {
+            field("replica", &|out| out.str(place.member));
+        }
         if let Some(bucket) = place.bucket {
             field("bucket_id", &|out| out.int(bucket));
         }
     }
     if let Some(to) = error.redirect() {
-        // Not `master`: that must be a key of a stock router's config, and this is an address.
-        field(if code == WRONG_BUCKET { "destination" } else { "leader" }, &|out| out.str(to));
+        // A stock router follows `master` if its config keys members by their addresses.
+        field(if code == WRONG_BUCKET { "destination" } else { "master" }, &|out| out.str(to));
     }
     if let Some(code) = error.code() {
         field("abort_code", &|out| out.int(code));
@@ -185,8 +190,10 @@ pub fn read_error(encoded: &[u8]) -> Error {
         _ => ErrorKind::Aborted,
     };
     let kind = field("kind").and_then(|kind| value::decode(kind).ok()).unwrap_or_else(by_code);
+    // A Lua storage sends no kind, and its `master` is not an address.
+    let leader = field("kind").and(text("master"));
     Error::of(kind, message)
-        .redirected(text("destination").or(text("leader")).map(str::to_owned))
+        .redirected(text("destination").or(leader).map(str::to_owned))
         .coded(number("abort_code"))
         .carrying(field("payload").map(copy))
 }

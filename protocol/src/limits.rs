@@ -26,6 +26,12 @@ pub fn check_size(what: &str, size: usize, limit: usize) -> Result<()> {
     Err(Error::of(ErrorKind::LimitExceeded, message))
 }
 
+pub fn too_deep() -> Error {
+    let message =
+        format!("a value is nested deeper than the nesting limit of {NESTING}; flatten it");
+    Error::of(ErrorKind::LimitExceeded, message)
+}
+
 /// Names of spaces, indexes, views, feeds, users and replicasets share one form.
 pub fn check_name(what: &str, name: &str) -> Result<()> {
     let allowed = |c: char| c.is_alphanumeric() || "_-.".contains(c);

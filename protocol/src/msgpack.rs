@@ -2,7 +2,7 @@
 
 use rmp::Marker;
 
-use crate::{Error, ErrorKind, Result, limits};
+use crate::{Error, Result, limits};
 
 pub const NIL: u8 = 0xc0;
 pub const UUID_EXTENSION: i8 = 2;
@@ -235,11 +235,7 @@ pub fn check(bytes: &[u8], depth: usize) -> Result<()> {
     fn descend(reader: &mut Reader<'_>, depth: usize) -> Result<()> {
         let token = reader.token()?;
         if depth == 0 && matches!(token, Token::Array(_) | Token::Map(_)) {
-            let message = format!(
-                "a value is nested deeper than the nesting limit of {}; flatten it",
-                limits::NESTING
-            );
-            return Err(Error::of(ErrorKind::LimitExceeded, message));
+            return Err(limits::too_deep());
         }
         (0..token.children()).try_for_each(|_| descend(reader, depth - 1))
     }

@@ -27,8 +27,12 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
     decoder.set_max_depth(DECODE_DEPTH);
-    T::deserialize(&mut decoder).map_err(|cause| {
-        Error::invalid(format!("cannot read the value as {}: {cause}", std::any::type_name::<T>()))
+    T::deserialize(&mut decoder).map_err(|cause| match cause {
+        rmp_serde::decode::Error::DepthLimitExceeded => limits::too_deep(),
+        _ => Error::invalid(format!(
+            "cannot read the value as {}: {cause}",
+            std::any::type_name::<T>()
+        )),
     })
 }
 

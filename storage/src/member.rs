@@ -84,11 +84,16 @@ impl Member {
         })
     }
 
-    /// Waits for this member to lead, unless another is known to.
+    /// Waits until this member leads, or another is known to.
     pub(crate) async fn term_within(&self, limit: Duration) -> Result<Arc<Term>> {
         if self.term().is_err_and(|refusal| refusal.redirect().is_none()) {
-            let mut terms = self.state.term.subscribe();
-            tokio::time::timeout(limit, terms.wait_for(Option::is_some)).await.ok();
+            let (mut terms, mut roles) = (self.state.term.subscribe(), self.engine.role().clone());
+            tokio::select! {
+                biased;
+                _ = terms.wait_for(Option::is_some) => {}
+                _ = roles.wait_for(|role| matches!(role, Role::Follower(Some(_)))) => {}
+                () = tokio::time::sleep(limit) => {}
+            }
         }
         self.term()
     }

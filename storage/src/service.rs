@@ -58,8 +58,7 @@ impl Member {
         require(role, Role::Read, STORAGE_CALL)?;
         let call = Call::parse(&request.arguments)?;
         let outcome = Member::run_call(&self, call, role).await;
-        let place = Place { bucket: Some(call.bucket), replicaset: &self.name };
-        Ok(call::write_outcome(outcome.as_deref(), place))
+        self.call_reply(&call, outcome)
     }
 
     fn dispatch(self: Arc<Self>, wire: Request) -> BoxFuture<'static, Result<Vec<u8>>> {

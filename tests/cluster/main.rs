@@ -3,7 +3,10 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod access;
 mod catalog;
 mod events;
+mod limits;
 mod moves;
 mod procedures;
+mod roles;

@@ -51,7 +51,7 @@ fn an_error_keeps_all_its_parts_in_either_kind_of_reply() {
     for kind in [WrongBucket, NotLeader, Unavailable, Busy, Aborted, AccessDenied, Timeout, Gap] {
         let sent = Error::of(kind, "why").redirected(Some("rs2".into())).coded(Some(1));
         let sent = sent.carrying(Some(Value::new(&[1, 2]).unwrap()));
-        let place = Place { bucket: Some(7), replicaset: "rs1" };
+        let place = Place { bucket: Some(7), replicaset: "rs1", member: "a:1" };
         let of_call = call::read_outcome(&call::write_outcome(Err(&sent), place).into());
         let of_function = call::read_result(&call::write_result(Err(&sent), place)).unwrap_err();
         for read in [of_call.unwrap_err(), of_function] {

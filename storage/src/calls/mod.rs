@@ -31,8 +31,9 @@ use crate::term::Term;
 
 /// For a caller that names no timeout.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long a call waits for a bucket that is about to become active, or for a leader.
-const PARKING: Duration = Duration::from_millis(500);
+/// How long a call waits for a bucket that is about to become active, or for a leader. A stock
+/// router gives up after 500 ms, and must hear before then that the call did not run.
+const PARKING: Duration = Duration::from_millis(250);
 /// Leaves room for the frame around a result.
 const RESULT_BYTES: usize = limits::FRAME_BYTES - (1 << 10);
 

@@ -1,20 +1,25 @@
 //! The functions beside `call` that vshard's routers expect of a storage. Ours use them too.
 
+mod map;
 mod refs;
 
 use std::sync::Arc;
 
 use bucketry_protocol::access::{Role, require};
-use bucketry_protocol::call::{self, Place};
+use bucketry_protocol::call::{self, Call, Mode, Place};
 use bucketry_protocol::msgpack::{self, NIL, Reader, Write};
 use bucketry_protocol::wire::Request;
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, Result};
+use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result};
+use bytes::Bytes;
 pub(crate) use refs::Refs;
 
 use crate::member::Member;
 use crate::service::no_such_function;
 
+const TRUE: &[u8] = &[0xc3];
 const DISCOVERY_PAGE: u32 = 1000;
+/// The most ids that one page of discovery looks at.
+const DISCOVERY_SPAN: u32 = 50_000;
 
 /// A function's arguments, in order. Those left out read as nil.
 struct Arguments<'a>(Reader<'a>, u32);
@@ -56,7 +61,7 @@ impl Member {
             Some("buckets_count") => drop(out.array(1).int(self.owned_buckets()?.len() as u64)),
             Some("bucket_force_create") => {
                 require(Some(role), Role::Admin, "creating buckets")?;
-                return Err(Error::invalid("buckets are dealt out by `bucketry init`; run that"));
+                return self.confirm_buckets(arguments.next()?.uint()?, arguments.next()?);
             }
             None if function == "box.info" => {
                 out.array(1)
@@ -71,6 +76,41 @@ impl Member {
         Ok(out)
     }
 
+    /// The reply to `vshard.storage.call`.
+    pub(crate) fn call_reply(&self, call: &Call<'_>, outcome: Result<Bytes>) -> Result<Vec<u8>> {
+        let any_member = call.mode == Mode::Read && !call.extras.leader;
+        match outcome {
+            // These go out as STORAGE_IS_DISABLED. NON_MASTER on a read would crash a Lua router.
+            Err(error) if error.kind() == ErrorKind::NotInitialized => Err(error),
+            Err(error) if error.kind() == ErrorKind::NotLeader && any_member => {
+                Err(error.as_kind(ErrorKind::Unavailable))
+            }
+            _ => Ok(call::write_outcome(outcome.as_deref(), self.place(Some(call.bucket)))),
+        }
+    }
+
+    fn place(&self, bucket: Option<BucketId>) -> Place<'_> {
+        Place { bucket, replicaset: &self.name, member: &self.address }
+    }
+
+    fn owns(&self, bucket: BucketId) -> bool {
+        self.engine.record(bucket).is_some_and(|record| record.is_owned())
+    }
+
+    /// Only `init` creates buckets, so this succeeds only where there is nothing to do.
+    fn confirm_buckets(&self, first: BucketId, mut count: Reader<'_>) -> Result<Vec<u8>> {
+        let count = if count.rest() == [NIL] { 1 } else { count.uint()? };
+        let config = &self.ready_setup()?.config;
+        let is_here = |bucket| config.check_bucket(bucket).is_ok() && self.owns(bucket);
+        let result = match (first..first.saturating_add(count)).all(is_here) {
+            true => Ok(TRUE),
+            false => {
+                Err(&Error::blocked("buckets are dealt out by `bucketry init`; move them instead"))
+            }
+        };
+        Ok(call::write_result(result, self.place(None)))
+    }
+
     fn owned_buckets(&self) -> Result<Vec<BucketId>> {
         self.ready_setup()?;
         let records = self.engine.records().into_iter();
@@ -79,14 +119,17 @@ impl Member {
         Ok(owned.map(|(bucket, _)| bucket).collect())
     }
 
+    /// A member's name is its address. Replicas do not measure their lag.
     fn write_info(&self, out: &mut Vec<u8>, options: Reader<'_>) {
-        let with_health =
-            option(options, "with_health").is_some_and(|value| value.rest() == [0xc3]);
-        out.map(2 + usize::from(with_health)).str("is_master").bool(self.term().is_ok());
-        out.str("bucketry").str(env!("CARGO_PKG_VERSION"));
+        let with_health = option(options, "with_health").is_some_and(|value| value.rest() == TRUE);
+        let term = self.term();
+        out.map(3 + usize::from(with_health)).str("is_master").bool(term.is_ok());
+        out.str("name").str(&self.address).str("bucketry").str(env!("CARGO_PKG_VERSION"));
         if with_health {
-            out.str("health").map(1).str("master_upstream");
-            out.map(3).str("status").str("follow").str("lag").int(0).str("idle").int(0);
+            let adrift = term.is_err_and(|refusal| refusal.redirect().is_none());
+            out.str("health").map(1).str("master_upstream").map(3);
+            out.str("status").str(if adrift { "disconnected" } else { "follow" });
+            out.str("lag").int(0).str("idle").int(0);
         }
     }
 
@@ -97,19 +140,20 @@ impl Member {
                 out.int(*id);
             }
         };
-        let owned = self.owned_buckets()?;
         if options.rest() == [NIL] {
-            write_ids(out, &owned);
+            write_ids(out, &self.owned_buckets()?);
             return Ok(());
         }
         let number =
             |name, default| option(options, name).map_or(Ok(default), |mut value| value.uint());
-        let (from, limit) = (number("from", 1)?, number("limit", DISCOVERY_PAGE)?.max(1));
-        let rest = &owned[owned.partition_point(|bucket| *bucket < from)..];
-        let (page, rest) = rest.split_at(rest.len().min(limit as usize));
-        write_ids(out.map(1 + usize::from(!rest.is_empty())).str("buckets"), page);
-        if let Some(next) = rest.first() {
-            out.str("next_from").int(*next);
+        let (from, limit) = (number("from", 1)?.max(1), number("limit", DISCOVERY_PAGE)?.max(1));
+        let end = self.ready_setup()?.config.bucket_count + 1;
+        let mut ids = from..end.min(from.saturating_add(DISCOVERY_SPAN));
+        let page: Vec<_> = ids.by_ref().filter(|id| self.owns(*id)).take(limit as usize).collect();
+        let more = ids.start < end;
+        write_ids(out.map(1 + usize::from(more)).str("buckets"), &page);
+        if more {
+            out.str("next_from").int(ids.start);
         }
         Ok(())
     }
@@ -123,7 +167,6 @@ impl Member {
             stat.map(2).str("id").int(bucket).str("status").str(&status);
         }
         let owned = self.check_owned(bucket, record);
-        let place = Place { bucket: Some(bucket), replicaset: &self.name };
-        Ok(call::write_result(owned.as_ref().map(|()| &stat[..]), place))
+        Ok(call::write_result(owned.as_ref().map(|()| &stat[..]), self.place(Some(bucket))))
     }
 }

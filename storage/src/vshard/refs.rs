@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketry_protocol::access::Role;
-use bucketry_protocol::call::{self, Call, Extras, Mode, Place};
+use bucketry_protocol::call;
+use bucketry_protocol::limits::BUCKETS;
 use bucketry_protocol::msgpack::{self, Reader, Write};
 use bucketry_protocol::tasks::deadline_in;
 use bucketry_protocol::wire::Caller;
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result, limits};
+use bucketry_protocol::{BucketId, Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
@@ -31,25 +32,28 @@ type RefId = (u64, u64);
 #[derive(Default)]
 pub(crate) struct Refs(Mutex<BTreeMap<RefId, Ref>>);
 
-struct Ref {
+pub(super) struct Ref {
     /// What the map runs on: all that is here, or those of a list.
-    buckets: Vec<BucketId>,
-    partial: bool,
-    until: Instant,
+    pub buckets: Vec<BucketId>,
+    pub partial: bool,
+    pub until: Instant,
     _pass: Pass,
     _expiry: AbortOnDropHandle<Option<()>>,
 }
 
 fn refusal((code, name): (u32, &str), why: &str) -> Vec<u8> {
     let mut out = Vec::new();
-    out.array(2).nil().map(4).str("type").str("ShardingError");
+    out.array(2).nil().map(5).str("type").str("ShardingError").str("reason").str(why);
     out.str("code").int(code).str("name").str(name).str("message").str(why);
     out
 }
 
 fn bucket_list(list: Reader<'_>) -> Result<Vec<BucketId>> {
-    let mut ids: Vec<_> =
-        msgpack::items(list.rest())?.map(|id| Reader::new(id?).uint()).collect::<Result<_>>()?;
+    if { list }.array()? > BUCKETS {
+        return Err(Error::invalid("the list names more buckets than a cluster can have"));
+    }
+    let ids = msgpack::items(list.rest())?.map(|id| Reader::new(id?).uint());
+    let mut ids: Vec<_> = ids.collect::<Result<_>>()?;
     ids.sort_unstable();
     ids.dedup();
     Ok(ids)
@@ -76,7 +80,11 @@ impl Member {
                     Ok(term.widen_ref(id, bucket_list(arguments.next()?)?))
                 }
                 "storage_map" => {
-                    term.map(id, arguments.next()?.str()?, arguments.next()?.rest(), role).await
+                    let (procedure, given) = (arguments.next()?.str()?, arguments.next()?.rest());
+                    let Some(held) = term.refs.0.lock().remove(&id) else {
+                        return Ok(refusal(REF_USE, "no such ref"));
+                    };
+                    self.map(&held, procedure, call::arguments_or_none(given)?, role).await
                 }
                 "storage_unref" => Ok(match term.refs.0.lock().remove(&id) {
                     Some(_) => vec![0x91, 0xc3],
@@ -88,8 +96,7 @@ impl Member {
                 )),
             }
         };
-        let place = Place { bucket: None, replicaset: &self.name };
-        Ok(served.await.unwrap_or_else(|error| call::write_result(Err(&error), place)))
+        Ok(served.await.unwrap_or_else(|error| call::write_result(Err(&error), self.place(None))))
     }
 }
 
@@ -169,50 +176,4 @@ impl Term {
         }
         here
     }
-
-    /// A procedure is of one bucket, so it runs on each, and the result maps buckets to results.
-    async fn map(
-        &self,
-        id: RefId,
-        procedure: &str,
-        arguments: &[u8],
-        role: Role,
-    ) -> Result<Vec<u8>> {
-        let Some(held) = self.refs.0.lock().remove(&id) else {
-            return Ok(refusal(REF_USE, "no such ref"));
-        };
-        let arguments = call::arguments_or_none(arguments)?;
-        let mode = if role >= Role::Write { Mode::Write } else { Mode::Read };
-        let mut out = Vec::new();
-        out.array(2).bool(true).map(held.buckets.len());
-        for &bucket in &held.buckets {
-            let timeout = Some(held.until.saturating_duration_since(Instant::now()));
-            let extras = Extras { timeout, leader: true, ..Extras::default() };
-            let arguments = &own_arguments(arguments, bucket, held.partial)?;
-            let call = Call { bucket, mode, procedure, arguments, extras };
-            // Some buckets may have run, so no error may look like a reason to run it again.
-            let ran = |error: Error| {
-                if error.is_transient() { error.as_kind(ErrorKind::Aborted) } else { error }
-            };
-            out.int(bucket).raw(&self.member.run_call(call, Some(role)).await.map_err(ran)?);
-            limits::check_size("result", out.len(), limits::FRAME_BYTES / 2)?;
-            tokio::task::coop::consume_budget().await;
-        }
-        Ok(out)
-    }
-}
-
-/// With a list of buckets, a last argument that maps bucket ids to values gives each its own.
-fn own_arguments(arguments: &[u8], bucket: BucketId, partial: bool) -> Result<Vec<u8>> {
-    let mut items: Vec<_> = msgpack::items(arguments)?.collect::<Result<_>>()?;
-    let is_own = |(id, _): &(&[u8], &[u8])| Reader::new(id).uint().ok() == Some(bucket);
-    if let Some(last) = items.last_mut().filter(|_| partial)
-        && let Some((_, own)) =
-            msgpack::entries(last).ok().and_then(|e| e.map_while(Result::ok).find(is_own))
-    {
-        *last = own;
-    }
-    let mut own = Vec::with_capacity(arguments.len());
-    own.array(items.len()).raw(&items.concat());
-    Ok(own)
 }

@@ -1,0 +1,226 @@
+//! Logins, the cluster's secret, TLS, and where a server will listen.
+
+use std::io;
+use std::sync::Arc;
+
+use bucketry::{
+    Cluster, Credentials, Error, ErrorKind, Gateway, Result, Role, Router, Storage, Tls,
+};
+use bucketry_protocol::call::read_result;
+use bucketry_protocol::tasks::deadline_in;
+use bucketry_protocol::value;
+use bucketry_protocol::wire::{Acceptor, Dialer, Link, Network, Peer, Socket};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+
+use crate::support::{Lab, PATIENCE, Row, eventually};
+
+const SECRET: &str = "the-secret-of-the-cluster";
+
+fn member() -> Credentials {
+    Credentials::new("cluster", SECRET)
+}
+
+fn socket(tls: Option<&Tls>) -> Link {
+    Link { always_socket: true, tls: tls.cloned(), network: None }
+}
+
+fn dial(address: &str, link: Link, credentials: Option<Credentials>) -> Arc<Peer> {
+    Dialer::new(link, credentials).peer(address)
+}
+
+async fn call(peer: &Peer, function: &str, arguments: impl serde::Serialize) -> Result<()> {
+    let reply = peer.call(function, &value::encode(&arguments)?, deadline_in(PATIENCE)).await?;
+    read_result(&reply).map(drop)
+}
+
+async fn get(gateway: &Peer) -> Result<()> {
+    call(gateway, "bucketry.get", ("kv", 1)).await
+}
+
+fn is_denied<T>(outcome: &Result<T>) -> bool {
+    outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::AccessDenied)
+}
+
+async fn gateway(router: Router) -> Gateway {
+    Gateway::builder(router).listen("127.0.0.1:0").start().await.unwrap()
+}
+
+/// Forms `rs1` and `rs2` as the user `cluster`.
+async fn form(lab: &mut Lab, link: Link) -> Router {
+    let replicasets =
+        [("rs1", lab.start_replicaset("rs1").await), ("rs2", lab.start_replicaset("rs2").await)];
+    let cluster = Cluster::builder(replicasets).buckets(30).credentials(member());
+    cluster.link(link.clone()).timeout(PATIENCE).init().await.unwrap();
+    let router = Router::builder([lab.address("rs1", 0)]).credentials(member());
+    router.link(link).timeout(PATIENCE).connect().await.unwrap()
+}
+
+#[tokio::test]
+async fn user_changes_apply_to_open_connections() {
+    let lab = Lab::start().await;
+    let own = lab.storage("rs1", 0).router().await.unwrap();
+    let (admin, gateway) =
+        (own.admin(), gateway(lab.storage("rs2", 0).router().await.unwrap()).await);
+    let read_everywhere = async |router: &Router| router.space("kv").count().await;
+    read_everywhere(lab.router()).await.unwrap();
+    admin.add_user("root", "root's", Role::Admin).await.unwrap();
+    assert!(is_denied(&read_everywhere(lab.router()).await));
+
+    admin.add_user("ann", "first", Role::Read).await.unwrap();
+    for (password, next) in [("first", Some("second")), ("second", None)] {
+        let ann = Credentials::new("ann", password);
+        let connect = || {
+            Router::builder([lab.address("rs2", 0)])
+                .credentials(ann.clone())
+                .link(socket(None))
+                .connect()
+        };
+        let (router, client) =
+            (connect().await.unwrap(), dial(gateway.address(), socket(None), Some(ann.clone())));
+        read_everywhere(&router).await.map(drop).and(get(&client).await).unwrap();
+        match next {
+            Some(next) => admin.set_password("ann", next).await.unwrap(),
+            None => admin.remove_user("ann").await.unwrap(),
+        }
+        assert!(is_denied(&read_everywhere(&router).await) && is_denied(&connect().await));
+        eventually("the gateway follows", async || is_denied(&get(&client).await).then_some(()))
+            .await;
+    }
+    admin.move_bucket(1, "rs2").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_gateway_admits_guests_only_without_credentials_and_users() {
+    let lab = Lab::start().await;
+    let own = lab.storage("rs1", 0).router().await.unwrap();
+    let (open, locked) = (gateway(lab.router().clone()).await, gateway(own.clone()).await);
+    let guest = dial(open.address(), socket(None), None);
+    get(&guest).await.unwrap();
+    assert!(is_denied(&get(&dial(locked.address(), socket(None), None)).await));
+
+    own.admin().add_user("root", "root's", Role::Admin).await.unwrap();
+    assert!(is_denied(&get(&guest).await));
+    let root = || Some(Credentials::new("root", "root's"));
+    get(&dial(locked.address(), socket(None), root())).await.unwrap();
+    let refusal = get(&dial(open.address(), socket(None), root())).await.unwrap_err();
+    assert!(refusal.to_string().contains("restart it with credentials"), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_secret_shuts_out_guests_and_members_that_lack_it() {
+    let lab = Lab::builder().each_by_name(|member, replicaset, _| {
+        member.secret(if replicaset == "stranger" { "another-secret" } else { SECRET })
+    });
+    let mut lab = lab.empty();
+    let waiting = lab.start_member("rs9", 0).await;
+    let mut refusals: Vec<Error> = vec![Cluster::init([("rs9", [&waiting])]).await.unwrap_err()];
+    let router = form(&mut lab, socket(None)).await;
+    let address = lab.address("rs1", 0);
+    refusals.push(Router::connect([&address]).await.unwrap_err());
+    let guess = Credentials::new("cluster", "a-wrong-secret");
+    refusals.push(Router::builder([&address]).credentials(guess).connect().await.unwrap_err());
+    assert!(refusals.iter().all(|error| error.kind() == ErrorKind::AccessDenied), "{refusals:?}");
+    let stranger = lab.start_replicaset("stranger").await;
+    refusals.push(router.admin().add_replicaset("stranger", stranger).await.unwrap_err());
+    assert!(refusals[3].to_string().contains("has another secret"), "{refusals:?}");
+
+    let builders = (
+        lab.member_builder("rs1", 0),
+        Router::builder([&address]).credentials(member()),
+        Cluster::builder([("rs1", [&address])]).credentials(member()),
+        Gateway::builder(router.clone()),
+    );
+    let status = router.admin().status().await.unwrap();
+    let shown =
+        format!("{refusals:?} {builders:#?} {router:?} {:?} {status:?}", lab.storage("rs1", 0));
+    assert!(!shown.contains(SECRET) && !shown.contains("-secret"), "{shown}");
+}
+
+/// For a client without a certificate, and for a member.
+fn certificates(host: &str) -> (Tls, Tls) {
+    let mut params = CertificateParams::default();
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
+    let cert = CertificateParams::new([host.to_owned()]).unwrap().signed_by(&key, &ca).unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    let save = |name, pem: String| {
+        std::fs::write(dir.path().join(name), pem).map(|()| dir.path().join(name))
+    };
+    let client = Tls::trusting(save("ca", ca.pem()).unwrap()).unwrap();
+    let (cert, key) =
+        (save("cert", cert.pem()).unwrap(), save("key", key.serialize_pem()).unwrap());
+    (client.clone(), client.with_certificate(cert, key).unwrap().require_member_certificates())
+}
+
+#[tokio::test]
+async fn every_link_works_under_tls_and_members_must_show_certificates() {
+    let (client, server) = certificates("127.0.0.1");
+    let lab = Lab::builder().members(2).link(socket(Some(&server)));
+    let mut lab = lab.each(|member| member.secret(SECRET).listen("127.0.0.1:0")).empty();
+    let router = form(&mut lab, socket(Some(&client))).await;
+    router.space("kv").insert(Row::of(1)).await.unwrap();
+    let bucket = router.bucket_id(&1).unwrap();
+    for to in ["rs1", "rs2", "rs1"] {
+        router.admin().move_bucket(bucket, to).await.unwrap();
+    }
+    router.admin().promote_member(&lab.address("rs1", 1)).await.unwrap();
+    assert_eq!(router.space("kv").get(1).await.unwrap(), Some(Row::of(1)));
+
+    let gateway =
+        Gateway::builder(router).listen("127.0.0.1:0").tls(server.clone()).start().await.unwrap();
+    get(&dial(gateway.address(), socket(Some(&client)), Some(member()))).await.unwrap();
+    let (address, distrustful) = (lab.address("rs1", 1), certificates("127.0.0.1").0);
+    for address in [&*address, gateway.address()] {
+        assert!(is_denied(&get(&dial(address, socket(Some(&distrustful)), Some(member()))).await));
+    }
+    let as_member = async |tls| {
+        let peer = dial(&address, socket(Some(tls)), Some(member()));
+        call(&peer, "bucketry._push", [true]).await
+    };
+    assert!(is_denied(&as_member(&client).await) && !is_denied(&as_member(&server).await));
+}
+
+/// Takes every address for one beyond loopback, and binds none.
+struct Outside;
+
+#[async_trait::async_trait]
+impl Network for Outside {
+    async fn connect(&self, _: &str) -> io::Result<Socket> {
+        Err(io::ErrorKind::ConnectionRefused.into())
+    }
+
+    async fn listen(&self, _: &str) -> io::Result<Box<dyn Acceptor>> {
+        Err(io::Error::other("it tried to bind"))
+    }
+
+    async fn is_loopback(&self, _: &str) -> io::Result<bool> {
+        Ok(false)
+    }
+}
+
+#[tokio::test]
+async fn beyond_loopback_a_server_binds_only_with_credentials_or_when_told_to() {
+    let lab = Lab::builder().replicasets(1).start().await;
+    let outside = || Link { network: Some(Arc::new(Outside)), ..Link::default() };
+    let storage =
+        || Storage::builder("rs2").dir(lab.dir("rs2", 0)).listen("db.invalid:1").link(outside());
+    let gateway = |router| Gateway::builder(router).listen("db.invalid:1").link(outside());
+    let guest = || lab.router().clone();
+    for refusal in
+        [storage().start().await.unwrap_err(), gateway(guest()).start().await.unwrap_err()]
+    {
+        assert_eq!(refusal.kind(), ErrorKind::AccessDenied);
+        assert!(refusal.to_string().contains("open access"), "{refusal}");
+    }
+    let own = lab.storage("rs1", 0).router().await.unwrap();
+    assert!(is_denied(&gateway(own.clone()).admit_guests().start().await));
+    for allowed in [
+        storage().secret(SECRET).start().await.unwrap_err(),
+        storage().allow_open_access().start().await.unwrap_err(),
+        gateway(own).start().await.unwrap_err(),
+        gateway(guest()).allow_open_access().start().await.unwrap_err(),
+    ] {
+        assert!(allowed.to_string().contains("it tried to bind"), "{allowed}");
+    }
+}
