@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bucketry::{Credentials, ErrorKind, Gateway, Role, Space, Txn};
 use bucketry_protocol::call::{Mode, STORAGE_CALL, read_result};
 use bucketry_protocol::config::{BalanceBy, ViewRecipe};
@@ -14,6 +15,8 @@ use bucketry_protocol::{LOCAL_BUCKET, Result, value};
 use bytes::Bytes;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use crate::support::{Lab, PATIENCE};
 
@@ -324,5 +327,26 @@ async fn a_gateway_lends_its_own_rights_to_no_client() {
         }
         let passed_on = table.call(dialer, "bucketry._setup", &[0x90]).await;
         assert_eq!(passed_on.unwrap_err().kind(), ErrorKind::NoSuchProcedure);
+    }
+}
+
+#[tokio::test]
+async fn every_http_route_but_the_health_probe_needs_a_login() {
+    let table = Table::start().await;
+    let server =
+        bucketry::http::Server::builder(table.lab.storage("rs1", 0)).start().await.unwrap();
+    for path in ["/", "/status.json", "/metrics", "/health"] {
+        for (role, _) in &table.callers {
+            let login = role.map(|role| BASE64_STANDARD.encode(format!("user-{role}:password")));
+            let login = login.map(|login| format!("Authorization: Basic {login}\r\n"));
+            let request =
+                format!("GET {path} HTTP/1.1\r\nHost: test\r\n{}\r\n", login.unwrap_or_default());
+            let (mut stream, mut answer) =
+                (TcpStream::connect(server.address()).await.unwrap(), String::new());
+            stream.write_all(request.as_bytes()).await.unwrap();
+            stream.read_to_string(&mut answer).await.unwrap();
+            let status = if role.is_some() || path == "/health" { "200" } else { "401" };
+            assert_eq!(answer.split(' ').nth(1), Some(status), "{role:?} gets {path}");
+        }
     }
 }

@@ -120,7 +120,10 @@ impl Toy {
         match &request.function[..] {
             b"echo" => {}
             b"wait" => self.gate.acquire().await.unwrap().forget(),
-            b"zeros" => {
+            b"zeros" | b"zeros_later" => {
+                if request.function.ends_with(b"later") {
+                    self.gate.acquire().await.unwrap().forget();
+                }
                 let (count,): (usize,) = value::decode(arguments)?;
                 return value::encode(&(Bytes::from(vec![0; count]),));
             }

@@ -174,6 +174,57 @@ async fn a_client_that_stalls_or_never_reads_harms_no_other() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn large_calls_reach_the_limit_of_bytes_in_flight() {
+    let lab = Lab::default();
+    let (toy, _server) = lab.serve("a:1", Limits::default()).await;
+    let mut raw = lab.raw("a:1").await;
+    raw.log_in("ann", "open sesame").await;
+    raw.send(&call_frame(2, "wait", ("x".repeat(32 << 20),)).repeat(2)).await;
+    let refusal = raw.ask(&call_frame(3, "echo", ())).await;
+    assert!(refusal.message().contains("64 MiB, in flight"), "{refusal:?}");
+    assert_eq!(*toy.started.borrow(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_outlive_their_connections_are_bounded_too() {
+    let lab = Lab::default();
+    let (toy, _server) = lab.serve("a:1", Limits::default()).await;
+    for left in 1..=16 {
+        lab.raw("a:1").await.send(&call_frame(2, "wait", ()).repeat(4096)).await;
+        toy.has_started(left * 4096).await;
+    }
+    let mut raw = lab.raw("a:1").await;
+    let refusal = raw.ask(&call_frame(2, "wait", ()).repeat(1025)).await;
+    assert!(refusal.message().contains("limit of 66560 calls in flight"), "{refusal:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn replies_that_pile_up_unread_are_cut_short() {
+    let lab = Lab::default();
+    let (toy, _server) = lab.serve("a:1", Limits::default()).await;
+    let mut raw = lab.raw("a:1").await;
+    raw.log_in("ann", "open sesame").await;
+    raw.send(&call_frame(2, "zeros_later", (32 << 20,)).repeat(10)).await;
+    toy.has_started(10).await;
+    toy.gate.add_permits(10);
+    toy.ended.subscribe().wait_for(|ended| *ended == 10).await.unwrap();
+    for _ in 0..8 {
+        assert_eq!(raw.reply().await.unwrap().code, 0);
+    }
+    assert!(raw.reply().await.unwrap().message().contains("256 MiB of replies are unread"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_guest_that_does_not_read_is_served_only_a_little() {
+    let lab = Lab::default();
+    let (toy, _server) = lab.serve("a:1", Limits::default()).await;
+    let (mut guest, flood) =
+        (lab.raw("a:1").await, call_frame(1, "zeros", (64 << 10,)).repeat(10_000));
+    assert!(guest.socket.write.write_all(&flood).await.is_err());
+    assert_eq!(*toy.started.borrow(), 4);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_panic_is_answered_and_spares_the_connection() {
     let lab = Lab::default();
     let (toy, _server) = lab.serve("a:1", Limits::default()).await;

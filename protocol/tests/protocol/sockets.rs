@@ -139,6 +139,22 @@ async fn a_server_in_this_process_takes_no_connection_but_still_a_login() {
     assert_eq!(Arc::strong_count(&toy), 1);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_call_in_this_process_outlives_its_deadline_but_not_its_server() {
+    let (address, toy, server) =
+        serve(&Link::default(), Limits::default().calls_in_flight(2)).await;
+    let peer = dial(Link::default(), &address);
+    assert_eq!(call(&peer, "wait", ()).await.unwrap_err().kind(), ErrorKind::UnknownOutcome);
+    let crash = async {
+        assert_eq!(call(&peer, "echo", ()).await.unwrap_err().kind(), ErrorKind::Busy);
+        toy.gate.add_permits(1);
+        toy.ended.subscribe().wait_for(|ended| *ended == 1).await.unwrap();
+        drop(server);
+    };
+    let (cut, ()) = tokio::join!(biased; call(&peer, "wait", ()), crash);
+    assert!(cut.unwrap_err().to_string().contains("was lost"));
+}
+
 #[tokio::test]
 async fn loopback_is_told_from_the_address_alone() {
     let link = Link::default();
