@@ -1,0 +1,119 @@
+//! The status page in a real browser, mounted in an application's own server.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use axum::response::Html;
+use axum::routing::{get, post};
+use bucketry::{Abort, BucketEvent, Cluster, Durability, Feed, Router, Storage};
+use rustix::process::{Pid, geteuid, kill_process_group};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+use crate::processes::{PATIENCE, Process, Signal};
+
+const VETO: &str = "<img src=x> & <b>not now</b>";
+
+/// Shows the page in a frame, and keeps reporting its text and the colours of its map.
+const OBSERVER: &str = r##"<!doctype html><iframe src="/ops" width="1000" height="800"></iframe><script>
+setInterval(() => {
+  const page = frames[0].document, map = page.querySelector("#map");
+  if (!map) return;
+  const pixels = map.getContext("2d").getImageData(0, 0, map.width, map.height).data, areas = {};
+  for (let at = 0; at < pixels.length; at += 4) {
+    const colour = `rgb(${pixels.slice(at, at + 3).join(", ")})`;
+    areas[colour] = (areas[colour] ?? 0) + 1;
+  }
+  const owned = [...page.querySelectorAll("#replicasets .swatch")].map((s) => areas[s.style.backgroundColor] ?? 0);
+  const loaded = frames[0].performance.getEntriesByType("resource").map((entry) => new URL(entry.name).pathname);
+  const seen = { text: page.body.innerText, images: page.images.length, owned, loaded: [...new Set(loaded)] };
+  fetch("/seen", { method: "POST", body: JSON.stringify(seen) });
+}, 250);
+</script>"##;
+
+/// Chromium with the processes that it starts.
+struct Browser(Process);
+
+impl Browser {
+    fn open(url: &str, profile: &std::path::Path) -> Self {
+        let mut command = Command::new("chromium");
+        command.args([
+            "--headless",
+            "--disable-gpu",
+            "--disable-quic",
+            "--no-first-run",
+            "--disable-sync",
+        ]);
+        command.args(["--disable-background-networking", "--disable-component-update"]);
+        command.args(geteuid().is_root().then_some("--no-sandbox"));
+        command.arg(format!("--user-data-dir={}", profile.display())).arg(url);
+        Self(Process::spawn(command.process_group(0)))
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        let _ =
+            Pid::from_raw(self.0.id() as i32).map(|group| kill_process_group(group, Signal::KILL));
+    }
+}
+
+async fn member(name: &str, dir: &std::path::Path) -> Storage {
+    let builder = Storage::builder(name).dir(dir.join(name)).listen("127.0.0.1:0");
+    let builder =
+        builder.durability(Durability::Write).on_bucket_event(|event: BucketEvent| async move {
+            match (event.name(), event.bucket()) {
+                ("bucket_send_prepare", 1) => Err(Abort::new(VETO)),
+                _ => Ok(()),
+            }
+        });
+    builder.start().await.unwrap()
+}
+
+async fn sight(sights: &mut mpsc::Receiver<Value>, texts: &[&str]) -> Value {
+    let mut last = Value::Null;
+    let search = async {
+        while !texts.iter().all(|text| last["text"].as_str().is_some_and(|all| all.contains(text)))
+        {
+            last = sights.recv().await.unwrap();
+        }
+    };
+    let found = tokio::time::timeout(PATIENCE, search).await;
+    assert!(found.is_ok(), "no {texts:?} in {last}");
+    last
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_page_follows_a_drain_and_shows_error_texts_as_text() {
+    if Command::new("chromium").arg("--version").output().is_err() {
+        return eprintln!("left out the status page: chromium is not on PATH");
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let members = [member("rs1", dir.path()).await, member("rs2", dir.path()).await];
+    let named = [("rs1", [members[0].address()]), ("rs2", [members[1].address()])];
+    Cluster::builder(named).buckets(40).init().await.unwrap();
+    let router = Router::connect([members[0].address()]).await.unwrap();
+    drop(Feed::builder(&router).name("search").start().await.unwrap());
+
+    let (seen, mut sights) = mpsc::channel(1);
+    let report =
+        async move |body: String| drop(seen.try_send(serde_json::from_str(&body).unwrap()));
+    let app = axum::Router::new()
+        .route("/", get(Html(OBSERVER)))
+        .route("/seen", post(report))
+        .nest("/ops", bucketry::http::routes(&router));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, app).into_future());
+    let _browser = Browser::open(&url, &dir.path().join("profile"));
+
+    let before = sight(&mut sights, &["Balanced", "rs2", "search", "No bucket is moving"]).await;
+    let cell = before["owned"][0].as_u64().unwrap() / 20;
+    assert!(cell > 0);
+    assert_eq!(before["owned"], json!([20 * cell, 20 * cell]));
+
+    router.admin().set_weight("rs1", 0.0).await.unwrap();
+    let after = sight(&mut sights, &[VETO, "No bucket is moving", "\t0\t1\t", "\t1\t39\t"]).await;
+    assert_eq!(after["owned"], json!([cell, 39 * cell]));
+    assert_eq!((&after["images"], &after["loaded"]), (&json!(0), &json!(["/ops/status.json"])));
+}

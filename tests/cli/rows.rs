@@ -1,0 +1,62 @@
+//! Spaces, single rows and views.
+
+use serde_json::json;
+
+use crate::cluster_with_kv;
+use crate::processes::run;
+
+const UUID: &str = "6f1c2d3e-0000-4000-8000-0123456789ab";
+
+#[test]
+fn a_row_comes_back_as_it_was_put() {
+    let cluster = cluster_with_kv(2);
+    let row = r#"{"z":[1.0,null],"id":-7,"big":18446744073709551615,"a":{"$bytes":"AP8="}}"#;
+    cluster.ok(&format!("put kv {row}"));
+    assert_eq!(cluster.ok("get kv -7").stdout, format!("{row}\n"));
+    assert_eq!(cluster.ok("get kv -7 --json").stdout, format!("{row}\n"));
+    assert_eq!(cluster.ok("count kv").stdout, "1\n");
+    assert_eq!(cluster.ok("delete kv -7 --json").json()["ok"], true);
+    cluster.ok("delete kv -7");
+    assert_eq!(cluster.ok("get kv -7").stdout, "null\n");
+
+    cluster.run(r#"put kv {"id":"7"}"#).fails(1, &["\"id\"", "int"]);
+    cluster.run(r#"put kv {"name":"x"}"#).fails(1, &["key field \"id\""]);
+    cluster.run(r#"put kv {"id":18446744073709551616}"#).fails(2, &["64 bits", "string"]);
+    cluster.run("get kv seven").fails(2, &["\"id\"", "not an int"]);
+    cluster.run("get kv 1 2").fails(2, &["id:int"]);
+    assert_eq!(cluster.ok("count kv --json").json(), 0);
+}
+
+#[test]
+fn a_key_is_one_argument_for_each_field_read_as_its_type() {
+    let cluster = cluster_with_kv(2);
+    cluster.ok("space create all --key s,n:int,b:bytes,f:bool,u:uuid --shard-key s,n --engine disk --index by=x:int,s");
+    for (bytes, argument) in [(r#""hi""#, "hi"), (r#"{"$bytes":"/w=="}"#, r#"{"$bytes":"/w=="}"#)] {
+        let row = format!(r#"{{"s":"02","n":-1,"b":{bytes},"f":true,"u":"{UUID}"}}"#);
+        cluster.ok(&format!("put all {row}"));
+        assert_eq!(cluster.ok(&format!("get all 02 -1 {argument} true {UUID}")).stdout.trim(), row);
+    }
+    let bucket = cluster.ok(r#"bucket id ["02",-1]"#).json();
+    assert_eq!(cluster.ok(r#"bucket id "02" -1"#).json(), bucket);
+    let changes = cluster.ok("feed --snapshot --space all").json_lines();
+    let first = changes.iter().find(|line| line["op"] == "snapshot").unwrap();
+    assert_eq!((&first["bucket"], &first["key"]), (&bucket, &json!(["02", -1, "hi", true, UUID])));
+
+    let listed = cluster.ok("space list --json").json();
+    assert_eq!(
+        (&listed[1]["engine"], &listed[1]["shard_key"]),
+        (&json!("disk"), &json!(["s", "n"]))
+    );
+    assert!(cluster.ok("space list").stdout.contains("by=x:int,s:string"));
+    cluster.ok("space drop all");
+    cluster.run("count all").fails(1, &["no space"]);
+}
+
+#[test]
+fn a_key_may_hold_spaces_and_start_with_a_dash() {
+    let cluster = cluster_with_kv(1);
+    cluster.ok("space create names --key name");
+    run(&mut cluster.command(&["put", "names", r#"{"name": "-a b"}"#])).ok();
+    let found = run(&mut cluster.command(&["get", "names", "--", "-a b"])).ok();
+    assert_eq!(found.json(), json!({"name": "-a b"}));
+}
