@@ -105,24 +105,19 @@ impl Scanner {
             self.unasked += 1;
         }
         let Some((bucket, request)) = self.requests.pop_front() else {
-            return self.confirm_space().await.map(|()| None);
+            return Ok(None);
         };
         let stopped = || Err(Error::unavailable("the runtime is shutting down"));
         let page = request.await.ok().flatten().unwrap_or_else(stopped)?;
+        if page.dropped {
+            let message = format!("space {:?} was dropped during the scan", self.space.name);
+            return Err(Error::of(ErrorKind::NoSuchSpace, message));
+        }
         match page.next {
             Some(after) => self.requests.push_front(self.ask(bucket, Some(after))),
             None => self.window = MOST_REQUESTS.min(self.window * 2),
         }
         Ok(Some((bucket, page.ops)))
-    }
-
-    /// A dropped space reads as empty, which must not pass for the end of its rows.
-    async fn confirm_space(&self) -> Result<()> {
-        let config = self.router.inner().refresh(self.router.deadline()).await?;
-        config.space(self.space.id).map(drop).ok_or_else(|| {
-            let message = format!("space {:?} was dropped during the scan", self.space.name);
-            Error::of(ErrorKind::NoSuchSpace, message)
-        })
     }
 }
 

@@ -81,7 +81,8 @@ impl Term {
         let epoch = txn.record().map_or(0, |record| record.epoch());
         let position = if read.stamped { txn.position() } else { Position::default() };
         txn.commit().await?;
-        Ok(RowPage { epoch, position, ops: ops.into(), next })
+        let dropped = read.spaces.iter().any(|id| setup.space(*id).is_none());
+        Ok(RowPage { epoch, position, ops: ops.into(), next, dropped })
     }
 
     pub(crate) async fn write_rows(&self, write: WriteRows) -> Result<()> {

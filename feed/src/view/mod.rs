@@ -13,6 +13,7 @@ use bucketry_protocol::config::ViewRecipe;
 use bucketry_protocol::rows::Select;
 use bucketry_protocol::rpc::Edit;
 use bucketry_protocol::space::FieldType;
+use bucketry_protocol::tasks::Backoff;
 use bucketry_protocol::{Error, ErrorKind, Result, Value};
 use bucketry_router::Router;
 pub use definition::{View, ViewFunction};
@@ -199,8 +200,17 @@ impl Views {
         if !matches!(error.kind(), ErrorKind::NoSuchSpace | ErrorKind::InvalidInput) {
             return Err(error);
         }
-        let latest = self.latest(name).await?;
-        if latest.space.id == read.space.id { Err(error) } else { Ok(latest) }
+        // The member that has dropped the version can be the first to know of the next.
+        let (mut backoff, deadline) = (Backoff::from_millis(1, 50), self.router.deadline());
+        loop {
+            let latest = self.latest(name).await?;
+            if latest.space.id != read.space.id {
+                return Ok(latest);
+            }
+            if error.kind() != ErrorKind::NoSuchSpace || !backoff.pause_before(deadline).await {
+                return Err(error);
+            }
+        }
     }
 }
 

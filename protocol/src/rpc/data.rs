@@ -113,6 +113,8 @@ pub struct RowPage {
     /// Puts, for `journal::Ops`.
     pub ops: Bytes,
     pub next: Option<(SpaceId, Bytes)>,
+    /// One of the spaces has been dropped, and so reads as empty.
+    pub dropped: bool,
 }
 
 /// To a bucket's owner, or for `LOCAL_BUCKET` to a leader: puts and deletes in one transaction.

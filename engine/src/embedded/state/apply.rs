@@ -151,6 +151,8 @@ impl State {
 
     fn apply_setup(&self, core: &mut Core, setup: Arc<Setup>, position: Position) {
         let old = std::mem::replace(&mut core.meta.setup, setup.clone());
+        // First, so that a reader who finds a table gone also finds that its space is.
+        self.setup.send_replace(setup.clone());
         let is_dropped = |id| setup.space(id).is_none();
         if old.config.spaces.iter().chain(&old.local_spaces).any(|space| is_dropped(space.id)) {
             let mut dropped = Vec::new();
@@ -170,7 +172,6 @@ impl State {
         for feed in feeds {
             core.meta.holds.entry(feed.clone()).or_insert(position);
         }
-        self.setup.send_replace(setup);
     }
 }
 

@@ -288,6 +288,7 @@ impl World {
             position: self.members[&id].log.last().unwrap().0,
             ops: ops.into(),
             next: rows.next().and(last),
+            dropped: read.spaces.iter().any(|id| config.space(*id).is_none()),
         }
     }
 
