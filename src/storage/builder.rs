@@ -11,13 +11,14 @@ use bucketry_storage::{Node, OpenEngine, Options, Procedure, Trigger};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Abort, BucketEvent, Error, Limits, Result, Space, Storage, Tls, Txn};
+use crate::{Abort, BucketEvent, Error, Limits, Result, Space, Storage, Tls, Txn, ViewFunction};
 
 /// The options of a [`Storage`]. Give every member of a cluster the same spaces, procedures and
 /// triggers.
 #[must_use]
 pub struct StorageBuilder {
     options: Options,
+    view_functions: Vec<ViewFunction>,
     backend: Backend,
     #[cfg(feature = "embedded")]
     embedded: embedded::Options,
@@ -33,6 +34,7 @@ impl StorageBuilder {
     pub(super) fn new(replicaset: String) -> Self {
         Self {
             options: Options::new(replicaset),
+            view_functions: Vec::new(),
             backend: Backend::Unset,
             #[cfg(feature = "embedded")]
             embedded: embedded::Options::new(""),
@@ -115,6 +117,12 @@ impl StorageBuilder {
         self
     }
 
+    /// Adds a function, which views name with [`View::function`](crate::View::function).
+    pub fn view_function(mut self, function: ViewFunction) -> Self {
+        self.view_functions.push(function);
+        self
+    }
+
     /// The password of the user `cluster`, by which members know each other. It must be the same
     /// on all of them. With a secret, guests have no rights.
     pub fn secret(mut self, secret: impl Into<String>) -> Self {
@@ -151,6 +159,7 @@ impl StorageBuilder {
     pub async fn start(self) -> Result<Storage> {
         let open = self.engine()?;
         let node = Node::start(self.options, open).await?;
+        super::views::spawn_builders(&node, self.view_functions);
         Ok(Storage { node })
     }
 

@@ -1,6 +1,7 @@
 //! A running member.
 
 mod builder;
+mod views;
 
 use std::collections::BTreeSet;
 use std::fmt;

@@ -4,9 +4,13 @@
 pub mod support;
 
 mod access;
+mod backup;
 mod catalog;
 mod events;
+mod feed;
 mod limits;
+mod local_copies;
 mod moves;
 mod procedures;
 mod roles;
+mod views;

@@ -4,11 +4,13 @@
 
 mod lab;
 mod rows;
+mod sink;
 
 use std::time::Duration;
 
 pub use lab::{Lab, LabBuilder};
 pub use rows::{Row, Writers};
+pub use sink::{Consumer, Sink};
 
 /// Far beyond what anything takes, so it only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(90);

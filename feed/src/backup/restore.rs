@@ -48,8 +48,7 @@ impl RestoreBuilder {
         Self { backup, replicasets, credentials: None, tls: None }
     }
 
-    /// Logs in to the members. A backup that has users needs the user `cluster`, with the new
-    /// members' secret.
+    /// Logs in to the members: as the user `cluster`, if they were started with a secret.
     pub fn credentials(mut self, credentials: Credentials) -> Self {
         self.credentials = Some(credentials);
         self
@@ -73,16 +72,17 @@ impl RestoreBuilder {
         if restore.begin().await? {
             restore.load().await?;
         }
+        // Last and all at once, since the first user shuts a guest out.
+        let mut users = self.backup.manifest.config.users.clone();
+        users.sort_by_key(|user| std::cmp::Reverse(user.role));
+        if !users.is_empty() && restore.router.inner().config().users.is_empty() {
+            restore.edit(Edit::AddUsers(users)).await?;
+        }
         Ok(Restored { rows: self.backup.rows(), left_out: restore.left_out })
     }
 
     async fn form(&self) -> Result<Router> {
         let old = &self.backup.manifest.config;
-        if !old.users.is_empty() && self.credentials.is_none() {
-            let message = "the backup has users, and the first of them would shut a guest out; \
-                           give the new members a secret, and restore as the user `cluster` with it";
-            return Err(Error::of(ErrorKind::AccessDenied, message));
-        }
         let mut cluster = Cluster::builder(self.replicasets.clone()).buckets(old.bucket_count);
         let mut router = Router::builder(self.replicasets.iter().flat_map(|(_, members)| members));
         if let Some(credentials) = &self.credentials {
@@ -248,12 +248,7 @@ impl Restore<'_> {
     async fn create_views(&mut self, old: &Config) -> Result<()> {
         for view in &old.views {
             let Some(version) = view.versions().next() else { continue };
-            match view::create(&self.router, &view.name, &version.recipe, false).await {
-                Err(error) if error.kind() == ErrorKind::NoSuchSpace => {
-                    self.left_out.push(format!("view {:?}: its base space was dropped", view.name))
-                }
-                created => created?,
-            }
+            view::create(&self.router, &view.name, &version.recipe, false).await?;
         }
         let feeds = old.feeds.iter().filter(|name| !name.starts_with('_'));
         let lost = |name| format!("feed {name:?}: the logs are new, so it needs a new snapshot");
@@ -280,14 +275,6 @@ impl Restore<'_> {
                 edits.push(Edit::SetWeight { name, weight: replicaset.weight });
             }
         }
-        let mut users = old.users.clone();
-        users.sort_by_key(|user| std::cmp::Reverse(user.role));
-        users.retain(|user| new.users.iter().all(|known| known.name != user.name));
-        edits.extend(users.into_iter().map(|it| Edit::AddUser {
-            name: it.name,
-            role: it.role,
-            hash: it.hash,
-        }));
         for edit in edits {
             self.edit(edit).await?;
         }

@@ -20,7 +20,6 @@ use super::mapper::Mapper;
 use super::pipeline::Pipeline;
 use super::progress::{Progress, encode_note};
 use super::supervisor::Alerts;
-use crate::source::steady_space;
 use crate::stream::fetch::latest_config;
 use crate::stream::keeper::{Keeper, Kept};
 use crate::{Feed, ViewFunction};
@@ -82,22 +81,11 @@ impl Job {
                 return halt("view_function_missing", error, remedy).await;
             }
         };
-        let base = match steady_space(&config, &self.version.recipe.base) {
-            Ok(base) => base,
-            Err(error) => {
-                return halt("view_stalled", error, "create the space or drop the view").await;
-            }
-        };
-        let error = if progress.base == 0 || progress.base == base.id {
-            (progress.base, progress.halt) = (base.id, None);
-            let feed = Feed::builder(&self.router).spaces([&base.name]).overlapping_snapshot();
-            let feed = feed.resume(kept.cursor()?).start().await?;
-            let pipeline = Pipeline { job: self, keeper: &keeper, fence, mapper };
-            let Err(error) = pipeline.run(feed, progress).await;
-            error
-        } else {
-            Error::of(ErrorKind::Gap, "its base space was created anew")
-        };
+        progress.halt = None;
+        let feed = Feed::builder(&self.router).spaces([&self.version.recipe.base]);
+        let feed = feed.overlapping_snapshot().resume(kept.cursor()?).start().await?;
+        let pipeline = Pipeline { job: self, keeper: &keeper, fence, mapper };
+        let Err(error) = pipeline.run(feed, progress).await;
         if error.kind() != ErrorKind::Gap {
             return Err(error);
         }

@@ -86,48 +86,41 @@ impl Pipeline<'_> {
         loop {
             let is_full = window.writes.bytes() >= WINDOW_BYTES;
             tokio::select! {
-                biased;
-                _ = asked.recv(), if due || is_full => {
-                    let checkpoint = window.checkpoint(&feed);
-                    (due, last) = (false, (Instant::now(), checkpoint.records_read));
-                    let writes = std::mem::take(&mut window.writes);
-                    windows.send((writes, checkpoint)).await.map_err(|_| stopped())?;
-                }
-                _ = ticks.tick() => {
-                    let merge = feed.merge();
-                    due |= merge.state().is_scanning()
-                        || window.writes.bytes() > 0
-                        || merge.records_read() != last.1
-                        || last.0.elapsed() >= IDLE_SAVE;
-                }
-                event = feed.next(), if !is_full => {
-                    let ready = std::iter::from_fn(|| feed.next().now_or_never());
-                    let mut taken = 0;
-                    for event in std::iter::once(event).chain(ready).take(BURST) {
-                        self.apply(&mut window, event.ok_or_else(stopped)??)?;
-                        taken += 1;
-                        if window.writes.bytes() >= WINDOW_BYTES {
-                            break;
+                            biased;
+                            _ = asked.recv(), if due || is_full => {
+                                let checkpoint = window.checkpoint(&feed);
+                                (due, last) = (false, (Instant::now(), checkpoint.records_read));
+                                let writes = std::mem::take(&mut window.writes);
+                                windows.send((writes, checkpoint)).await.map_err(|_| stopped())?;
+                            }
+                            _ = ticks.tick() => {
+                                let merge = feed.merge();
+                                due |= merge.state().is_scanning()
+                                    || window.writes.bytes() > 0
+                                    || merge.records_read() != last.1
+                                    || last.0.elapsed() >= IDLE_SAVE;
+                            }
+                            event = feed.next(), if !is_full => {
+                                let ready = std::iter::from_fn(|| feed.next().now_or_never());
+                                let mut taken = 0;
+                                for event in std::iter::once(event).chain(ready).take(BURST) {
+                                    match event.ok_or_else(stopped)?? {
+            Event::Change(change) => window.apply(&self.mapper, &change),
+            // A base space cannot be dropped, so there is no other event.
+            event => window.caught_up |= event == Event::CaughtUp,
+            }
+                                    taken += 1;
+                                    if window.writes.bytes() >= WINDOW_BYTES {
+                                        break;
+                                    }
+                                }
+                                due |= !feed.merge().state().is_scanning();
+                                if taken == BURST {
+                                    tokio::task::yield_now().await;
+                                }
+                            }
                         }
-                    }
-                    due |= !feed.merge().state().is_scanning();
-                    if taken == BURST {
-                        tokio::task::yield_now().await;
-                    }
-                }
-            }
         }
-    }
-
-    fn apply(&self, window: &mut Window, event: Event) -> Result<()> {
-        match event {
-            Event::Change(change) if change.space_id == window.progress.base => {
-                window.apply(&self.mapper, &change)
-            }
-            Event::CaughtUp => window.caught_up = true,
-            _ => return Err(Error::of(ErrorKind::NoSuchSpace, "its base space was dropped")),
-        }
-        Ok(())
     }
 
     async fn keep_writing(
@@ -157,13 +150,11 @@ impl Pipeline<'_> {
             let checkpoint = written.borrow_and_update().clone();
             let reported = saved.borrow().change_times.clone();
             self.save(&checkpoint, &reported).await?;
-            let Checkpoint { progress, cursor, caught_up, .. } = &checkpoint;
+            let Checkpoint { progress, caught_up, .. } = &checkpoint;
             if progress.needs_rescan() {
                 return Err(Error::of(ErrorKind::Gap, "it failed on more rows than it could list"));
             }
-            let is_complete =
-                *caught_up && progress.is_whole() && cursor.0.has_space(progress.base);
-            if is_complete && self.job.is_building() {
+            if *caught_up && progress.is_whole() && self.job.is_building() {
                 let publish = Edit::PublishView { space: self.mapper.space.id };
                 self.job.router.inner().edit(publish).await?;
             }

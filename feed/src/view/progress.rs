@@ -5,7 +5,7 @@ use std::fmt;
 
 use bucketry_protocol::config::{Config, ViewDef, ViewVersion};
 use bucketry_protocol::journal::Position;
-use bucketry_protocol::{Error, ReplicasetId, Result, SpaceId, limits, value};
+use bucketry_protocol::{Error, ReplicasetId, Result, limits, value};
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -33,8 +33,6 @@ fn read_note<T: DeserializeOwned + Default>(kept: &Kept, replicaset: ReplicasetI
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Progress {
-    /// The space that the rows were made from; 0 before the first.
-    pub base: SpaceId,
     pub rows_written: u64,
     /// By stored key, why base rows have no rows in the view.
     failures: BTreeMap<Bytes, String>,

@@ -40,16 +40,14 @@ pub async fn run_view_builders(
         }
     };
     let supervise = async {
-        // A builder starts afresh when its base is dropped or created again.
-        let mut running = BTreeMap::<(SpaceId, Option<SpaceId>), OwnedTasks>::new();
+        let mut running = BTreeMap::<SpaceId, OwnedTasks>::new();
         loop {
             let config = router.inner().config();
             let mut earlier = std::mem::take(&mut running);
             for (view, version) in
                 config.views.iter().flat_map(|v| v.versions().map(move |it| (v, it)))
             {
-                let base = config.space_named(&version.recipe.base).ok().map(|base| base.id);
-                let tasks = earlier.remove(&(version.space, base)).unwrap_or_else(|| {
+                let tasks = earlier.remove(&version.space).unwrap_or_else(|| {
                     let (router, functions, alerts) =
                         (router.clone(), functions.clone(), alerts.clone());
                     let (view, version) = (view.name.clone(), version.clone());
@@ -57,7 +55,7 @@ pub async fn run_view_builders(
                     tasks.spawn(Job { router, fence, functions, alerts, view, version }.run());
                     tasks
                 });
-                running.insert((version.space, base), tasks);
+                running.insert(version.space, tasks);
             }
             for tasks in earlier.into_values() {
                 tasks.stop().await;

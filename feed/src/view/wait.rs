@@ -44,18 +44,16 @@ pub(super) async fn wait(
             };
             probed = cursor;
         }
-        let base = config.space_named(&version.recipe.base).ok().map(|base| base.id);
-        let is_current = base.is_none_or(|base| progress.base == 0 || progress.base == base);
         let problem = match &progress.halt {
             Some(halt) => Some(halt.clone()),
-            None if !reflects || base != Some(progress.base) => None,
+            None if !reflects => None,
             None if view.serving.as_ref() == Some(version) => return Ok(()),
             None => progress
                 .failure(&version.recipe.base)
                 .map(|failure| format!("{failure}; mend or delete the row, or change the view")),
         };
         // A version that has just been replaced has nothing to say any more.
-        if let Some(problem) = problem.filter(|_| is_current)
+        if let Some(problem) = problem
             && latest_config(router).await?.version == config.version
         {
             return Err(failed(name, &problem));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::access::{Identity, Login, Role};
+use crate::access::{Identity, Login, Role, User};
 use crate::config::{BalanceBy, Config, Setup, ViewRecipe};
 use crate::space::SpaceDef;
 use crate::{ReplicasetId, SpaceId, rpc};
@@ -85,6 +85,8 @@ pub enum Edit {
         role: Role,
         hash: Bytes,
     },
+    /// All in one step, for a restore: the first user shuts a guest out.
+    AddUsers(Vec<User>),
     SetPassword {
         name: String,
         hash: Bytes,

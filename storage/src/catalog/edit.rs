@@ -44,6 +44,9 @@ pub(super) fn apply(config: &mut Config, edit: &Edit, kinds: &[Engine]) -> Resul
             return Err(Error::invalid(message));
         }
         Edit::AddUser { name, role, hash } => add_user(config, name, *role, hash)?,
+        Edit::AddUsers(users) => {
+            users.iter().try_for_each(|user| add_user(config, &user.name, user.role, &user.hash))?
+        }
         Edit::SetPassword { name, hash } => {
             let (at, since) = (find_user(config, name)?, config.version);
             config.users[at] = User { hash: check_hash(hash)?, since, ..config.users[at].clone() };

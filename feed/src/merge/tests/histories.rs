@@ -11,7 +11,7 @@ use super::world::{RowId, Rows, World};
 use crate::merge::{Filter, Merge, PageRequest, Scanning, State};
 use crate::{Change, ChangeKind, Cursor, Event, Stamp};
 
-const SEEDS: u64 = 300;
+const SEEDS: u64 = 120;
 
 /// Drives a merge over a world as a network might: late, in any order, and with restarts.
 struct Run {

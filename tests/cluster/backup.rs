@@ -1,0 +1,200 @@
+//! A backup of a running cluster comes up elsewhere.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use bucketry::{
+    Abort, Backup, Batch, Credentials, ErrorKind, Feed, FieldType, Role, Router, Space,
+    StorageBuilder, Txn, Update, Views,
+};
+use futures::TryStreamExt;
+use serde_json::{Value as Json, json};
+
+use crate::support::{Lab, Row, Writers, within};
+use crate::views::{build, by_value};
+
+async fn waiting(lab: &mut Lab, names: &[&str]) -> Vec<(String, Vec<String>)> {
+    let mut replicasets = Vec::new();
+    for name in names {
+        replicasets.push((name.to_string(), lab.start_replicaset(name).await));
+    }
+    replicasets
+}
+
+async fn rows(router: &Router, space: &str) -> BTreeMap<u64, Row> {
+    router.space(space).scan::<Row>().map_ok(|row| (row.id, row)).try_collect().await.unwrap()
+}
+
+fn with_notes(member: StorageBuilder) -> StorageBuilder {
+    let note = async |tx: Txn, (id, text): (u64, Option<String>)| {
+        if let Some(text) = text {
+            tx.replace("notes", &Row::new(id, text)).await?;
+        }
+        Ok::<_, Abort>(tx.get::<Row>("notes", id).await?)
+    };
+    member.space(Space::memory("notes").key("id", FieldType::Int).local()).procedure("note", note)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backup_taken_under_writes_and_moves_has_each_bucket_once_and_whole() {
+    let mut lab = Lab::builder().buckets(4).start().await;
+    let docs = lab.load("docs", 0..30_000).await;
+    lab.admin().create_space(Space::memory("zoo").key("id", FieldType::Int)).await.unwrap();
+    // These two rows of a bucket lie several pages apart, and their counts are always equal.
+    let ids = Vec::from_iter((1..=4).map(|bucket| (bucket, lab.ids_in(bucket).next().unwrap())));
+    for (bucket, id) in &ids {
+        let row = json!({"id": id, "n": 0});
+        lab.router()
+            .batch(*bucket, &Batch::new().insert("kv", &row).insert("zoo", &row))
+            .await
+            .unwrap();
+    }
+    let (router, done, dir) =
+        (lab.router().clone(), AtomicBool::new(false), tempfile::tempdir().unwrap());
+    let count = async {
+        for (bucket, id) in ids.iter().cycle().take_while(|_| !done.load(Relaxed)) {
+            let one = Update::new().add("n", 1);
+            router
+                .batch(*bucket, &Batch::new().update("kv", id, &one).update("zoo", id, &one))
+                .await
+                .unwrap();
+        }
+    };
+    lab.add_replicaset("rs3").await;
+    let moves = async {
+        for to in ["rs1", "rs2", "rs3"].iter().cycle().take_while(|_| !done.load(Relaxed)) {
+            // The rebalancer may have the bucket on its way already.
+            router.admin().move_bucket(1, to).await.ok();
+        }
+    };
+    let take = async {
+        let backup = Backup::take(&router, dir.path()).await;
+        done.store(true, Relaxed);
+        backup.unwrap()
+    };
+    let ((), (), backup) = within("the backup", async { tokio::join!(count, moves, take) }).await;
+    assert_eq!(backup.rows(), 30_008);
+
+    let mut new = Lab::builder().empty();
+    let replicasets = waiting(&mut new, &["one"]).await;
+    Backup::open(dir.path()).await.unwrap().restore(replicasets).run().await.unwrap();
+    let router = new.new_router().await;
+    assert_eq!(rows(&router, "docs").await, docs);
+    for (_, id) in ids {
+        let counted = router.space("kv").get::<Json>(id).await.unwrap();
+        assert!(counted.is_some() && counted == router.space("zoo").get(id).await.unwrap());
+    }
+    assert!(router.admin().check().await.unwrap().is_ok());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_restore_brings_back_spaces_views_settings_local_rows_and_users() {
+    let lab = Lab::builder().each(with_notes).start().await;
+    let orders = Space::disk("orders")
+        .key("id", FieldType::Int)
+        .index("by_value", [("value", FieldType::String)]);
+    lab.admin().create_space(orders).await.unwrap();
+    let mut kv = lab.load("kv", 0..500).await;
+    Writers::start(lab.router(), "kv", 0..500).finish(&mut kv).await;
+    let orders = lab.load("orders", 0..100).await;
+    build(&lab, by_value("orders"), "by_value").await;
+    lab.router().call_rw::<Row>(30, "note", (1, "of rs2")).await.unwrap();
+    Feed::builder(lab.router()).name("audit").start().await.unwrap();
+    lab.admin().pause_rebalancer().await.unwrap();
+    lab.admin().set_weight("rs2", 3.0).await.unwrap();
+    let spaces = lab.admin().spaces().await.unwrap();
+    lab.admin().add_user("root", "secret", Role::Admin).await.unwrap();
+    let login = async |address: String, user| {
+        Router::builder([address])
+            .credentials(Credentials::new(user, "secret"))
+            .connect()
+            .await
+            .unwrap()
+    };
+    let root = login(lab.address("rs1", 0), "root").await;
+    root.admin().add_user("app", "secret", Role::Write).await.unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    let refusal = Backup::take(&login(lab.address("rs1", 0), "app").await, dir.path()).await;
+    assert_eq!(refusal.unwrap_err().kind(), ErrorKind::AccessDenied);
+    let backup = Backup::take(&root, dir.path()).await.unwrap();
+    assert_eq!(backup.replicasets()[1], ("rs2".to_owned(), vec![lab.address("rs2", 0)]));
+    drop(lab);
+
+    let mut new = Lab::builder().each(with_notes).empty();
+    let restored = backup.restore(waiting(&mut new, &["rs1", "rs2"]).await).run().await.unwrap();
+    assert_eq!(restored.rows, kv.len() as u64 + 100);
+    assert!(matches!(&restored.left_out[..], [feed] if feed.contains("audit")), "{restored:?}");
+    let app = login(new.address("rs1", 0), "app").await;
+    assert_eq!((rows(&app, "kv").await, rows(&app, "orders").await), (kv, orders));
+    assert_eq!(app.admin().spaces().await.unwrap(), spaces);
+    let views = Views::new(&app);
+    within("the view", views.wait("by_value")).await.unwrap();
+    assert_eq!(views.get::<Row>("by_value", Row::of(7).value).await.unwrap(), [Row::of(7)]);
+    let note = async |bucket| app.call_rw::<Option<Row>>(bucket, "note", (1, ())).await.unwrap();
+    assert_eq!((note(1).await, note(30).await), (None, Some(Row::new(1, "of rs2"))));
+    let status = app.admin().status().await.unwrap();
+    assert_eq!((status.rebalancer.paused, status.replicasets[1].weight), (true, 3.0));
+    assert_eq!(Feed::names(&app).await.unwrap(), [""; 0]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_restore_can_be_repeated_and_never_overwrites_newer_rows() {
+    let lab = Lab::start().await;
+    let kv = lab.load("kv", 0..300).await;
+    let dir = tempfile::tempdir().unwrap();
+    let backup = Backup::take(lab.router(), dir.path()).await.unwrap();
+    let itself = backup.restore(backup.replicasets()).run().await.unwrap_err();
+    assert_eq!(itself.kind(), ErrorKind::AlreadyExists);
+
+    let mut new = Lab::builder().empty();
+    let restore = backup.restore(waiting(&mut new, &["a", "b", "c"]).await);
+    let (part, aside) = (dir.path().join("rows-000001"), dir.path().join("aside"));
+    std::fs::rename(&part, &aside).unwrap();
+    assert_eq!(restore.clone().run().await.unwrap_err().kind(), ErrorKind::Corrupt);
+    let router = new.new_router().await;
+    router.space("kv").insert(Row::new(5, "as if half restored")).await.unwrap();
+    std::fs::rename(&aside, &part).unwrap();
+    for _ in 0..2 {
+        assert_eq!(restore.clone().run().await.unwrap().rows, 300);
+        assert_eq!(rows(&router, "kv").await, kv);
+    }
+    router.space("kv").replace(Row::new(5, "newer")).await.unwrap();
+    assert_eq!(restore.run().await.unwrap_err().kind(), ErrorKind::AlreadyExists);
+    assert_eq!(router.space("kv").get(5).await.unwrap(), Some(Row::new(5, "newer")));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_damaged_or_incomplete_backup_is_refused_by_file_name() {
+    let lab = Lab::builder().replicasets(1).start().await;
+    let [dir, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    for (rows, dir) in [(10, &dir), (20, &other)] {
+        lab.load("kv", 0..rows).await;
+        Backup::take(lab.router(), dir.path()).await.unwrap();
+    }
+    let taken = Backup::take(lab.router(), dir.path()).await.unwrap_err();
+    assert_eq!(taken.kind(), ErrorKind::AlreadyExists);
+    let refused = async |file: &Path, content: Option<Vec<u8>>| {
+        let intact = std::fs::read(file).unwrap();
+        content.map_or_else(|| std::fs::remove_file(file), |it| std::fs::write(file, it)).unwrap();
+        let error = Backup::open(dir.path()).await.unwrap_err();
+        assert!(error.to_string().contains(file.to_str().unwrap()), "{error}");
+        std::fs::write(file, intact).unwrap();
+        error.kind()
+    };
+    for file in ["manifest", "rows-000001"].map(|name| dir.path().join(name)) {
+        let intact = std::fs::read(&file).unwrap();
+        let flipped = |at: usize| {
+            Vec::from_iter((0..).zip(&intact).map(|(n, byte)| byte ^ (u8::from(n == at) * 2)))
+        };
+        for content in
+            [None, Some(vec![]), Some(intact[..intact.len() / 2].to_vec()), Some(flipped(40))]
+        {
+            assert_eq!(refused(&file, content).await, ErrorKind::Corrupt);
+        }
+        assert_eq!(refused(&file, Some(flipped(7))).await, ErrorKind::UnsupportedVersion);
+    }
+    let foreign = std::fs::read(other.path().join("rows-000001")).unwrap();
+    assert_eq!(refused(&dir.path().join("rows-000001"), Some(foreign)).await, ErrorKind::Corrupt);
+    assert_eq!(Backup::open(dir.path()).await.unwrap().rows(), 10);
+}
