@@ -1,0 +1,153 @@
+//! Gets and replaces of random rows.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bucketry::{Cluster, Durability, Router, Space, SpaceHandle, Storage};
+
+use crate::load::closed_loop;
+use crate::report::Report;
+use crate::rows::{self, Kv, ROWS, SPACE};
+use crate::stage::{Plan, Stage};
+use crate::usage;
+
+const WARM_UP: Duration = Duration::from_millis(500);
+const MEASURED: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy)]
+pub enum Operation {
+    Get,
+    Replace,
+}
+
+use Operation::{Get, Replace};
+
+impl Operation {
+    pub async fn on(self, space: &SpaceHandle, id: u64) -> Result<()> {
+        match self {
+            Get => space.get::<Kv>(id).await?.map(drop).context("a row is missing"),
+            Replace => Ok(space.replace(Kv::random(id)).await?),
+        }
+    }
+}
+
+pub fn any_id() -> u64 {
+    fastrand::u64(1..=ROWS)
+}
+
+pub async fn plain(report: &mut Report) -> Result<()> {
+    let stage = Stage::loaded(Plan::default(), ROWS).await?;
+    let mut bench = Bench::on(&stage, report);
+    for (name, operation) in [("get", Get), ("replace", Replace)] {
+        bench.alone(name, operation).await?;
+        bench.together(&format!("{name}, 128 in flight"), 128, operation, any_id).await?;
+    }
+    Ok(())
+}
+
+pub async fn with_fsync(report: &mut Report) -> Result<()> {
+    let plan = Plan { durability: Durability::Fsync, ..Plan::default() };
+    let stage = Stage::loaded(plan, ROWS).await?;
+    let of_one_bucket = |id: &u64| stage.router.bucket_id(id).is_ok_and(|bucket| bucket == 1);
+    let hot: Arc<[u64]> = (1..=ROWS).filter(of_one_bucket).collect();
+    let hot_id = move || hot[fastrand::usize(..hot.len())];
+
+    let mut bench = Bench::on(&stage, report);
+    bench.alone("replace", Replace).await?;
+    bench.together("replace, 128 in flight", 128, Replace, any_id).await?;
+    let spread = bench.together("64 writers on all buckets", 64, Replace, any_id).await?;
+    let hot = bench.together("64 writers on one bucket", 64, Replace, hot_id).await?;
+    report.add("one bucket against all", hot / spread, "x");
+    Ok(())
+}
+
+pub async fn replicated(report: &mut Report) -> Result<()> {
+    let stage = Stage::loaded(Plan { members: 3, ..Plan::default() }, ROWS).await?;
+    let mut bench = Bench::on(&stage, report);
+    bench.together("get, 128 in flight", 128, Get, any_id).await?;
+    bench.alone("replace", Replace).await?;
+    bench.together("replace, 128 in flight", 128, Replace, any_id).await.map(drop)
+}
+
+/// One member that holds every bucket, called without a socket.
+pub async fn in_process(report: &mut Report) -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let builder = Storage::builder("rs1").dir(dir.path()).listen("127.0.0.1:0").markers();
+    let builder = builder.durability(Durability::Write).space(rows::keyed(Space::memory(SPACE)));
+    let storage = builder.start().await?;
+    Cluster::init([("rs1", [storage.address()])]).await?;
+    let router = storage.router().await?;
+    rows::load(&router, ROWS).await?;
+
+    let mut bench = Bench { router: &router, stage: None, report };
+    for (name, operation) in [("get", Get), ("replace", Replace)] {
+        bench.alone(name, operation).await?;
+        bench.together(&format!("{name}, 128 in flight"), 128, operation, any_id).await?;
+    }
+    Ok(storage.shutdown().await?)
+}
+
+struct Bench<'a> {
+    router: &'a Router,
+    stage: Option<&'a Stage>,
+    report: &'a mut Report,
+}
+
+impl<'a> Bench<'a> {
+    fn on(stage: &'a Stage, report: &'a mut Report) -> Self {
+        Self { router: &stage.router, stage: Some(stage), report }
+    }
+
+    async fn alone(&mut self, name: &str, operation: Operation) -> Result<()> {
+        self.run(1, WARM_UP, operation, any_id).await?;
+        let mut calls = self.run(1, MEASURED, operation, any_id).await?;
+        self.report.add(format!("lone {name}, p50"), calls.micros(0.5), "µs");
+        self.report.add(format!("lone {name}, p99"), calls.micros(0.99), "µs");
+        Ok(())
+    }
+
+    /// Returns the calls per second.
+    async fn together(
+        &mut self,
+        name: &str,
+        callers: usize,
+        operation: Operation,
+        id: impl Fn() -> u64 + Clone + Send + 'static,
+    ) -> Result<f64> {
+        self.run(callers, WARM_UP, operation, id.clone()).await?;
+        let (own, members) = self.cpu_seconds()?;
+        let mut calls = self.run(callers, MEASURED, operation, id).await?;
+        let (own_after, members_after) = self.cpu_seconds()?;
+        self.report.add(name, calls.per_second(), "calls/s");
+        self.report.add(format!("{name}, p99"), calls.micros(0.99), "µs");
+        if self.stage.is_some() {
+            let each = |seconds: f64| seconds * 1e6 / calls.count();
+            self.report.add(format!("{name}, router CPU"), each(own_after - own), "µs/call");
+            let members = each(members_after - members);
+            self.report.add(format!("{name}, members' CPU"), members, "µs/call");
+        }
+        Ok(calls.per_second())
+    }
+
+    async fn run(
+        &self,
+        callers: usize,
+        duration: Duration,
+        operation: Operation,
+        id: impl Fn() -> u64 + Clone + Send + 'static,
+    ) -> Result<crate::load::Calls> {
+        let space = Arc::new(self.router.space(SPACE));
+        let call = move || {
+            let (space, id) = (space.clone(), id());
+            async move { operation.on(&space, id).await }
+        };
+        closed_loop(callers, duration, call).await
+    }
+
+    /// Of this process, and of the members.
+    fn cpu_seconds(&self) -> Result<(f64, f64)> {
+        let members = self.stage.map_or(Ok(0.0), Stage::cpu_seconds)?;
+        Ok((usage::cpu_seconds(std::process::id())?, members))
+    }
+}
