@@ -35,6 +35,10 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 /// Replaces the file in one step, so that a crash leaves the old one or the new.
 pub fn save(path: &Path, content: &impl Serialize) -> Result<()> {
     let text = serde_json::to_vec_pretty(&Versioned { format: FORMAT, content })?;
+    // A restart must not need room on the disk.
+    if std::fs::read(path).is_ok_and(|saved| saved == text) {
+        return Ok(());
+    }
     let write = || {
         let draft = path.with_extension("new");
         let mut file = std::fs::File::create(&draft)?;
