@@ -2,16 +2,22 @@
 
 mod access;
 mod changes;
+#[cfg(target_os = "linux")]
+mod chaos;
+mod damage;
 mod files;
 mod http;
 mod manners;
 mod operations;
 mod page;
+mod parsers;
 #[path = "../support/processes.rs"]
 pub mod processes;
 mod rows;
 mod servers;
 mod story;
+#[path = "../support/mod.rs"]
+pub mod support;
 
 use std::path::PathBuf;
 

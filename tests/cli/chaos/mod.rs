@@ -1,0 +1,264 @@
+//! Real processes take writes and move buckets while they are killed, paused, cut off and given a
+//! full disk. `docs/testing.md` says what is checked.
+
+mod ledger;
+mod network;
+mod stage;
+mod watch;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bucketry::{Admin, FieldType, RebalancerOption, Router, Space, View, Views};
+use fastrand::Rng;
+use futures::TryStreamExt;
+use ledger::{Ledger, SPACES};
+use stage::{Fault, MEMBERS, REPLICASETS, Stage, name};
+use tokio::time::{Instant, sleep};
+use watch::{Move, PHASES, Watch};
+
+use crate::support::{PATIENCE, Row, Sink, eventually, within};
+
+const VIEW: &str = "by_value";
+/// How long a fault waits for a move in the phase that it is aimed at.
+const AIMING: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Victim {
+    Source,
+    Target,
+    Catalog,
+    AnyMember,
+}
+
+const VICTIMS: [Victim; 4] = [Victim::Source, Victim::Target, Victim::Catalog, Victim::AnyMember];
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().expect(name))
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn embedded_replicasets_keep_every_promise_under_chaos() {
+    let mut rng = seeded();
+    let stage = Stage::start(&mut rng).await;
+    Run::start(stage, rng).await.go().await;
+}
+
+fn seeded() -> Rng {
+    let seed = setting("BUCKETRY_CHAOS_SEED").unwrap_or_else(|| fastrand::u64(..1 << 32));
+    println!("BUCKETRY_CHAOS_SEED={seed}");
+    Rng::with_seed(seed)
+}
+
+/// Keeps changing the weights. A weight of 0 moves the catalog too.
+async fn keep_rebalancing(admin: Admin, mut rng: Rng) {
+    let mut weights = [1.0; REPLICASETS];
+    loop {
+        let replicaset = rng.usize(..REPLICASETS);
+        let weight = if weights.contains(&0.0) { 1 << rng.u8(..4) } else { rng.u8(..3) / 2 * 8 };
+        if admin.set_weight(&name(replicaset), weight.into()).await.is_ok() {
+            weights[replicaset] = weight.into();
+        }
+        tokio::time::timeout(Duration::from_secs(4), admin.wait_balanced()).await.ok();
+    }
+}
+
+struct Run {
+    stage: Stage,
+    router: Router,
+    watch: Watch,
+    ledger: Ledger,
+    rng: Rng,
+    began: Instant,
+    faults: BTreeMap<Fault, BTreeMap<Victim, u32>>,
+    /// The phases that the victim's moves were last seen in.
+    phases: BTreeMap<Victim, BTreeMap<&'static str, u32>>,
+    usage: Vec<(u64, usize)>,
+}
+
+impl Run {
+    async fn start(stage: Stage, mut rng: Rng) -> Self {
+        let router = stage.init().await;
+        for space in [Space::memory(SPACES[0]), Space::disk(SPACES[1])] {
+            router.admin().create_space(space.key("id", FieldType::Int)).await.unwrap();
+        }
+        router.admin().set_rebalancer(RebalancerOption::MaxMoves(4)).await.unwrap();
+        let (watch, ledger) = (Watch::start(&stage), Ledger::start(&router, &mut rng).await);
+        let view = View::new(VIEW, SPACES[0]).key("value", FieldType::String);
+        Views::new(&router).create(view).await.unwrap();
+        let (faults, phases, usage) = Default::default();
+        Self { stage, router, watch, ledger, rng, began: Instant::now(), faults, phases, usage }
+    }
+
+    /// Deals every fault at least once, and goes on until the time is up.
+    async fn go(mut self) {
+        let length = Duration::from_secs(setting("BUCKETRY_CHAOS_SECONDS").unwrap_or(25));
+        let consumer = Sink::default().follow(&self.router, 2000).await;
+        let rebalancing = tokio::spawn(keep_rebalancing(self.router.admin(), self.rng.fork()));
+        let (kinds, mut deck) = (self.stage.faults(), Vec::new());
+        for victim in VICTIMS.into_iter().cycle() {
+            if self.began.elapsed() > length && self.faults.len() == kinds.len() {
+                break;
+            }
+            if deck.is_empty() {
+                deck.clone_from(&kinds);
+                self.rng.shuffle(&mut deck);
+            }
+            self.round(deck.pop().unwrap(), victim).await;
+        }
+        eventually("a move", async || (self.watch.hand_overs() > 0).then_some(())).await;
+        rebalancing.abort();
+        self.report();
+        self.assert_flat();
+
+        let mut written = self.ledger.stop().await;
+        settle(&self.router.admin()).await;
+        let base = written.assert_kept(&self.router, SPACES[0]).await;
+        written.assert_kept(&self.router, SPACES[1]).await;
+        println!("the feed gave {} changes", consumer.finish().await.changes);
+        let views = Views::new(&self.router);
+        within("the view", views.wait(VIEW)).await.unwrap();
+        let mut view: Vec<Row> = views.scan(VIEW).try_collect().await.unwrap();
+        view.sort_by_key(|row| row.id);
+        let differing = view.iter().zip(&base).find(|(theirs, own)| theirs != own);
+        assert_eq!((view.len(), differing), (base.len(), None), "the view differs from its base");
+        self.watch.check();
+        (0..self.stage.members.len()).for_each(|member| self.stage.assert_no_panic(member));
+    }
+
+    /// One fault, and now and then a second one on top of it. Then writes must resume.
+    async fn round(&mut self, fault: Fault, victim: Victim) {
+        if fault == Fault::Wipe {
+            self.until_whole().await;
+        }
+        let (victim, member) = self.aim(fault, victim).await;
+        let mut struck = vec![self.strike(fault, victim, member)];
+        let mut length = Duration::from_millis(self.rng.u64(100..3000));
+        let (second, other) = (self.pick(&self.stage.faults()), self.any_member());
+        let ends = |fault, member| self.stage.casualties(fault, member);
+        let clashes = ends(fault, member).contains(&other) || ends(second, other).contains(&member);
+        let is_fair = self.is_fair(second, other) && ![fault, second].contains(&Fault::Wipe);
+        if self.rng.u8(..3) == 0 && is_fair && !clashes && other != member {
+            length /= 2;
+            sleep(length).await;
+            struck.push(self.strike(second, Victim::AnyMember, other));
+        }
+        sleep(length).await;
+        struck.into_iter().for_each(|(fault, member)| self.stage.heal(fault, member));
+        if fault == Fault::Wipe {
+            self.until_whole().await;
+        }
+        let enough = self.ledger.tally.acknowledged.load(Relaxed) + 20;
+        let resumed = async || {
+            self.ledger.check();
+            (self.ledger.tally.acknowledged.load(Relaxed) >= enough).then_some(())
+        };
+        eventually("writes to resume", resumed).await;
+        self.watch.check();
+        self.usage.push(self.stage.usage());
+    }
+
+    /// Losing one member's data is safe only while the others have theirs.
+    async fn until_whole(&self) {
+        let since = Instant::now() + Duration::from_millis(500);
+        let is_whole = |replicaset| self.watch.is_whole(replicaset, since);
+        eventually("every member to vote", async || (0..REPLICASETS).all(is_whole).then_some(()))
+            .await;
+    }
+
+    fn pick<T: Copy>(&mut self, among: &[T]) -> T {
+        among[self.rng.usize(..among.len())]
+    }
+
+    fn any_member(&mut self) -> usize {
+        self.rng.usize(..self.stage.members.len())
+    }
+
+    fn is_fair(&self, fault: Fault, member: usize) -> bool {
+        !self.stage.casualties(fault, member).contains(&self.stage.veteran)
+    }
+
+    /// Prefers the phase that has been hit least. Without a fitting move, any member will do.
+    async fn aim(&mut self, fault: Fault, victim: Victim) -> (Victim, usize) {
+        let hits = |phase| self.phases.get(&victim).and_then(|hits| hits.get(phase));
+        let (least, began) = (PHASES.into_iter().map(hits).min().flatten(), Instant::now());
+        while victim != Victim::AnyMember && began.elapsed() < 3 * AIMING {
+            let is_wanted = |it: &Move| hits(it.phase) == least || began.elapsed() > AIMING;
+            let moves = self.watch.moves().into_iter().filter(is_wanted);
+            let mut leaders = moves.filter_map(|it| self.watch.leader(self.side(victim, it)?));
+            if let Some(member) = leaders.find(|member| self.is_fair(fault, *member)) {
+                return (victim, member);
+            }
+            sleep(Duration::from_millis(2)).await;
+        }
+        loop {
+            let member = self.any_member();
+            if self.is_fair(fault, member) {
+                return (Victim::AnyMember, member);
+            }
+        }
+    }
+
+    fn side(&self, victim: Victim, of: Move) -> Option<usize> {
+        match victim {
+            Victim::Source => Some(of.source),
+            Victim::Target => Some(of.target),
+            Victim::Catalog => self.watch.catalog(),
+            Victim::AnyMember => None,
+        }
+    }
+
+    fn strike(&mut self, fault: Fault, victim: Victim, member: usize) -> (Fault, usize) {
+        let mut moves = self.watch.moves();
+        self.stage.strike(fault, member, &mut self.rng);
+        moves.retain(|it| self.side(victim, *it) == Some(member / MEMBERS));
+        let (at, address) =
+            (bucketry_protocol::journal::now_ms(), &self.stage.members[member].address);
+        let phases = PHASES.into_iter().filter(|phase| moves.iter().any(|it| it.phase == *phase));
+        let phases: Vec<_> = phases.collect();
+        println!("{at} {fault:?} of {victim:?}, member {member} at {address}, in {phases:?}");
+        *self.faults.entry(fault).or_default().entry(victim).or_default() += 1;
+        for phase in phases {
+            *self.phases.entry(victim).or_default().entry(phase).or_default() += 1;
+        }
+        (fault, member)
+    }
+
+    fn report(&self) {
+        println!("after {} s, writes: {}", self.began.elapsed().as_secs(), self.ledger.tally);
+        println!("{} buckets were seen to change hands", self.watch.hand_overs());
+        self.faults.iter().for_each(|(fault, victims)| println!("{fault:?}: {victims:?}"));
+        self.phases.iter().for_each(|(victim, phases)| println!("{victim:?}: {phases:?}"));
+    }
+
+    /// A leak would make the second half's peak twice the first's.
+    fn assert_flat(&self) {
+        let peak = |part: &[(u64, usize)]| {
+            part.iter().fold((0, 0), |most, one| (one.0.max(most.0), one.1.max(most.1)))
+        };
+        let tenths = Vec::from_iter(self.usage.chunks(self.usage.len().div_ceil(10)).map(peak));
+        println!("a member's peak (MiB, open files) as the run went on: {tenths:?}");
+        let (early, late) = self.usage.split_at(self.usage.len() / 2);
+        let ((memory, files), (later_memory, later_files)) = (peak(early), peak(late));
+        assert!(later_memory <= memory * 3 / 2 + 32, "memory grows");
+        assert!(later_files <= files + 24, "open files grow");
+    }
+}
+
+/// With no operator, the cluster becomes balanced, sound, whole and free of alerts.
+async fn settle(admin: &Admin) {
+    within("balance", admin.wait_balanced()).await.unwrap();
+    let began = Instant::now();
+    loop {
+        let status = admin.status().await.unwrap();
+        let mut members = status.replicasets.iter().flat_map(|replicaset| &replicaset.members);
+        if status.balanced && status.alerts.is_empty() && members.all(|it| it.up && it.voter) {
+            break;
+        }
+        assert!(began.elapsed() < PATIENCE, "the cluster does not settle: {status:#?}");
+        sleep(Duration::from_millis(100)).await;
+    }
+    let check = admin.check().await.unwrap();
+    assert!(check.is_ok(), "{check:?}");
+}

@@ -1,0 +1,157 @@
+//! The processes of a run, and the harm that can be done to one of them.
+
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bucketry::{Cluster, Router};
+use fastrand::Rng;
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+use tempfile::TempDir;
+
+use super::network::{Cut, Network};
+use crate::processes::{Member, PATIENCE, Signal};
+
+pub const REPLICASETS: usize = 3;
+/// Of each replicaset. Members are numbered through the whole cluster.
+pub const MEMBERS: usize = 3;
+const BUCKETS: u32 = 36;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    Kill,
+    /// Kills the other members of the replicaset too.
+    KillAll,
+    /// Kills the member and empties its directory.
+    Wipe,
+    /// A clean stop, which leaves a checkpoint.
+    Stop,
+    Pause,
+    CutFromServers,
+    CutFromAll,
+    FullDisk,
+}
+
+pub struct Stage {
+    pub members: Vec<Member>,
+    /// Where the cluster and its clients reach each member.
+    fronts: Vec<String>,
+    network: Arc<Network>,
+    /// Never restarted, so that a leak has the whole run to show.
+    pub veteran: usize,
+    dir: TempDir,
+}
+
+pub fn name(replicaset: usize) -> String {
+    format!("rs{}", replicaset + 1)
+}
+
+impl Stage {
+    pub async fn start(rng: &mut Rng) -> Self {
+        let mut stage = Self {
+            members: Vec::new(),
+            fronts: Vec::new(),
+            network: Arc::default(),
+            veteran: rng.usize(..REPLICASETS * MEMBERS),
+            dir: TempDir::new().unwrap(),
+        };
+        for replicaset in 0..REPLICASETS {
+            let flags = ["--durability", ["fsync", "write"][replicaset % 2]];
+            for number in replicaset * MEMBERS..(replicaset + 1) * MEMBERS {
+                let member = Member::start(&name(replicaset), &stage.dir_of(number), &flags);
+                stage.network.note_process(number, member.process.id());
+                stage.fronts.push(stage.network.front(Some(number), member.address.clone()).await);
+                stage.members.push(member);
+            }
+        }
+        stage
+    }
+
+    pub async fn init(&self) -> Router {
+        let replicasets = self.fronts.chunks(MEMBERS).enumerate().map(|(n, at)| (name(n), at));
+        Cluster::builder(replicasets).buckets(BUCKETS).timeout(PATIENCE).init().await.unwrap();
+        Router::builder(&self.fronts).timeout(PATIENCE).connect().await.unwrap()
+    }
+
+    pub fn faults(&self) -> Vec<Fault> {
+        use Fault::*;
+        vec![Kill, KillAll, Wipe, Stop, Pause, CutFromServers, CutFromAll, FullDisk]
+    }
+
+    fn dir_of(&self, member: usize) -> PathBuf {
+        self.dir.path().join(format!("member{member}"))
+    }
+
+    /// The members whose processes a fault ends.
+    pub fn casualties(&self, fault: Fault, member: usize) -> Vec<usize> {
+        let first = member - member % MEMBERS;
+        match fault {
+            Fault::Kill | Fault::Wipe | Fault::Stop => vec![member],
+            Fault::KillAll => (first..first + MEMBERS).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn strike(&mut self, fault: Fault, member: usize, rng: &mut Rng) {
+        match fault {
+            Fault::Kill | Fault::KillAll | Fault::Wipe => {
+                self.casualties(fault, member).iter().for_each(|n| self.members[*n].process.kill())
+            }
+            Fault::Stop => drop(self.members[member].process.stop()),
+            Fault::Pause => self.members[member].process.signal(Signal::STOP),
+            Fault::CutFromServers => self.network.cut(member, Cut::FromServers),
+            Fault::CutFromAll => self.network.cut(member, Cut::FromAll),
+            Fault::FullDisk => {
+                // Either no file can be written, or the log takes a part of one more entry.
+                let room = if rng.bool() { 0 } else { self.log_bytes(member) + rng.u64(1..200) };
+                limit_files(self.members[member].process.id(), Some(room));
+            }
+        }
+    }
+
+    pub fn heal(&mut self, fault: Fault, member: usize) {
+        match fault {
+            Fault::Wipe => fs::remove_dir_all(self.dir_of(member)).unwrap(),
+            Fault::Pause => self.members[member].process.signal(Signal::CONT),
+            Fault::CutFromServers | Fault::CutFromAll => self.network.heal(member),
+            Fault::FullDisk => limit_files(self.members[member].process.id(), None),
+            Fault::Kill | Fault::KillAll | Fault::Stop => {}
+        }
+        for number in self.casualties(fault, member) {
+            self.assert_no_panic(number);
+            self.members[number].restart();
+            self.network.note_process(number, self.members[number].process.id());
+        }
+    }
+
+    fn log_bytes(&self, member: usize) -> u64 {
+        let segments = fs::read_dir(self.dir_of(member).join("log")).unwrap().flatten();
+        let last = segments.max_by_key(|segment| segment.file_name());
+        last.and_then(|segment| segment.metadata().ok()).map_or(0, |file| file.len())
+    }
+
+    pub fn assert_no_panic(&self, member: usize) {
+        let said = self.members[member].process.stderr();
+        assert!(!said.contains("panicked"), "member {member} has panicked");
+    }
+
+    /// The most memory, in MiB, and the most open files that a member has. All must be running.
+    pub fn usage(&self) -> (u64, usize) {
+        let of = |(number, member): (usize, &Member)| {
+            let process = PathBuf::from(format!("/proc/{}", member.process.id()));
+            let status = fs::read_to_string(process.join("status")).unwrap();
+            let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+            let kib = kib.unwrap_or_else(|| panic!("member {number} has ended by itself"));
+            let kib: u64 = kib.trim_end_matches("kB").trim().parse().unwrap();
+            (kib >> 10, fs::read_dir(process.join("fd")).unwrap().count())
+        };
+        self.members.iter().enumerate().map(of).fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)))
+    }
+}
+
+/// Makes a process's writes fail beyond this offset of any file, as they would on a full disk.
+pub fn limit_files(pid: u32, bytes: Option<u64>) {
+    let usual = getrlimit(Resource::Fsize);
+    let limit = Rlimit { current: bytes.or(usual.current), ..usual };
+    prlimit(Some(Pid::from_raw(pid as i32).unwrap()), Resource::Fsize, limit).unwrap();
+}
