@@ -85,7 +85,8 @@ pub trait Leader: Send + Sync + 'static {
     /// Commits those of the changes whose `old` matches, and says which did. They share a log
     /// entry, each as a transaction with only a `Note::Record`, and name each bucket once.
     ///
-    /// No write commits under a record whose state or generation differs from the one it saw.
+    /// No write commits under a record whose state or generation differs from the one it saw,
+    /// except that an engine may let one outlast an abort, which leaves the bucket where it was.
     /// A committed change away from `Sending` ends the bucket's tracking and freeze; nothing else
     /// does.
     async fn transition(&self, changes: &[Change]) -> Result<Vec<bool>>;

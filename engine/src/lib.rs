@@ -9,6 +9,8 @@
 pub mod embedded;
 mod leader;
 mod member;
+#[cfg(feature = "postgres")]
+pub mod postgres;
 mod txn;
 
 pub use leader::{BucketSize, Change, Hold, Leader, LogPage, Outgoing, Sieve};

@@ -71,6 +71,11 @@ pub trait Engine: Send + Sync + 'static {
 
     async fn peer_message(&self, message: Bytes) -> Result<Bytes>;
 
+    /// Where a client can reach the engine's own server, if it has one. It holds no credentials.
+    fn location(&self) -> Option<String> {
+        None
+    }
+
     fn alerts(&self) -> Vec<Alert>;
 
     /// Hands the lead to another member if there is one, saves what speeds up the next start, and

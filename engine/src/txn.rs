@@ -56,6 +56,12 @@ pub trait Txn: Send {
     /// It is at or after every `log_end` that was returned before it began.
     fn position(&self) -> Position;
 
+    /// The open SQL transaction, on an engine that has one.
+    #[cfg(feature = "postgres")]
+    fn sql(&self) -> Option<bucketry_protocol::sql::Sql> {
+        None
+    }
+
     async fn get(&mut self, space: &Arc<SpaceDef>, key: &[u8]) -> Result<Option<Bytes>>;
 
     /// Puts a row, or deletes it. Deleting an absent row logs nothing.

@@ -17,6 +17,8 @@ pub mod record;
 pub mod rows;
 pub mod rpc;
 pub mod space;
+#[cfg(feature = "postgres")]
+pub mod sql;
 pub mod tasks;
 pub mod value;
 pub mod wire;

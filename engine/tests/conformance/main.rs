@@ -4,4 +4,6 @@
 
 #[cfg(feature = "embedded")]
 mod embedded;
+#[cfg(all(feature = "postgres", unix))]
+pub mod postgres;
 pub mod suite;

@@ -12,7 +12,7 @@ mod replicaset;
 mod server;
 mod service;
 mod session;
-mod tls;
+pub(crate) mod tls;
 
 pub use dialer::{Credentials, Dialer, Peer};
 pub use message::parse_frames;

@@ -1,0 +1,117 @@
+//! An open transaction, and the handle through which an application runs SQL in it.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio_postgres::Row;
+use tokio_postgres::types::ToSql;
+
+use super::pool::Fate;
+use super::{Connection, Lease};
+use crate::{Error, ErrorKind, Result};
+
+/// Shared by the handles, and by each statement while it runs.
+struct Loan(Arc<Connection>);
+
+/// Runs SQL in an open PostgreSQL transaction. Statements are prepared once for each connection.
+///
+/// Bucketry ends the transaction, so never run `COMMIT` or `ROLLBACK`; savepoints are fine. The
+/// connection is pooled, so change settings with `SET LOCAL`. Once the transaction is over, every
+/// method gives an error.
+#[derive(Clone)]
+pub struct Sql(Arc<Mutex<Option<Arc<Loan>>>>);
+
+impl Sql {
+    fn loan(&self) -> Result<Arc<Loan>> {
+        self.0.lock().clone().ok_or_else(|| {
+            Error::invalid("the transaction is over; run its SQL before the callback returns")
+        })
+    }
+
+    /// Runs a statement, and returns the number of rows that it changed.
+    pub async fn execute(&self, statement: &str, params: &[&(dyn ToSql + Sync)]) -> Result<u64> {
+        self.loan()?.0.execute(statement, params).await
+    }
+
+    /// Runs a statement, and returns its rows.
+    pub async fn query(&self, statement: &str, params: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
+        self.loan()?.0.query(statement, params).await
+    }
+
+    /// Runs a statement, and returns its first row. Fails with `NotFound` if there is none.
+    pub async fn query_one(&self, statement: &str, params: &[&(dyn ToSql + Sync)]) -> Result<Row> {
+        self.loan()?.0.row(statement, params).await
+    }
+}
+
+impl fmt::Debug for Sql {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sql").finish_non_exhaustive()
+    }
+}
+
+/// Owns a connection for one transaction. Dropping it rolls back.
+pub struct Transaction {
+    lease: Lease,
+    handle: Sql,
+}
+
+impl Transaction {
+    /// The caller runs `BEGIN`.
+    pub fn new(lease: Lease) -> Self {
+        let loan = Arc::new(Loan(lease.connection.clone()));
+        Self { handle: Sql(Arc::new(Mutex::new(Some(loan)))), lease }
+    }
+
+    pub fn sql(&self) -> Sql {
+        self.handle.clone()
+    }
+
+    /// Cuts off the handles. A statement still under way could outlive the transaction and commit
+    /// by itself, so its connection is closed.
+    fn recall(&mut self) -> Result<()> {
+        if self.handle.0.lock().take().is_none_or(|loan| Arc::strong_count(&loan) == 1) {
+            return Ok(());
+        }
+        self.lease.fate = Fate::Close;
+        Err(Error::invalid("a statement was still running when its callback returned; await it"))
+    }
+
+    /// `before` and `after` surround the `COMMIT`. Unless an `after` has run, the connection is
+    /// not used again.
+    pub async fn commit(mut self, before: &str, after: &str) -> Result<()> {
+        self.recall()?;
+        if !after.is_empty() {
+            self.lease.fate = Fate::Close;
+        }
+        // In a broken transaction `COMMIT` would roll back and report success; `SELECT` fails.
+        self.lease.commit(&format!("SELECT; {before}; COMMIT; {after}")).await?;
+        self.lease.fate = Fate::Reuse;
+        Ok(())
+    }
+
+    /// Fails with `Busy` if the transaction lost a conflict, whatever its callback made of that.
+    pub async fn rollback(mut self) -> Result<()> {
+        self.recall()?;
+        let conflict = self.lease.take_failure().filter(|error| error.kind() == ErrorKind::Busy);
+        self.lease.script("ROLLBACK").await?;
+        self.lease.fate = Fate::Reuse;
+        conflict.map_or(Ok(()), Err)
+    }
+}
+
+impl Deref for Transaction {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.lease
+    }
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        self.recall().ok();
+    }
+}

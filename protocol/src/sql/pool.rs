@@ -1,0 +1,104 @@
+//! A bounded set of connections, each of which comes back outside any transaction and lock.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_postgres::Row;
+
+use super::{Connection, Database, Params};
+use crate::tasks::Tasks;
+use crate::{Error, Result};
+
+/// A connection that is still busy after this long is closed instead.
+const RESET_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Pool {
+    database: Database,
+    tasks: Tasks,
+    runtime: tokio::runtime::Handle,
+    idle: Mutex<Vec<Arc<Connection>>>,
+    places: Arc<Semaphore>,
+}
+
+impl Pool {
+    /// Connects on demand. Cancelling `tasks` closes every connection.
+    pub fn new(database: Database, size: usize, tasks: Tasks) -> Arc<Self> {
+        let (places, runtime) = (Arc::new(Semaphore::new(size)), tokio::runtime::Handle::current());
+        Arc::new(Self { database, tasks, runtime, idle: Mutex::default(), places })
+    }
+
+    /// The caller bounds the wait for a free connection.
+    pub async fn lease(self: &Arc<Self>) -> Result<Lease> {
+        let place = self.places.clone().acquire_owned().await.ok();
+        if self.tasks.is_cancelled() {
+            return Err(Error::unavailable(format!("the connections to {} closed", self.database)));
+        }
+        let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(|c| !c.client().is_closed());
+        let connection = match idle {
+            Some(connection) => connection,
+            None => Arc::new(Connection::open(&self.database, &self.tasks).await?),
+        };
+        connection.take_failure();
+        Ok(Lease { connection, pool: self.clone(), place, fate: Fate::Reset })
+    }
+
+    /// Runs one statement, as a transaction of its own.
+    pub async fn query(self: &Arc<Self>, sql: &str, params: &Params<'_>) -> Result<Vec<Row>> {
+        let lease = self.lease().await?;
+        let rows = lease.query(sql, params).await;
+        lease.release();
+        rows
+    }
+}
+
+pub(super) enum Fate {
+    Reuse,
+    Reset,
+    Close,
+}
+
+/// Dropping it rolls back what is open, and lets go of session locks.
+pub struct Lease {
+    pub(super) connection: Arc<Connection>,
+    pub(super) fate: Fate,
+    pool: Arc<Pool>,
+    place: Option<OwnedSemaphorePermit>,
+}
+
+impl Lease {
+    /// Gives back a connection on which nothing is open.
+    pub fn release(mut self) {
+        self.fate = Fate::Reuse;
+    }
+}
+
+impl Deref for Lease {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.connection
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let (pool, connection) = (self.pool.clone(), self.connection.clone());
+        match self.fate {
+            Fate::Reuse => pool.idle.lock().push(connection),
+            Fate::Close => connection.close(),
+            Fate::Reset => {
+                let (_runtime, place) = (self.pool.runtime.enter(), self.place.take());
+                self.pool.tasks.spawn(async move {
+                    let reset = connection.script("ROLLBACK; SELECT pg_advisory_unlock_all()");
+                    if let Ok(Ok(_)) = tokio::time::timeout(RESET_TIMEOUT, reset).await {
+                        pool.idle.lock().push(connection);
+                    }
+                    drop(place);
+                });
+            }
+        }
+    }
+}
