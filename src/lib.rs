@@ -52,7 +52,8 @@
 //! |---|---|
 //! | `feed` | `Feed`, `Views`, `LocalCopy` and `Backup` |
 //! | `embedded` | `Storage` on its own log, memory and disk |
-//! | `postgres` | `Storage` in front of PostgreSQL |
+//! | `postgres` | `Storage` in front of PostgreSQL, and `Txn::sql` |
+//! | `sql` | `Router::transaction`; `postgres` includes it |
 //! | `http` | metrics, a health probe and a status page, as axum routes |
 //! | `cli` (default) | all of these, and the `bucketry` binary |
 
@@ -79,6 +80,8 @@ pub use bucketry_protocol::journal::Position;
 pub use bucketry_protocol::record::BucketState;
 pub use bucketry_protocol::rows::{Batch, Page, Select, Update};
 pub use bucketry_protocol::space::{Engine, FieldType, Space};
+#[cfg(feature = "sql")]
+pub use bucketry_protocol::sql::{FromSql, Row as SqlRow, Sql, ToSql};
 pub use bucketry_protocol::value::Uuid;
 pub use bucketry_protocol::wire::{Credentials, Limits, Tls};
 pub use bucketry_protocol::{BucketId, Error, ErrorKind, Result, Value};

@@ -15,6 +15,8 @@ mod router;
 mod routing;
 mod scan;
 mod space;
+#[cfg(feature = "postgres")]
+mod sql;
 
 pub use admin::{
     Admin, BucketInfo, Check, Cluster, ClusterBuilder, FeedStatus, MemberStatus, MoveStatus, Plan,

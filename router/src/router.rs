@@ -45,11 +45,20 @@ pub struct Router {
     timeout: Duration,
     reads: ReadFrom,
     role: Option<Role>,
+    #[cfg(feature = "postgres")]
+    pub(crate) pools: Option<Arc<crate::sql::Pools>>,
 }
 
 impl Router {
     pub(crate) fn new(routing: Arc<Routing>) -> Self {
-        Self { timeout: routing.timeout(), routing, reads: ReadFrom::Leader, role: None }
+        Self {
+            timeout: routing.timeout(),
+            routing,
+            reads: ReadFrom::Leader,
+            role: None,
+            #[cfg(feature = "postgres")]
+            pools: None,
+        }
     }
 
     /// Connects as a guest, given the address of one member or more.

@@ -28,6 +28,8 @@ enum Backend {
     Unset,
     #[cfg(feature = "embedded")]
     Embedded,
+    #[cfg(feature = "postgres")]
+    Postgres(Secret),
 }
 
 impl StorageBuilder {
@@ -164,7 +166,7 @@ impl StorageBuilder {
     }
 
     fn engine(&self) -> Result<OpenEngine> {
-        match self.backend {
+        match &self.backend {
             Backend::Unset => Err(Error::invalid(
                 "the member has no place for its data; call `dir` or `postgres`",
             )),
@@ -172,6 +174,15 @@ impl StorageBuilder {
             Backend::Embedded => {
                 let options = self.embedded.clone();
                 Ok(Box::new(|peers, _| Box::pin(embedded::open(options, peers))))
+            }
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(url) => {
+                let (url, replicaset) = (url.clone(), self.options.replicaset.clone());
+                Ok(Box::new(|_, address| {
+                    Box::pin(async move {
+                        bucketry_engine::postgres::open(url.expose(), &replicaset, &address).await
+                    })
+                }))
             }
         }
     }
@@ -215,6 +226,21 @@ impl StorageBuilder {
     #[doc(hidden)]
     pub fn tune(mut self, tune: impl FnOnce(&mut embedded::Options)) -> Self {
         tune(&mut self.embedded);
+        self
+    }
+}
+
+/// The PostgreSQL engine.
+#[cfg(feature = "postgres")]
+impl StorageBuilder {
+    /// Keeps the data in this database, which all members of the replicaset share and no other
+    /// replicaset uses.
+    ///
+    /// `url` is `postgres://USER:PASSWORD@HOST:PORT/DATABASE`, or a `keyword=value` string. Of
+    /// several hosts, the primary is used. If the server lacks a setting or a privilege,
+    /// [`start`](Self::start) fails with the SQL that mends it.
+    pub fn postgres(mut self, url: impl Into<String>) -> Self {
+        self.backend = Backend::Postgres(Secret::new(url));
         self
     }
 }

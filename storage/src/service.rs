@@ -88,6 +88,7 @@ impl Member {
 
             rpc::GetSetup => |get| member.unless_closing(member.await_setup(get, role)).await,
             rpc::VerifyLogin => |login| member.ready_setup().and_then(|_| member.log_in(&login.0)),
+            rpc::GetDatabase => |_| Ok(member.engine.location()),
             rpc::GetReport => |get| member.report(get.sizes).await,
             rpc::Promote => |promote| member.serving_term()?.promote(&promote.address).await,
             rpc::Init => |init| member.unless_closing(member.init(init)).await,
@@ -95,6 +96,7 @@ impl Member {
             rpc::SaveCursor => |save| member.serving_term()?.save_cursor(save, role).await,
             rpc::LoadCursor => |load| member.serving_term()?.load_cursor(&load.feed).await,
             rpc::GetOutlook => |get| member.serving_term()?.outlook(get).await,
+            catalog::Describe => |ask| member.serving_term()?.leader.describe_table(&ask.table, &ask.shard_key).await,
             catalog::Hello => |_| Ok(member.introduce()),
             catalog::Join => |join| member.join(join).await,
             catalog::Push => |push| member.term()?.pushed(push).await,

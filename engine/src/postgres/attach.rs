@@ -198,8 +198,12 @@ pub async fn release(connection: &Connection, space: &Arc<SpaceDef>) -> Result<S
     if connection.value("SELECT to_regclass($1) IS NOT NULL", &[table]).await? {
         let facts = Facts::of(connection, table).await?;
         let guarded = facts.parts.iter().filter(|part| !part.guards.is_empty());
-        sql.extend(guarded.map(|p| format!("DROP TRIGGER IF EXISTS bucketry_truncate ON {}", p.name)));
-        sql.extend(facts.published.then(|| format!("ALTER PUBLICATION bucketry DROP TABLE {table}")));
+        sql.extend(
+            guarded.map(|p| format!("DROP TRIGGER IF EXISTS bucketry_truncate ON {}", p.name)),
+        );
+        sql.extend(
+            facts.published.then(|| format!("ALTER PUBLICATION bucketry DROP TABLE {table}")),
+        );
     }
     Ok(sql.join("; "))
 }

@@ -37,7 +37,8 @@ pub struct Section {
 }
 
 pub fn encode(sections: &[Section]) -> Result<Vec<u8>> {
-    let mut data = Vec::with_capacity(sections.iter().map(|section| section.rows.len() + 512).sum());
+    let mut data =
+        Vec::with_capacity(sections.iter().map(|section| section.rows.len() + 512).sum());
     data.push(SECTIONS);
     value::encode_into(&mut data, sections).map(|()| data)
 }
@@ -112,14 +113,18 @@ async fn store_section(
 ) -> Result<()> {
     let name = &table.name;
     if let Some(attached) = &table.attached {
-        let sql = format!("LOCK {name} IN ROW EXCLUSIVE MODE; SELECT bucketry._shape({})", attached.oid);
+        let sql =
+            format!("LOCK {name} IN ROW EXCLUSIVE MODE; SELECT bucketry._shape({})", attached.oid);
         let own = connection.script(&sql).await?.pop().flatten();
         if own != section.shape || own.as_ref() != Some(&attached.shape) {
-            return Err(unfit(format!("the columns of {name} changed during the move; make them alike")));
+            return Err(unfit(format!(
+                "the columns of {name} changed during the move; make them alike"
+            )));
         }
     }
     if !section.changed.is_empty() {
-        let delete = connection.prepare(&format!("DELETE FROM {name} WHERE {}", table.by_key())).await?;
+        let delete =
+            connection.prepare(&format!("DELETE FROM {name} WHERE {}", table.by_key())).await?;
         let deletes = section.changed.iter().map(|key| {
             let params = std::iter::once(Param::text(bucket)).chain(key.iter().map(Param::text));
             connection.client().execute_raw(&delete, Vec::from_iter(params))
@@ -132,7 +137,8 @@ async fn store_section(
         Some(_) => copy_in_making_room(connection, table, bucket, &section).await?,
     }
     for (column, taken) in &section.sequences {
-        let sequence = table.columns.iter().find(|own| own.name == *column).map(|own| &own.sequence);
+        let sequence =
+            table.columns.iter().find(|own| own.name == *column).map(|own| &own.sequence);
         let sql = "SELECT bucketry._keep_ahead($1::text::regclass, $2)";
         connection.execute(sql, &[&sequence, taken]).await?;
     }
@@ -148,26 +154,35 @@ async fn copy_in_making_room(
     let name = &table.name;
     connection.script("SAVEPOINT chunk").await?;
     match copy_in(connection, name, table, section).await {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists || error.to_string().contains("23P01") => {}
+        Err(error)
+            if error.kind() == ErrorKind::AlreadyExists || error.to_string().contains("23P01") => {}
         outcome => return outcome,
     }
-    let stage = format!("ROLLBACK TO chunk; CREATE TEMP TABLE staged (LIKE {name} INCLUDING GENERATED)");
+    let stage =
+        format!("ROLLBACK TO chunk; CREATE TEMP TABLE staged (LIKE {name} INCLUDING GENERATED)");
     connection.script(&stage).await?;
     copy_in(connection, "pg_temp.staged", table, section).await?;
-    let sql = "SELECT bucketry._make_room($1::text::regclass, 'pg_temp.staged'::text::regclass, $2)";
+    let sql =
+        "SELECT bucketry._make_room($1::text::regclass, 'pg_temp.staged'::text::regclass, $2)";
     connection.execute(sql, &[name, &bucket.cast_signed()]).await?;
     connection.script("DROP TABLE pg_temp.staged").await?;
     copy_in(connection, name, table, section).await
 }
 
-async fn copy_in(connection: &Connection, into: &str, table: &Table, section: &Section) -> Result<()> {
+async fn copy_in(
+    connection: &Connection,
+    into: &str,
+    table: &Table,
+    section: &Section,
+) -> Result<()> {
     let (format, header, trailer): (_, &[u8], &[u8]) =
         if section.binary { ("binary", BINARY_HEADER, BINARY_TRAILER) } else { ("text", b"", b"") };
     let sql = format!("COPY {into} ({}) FROM STDIN (FORMAT {format})", names(&table.columns));
     let statement = connection.prepare(&sql).await?;
     let copy = async {
         let mut sink = pin!(connection.client().copy_in(&statement).await?);
-        for part in [Bytes::from_static(header), section.rows.clone(), Bytes::from_static(trailer)] {
+        for part in [Bytes::from_static(header), section.rows.clone(), Bytes::from_static(trailer)]
+        {
             sink.feed(part).await?;
         }
         sink.finish().await

@@ -71,7 +71,10 @@ pub fn bucket_expression(shard_key: &[Column], prefix: &str) -> String {
     match parts.collect::<Vec<_>>().as_slice() {
         [only] => format!("bucketry.bucket_id({only})"),
         parts => {
-            format!("bucketry.bucket_id(bucketry.key_part({}))", parts.join(") || bucketry.key_part("))
+            format!(
+                "bucketry.bucket_id(bucketry.key_part({}))",
+                parts.join(") || bucketry.key_part(")
+            )
         }
     }
 }
@@ -100,7 +103,8 @@ impl Facts {
 
     pub fn shard_key(&self, names: &[String]) -> Result<Vec<Column>> {
         let columns = self.columns(names)?;
-        let unusable = |c: &&Column| c.kind.field_type().is_none() || c.generated || c.name == BUCKET;
+        let unusable =
+            |c: &&Column| c.kind.field_type().is_none() || c.generated || c.name == BUCKET;
         match columns.iter().find(unusable) {
             None if columns.is_empty() => Err(Error::invalid("name a column as the shard key")),
             None => Ok(columns),
@@ -120,15 +124,17 @@ impl Facts {
     pub fn space(&self, name: &str, shard_key: &[String]) -> Result<SpaceDef> {
         let extra = shard_key.iter().filter(|name| self.primary_key().all(|key| key != *name));
         let columns = self.columns(extra.chain(self.primary_key()))?;
-        let unusable =
-            |c: &&Column| c.generated || matches!(c.kind, Kind::Float | Kind::Json | Kind::Array(_));
+        let unusable = |c: &&Column| {
+            c.generated || matches!(c.kind, Kind::Float | Kind::Json | Kind::Array(_))
+        };
         if let Some(Column { name, .. }) = columns.iter().find(unusable) {
             return Err(unfit(format!(
                 "the primary key of {} holds {name}, which is generated, or a float, JSON or an array; choose another key",
                 self.name
             )));
         }
-        let field = |c: &Column| Field::new(&c.name, c.kind.field_type().unwrap_or(FieldType::String));
+        let field =
+            |c: &Column| Field::new(&c.name, c.kind.field_type().unwrap_or(FieldType::String));
         Ok(SpaceDef {
             key: columns.iter().map(field).collect(),
             shard_key: shard_key.to_vec(),
@@ -152,7 +158,10 @@ impl Facts {
         let mut sql = self.mend_column(shard_key, misplaced);
         sql.extend(self.mend_keys(shard_key));
         if !self.owned {
-            sql.push(format!("-- Bucketry's role must own the table\nALTER TABLE {name} OWNER TO {}", self.user));
+            sql.push(format!(
+                "-- Bucketry's role must own the table\nALTER TABLE {name} OWNER TO {}",
+                self.user
+            ));
         }
         for part in self.parts.iter().filter(|part| !part.identified) {
             let why = "-- feeds need the old row of each change";
@@ -161,21 +170,31 @@ impl Facts {
         if sql.is_empty() {
             return Ok(());
         }
-        Err(unfit(format!("table {name} is not ready to be sharded; run this SQL:\n{};", sql.join(";\n"))))
+        Err(unfit(format!(
+            "table {name} is not ready to be sharded; run this SQL:\n{};",
+            sql.join(";\n")
+        )))
     }
 
     fn mend_column(&self, shard_key: &[Column], misplaced: u64) -> Vec<String> {
         let (name, bucket) = (&self.name, bucket_expression(shard_key, ""));
-        let fill = format!("UPDATE {name} SET bucket_id = {bucket} WHERE bucket_id IS DISTINCT FROM {bucket}");
-        let add = format!("-- each row needs its bucket, in a plain integer column\nALTER TABLE {name}");
+        let fill = format!(
+            "UPDATE {name} SET bucket_id = {bucket} WHERE bucket_id IS DISTINCT FROM {bucket}"
+        );
+        let add =
+            format!("-- each row needs its bucket, in a plain integer column\nALTER TABLE {name}");
         match self.column(BUCKET) {
             Err(_) => vec![format!("{add} ADD COLUMN bucket_id integer"), fill],
-            Ok(column) if column.generated => vec![format!("{add} ALTER bucket_id DROP EXPRESSION"), fill],
+            Ok(column) if column.generated => {
+                vec![format!("{add} ALTER bucket_id DROP EXPRESSION"), fill]
+            }
             Ok(column) if column.kind != Kind::Int => {
                 vec![format!("{add} ALTER bucket_id TYPE integer USING {bucket}")]
             }
             Ok(_) if misplaced > 0 => {
-                vec![format!("-- {misplaced} rows have a wrong bucket_id, or a null shard key\n{fill}")]
+                vec![format!(
+                    "-- {misplaced} rows have a wrong bucket_id, or a null shard key\n{fill}"
+                )]
             }
             Ok(_) => Vec::new(),
         }
@@ -187,12 +206,16 @@ impl Facts {
         let loose = self.references.iter().filter(|reference| !reference.is_within_bucket());
         let mut sql: Vec<_> = loose.clone().flat_map(|reference| reference.undo(name)).collect();
         let why = "-- a unique key must hold bucket_id";
-        let widened = self.indexes.iter().filter(|index| index.unique && !has_bucket(&index.columns));
+        let widened =
+            self.indexes.iter().filter(|index| index.unique && !has_bucket(&index.columns));
         for Index { name: index, constraint, definition, .. } in widened.clone() {
             let (head, rest) = definition.split_at(definition.find(" USING ").unwrap_or(0));
             let added = if head == "EXCLUDE" { "(bucket_id WITH =, " } else { "(bucket_id, " };
-            let definition = format!("{}{}", head.replace(" ON ONLY ", " ON "), rest.replacen('(', added, 1));
-            sql.extend((head == "EXCLUDE").then(|| "CREATE EXTENSION IF NOT EXISTS btree_gist".into()));
+            let definition =
+                format!("{}{}", head.replace(" ON ONLY ", " ON "), rest.replacen('(', added, 1));
+            sql.extend(
+                (head == "EXCLUDE").then(|| "CREATE EXTENSION IF NOT EXISTS btree_gist".into()),
+            );
             sql.push(match constraint {
                 Some(key) => format!(
                     "{why}\nALTER TABLE {name} DROP CONSTRAINT {key}, ADD CONSTRAINT {key} {definition}"
@@ -202,10 +225,15 @@ impl Facts {
         }
         if !self.indexes.iter().any(|index| index.primary) {
             let why = "-- rows need a primary key; add the columns that make it unique";
-            sql.push(format!("{why}\nALTER TABLE {name} ADD PRIMARY KEY (bucket_id, {})", names(shard_key)));
+            sql.push(format!(
+                "{why}\nALTER TABLE {name} ADD PRIMARY KEY (bucket_id, {})",
+                names(shard_key)
+            ));
         } else if !{ widened }.any(|index| index.primary) && !self.has_index(&[]) {
             let key: String = self.primary_key().map(|name| format!(", {}", quote(name))).collect();
-            sql.push(format!("-- moves find rows by bucket\nCREATE INDEX ON {name} (bucket_id{key})"));
+            sql.push(format!(
+                "-- moves find rows by bucket\nCREATE INDEX ON {name} (bucket_id{key})"
+            ));
         }
         sql.extend(loose.map(|reference| reference.redo(name)));
         sql
@@ -213,7 +241,8 @@ impl Facts {
 
     /// Whether an index starts with `bucket_id` and then these columns.
     fn has_index(&self, then: &[Column]) -> bool {
-        let wanted = || std::iter::once(BUCKET).chain(then.iter().map(|column| column.name.as_str()));
+        let wanted =
+            || std::iter::once(BUCKET).chain(then.iter().map(|column| column.name.as_str()));
         let mut whole = self.indexes.iter().filter(|index| index.whole);
         whole.any(|index| index.columns.iter().take(1 + then.len()).eq(wanted()))
     }
@@ -222,7 +251,9 @@ impl Facts {
     pub fn table(&self, space: &Arc<SpaceDef>, attached: &[&str]) -> Result<Table> {
         if self.space(&space.name, &space.shard_key)?.key != space.key {
             let (name, key) = (&self.name, list(&space.key, |f| format!("{} {}", f.name, f.kind)));
-            return Err(unfit(format!("the key of {name} must be ({key}), as when it was attached")));
+            return Err(unfit(format!(
+                "the key of {name} must be ({key}), as when it was attached"
+            )));
         }
         let mut columns = self.columns.clone();
         columns.retain(|column| !column.generated);
@@ -232,9 +263,13 @@ impl Facts {
         let order = Some(self.columns(self.primary_key())?).filter(|order| !order.is_empty());
         let mut linked = self.references.iter().flat_map(|link| [&link.child, &link.parent]);
         let tie = linked.find(|table| !attached.contains(&table.as_str())).map(|other| {
-            unfit(format!("a foreign key ties {} to {other}, which is not attached; attach it", self.name))
+            unfit(format!(
+                "a foreign key ties {} to {other}, which is not attached; attach it",
+                self.name
+            ))
         });
-        let generated = self.columns.iter().filter(|c| c.generated).map(|c| c.name.clone()).collect();
+        let generated =
+            self.columns.iter().filter(|c| c.generated).map(|c| c.name.clone()).collect();
         let (oid, attributes, shape) = (self.oid, self.attributes, self.shape.clone());
         Ok(Table {
             space: space.clone(),

@@ -66,7 +66,8 @@ async fn watch_server(session: &Session) -> Infallible {
 
 async fn examine(connection: &Connection) -> Result<Vec<Alert>> {
     let row = connection.row(STANDBYS, &[]).await?;
-    let (named, asynchronous, served): (&str, Vec<&str>, bool) = (row.get(0), row.get(1), row.get(2));
+    let (named, asynchronous, served): (&str, Vec<&str>, bool) =
+        (row.get(0), row.get(1), row.get(2));
     let mut alerts = Vec::from_iter(asynchronous.iter().map(|name| {
         Alert::new(
             "postgres_standby_async",
@@ -95,7 +96,11 @@ async fn watch_tables(session: &Session) -> Infallible {
         let Role::Leader(leader) = session.member.role.borrow().clone() else { continue };
         let Ok(schema) = session.reload(Some(leader.term().cast_signed())).await else { continue };
         let alerts = schema.faults().map(|fault| {
-            Alert::new("postgres_table_unfit", fault.to_string(), "no bucket moves until it is mended")
+            Alert::new(
+                "postgres_table_unfit",
+                fault.to_string(),
+                "no bucket moves until it is mended",
+            )
         });
         session.member.alerts.set("tables", alerts);
     }

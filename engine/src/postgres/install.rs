@@ -65,7 +65,9 @@ pub async fn install(connection: &Connection) -> Result<()> {
     let version = server_version(connection).await?;
     if version < OLDEST_SERVER {
         let found = version / 10_000;
-        return Err(Error::invalid(format!("this is PostgreSQL {found}; upgrade it to 15 or later")));
+        return Err(Error::invalid(format!(
+            "this is PostgreSQL {found}; upgrade it to 15 or later"
+        )));
     }
     if let Some(sql) = shortcomings(connection).await? {
         let message = format!("PostgreSQL is not set up for Bucketry; as a superuser, run:\n{sql}");
@@ -74,7 +76,9 @@ pub async fn install(connection: &Connection) -> Result<()> {
     connection.script("BEGIN; SELECT pg_advisory_xact_lock(1651862388, -2)").await?;
     if connection.value("SELECT to_regclass('bucketry._member') IS NULL", &[]).await? {
         connection.script(include_str!("sql/tables.sql")).await?;
-        connection.script(&format!("INSERT INTO bucketry._member (format) VALUES ({FORMAT})")).await?;
+        connection
+            .script(&format!("INSERT INTO bucketry._member (format) VALUES ({FORMAT})"))
+            .await?;
     }
     let found: i32 = connection.value("SELECT format FROM bucketry._member", &[]).await?;
     check_format("the schema `bucketry`", found.cast_unsigned(), FORMAT)?;

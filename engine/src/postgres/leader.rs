@@ -67,10 +67,13 @@ impl Term {
         let olds = Vec::from_iter(changes.iter().map(|c| c.old.map(|old| literal(c.bucket, old))));
         let news = Vec::from_iter(changes.iter().map(|c| literal(c.bucket, c.new)));
         let sql = "SELECT made, stored FROM bucketry._transition($1, $2, $3, $4)";
-        let rows = match self.session.chores.query(sql, &[&self.number, &olds, &news, &wait_ms]).await {
-            Err(error) if error.kind() == ErrorKind::Busy => return Ok(vec![None; changes.len()]),
-            rows => rows?,
-        };
+        let rows =
+            match self.session.chores.query(sql, &[&self.number, &olds, &news, &wait_ms]).await {
+                Err(error) if error.kind() == ErrorKind::Busy => {
+                    return Ok(vec![None; changes.len()]);
+                }
+                rows => rows?,
+            };
         let stored = rows.iter().filter_map(|row| row.get::<_, Option<_>>(1)).map(Stored::parse);
         self.session.member.records.learn(stored.collect::<Result<Vec<_>>>()?);
         Ok(rows.iter().map(|row| row.get(0)).collect())
@@ -129,14 +132,18 @@ impl Leader for Term {
         let sql = format!("SELECT FROM (SELECT $1::text) a (address) WHERE {PRESENT}");
         if self.read(self.session.chores.query(&sql, &[&address])).await?.is_empty() {
             let remedy = "start it with the same database";
-            return Err(Error::unavailable(format!("{address} is not connected to PostgreSQL; {remedy}")));
+            return Err(Error::unavailable(format!(
+                "{address} is not connected to PostgreSQL; {remedy}"
+            )));
         }
         let _drained = timeout(DRAIN, self.turns.close()).await;
         let sql = "UPDATE bucketry._member SET heir = $1, heir_until = now() + interval '5 s' WHERE term = $2";
         let named = self.session.chores.query(sql, &[&address, &self.number]).await;
         self.session.tasks.cancel();
         // The beat may see the heir, and end the session, before the reply is here.
-        named.map(drop).or_else(|e| if e.kind() == ErrorKind::Unavailable { Ok(()) } else { Err(e) })
+        named
+            .map(drop)
+            .or_else(|e| if e.kind() == ErrorKind::Unavailable { Ok(()) } else { Err(e) })
     }
 
     async fn describe_table(&self, table: &str, shard_key: &[String]) -> Result<SpaceDef> {

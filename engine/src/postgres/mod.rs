@@ -158,7 +158,8 @@ impl Engine for Postgres {
     }
 
     async fn enrol(&self, enrolment: Enrolment) -> Result<Arc<Enrolment>> {
-        let sql = "UPDATE bucketry._member SET enrolment = coalesce(enrolment, $1) RETURNING enrolment";
+        let sql =
+            "UPDATE bucketry._member SET enrolment = coalesce(enrolment, $1) RETURNING enrolment";
         let connection = self.member.session()?.chores.lease().await?;
         let stored: Vec<u8> = connection.value(sql, &[&value::encode(&enrolment)?]).await?;
         connection.release();

@@ -138,7 +138,8 @@ impl Copy {
         let stored = row.map(Stored::parse).transpose()?.filter(|Stored { record, .. }| {
             (record.state, record.generation) == (BucketState::Sending, self.sending.generation)
         });
-        stored.ok_or_else(|| Error::blocked(format!("the move of bucket {} has ended", self.bucket)))
+        stored
+            .ok_or_else(|| Error::blocked(format!("the move of bucket {} has ended", self.bucket)))
     }
 
     /// Opens one snapshot, in which the move is still on and the tables are as they were.
@@ -177,7 +178,10 @@ impl Copy {
             let (after, gauge) = Default::default();
             let new = Progress { shape: shape.clone(), after, done: false, gauge };
             if self.tables.entry(table.space.id).or_insert(new).shape != shape {
-                return Err(unfit(format!("the columns of {} changed during the move", table.name)));
+                return Err(unfit(format!(
+                    "the columns of {} changed during the move",
+                    table.name
+                )));
             }
         }
         self.changed.retain(|space, _| schema.tables.contains_key(space));
@@ -203,7 +207,9 @@ impl Copy {
             [] => return Ok(None),
             [only] if only.table.space.rewritable => std::mem::take(&mut only.data),
             _ => chunk::encode(&Vec::from_iter(
-                pieces.into_iter().map(|piece| Section { rows: piece.data.into(), ..piece.section }),
+                pieces
+                    .into_iter()
+                    .map(|piece| Section { rows: piece.data.into(), ..piece.section }),
             ))?,
         };
         Ok(Some(Chunk { engine: Engine::Postgres, spaces, rows, data: data.into() }))
@@ -249,7 +255,8 @@ impl Copy {
         let Some(progress) = self.tables.get_mut(&table.space.id) else { return Ok(()) };
         let order = list(&table.order, |column| format!("t.{}", column.quoted));
         while !progress.done && piece.room > 0 {
-            let places = list(table.order.iter().zip(3..), |(c, n)| format!("${n}::{}", c.sql_type));
+            let places =
+                list(table.order.iter().zip(3..), |(c, n)| format!("${n}::{}", c.sql_type));
             let after = (!progress.after.is_empty()).then(|| format!("AND ({order}) > ({places})"));
             let sql = format!(
                 "SELECT {} FROM {} t WHERE bucket_id = $1::integer {} ORDER BY {order} LIMIT $2",
@@ -257,7 +264,8 @@ impl Copy {
                 table.name,
                 after.unwrap_or_default(),
             );
-            let (statement, limit) = (connection.prepare(&sql).await?, progress.gauge.rows_for(piece.room));
+            let (statement, limit) =
+                (connection.prepare(&sql).await?, progress.gauge.rows_for(piece.room));
             let mut params = vec![Param::text(self.bucket), Param::text(limit)];
             params.extend(progress.after.iter().cloned());
             // Stale statistics could make the planner sort the whole bucket for each chunk.
@@ -328,7 +336,8 @@ impl Copy {
         let mut params: Vec<&(dyn ToSql + Sync)> = vec![&bucket];
         params.extend(columns.iter().map(|column| column as &(dyn ToSql + Sync)));
         let statement = connection.prepare(&sql).await?;
-        let mut rows = pin!(connection.client().query_raw(&statement, params).await.map_err(failed)?);
+        let mut rows =
+            pin!(connection.client().query_raw(&statement, params).await.map_err(failed)?);
         // Two texts can name one row, as 1.0 and 1.00 do.
         let (mut sent, place) = (FxHashSet::default(), table.columns.len());
         while let Some(row) = rows.try_next().await.map_err(failed)? {
@@ -340,7 +349,8 @@ impl Copy {
             match raw(&row, place).map(|ctid| (ctid.to_vec(), row.get::<_, u32>(place + 1))) {
                 Some(found) if sent.insert(found.clone()) => piece.push(&row),
                 None if table.space.rewritable => {
-                    piece.push_op(&key.first().and_then(|key| unhex(key)).unwrap_or_default(), None);
+                    piece
+                        .push_op(&key.first().and_then(|key| unhex(key)).unwrap_or_default(), None);
                 }
                 _ => {}
             }
@@ -378,7 +388,8 @@ impl Outgoing for Copy {
     async fn backlog(&mut self) -> Result<usize> {
         let sql = "SELECT count(*) FROM (SELECT FROM bucketry._changed WHERE bucket = $1 LIMIT 1000000) c";
         let rows = self.session.moves.query(sql, &[&self.bucket.cast_signed()]).await;
-        let recorded = rows.map_err(|e| self.session.explain(e))?.first().map_or(0i64, |row| row.get(0));
+        let recorded =
+            rows.map_err(|e| self.session.explain(e))?.first().map_or(0i64, |row| row.get(0));
         let keys = recorded as usize + self.changed.values().map(BTreeSet::len).sum::<usize>();
         Ok(keys * self.gauge.row_bytes())
     }
@@ -388,17 +399,23 @@ impl Outgoing for Copy {
             INSERT INTO bucketry._slowed SELECT bucket, $3 FROM bucketry._bucket
             WHERE bucket = $1 AND generation = $2 AND state = 'sending' FOR SHARE
             ON CONFLICT (bucket) DO UPDATE SET seconds = $3";
-        let (bucket, generation) = (self.bucket.cast_signed(), self.sending.generation.cast_signed());
-        let slowed = self.session.chores.query(sql, &[&bucket, &generation, &pause.as_secs_f64()]).await;
+        let (bucket, generation) =
+            (self.bucket.cast_signed(), self.sending.generation.cast_signed());
+        let slowed =
+            self.session.chores.query(sql, &[&bucket, &generation, &pause.as_secs_f64()]).await;
         slowed.map(drop).map_err(|error| self.session.explain(error))
     }
 
     async fn freeze(&mut self, by: Instant) -> Result<()> {
         let (session, mut patience) = (&self.session, Patience::new(&self.session, self.bucket));
-        let (bucket, generation) = (self.bucket.cast_signed(), self.sending.generation.cast_signed());
+        let (bucket, generation) =
+            (self.bucket.cast_signed(), self.sending.generation.cast_signed());
         loop {
             let sql = "SELECT bucketry._freeze($1, $2, $3, $4)";
-            let rows = session.chores.query(sql, &[&self.term, &bucket, &generation, &patience.wait_ms]).await;
+            let rows = session
+                .chores
+                .query(sql, &[&self.term, &bucket, &generation, &patience.wait_ms])
+                .await;
             let rows = rows.map_err(|error| session.explain(error))?;
             if let Some(row) = rows.first().and_then(|row| row.get(0)) {
                 session.member.records.learn([self.check(Some(row))?]);

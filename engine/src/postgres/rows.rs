@@ -10,7 +10,8 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 
 use super::table::{
-    Attached, BUCKET, Column, Gauge, Param, Table, cast, is_marker, key_of, list, names, pack_row, refs,
+    Attached, BUCKET, Column, Gauge, Param, Table, cast, is_marker, key_of, list, names, pack_row,
+    refs,
 };
 use super::values::{self, Kind, split_row};
 use crate::{Entry, Scan};
@@ -27,7 +28,10 @@ impl Rows<'_> {
         match &self.table.attached {
             None => format!("{key}, \"row\""),
             Some(Attached { oid, fields, .. }) => {
-                format!("(SELECT relnatts FROM pg_class WHERE oid = {oid}), ROW({})::text", names(fields))
+                format!(
+                    "(SELECT relnatts FROM pg_class WHERE oid = {oid}), ROW({})::text",
+                    names(fields)
+                )
             }
         }
     }
@@ -48,7 +52,8 @@ impl Rows<'_> {
 
     pub async fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
         let (table, params) = (self.table, self.table.key_params(self.bucket, key)?);
-        let sql = format!("SELECT {} FROM {} WHERE {}", self.outputs("key"), table.name, table.by_key());
+        let sql =
+            format!("SELECT {} FROM {} WHERE {}", self.outputs("key"), table.name, table.by_key());
         let found = self.connection.query(&sql, &refs(&params)).await?;
         found.first().map(|found| Ok(self.entry(found)?.row)).transpose()
     }
@@ -71,7 +76,8 @@ impl Rows<'_> {
                     params.push(Param::Binary([&entry, key].concat()));
                 }
                 if is_marker(&table.space) {
-                    params.push(Param::Text(values::json(&mut Reader::new(row)).unwrap_or_default()));
+                    params
+                        .push(Param::Text(values::json(&mut Reader::new(row)).unwrap_or_default()));
                 }
                 format!(
                     "INSERT INTO {} VALUES ({}) ON CONFLICT (bucket_id, key) DO UPDATE SET {}",
@@ -95,7 +101,8 @@ impl Rows<'_> {
                     continue;
                 }
                 let (table, known) = (&self.table.name, names(&attached.fields));
-                let message = format!("table {table} has no column {name:?}; its columns are {known}");
+                let message =
+                    format!("table {table} has no column {name:?}; its columns are {known}");
                 return Err(Error::of(ErrorKind::SchemaMismatch, message));
             };
             if self.table.key.iter().all(|key| key.name != name) {
@@ -122,8 +129,10 @@ impl Rows<'_> {
                 changes.push(format!("{} = DEFAULT", column.quoted));
             }
         }
-        let changes = if changes.is_empty() { "bucket_id = bucket_id".into() } else { changes.join(", ") };
-        let update = format!("UPDATE {} SET {changes} WHERE {} {version}", table.name, table.by_key());
+        let changes =
+            if changes.is_empty() { "bucket_id = bucket_id".into() } else { changes.join(", ") };
+        let update =
+            format!("UPDATE {} SET {changes} WHERE {} {version}", table.name, table.by_key());
         if self.connection.execute(&update, &refs(&params)).await? > 0 {
             return Ok(());
         }
@@ -135,12 +144,14 @@ impl Rows<'_> {
             list(columns, |column| column.quoted.clone()),
             list(1..=key_params.len() + given.len(), |n| format!("${n}")),
         );
-        let params: Vec<_> = key_params.into_iter().chain(given.into_iter().map(|(_, v)| v)).collect();
+        let params: Vec<_> =
+            key_params.into_iter().chain(given.into_iter().map(|(_, v)| v)).collect();
         self.connection.execute(&insert, &refs(&params)).await.map(drop)
     }
 
     pub async fn scan(&self, scan: &Scan) -> Result<Vec<Entry>> {
-        let (mut rest, mut entries, mut gauge) = (scan.clone(), Vec::<Entry>::new(), Gauge::default());
+        let (mut rest, mut entries, mut gauge) =
+            (scan.clone(), Vec::<Entry>::new(), Gauge::default());
         let failed = |cause| self.connection.failed(cause);
         while rest.rows > 0 {
             let limit = gauge.rows_for(rest.bytes).min(rest.rows);
@@ -158,7 +169,9 @@ impl Rows<'_> {
                     return Ok(entries);
                 }
             }
-            let Some(last) = entries.last().filter(|_| entries.len() - before == limit) else { break };
+            let Some(last) = entries.last().filter(|_| entries.len() - before == limit) else {
+                break;
+            };
             let passed = if scan.descending { &mut rest.upper } else { &mut rest.lower };
             *passed = Bound::Excluded(last.key.to_vec());
         }
@@ -176,7 +189,8 @@ impl Rows<'_> {
         for (bound, lower) in [(&scan.lower, true), (&scan.upper, false)] {
             let (Bound::Included(prefix) | Bound::Excluded(prefix)) = bound else { continue };
             let included = matches!(bound, Bound::Included(_));
-            let sign = format!("{}{}", if lower { '>' } else { '<' }, if included { "=" } else { "" });
+            let sign =
+                format!("{}{}", if lower { '>' } else { '<' }, if included { "=" } else { "" });
             let first = params.len() + 1;
             if self.table.attached.is_none() {
                 let after: &[u8] = if included == lower { &[] } else { &[key::AFTER] };
@@ -194,7 +208,11 @@ impl Rows<'_> {
             };
             conditions += &match prefix.is_empty() {
                 true => format!(" AND {included}"),
-                false => format!(" AND ({}) {sign} ({})", list(columns, String::clone), list(values, value)),
+                false => format!(
+                    " AND ({}) {sign} ({})",
+                    list(columns, String::clone),
+                    list(values, value)
+                ),
             };
         }
         let direction = if scan.descending { " DESC" } else { "" };

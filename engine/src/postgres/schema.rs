@@ -50,7 +50,10 @@ impl Schema {
 
     pub fn table(&self, space: &SpaceDef) -> Result<Arc<Table>> {
         self.tables.get(&space.id).cloned().unwrap_or_else(|| {
-            Err(Error::of(ErrorKind::NoSuchSpace, format!("space {:?} has been dropped", space.name)))
+            Err(Error::of(
+                ErrorKind::NoSuchSpace,
+                format!("space {:?} has been dropped", space.name),
+            ))
         })
     }
 
@@ -81,10 +84,13 @@ pub async fn commit(connection: &Connection, term: i64, new: &Setup) -> Result<(
     for space in spaces(&old).filter(|space| new.space(space.id).is_none()) {
         connection.script(&attach::release(connection, space).await?).await?;
     }
-    for space in spaces(new).filter(|space| old.space(space.id).is_none() && space.table.is_none()) {
+    for space in spaces(new).filter(|space| old.space(space.id).is_none() && space.table.is_none())
+    {
         connection.script(&create(&Table::created(space.clone()))).await?;
     }
-    connection.script(&format!("SET LOCAL lock_timeout = 0; SELECT bucketry._lead({term})")).await?;
+    connection
+        .script(&format!("SET LOCAL lock_timeout = 0; SELECT bucketry._lead({term})"))
+        .await?;
     if *old != *new {
         let sql = "
             WITH stored AS (UPDATE bucketry._setup SET revision = revision + 1, setup = $1),
@@ -103,7 +109,9 @@ fn create(table: &Table) -> String {
     let (name, id) = (&table.name, table.space.id);
     let columns = list(&table.columns, |c| format!("{} {} NOT NULL", c.quoted, c.sql_type));
     let mut sql = vec![
-        format!("CREATE TABLE {name} ({columns}, CONSTRAINT _key_{id} PRIMARY KEY (bucket_id, key))"),
+        format!(
+            "CREATE TABLE {name} ({columns}, CONSTRAINT _key_{id} PRIMARY KEY (bucket_id, key))"
+        ),
         format!("ALTER TABLE {name} REPLICA IDENTITY FULL"),
         format!("ALTER PUBLICATION bucketry ADD TABLE {name}"),
         attach::refuse_truncate(name),

@@ -71,7 +71,10 @@ impl Session {
         }
         let sql = "SELECT pg_advisory_lock_shared(1651862389, hashtext($1)), enrolment FROM bucketry._member";
         let enrolment = connection.row(sql, &[&member.address]).await?;
-        enrolment.get::<_, Option<_>>(1).map(|stored| member.learn_enrolment(stored)).transpose()?;
+        enrolment
+            .get::<_, Option<_>>(1)
+            .map(|stored| member.learn_enrolment(stored))
+            .transpose()?;
         member.records.reset(Stored::load_all(connection).await?);
         session.reload(None).await?;
         connection.script(&format!("SET idle_session_timeout = {}", SILENCE.as_millis())).await?;
@@ -134,7 +137,9 @@ pub async fn keep_connected(member: Arc<Member>, first: Control) {
             }
             Err(error) => {
                 let remedy = "start the primary, or promote a standby that the URL names";
-                member.alerts.set("link", [Alert::new("postgres_unreachable", error.to_string(), remedy)]);
+                member
+                    .alerts
+                    .set("link", [Alert::new("postgres_unreachable", error.to_string(), remedy)]);
             }
         }
         backoff.pause().await;
@@ -180,7 +185,8 @@ impl Control {
         for beat in 0.. {
             let office = self.look(beat).await?;
             let role = self.session.member.role.borrow().clone();
-            let deposed = matches!(role, Role::Leader(own) if own.term() < office.term.cast_unsigned());
+            let deposed =
+                matches!(role, Role::Leader(own) if own.term() < office.term.cast_unsigned());
             if deposed || !office.eligible {
                 break;
             }

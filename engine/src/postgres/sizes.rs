@@ -20,7 +20,8 @@ pub async fn measure(session: &Session, exact: bool) -> Result<BTreeMap<BucketId
             pg_relation_size($1::text::regclass))::float8";
         let stored: f64 = connection.value(size, &[&table.name]).await?;
         let share = if exact { 1.0 } else { (SAMPLE_BYTES / stored.max(1.0)).min(1.0) };
-        let columns = table.columns.iter().map(|c| format!("coalesce(pg_column_size({}), 0)", c.quoted));
+        let columns =
+            table.columns.iter().map(|c| format!("coalesce(pg_column_size({}), 0)", c.quoted));
         let mut sql = format!(
             "SELECT bucket_id::bigint, count(*), sum({}) FROM {}
             TABLESAMPLE SYSTEM ($1::float8 * 100) REPEATABLE (0) WHERE bucket_id IS NOT NULL GROUP BY 1",
@@ -28,11 +29,15 @@ pub async fn measure(session: &Session, exact: bool) -> Result<BTreeMap<BucketId
             table.name,
         );
         if share < 1.0 {
-            sql += &format!(" UNION ALL SELECT bucket, 0, 0 FROM ({}) d", distinct_buckets(&table.name));
+            sql += &format!(
+                " UNION ALL SELECT bucket, 0, 0 FROM ({}) d",
+                distinct_buckets(&table.name)
+            );
         }
         for row in connection.query(&sql, &[&share]).await? {
             // A bucket id that is out of range still shows up, as one that nobody owns.
-            let size = sizes.entry(row.get::<_, i64>(0).try_into().unwrap_or(BucketId::MAX)).or_default();
+            let size =
+                sizes.entry(row.get::<_, i64>(0).try_into().unwrap_or(BucketId::MAX)).or_default();
             let scaled = |at| (row.get::<_, i64>(at) as f64 / share) as u64;
             size.rows += scaled(1).max(1);
             size.bytes += scaled(2);

@@ -111,7 +111,8 @@ impl Table {
 
     /// Picks one row by `$1`, the bucket, and from `$2` on, the key.
     pub fn by_key(&self) -> String {
-        let each = |(column, n): (&Column, _)| format!(" AND {} = {}", column.quoted, cast(column, n));
+        let each =
+            |(column, n): (&Column, _)| format!(" AND {} = {}", column.quoted, cast(column, n));
         format!("{BUCKET} = $1::integer{}", self.key.iter().zip(2..).map(each).collect::<String>())
     }
 

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedMutexGuard, OwnedRwLockReadGuard, RwLock, RwLockWriteGuard};
 
+use super::chunk;
 use super::leader::Term;
 use super::locks::Patience;
 use super::log::Label;
@@ -20,7 +21,6 @@ use super::records::Stored;
 use super::rows::Rows;
 use super::session::Session;
 use super::table::{Table, list};
-use super::chunk;
 use crate::{Access, Entry, Scan, Txn};
 
 const READ: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
@@ -32,16 +32,18 @@ const CLEARED_AT_ONCE: u64 = 10_000;
 #[derive(Default)]
 pub struct Turns {
     /// By bucket, and by whether the writer is a move.
-    buckets: Mutex<FxHashMap<(BucketId, bool), Arc<tokio::sync::Mutex<()>>>>,
+    buckets: Mutex<FxHashMap<(BucketId, bool), Lock>>,
     open: Arc<RwLock<()>>,
 }
 
+type Lock = Arc<tokio::sync::Mutex<()>>;
 type Turn = (Option<OwnedMutexGuard<()>>, OwnedRwLockReadGuard<()>);
 
 impl Turns {
     async fn take(&self, bucket: BucketId, mover: bool) -> Turn {
         let lock = self.buckets.lock().entry((bucket, mover)).or_default().clone();
-        let alone = if mover && bucket == LOCAL_BUCKET { None } else { Some(lock.lock_owned().await) };
+        let alone =
+            if mover && bucket == LOCAL_BUCKET { None } else { Some(lock.lock_owned().await) };
         (alone, self.open.clone().read_owned().await)
     }
 
@@ -78,7 +80,8 @@ pub async fn read_stale(session: Arc<Session>, bucket: BucketId) -> Result<Open>
 pub async fn begin(term: &Term, bucket: BucketId, access: Access) -> Result<Open> {
     let (session, check) = (&term.session, format!("bucketry._check_term({})", term.number));
     let Access::Write(origin) = access else {
-        let select = format!("{READ}; SELECT {}, bucketry._position(), {check}", own_record(bucket));
+        let select =
+            format!("{READ}; SELECT {}, bucketry._position(), {check}", own_record(bucket));
         let (sql, row) = match access {
             Access::Snapshot => between_writers(session, bucket, &select).await?,
             _ => {
@@ -126,7 +129,8 @@ async fn between_writers(
         let lease = session.calls.lease().await?;
         let lock = "SELECT bucketry._exclude($1, $2, true)";
         if lease.value(lock, &[&bucket.cast_signed(), &patience.wait_ms]).await? {
-            let row = lease.script(&format!("{begin}, pg_advisory_unlock(1651862388, {bucket})")).await;
+            let row =
+                lease.script(&format!("{begin}, pg_advisory_unlock(1651862388, {bucket})")).await;
             return Ok((Transaction::new(lease), row?));
         }
         lease.release();
@@ -172,7 +176,9 @@ impl Open {
             Err(error) => self.session.explain(error),
         };
         let Some(old) = &table.attached else { return Err(error) };
-        if error.kind() == ErrorKind::SchemaMismatch || error.to_string() == table.changed().to_string() {
+        if error.kind() == ErrorKind::SchemaMismatch
+            || error.to_string() == table.changed().to_string()
+        {
             let now = self.session.reload(None).await?.table(&table.space)?;
             if now.attached.as_ref().is_some_and(|now| now.shape != old.shape) {
                 return Err(table.changed());
@@ -235,7 +241,12 @@ impl Txn for Open {
         self.settle(&table, self.rows(&table).get(key).await).await
     }
 
-    async fn write(&mut self, space: &Arc<SpaceDef>, key: Vec<u8>, row: Option<Bytes>) -> Result<()> {
+    async fn write(
+        &mut self,
+        space: &Arc<SpaceDef>,
+        key: Vec<u8>,
+        row: Option<Bytes>,
+    ) -> Result<()> {
         let table = self.table(space).await?;
         self.needs_label |= space.is_local();
         self.settle(&table, self.rows(&table).write(&key, row.as_deref()).await).await
@@ -260,9 +271,13 @@ impl Txn for Open {
         let schema = self.session.member.schema.load_full();
         schema.tables.values().try_for_each(|table| table.clone().map(drop))?;
         let tests = list(schema.sharded(), |table| {
-            format!("(SELECT min(bucket_id) FROM {} WHERE bucket_id >= $1::integer) = $1", table.name)
+            format!(
+                "(SELECT min(bucket_id) FROM {} WHERE bucket_id >= $1::integer) = $1",
+                table.name
+            )
         });
-        let (sql, bucket) = (format!("SELECT ARRAY[{tests}]::boolean[]"), self.bucket.cast_signed());
+        let (sql, bucket) =
+            (format!("SELECT ARRAY[{tests}]::boolean[]"), self.bucket.cast_signed());
         let found: Vec<Option<bool>> = match tests.is_empty() {
             true => Vec::new(),
             false => self.sql.value(&sql, &[&bucket]).await.map_err(|e| self.session.explain(e))?,
@@ -281,7 +296,9 @@ impl Txn for Open {
         let committed = match access {
             Access::Read => sql.commit("", "").await.map_err(Error::repeatable),
             // The position counts only once the standbys have it.
-            Access::Snapshot => sql.commit("", "SELECT bucketry._tick()").await.map_err(Error::repeatable),
+            Access::Snapshot => {
+                sql.commit("", "SELECT bucketry._tick()").await.map_err(Error::repeatable)
+            }
             Access::Write(Origin::Move) => {
                 let before = format!("{}; SELECT bucketry._take_origin()", label(Origin::Move));
                 sql.commit(&before, "SELECT pg_replication_origin_session_reset()").await

@@ -77,7 +77,9 @@ impl Kind {
             Self::Int => out.int(text.parse::<i64>().ok()?),
             Self::Float => out.token(Token::Float(text.parse().ok()?)),
             Self::Bytes => out.token(Token::Bin(&unhex(text)?)),
-            Self::Uuid => out.token(Token::Ext(UUID_EXTENSION, text.parse::<Uuid>().ok()?.as_bytes())),
+            Self::Uuid => {
+                out.token(Token::Ext(UUID_EXTENSION, text.parse::<Uuid>().ok()?.as_bytes()))
+            }
             Self::Json => out.raw(&pack_json(text)?),
             Self::Array(item) => return item.pack_array(out, text).map(drop),
             Self::Text | Self::Textual | Self::Other => return None,
@@ -154,13 +156,15 @@ pub fn unhex(text: &str) -> Option<Vec<u8>> {
 
 /// What PostgreSQL reads as this value.
 pub fn text_of(token: Token<'_>) -> Result<String> {
-    let unfit = || Error::invalid(format!("{} does not fit the column; give a string", token.type_name()));
+    let unfit =
+        || Error::invalid(format!("{} does not fit the column; give a string", token.type_name()));
     Ok(match token {
         Token::Bool(value) => value.to_string(),
         Token::Int(value) => value.to_string(),
         Token::Float(value) => value.to_string(),
-        Token::Str(bytes) => String::from_utf8(bytes.to_vec())
-            .map_err(|_| Error::invalid("PostgreSQL takes only UTF-8 as text; use a bytea column"))?,
+        Token::Str(bytes) => String::from_utf8(bytes.to_vec()).map_err(|_| {
+            Error::invalid("PostgreSQL takes only UTF-8 as text; use a bytea column")
+        })?,
         Token::Bin(bytes) => format!("\\x{}", hex::encode(bytes)),
         Token::Ext(UUID_EXTENSION, bytes) => {
             Uuid::from_bytes(bytes.try_into().map_err(|_| unfit())?).to_string()
@@ -277,7 +281,12 @@ mod tests {
             ("text[]", r#"{"NULL","","a\"}"}"#, r#"["NULL","","a\"}"]"#, r#"{"NULL","","a\"}"}"#),
             ("text[]", "{}", "[]", "{}"),
             ("json", r#"{"b": 1.50, "a": "9e999\""}"#, r#"{"b":1.5,"a":"9e999\""}"#, ""),
-            ("json", "[0.12345678901234567890]", r#""[0.12345678901234567890]""#, "[0.12345678901234567890]"),
+            (
+                "json",
+                "[0.12345678901234567890]",
+                r#""[0.12345678901234567890]""#,
+                "[0.12345678901234567890]",
+            ),
             ("json", r#""12""#, r#""\"12\"""#, r#""12""#),
             ("json", r#""word""#, r#""word""#, ""),
             ("json", "null", r#""null""#, "null"),

@@ -157,6 +157,11 @@ pub struct PinBucket {
 }
 rpc!(PinBucket => (), "pin_bucket", Admin, true);
 
+/// To any member: where its PostgreSQL database is, if it has one. No credentials come with it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetDatabase {}
+rpc!(GetDatabase => Option<String>, "database", Write, true);
+
 /// To the bucket's owner: its name and record.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GetBucket {

@@ -43,11 +43,12 @@ impl Connection {
     /// Connects to the first of the hosts that takes writes.
     pub async fn open(database: &Database, tasks: &Tasks) -> Result<Self> {
         let config = database.config()?;
-        let (client, mut link) = tokio::time::timeout(LOGIN_TIMEOUT, config.connect(database.tls()))
-            .await
-            .map_err(|_| Error::unavailable("it does not answer"))
-            .and_then(|connected| connected.map_err(|cause| error_of(&cause)))
-            .map_err(|error| error.within(format!("cannot connect to {database}")))?;
+        let (client, mut link) =
+            tokio::time::timeout(LOGIN_TIMEOUT, config.connect(database.tls()))
+                .await
+                .map_err(|_| Error::unavailable("it does not answer"))
+                .and_then(|connected| connected.map_err(|cause| error_of(&cause)))
+                .map_err(|error| error.within(format!("cannot connect to {database}")))?;
         let unreplicated = Arc::new(AtomicBool::new(false));
         let warned = unreplicated.clone();
         let driver = tasks.spawn(async move {

@@ -118,7 +118,8 @@ impl Database {
             "" | "allow" | "prefer" => "prefer",
             _ => "require",
         };
-        let text = keywords(given.chain([("sslmode", mode), ("target_session_attrs", "read-write")]));
+        let text =
+            keywords(given.chain([("sslmode", mode), ("target_session_attrs", "read-write")]));
         let mut config = Config::from_str(&text).map_err(|_| malformed())?;
         config.tcp_user_timeout(std::time::Duration::from_secs(30));
         Ok(config)
@@ -161,9 +162,10 @@ fn malformed() -> Error {
 }
 
 fn keywords<'a>(settings: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
-    let quoted = settings.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| {
-        format!("{name}='{}'", value.replace('\\', "\\\\").replace('\'', "\\'"))
-    });
+    let quoted =
+        settings.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| {
+            format!("{name}='{}'", value.replace('\\', "\\\\").replace('\'', "\\'"))
+        });
     quoted.collect::<Vec<_>>().join(" ")
 }
 
@@ -188,8 +190,13 @@ fn parse_url(url: &str) -> Option<Settings> {
         })
         .unzip();
     let (hosts, ports) = (hosts.join(","), ports.join(","));
-    let parts =
-        [("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", name)];
+    let parts = [
+        ("user", user),
+        ("password", password),
+        ("host", &hosts),
+        ("port", &ports),
+        ("dbname", name),
+    ];
     let query = query.split('&').filter(|pair| !pair.is_empty()).map(|pair| pair.split_once('='));
     (parts.into_iter().map(Some).chain(query))
         .map(|pair| Some((pair?.0.into(), percent_decode_str(pair?.1).decode_utf8().ok()?.into())))

@@ -56,7 +56,7 @@ struct Topology {
 }
 
 #[derive(Clone, Copy)]
-enum Target {
+pub(crate) enum Target {
     Owner(BucketId),
     Replicaset(ReplicasetId),
 }
@@ -263,7 +263,7 @@ impl Routing {
     }
 
     /// Repeats `attempt` for as long as the retry policy allows.
-    async fn route<T, F: Future<Output = Result<T>>>(
+    pub(crate) async fn route<T, F: Future<Output = Result<T>>>(
         &self,
         target: Target,
         repeatable: bool,

@@ -44,6 +44,11 @@ impl Scope {
         self.bucket
     }
 
+    #[cfg(feature = "postgres")]
+    pub(crate) fn sql(&self) -> Option<bucketry_protocol::sql::Sql> {
+        self.txn.sql()
+    }
+
     pub(crate) fn into_txn(self) -> Box<dyn Txn> {
         self.txn
     }

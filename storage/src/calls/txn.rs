@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use bucketry_protocol::rows::{Page, Select, Update};
 use bucketry_protocol::space::Engine;
+#[cfg(feature = "postgres")]
+use bucketry_protocol::sql::Sql;
 use bucketry_protocol::{BucketId, Error, Result, value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -25,6 +27,8 @@ pub struct Txn {
     scope: Arc<Mutex<Option<Scope>>>,
     bucket: BucketId,
     engine: Engine,
+    #[cfg(feature = "postgres")]
+    sql: Option<Sql>,
 }
 
 impl Txn {
@@ -37,6 +41,16 @@ impl Txn {
     /// In a procedure, the member's default engine.
     pub fn engine(&self) -> Engine {
         self.engine
+    }
+
+    /// Runs SQL in this same transaction. Fails unless the member runs on PostgreSQL.
+    ///
+    /// The database also holds other buckets' rows, so name the shard key in every statement. In
+    /// an event, SQL may write only to tables that are not sharded.
+    #[cfg(feature = "postgres")]
+    pub fn sql(&self) -> Result<Sql> {
+        let embedded = || Error::invalid("this member does not run on PostgreSQL; use its spaces");
+        self.sql.clone().ok_or_else(embedded)
     }
 
     /// The row with this key, if there is one.
@@ -111,8 +125,17 @@ impl Txn {
         borrower: impl FnOnce(Self) -> F,
     ) -> (Scope, T) {
         let bucket = scope.bucket();
+        #[cfg(feature = "postgres")]
+        let sql = scope.sql();
         let loan = Loan(Arc::new(Mutex::new(Some(scope))));
-        let result = borrower(Self { scope: loan.0.clone(), bucket, engine }).await;
+        let txn = Self {
+            scope: loan.0.clone(),
+            bucket,
+            engine,
+            #[cfg(feature = "postgres")]
+            sql,
+        };
+        let result = borrower(txn).await;
         let scope = loan.0.lock().await.take();
         (scope.expect("only the lender takes the scope"), result)
     }

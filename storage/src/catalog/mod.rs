@@ -1,5 +1,6 @@
 //! The catalog in bucket 0: how it changes, and how members come to know it.
 
+mod attach;
 mod cursors;
 mod declared;
 pub(crate) mod edit;
@@ -11,6 +12,7 @@ mod views;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use attach::Describe;
 use bucketry_protocol::access::{Role, require};
 use bucketry_protocol::config::{CATALOG_FORMAT, Config, Replicaset, Setup};
 use bucketry_protocol::rpc::Edit;
@@ -55,9 +57,9 @@ impl Term {
                 self.member.meet(replicaset, address, Some(&config)).await?;
                 edit
             }
-            Edit::AttachTable { table, shard_key } => {
-                Edit::CreateSpace(self.leader.describe_table(&table, &shard_key).await?)
-            }
+            Edit::AttachTable { table, shard_key } => Edit::CreateSpace(
+                self.describe_everywhere(&config, Describe { table, shard_key }).await?,
+            ),
             edit => edit,
         };
         if let Edit::CreateSpace(space) = &edit {

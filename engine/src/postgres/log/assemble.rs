@@ -99,7 +99,8 @@ impl Assembler {
     pub fn take(&mut self, message: Message<'_>) -> Result<()> {
         match message {
             Message::Begin { commit_lsn: lsn, time_ms } => {
-                (self.commit, self.in_commit) = (Commit { lsn, time_ms, ..Commit::default() }, true);
+                (self.commit, self.in_commit) =
+                    (Commit { lsn, time_ms, ..Commit::default() }, true);
             }
             Message::Commit { end_lsn } => {
                 self.emit_parts()?;
@@ -109,7 +110,9 @@ impl Assembler {
             }
             Message::Origin(name) => self.commit.moving = name.starts_with("bucketry_move_"),
             Message::Logical { prefix: "bucketry", content: b"" } => self.commit.ticked = true,
-            Message::Logical { prefix: "bucketry", content } => self.commit.label = Label::parse(content),
+            Message::Logical { prefix: "bucketry", content } => {
+                self.commit.label = Label::parse(content)
+            }
             Message::Change { oid, old, new } => self.change(oid, old, new)?,
             Message::Untold { oid } => {
                 let (relation, _) = self.relation(oid)?;
@@ -124,7 +127,10 @@ impl Assembler {
     }
 
     fn relation(&self, oid: u32) -> Result<(Arc<Relation>, Option<Arc<SpaceDef>>)> {
-        self.relations.get(&oid).cloned().ok_or_else(|| lost(format!("table {oid} was not described")))
+        self.relations
+            .get(&oid)
+            .cloned()
+            .ok_or_else(|| lost(format!("table {oid} was not described")))
     }
 
     fn change(&mut self, oid: u32, old: Option<Tuple<'_>>, new: Option<Tuple<'_>>) -> Result<()> {
@@ -133,7 +139,9 @@ impl Assembler {
             return match (relation.own, relation.name.as_str(), new) {
                 (true, "_bucket", Some(new)) => self.record_changed(old, new),
                 (true, "_setup", Some(new)) => self.setup_changed(new),
-                (_, name, _) => Err(lost(format!("{name} is published and is no space; was it renamed?"))),
+                (_, name, _) => {
+                    Err(lost(format!("{name} is published and is no space; was it renamed?")))
+                }
             };
         };
         let clearing = self.commit.label.filter(|label| label.clearing && !space.is_local());
@@ -143,7 +151,8 @@ impl Assembler {
             }
             return Ok(());
         }
-        let image = |tuple: Option<Tuple<'_>>| tuple.map(|t| Image::of(&space, &relation, t)).transpose();
+        let image =
+            |tuple: Option<Tuple<'_>>| tuple.map(|t| Image::of(&space, &relation, t)).transpose();
         match (image(old)?, image(new)?) {
             (Some(old), Some(new)) if (old.bucket, &old.key) == (new.bucket, &new.key) => {
                 self.push_row(&space, &new, Some(&old.row), Some(&new.row))?;
@@ -154,7 +163,11 @@ impl Assembler {
             }
         }
         // A move's transaction is no larger than a chunk, and its marker must cover all of it.
-        if self.commit.bytes > PART_BYTES && !self.commit.moving { self.emit_parts() } else { Ok(()) }
+        if self.commit.bytes > PART_BYTES && !self.commit.moving {
+            self.emit_parts()
+        } else {
+            Ok(())
+        }
     }
 
     fn push_row(
@@ -166,9 +179,16 @@ impl Assembler {
     ) -> Result<()> {
         let size: usize = before.iter().chain(&after).map(|row| row.len()).sum();
         if size > ROW_CHANGE_BYTES || key.len() > u16::MAX.into() {
-            return Err(lost(format!("a change of {size} bytes to {} is too large to read", space.name)));
+            return Err(lost(format!(
+                "a change of {size} bytes to {} is too large to read",
+                space.name
+            )));
         }
-        self.push(Some(*bucket).filter(|_| !space.is_local()), space, Op::Row { key, before, after });
+        self.push(
+            Some(*bucket).filter(|_| !space.is_local()),
+            space,
+            Op::Row { key, before, after },
+        );
         self.commit.bytes += size + key.len();
         Ok(())
     }
@@ -197,7 +217,13 @@ impl Assembler {
     }
 
     /// After a restart within a large commit, its first parts come again.
-    fn emit(&mut self, origin: Origin, bucket: BucketId, note: Option<&Note>, ops: &[u8]) -> Result<()> {
+    fn emit(
+        &mut self,
+        origin: Origin,
+        bucket: BucketId,
+        note: Option<&Note>,
+        ops: &[u8],
+    ) -> Result<()> {
         let position = Position::new(self.commit.lsn, self.commit.emitted);
         self.commit.emitted += 1;
         if position > self.through {
@@ -257,7 +283,8 @@ impl Image {
         let unreadable = || lost(format!("a row of {} has no bucket or key", relation.name));
         let column = |at: usize| tuple.get(at).copied().flatten();
         let place = relation.columns.iter().position(|(name, _)| name == BUCKET);
-        let bucket = place.and_then(column).and_then(|text| text.parse().ok()).ok_or_else(unreadable)?;
+        let bucket =
+            place.and_then(column).and_then(|text| text.parse().ok()).ok_or_else(unreadable)?;
         if space.table.is_none() {
             let bytes = |at| column(at).and_then(unhex).ok_or_else(unreadable);
             return Ok(Self { bucket, key: bytes(1)?, row: bytes(2)? });

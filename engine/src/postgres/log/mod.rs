@@ -59,7 +59,11 @@ impl Label {
         let mut words = str::from_utf8(text).ok()?.split(' ');
         let origins = [Origin::User, Origin::View, Origin::Move, Origin::System];
         let origin = *origins.get(words.next()?.parse::<usize>().ok()?)?;
-        Some(Self { origin, bucket: words.next()?.parse().ok()?, clearing: words.next()? == "true" })
+        Some(Self {
+            origin,
+            bucket: words.next()?.parse().ok()?,
+            clearing: words.next()? == "true",
+        })
     }
 }
 
@@ -160,7 +164,10 @@ fn sift(rows: &[Row], after: Option<Position>, bytes: usize, sieve: &Sieve) -> R
     let mut out = LogPage { page: Vec::new(), through: after.unwrap_or_default() };
     for row in rows {
         if let Some(after) = after.filter(|after| *after < position(row, 0)) {
-            return Err(gap(after, "is gone: it was trimmed, or PostgreSQL lost the replication slot"));
+            return Err(gap(
+                after,
+                "is gone: it was trimmed, or PostgreSQL lost the replication slot",
+            ));
         }
         for txn in journal::read_page(row.get::<_, Option<_>>(7).unwrap_or_default()) {
             let (position, txn) = txn?;

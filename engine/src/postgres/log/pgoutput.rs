@@ -9,20 +9,40 @@ const EPOCH_MS: u64 = 946_684_800_000;
 pub type Tuple<'a> = Vec<Option<&'a str>>;
 
 pub enum Message<'a> {
-    Begin { commit_lsn: u64, time_ms: u64 },
-    Commit { end_lsn: u64 },
+    Begin {
+        commit_lsn: u64,
+        time_ms: u64,
+    },
+    Commit {
+        end_lsn: u64,
+    },
     Origin(&'a str),
     /// Comes before a table's first change, and again after its columns have changed.
-    Relation { oid: u32, schema: &'a str, name: &'a str, columns: Vec<(&'a str, u32)> },
-    Change { oid: u32, old: Option<Tuple<'a>>, new: Option<Tuple<'a>> },
+    Relation {
+        oid: u32,
+        schema: &'a str,
+        name: &'a str,
+        columns: Vec<(&'a str, u32)>,
+    },
+    Change {
+        oid: u32,
+        old: Option<Tuple<'a>>,
+        new: Option<Tuple<'a>>,
+    },
     /// An update or delete without its old row, or a truncation.
-    Untold { oid: u32 },
-    Logical { prefix: &'a str, content: &'a [u8] },
+    Untold {
+        oid: u32,
+    },
+    Logical {
+        prefix: &'a str,
+        content: &'a [u8],
+    },
     Other,
 }
 
 fn text(bytes: &[u8]) -> Result<&str> {
-    str::from_utf8(bytes).map_err(|_| Error::protocol("the change log holds text that is not UTF-8"))
+    str::from_utf8(bytes)
+        .map_err(|_| Error::protocol("the change log holds text that is not UTF-8"))
 }
 
 fn name<'a>(reader: &mut Reader<'a>) -> Result<&'a str> {
@@ -45,7 +65,9 @@ impl<'a> Message<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
         let reader = &mut Reader::new(bytes);
         Ok(match reader.u8()? {
-            b'B' => Self::Begin { commit_lsn: reader.u64()?, time_ms: reader.u64()? / 1000 + EPOCH_MS },
+            b'B' => {
+                Self::Begin { commit_lsn: reader.u64()?, time_ms: reader.u64()? / 1000 + EPOCH_MS }
+            }
             b'C' => Self::Commit { end_lsn: reader.take(9).and_then(|_| reader.u64())? },
             b'O' => Self::Origin(reader.u64().and_then(|_| name(reader))?),
             b'R' => {
@@ -56,7 +78,12 @@ impl<'a> Message<'a> {
                         (reader.u8()?, name(reader)?, reader.u32()?, reader.u32()?);
                     Ok((name, oid))
                 });
-                Self::Relation { oid, schema, name: table, columns: columns.collect::<Result<_>>()? }
+                Self::Relation {
+                    oid,
+                    schema,
+                    name: table,
+                    columns: columns.collect::<Result<_>>()?,
+                }
             }
             tag @ (b'I' | b'U' | b'D') => match (reader.u32()?, reader.u8()?) {
                 (oid, b'N') if tag == b'I' => {

@@ -84,13 +84,15 @@ impl<'a> Pump<'a> {
 
         let state = connection.row("SELECT lsn, part, setup FROM bucketry._log_state", &[]).await?;
         let epochs = connection.query("SELECT bucket, epoch FROM bucketry._log_epoch", &[]).await?;
-        let epochs = epochs.iter().map(|row| (row.get::<_, i32>(0) as _, row.get::<_, i64>(1) as _));
+        let epochs =
+            epochs.iter().map(|row| (row.get::<_, i32>(0) as _, row.get::<_, i64>(1) as _));
         let saved = position(&state, 0);
         let assembler = Assembler::new(saved, decode_setup(state.get(2))?, epochs.collect());
         // What an earlier pump saved may not have reached the standbys yet.
         connection.commit("SELECT bucketry._tick()").await?;
         term.log.through.send_replace(Some(saved));
-        let open = Stream::open(&term.session.server, [names.get(0), names.get(1)], slot, saved.entry());
+        let open =
+            Stream::open(&term.session.server, [names.get(0), names.get(1)], slot, saved.entry());
         let silent = |_| Error::unavailable("the replication connection timed out");
         let stream = timeout(CONNECTING, open).await.map_err(silent)??;
         Ok(Self { term, connection, stream, assembler, saved })
@@ -102,7 +104,8 @@ impl<'a> Pump<'a> {
         loop {
             let output = &self.assembler.output;
             if output.ticked || !output.page.is_empty() {
-                let pause = if output.ticked || self.term.log.is_wanted() { PROMPT } else { LEISURELY };
+                let pause =
+                    if output.ticked || self.term.log.is_wanted() { PROMPT } else { LEISURELY };
                 let due = *gathering.get_or_insert_with(Instant::now) + pause;
                 if due < timer.deadline() {
                     timer.as_mut().reset(due);
@@ -133,7 +136,11 @@ impl<'a> Pump<'a> {
             Event::Data(data) => data,
             Event::Keepalive { lsn, wants_reply } => {
                 self.assembler.pass(lsn);
-                return if wants_reply { self.stream.confirm(self.saved.entry()).await } else { Ok(()) };
+                return if wants_reply {
+                    self.stream.confirm(self.saved.entry()).await
+                } else {
+                    Ok(())
+                };
             }
         };
         let unreadable = |error: Error| error.as_kind(ErrorKind::Gap);
@@ -207,9 +214,11 @@ impl<'a> Pump<'a> {
     }
 }
 
-/// Makes a new slot, and an empty log that starts at the present. Every reader then meets a gap.
+/// Makes a new slot, and an empty log that starts at the present. Every reader then meets a gap,
+/// unless the replicaset is new.
 async fn restart(connection: &Connection, term: i64, slot: &str) -> Result<()> {
-    let sql = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1";
+    let sql =
+        "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1";
     connection.execute(sql, &[&slot]).await?;
     let failover = server_version(connection).await? >= FAILOVER_SLOTS_SINCE;
     let option = if failover { ", failover => true" } else { "" };
@@ -220,7 +229,9 @@ async fn restart(connection: &Connection, term: i64, slot: &str) -> Result<()> {
     let lsn = start.entry();
     let reset = format!(
         "DELETE FROM bucketry._log; DELETE FROM bucketry._log_epoch; DELETE FROM bucketry._log_state;
-        INSERT INTO bucketry._log_state SELECT true, {lsn}, 0, {lsn}, 0, 0, {lsn}, 0, setup FROM bucketry._setup"
+        INSERT INTO bucketry._log_state SELECT true, floor, 0, {lsn}, 0, 0, floor, 0, setup
+        FROM (SELECT setup, CASE WHEN revision = 0 THEN 0 ELSE {lsn} END FROM bucketry._setup) s (setup, floor);
+        UPDATE bucketry._hold SET lsn = {lsn} - 1 WHERE lsn >= {lsn}"
     );
     connection.script(&reset).await?;
     let (buckets, epochs): (Vec<_>, Vec<_>) =

@@ -58,11 +58,18 @@ impl Stream {
         stream.expect(b'W').await.map(|_| stream)
     }
 
-    async fn log_in(&mut self, config: &Config, user: &str, binding: Option<Vec<u8>>) -> Result<()> {
+    async fn log_in(
+        &mut self,
+        config: &Config,
+        user: &str,
+        binding: Option<Vec<u8>>,
+    ) -> Result<()> {
         let password = config.get_password().unwrap_or_default();
         let (method, detail) = self.challenge().await?;
-        let offers_plus = detail.split(|byte| *byte == 0).any(|m| m == sasl::SCRAM_SHA_256_PLUS.as_bytes());
-        let binding = binding.filter(|_| config.get_channel_binding() != config::ChannelBinding::Disable);
+        let offers_plus =
+            detail.split(|byte| *byte == 0).any(|m| m == sasl::SCRAM_SHA_256_PLUS.as_bytes());
+        let binding =
+            binding.filter(|_| config.get_channel_binding() != config::ChannelBinding::Disable);
         let (mechanism, binding) = match binding {
             Some(end_point) if method == 10 && offers_plus => {
                 (sasl::SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(end_point))
@@ -82,12 +89,15 @@ impl Stream {
             }
             10 => {
                 let mut scram = ScramSha256::new(password, binding);
-                self.send(|out| frontend::sasl_initial_response(mechanism, scram.message(), out)).await?;
+                self.send(|out| frontend::sasl_initial_response(mechanism, scram.message(), out))
+                    .await?;
                 scram.update(&self.challenge().await?.1).map_err(broken)?;
                 self.send(|out| frontend::sasl_response(scram.message(), out)).await?;
                 scram.finish(&self.challenge().await?.1).map_err(broken)
             }
-            _ => Err(broken("the server asks for a login other than SCRAM, a password or a certificate")),
+            _ => Err(broken(
+                "the server asks for a login other than SCRAM, a password or a certificate",
+            )),
         }
     }
 
@@ -96,7 +106,10 @@ impl Stream {
         Ok((body.try_get_u32().map_err(broken)?, body))
     }
 
-    async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> std::io::Result<()>) -> Result<()> {
+    async fn send(
+        &mut self,
+        write: impl FnOnce(&mut BytesMut) -> std::io::Result<()>,
+    ) -> Result<()> {
         let mut out = BytesMut::new();
         write(&mut out).map_err(broken)?;
         self.socket.write_all(&out).await.map_err(broken)?;
@@ -160,7 +173,8 @@ async fn dial(server: &Database, config: &Config) -> Result<(Box<dyn Socket>, Op
         Host::Tcp(host) => host,
         #[cfg(unix)]
         Host::Unix(directory) => {
-            let socket = tokio::net::UnixStream::connect(directory.join(format!(".s.PGSQL.{port}")));
+            let socket =
+                tokio::net::UnixStream::connect(directory.join(format!(".s.PGSQL.{port}")));
             return Ok((Box::new(socket.await.map_err(broken)?), None));
         }
     };

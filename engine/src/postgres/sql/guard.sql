@@ -9,7 +9,12 @@ DECLARE
     fresh constant boolean := current_setting('transaction_isolation') LIKE 'read %';
     since timestamptz;
 BEGIN
-    IF NOT mover AND current_setting('bucketry.entered', true) IS DISTINCT FROM wanted::text THEN
+    IF mover THEN
+        PERFORM set_config('bucketry.entered', 'mover', true);
+    ELSIF current_setting('bucketry.entered', true) = 'mover' THEN
+        RAISE 'a bucket event cannot write to a sharded table, since feeds would miss it'
+            USING HINT = 'Write to a local space, or to a table that is not attached.';
+    ELSIF current_setting('bucketry.entered', true) IS DISTINCT FROM wanted::text THEN
         PERFORM set_config('bucketry.entered', wanted::text, true);
         PERFORM pg_sleep(seconds) FROM bucketry._slowed WHERE bucket = wanted;
     END IF;

@@ -19,6 +19,7 @@ CREATE TABLE bucketry._setup (
     revision bigint NOT NULL DEFAULT 0,
     setup bytea
 );
+ALTER TABLE bucketry._setup REPLICA IDENTITY FULL;
 INSERT INTO bucketry._setup DEFAULT VALUES;
 
 CREATE TABLE bucketry._bucket (

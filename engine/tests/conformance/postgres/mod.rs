@@ -25,7 +25,11 @@ impl Databases {
     }
 
     fn url(&self, replicaset: &str) -> String {
-        self.urls.lock().entry(replicaset.into()).or_insert_with(|| self.server.new_database()).clone()
+        self.urls
+            .lock()
+            .entry(replicaset.into())
+            .or_insert_with(|| self.server.new_database())
+            .clone()
     }
 }
 

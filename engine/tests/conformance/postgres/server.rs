@@ -52,7 +52,10 @@ static INSTALLED: LazyLock<Vec<Binaries>> = LazyLock::new(|| {
     let listed = |name| std::env::var_os(name).map(|paths| std::env::split_paths(&paths).collect());
     let directories: Vec<PathBuf> = listed(VARIABLE).unwrap_or_else(|| {
         let debian = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-        debian.map(|entry| entry.path().join("bin")).chain(listed("PATH").unwrap_or_default()).collect()
+        debian
+            .map(|entry| entry.path().join("bin"))
+            .chain(listed("PATH").unwrap_or_default())
+            .collect()
     });
     let mut found = Vec::from_iter(directories.into_iter().filter_map(|directory| {
         let output = Command::new(directory.join("initdb")).arg("--version").output().ok()?;
@@ -113,7 +116,9 @@ impl Server {
     pub fn start(binaries: &Binaries, settings: &str) -> Self {
         let mut server = Self::stopped(binaries);
         let mut initdb = server.as_owner(binaries.command("initdb"));
-        output_of(initdb.args(["-U", "postgres", "-A", "trust", "-E", "UTF8", "-N"]).arg(server.data()));
+        output_of(
+            initdb.args(["-U", "postgres", "-A", "trust", "-E", "UTF8", "-N"]).arg(server.data()),
+        );
         server.append("postgresql.conf", &format!("{SETTINGS}\n{settings}"));
         server.launch();
         server
@@ -126,7 +131,8 @@ impl Server {
         backup.args(["-d", &self.url("postgres"), "-c", "fast", "-N", "-C", "-S", name, "-D"]);
         output_of(backup.arg(standby.data()));
         let source = format!("{}?application_name={name}", self.url("postgres"));
-        let settings = format!("primary_conninfo = '{source}'\nprimary_slot_name = {name}\n{settings}");
+        let settings =
+            format!("primary_conninfo = '{source}'\nprimary_slot_name = {name}\n{settings}");
         standby.append("postgresql.conf", &settings);
         standby.append("standby.signal", "");
         standby.launch();
@@ -152,7 +158,8 @@ impl Server {
     /// Adds to a file of the data directory, or makes it.
     pub fn append(&self, name: &str, text: &str) {
         let path = self.data().join(name);
-        writeln!(File::options().create(true).append(true).open(&path).unwrap(), "\n{text}").unwrap();
+        writeln!(File::options().create(true).append(true).open(&path).unwrap(), "\n{text}")
+            .unwrap();
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
         chown(&path, self.owner, self.owner).unwrap();
     }
@@ -166,7 +173,8 @@ impl Server {
             }
             fs::remove_file(self.home.join("ended")).ok();
             fs::remove_file(self.home.join("keep")).ok();
-            let log = File::options().create(true).append(true).open(self.home.join("log")).unwrap();
+            let log =
+                File::options().create(true).append(true).open(self.home.join("log")).unwrap();
             let mut keeper = self.as_owner(Command::new("sh"));
             keeper.args(["-c", KEEPER]).arg(self.binaries.directory.join("postgres"));
             keeper.arg(&self.home).arg(self.port.to_string()).env("LC_ALL", "C").current_dir("/");

@@ -37,7 +37,7 @@ pub async fn storage(flags: args::Storage, mut access: Access) -> Result<()> {
 
     let mut builder = member(&replicaset, &listen, &access);
     builder = given(builder, flags.dir, StorageBuilder::dir);
-    anyhow::ensure!(flags.postgres.is_none(), "this build has no PostgreSQL engine; use --dir");
+    builder = given(builder, flags.postgres, StorageBuilder::postgres);
     builder = given(builder, flags.durability, StorageBuilder::durability);
     builder = given(builder, flags.log_retention, StorageBuilder::log_retention);
     builder = given(builder, flags.disk_cache, StorageBuilder::disk_cache);

@@ -1,0 +1,136 @@
+//! Transactions that go straight to the PostgreSQL database of a bucket's owner.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::rpc::{GetBucket, GetDatabase};
+use bucketry_protocol::sql::{Database, Pool, Sql, Transaction};
+use bucketry_protocol::tasks::Tasks;
+use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::time::{Instant, timeout_at};
+
+use crate::Router;
+use crate::routing::{Shard, Target};
+
+/// A commit that just misses the deadline is still reported.
+const COMMIT_GRACE: Duration = Duration::from_secs(1);
+
+/// The application's own login, and a pool for each replicaset that it has been used at.
+pub(crate) struct Pools {
+    login: Database,
+    size: usize,
+    pools: Mutex<BTreeMap<ReplicasetId, Arc<Pool>>>,
+    tasks: Tasks,
+}
+
+impl Drop for Pools {
+    fn drop(&mut self) {
+        self.tasks.cancel();
+    }
+}
+
+impl Pools {
+    async fn of(&self, shard: &Shard, deadline: Instant) -> Result<Arc<Pool>> {
+        if let Some(pool) = self.pools.lock().get(&shard.id) {
+            return Ok(pool.clone());
+        }
+        let location =
+            shard.client.rpc(&GetDatabase {}, deadline).await.map_err(Error::repeatable)?;
+        let location = location.ok_or_else(|| {
+            Error::invalid("this cluster does not run on PostgreSQL; call a procedure instead")
+        })?;
+        let pool = Pool::new(self.login.at(&location)?, self.size, self.tasks.clone());
+        Ok(self.pools.lock().entry(shard.id).or_insert(pool).clone())
+    }
+
+    /// Begins a transaction that keeps the bucket where it is.
+    async fn begin(
+        &self,
+        shard: &Shard,
+        bucket: BucketId,
+        deadline: Instant,
+    ) -> Result<Transaction> {
+        let lease = self.of(shard, deadline).await?.lease().await.inspect_err(|error| {
+            // The members may have been given other hosts.
+            if error.kind() == ErrorKind::Unavailable {
+                self.pools.lock().remove(&shard.id);
+            }
+        });
+        let transaction = Transaction::new(lease?);
+        match transaction.script(&format!("BEGIN; SELECT bucketry.guard({bucket})")).await {
+            Err(refusal) if refusal.to_string().ends_with("(SQLSTATE BK001)") => {
+                drop(transaction);
+                // The member's refusal says where the bucket went.
+                shard
+                    .client
+                    .rpc(&GetBucket { bucket }, deadline)
+                    .await
+                    .map_err(Error::repeatable)?;
+                Err(refusal.as_kind(ErrorKind::Busy))
+            }
+            begun => begun.map(|_| transaction),
+        }
+    }
+}
+
+/// On a cluster that runs on PostgreSQL.
+impl Router {
+    /// A clone that can run a [`transaction`](Self::transaction), as the database role in `login`.
+    ///
+    /// `login` is a PostgreSQL URL or `keyword=value` string, such as `user=app password=secret`.
+    /// Its hosts and database are ignored: each replicaset's members name their own. `pool_size`
+    /// bounds the connections to each, by default to 12.
+    pub async fn with_postgres(&self, login: &str) -> Result<Self> {
+        let login = Database::parse(login).await?;
+        let (size, (pools, tasks)) = (login.number("pool_size", 12)? as usize, Default::default());
+        let mut router = self.clone();
+        router.pools = Some(Arc::new(Pools { login, size, pools, tasks }));
+        Ok(router)
+    }
+
+    /// Runs `work` in one transaction on the database that holds the shard key's bucket, with no
+    /// member in between. It commits if `work` returns `Ok`, and rolls back otherwise.
+    ///
+    /// The bucket stays where it is until the transaction ends. After a move, a lost conflict or a
+    /// failover, `work` runs again, so it should have no effect outside the transaction. The
+    /// database also holds other buckets' rows, so name the shard key in every statement.
+    pub async fn transaction<K, T, E, F>(
+        &self,
+        shard_key: &K,
+        work: impl Fn(Sql) -> F,
+    ) -> Result<T, E>
+    where
+        K: Serialize + ?Sized,
+        E: From<Error>,
+        F: Future<Output = Result<T, E>>,
+    {
+        let unset =
+            || Error::invalid("the router has no database login; call `with_postgres` first");
+        let pools = self.pools.as_deref().ok_or_else(unset)?;
+        let (bucket, deadline, work) = (self.bucket_id(shard_key)?, self.deadline(), &work);
+        let late =
+            |kind, what| Error::of(kind, format!("the transaction on bucket {bucket} {what}"));
+        let attempt = |shard: Arc<Shard>| async move {
+            let run = async {
+                let transaction = pools.begin(&shard, bucket, deadline).await?;
+                match work(transaction.sql()).await {
+                    Ok(value) => Ok::<_, Error>(Ok((transaction, value))),
+                    Err(own) => transaction.rollback().await.map(|()| Err(own)),
+                }
+            };
+            let no_effect = |_| late(ErrorKind::Timeout, "passed its deadline and had no effect");
+            let (transaction, value) =
+                match timeout_at(deadline, run).await.map_err(no_effect)?? {
+                    Ok(done) => done,
+                    Err(own) => return Ok(Err(own)),
+                };
+            let unknown = |_| late(ErrorKind::UnknownOutcome, "was not confirmed in time");
+            let commit = timeout_at(deadline + COMMIT_GRACE, transaction.commit("", ""));
+            commit.await.map_err(unknown)?.map(|()| Ok(value))
+        };
+        self.inner().route(Target::Owner(bucket), false, deadline, attempt).await?
+    }
+}
