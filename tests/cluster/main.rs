@@ -11,6 +11,8 @@ mod feed;
 mod limits;
 mod local_copies;
 mod moves;
+#[cfg(all(feature = "postgres", unix))]
+pub mod postgres;
 mod procedures;
 mod roles;
 mod views;

@@ -80,7 +80,11 @@ pub async fn install(connection: &Connection) -> Result<()> {
             .script(&format!("INSERT INTO bucketry._member (format) VALUES ({FORMAT})"))
             .await?;
     }
-    let found: i32 = connection.value("SELECT format FROM bucketry._member", &[]).await?;
+    let found: Option<i32> =
+        connection.value("SELECT max(format) FROM bucketry._member", &[]).await?;
+    let found = found.ok_or_else(|| {
+        Error::invalid("the schema `bucketry` is an empty copy of another database's; run:\nDROP SCHEMA bucketry CASCADE;")
+    })?;
     check_format("the schema `bucketry`", found.cast_unsigned(), FORMAT)?;
 
     // Left alone when they are current, so that a restart commits nothing.

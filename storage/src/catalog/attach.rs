@@ -29,6 +29,13 @@ impl Term {
         ask: Describe,
     ) -> Result<SpaceDef> {
         let own = self.leader.describe_table(&ask.table, &ask.shard_key).await?;
+        if let Some(taken) =
+            config.spaces.iter().find(|it| (it.name == own.name) != (it.table == own.table))
+        {
+            let message =
+                format!("space {:?} already has this name or table; drop it first", taken.name);
+            return Err(Error::of(ErrorKind::AlreadyExists, message));
+        }
         let here = self.member.setup().replicaset;
         let others =
             config.replicasets.iter().filter(|it| it.id != here && it.phase == Phase::Serving);

@@ -80,6 +80,8 @@ CREATE TABLE bucketry._log_epoch (bucket integer PRIMARY KEY, epoch bigint NOT N
 
 CREATE TABLE bucketry._hold (reader text PRIMARY KEY, lsn bigint NOT NULL, part bigint NOT NULL);
 
+-- A dump of another replicaset's schema may have brought one along.
+DROP PUBLICATION IF EXISTS bucketry;
 CREATE PUBLICATION bucketry FOR TABLE bucketry._setup, bucketry._bucket
     WITH (publish_via_partition_root = true);
 

@@ -1,0 +1,123 @@
+//! From one existing database to several, as stock tools see it.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use futures::future::join_all;
+
+use super::server::{Server, output_of};
+use super::sql::deposit_directly;
+use super::{ACCOUNTS, Databases};
+use crate::support::eventually;
+
+/// For each transaction that inserts or deletes accounts, the first table that it changes.
+fn first_tables(server: &Server, url: &str) -> Vec<String> {
+    let end = server.psql(url, "SELECT pg_logical_emit_message(true, 'end', '')");
+    let mut receive = server.binaries.command("pg_recvlogical");
+    let output =
+        output_of(receive.args(["-d", url, "-S", "watch", "--start", "-f", "-", "-E", &end]));
+    let moving = output.split("\nCOMMIT ").filter(|transaction| {
+        ["INSERT", "DELETE"]
+            .iter()
+            .any(|op| transaction.contains(&format!("pgbench_accounts: {op}")))
+    });
+    let first = |transaction: &str| {
+        let line =
+            transaction.lines().skip_while(|line| !line.starts_with("BEGIN")).nth(1).unwrap();
+        line.split(':').next().unwrap().to_owned()
+    };
+    moving.map(first).collect()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn pgbench_accounts_grow_from_one_server_to_three_under_load() {
+    let Some(databases) = Databases::on(15) else { return };
+    let (names, binaries) = (["rs1", "rs2", "rs3"], &databases.server.binaries);
+    let servers = names.map(|_| Server::start(binaries, ""));
+    for (name, server) in names.iter().zip(&servers) {
+        databases.place(name, server.url("postgres"));
+    }
+    output_of(binaries.command("pgbench").args(["-i", "-q", &databases.url("rs1")]));
+    let mut lab = databases.plan().replicasets(1).start().await;
+    let refusal = lab.admin().attach_table("pgbench_accounts", ["aid"]).await.unwrap_err();
+    databases.psql("rs1", refusal.to_string().split_once('\n').unwrap().1);
+    let mut dump = binaries.command("pg_dump");
+    let schema = output_of(dump.args(["-s", "-t", "pgbench_accounts", &databases.url("rs1")]));
+    let schema =
+        String::from_iter(schema.split_inclusive('\n').filter(|line| !line.starts_with('\\')));
+    lab.admin().attach_table("pgbench_accounts", ["aid"]).await.unwrap();
+    for name in names {
+        databases.psql(name, if name == "rs1" { "" } else { &schema });
+        databases.psql(name, "SELECT pg_create_logical_replication_slot('watch', 'test_decoding')");
+    }
+
+    let router = lab.router().with_postgres("user=postgres").await.unwrap();
+    let done = AtomicBool::new(false);
+    let load = join_all((0..3).map(async |_| {
+        let mut total = 0;
+        while !done.load(Relaxed) {
+            let (aid, delta) = (fastrand::i32(1..=100_000), fastrand::i32(-5000..5000));
+            let update = "UPDATE pgbench_accounts SET abalance = abalance + $2
+                WHERE bucket_id = bucketry.bucket_id($1::int) AND aid = $1";
+            let changed = router
+                .transaction(&aid, |sql| async move { sql.execute(update, &[&aid, &delta]).await });
+            assert_eq!(changed.await.unwrap(), 1);
+            total += i64::from(delta);
+        }
+        total
+    }));
+    let grow = async {
+        lab.add_replicaset("rs2").await;
+        lab.add_replicaset("rs3").await;
+        lab.settle().await;
+        done.store(true, Relaxed);
+    };
+    let total: i64 = tokio::join!(load, grow).0.into_iter().sum();
+
+    let column = |sql| names.map(|name| databases.psql(name, sql).parse::<i64>().unwrap());
+    let counts = column("SELECT count(*) FROM pgbench_accounts");
+    assert!(
+        counts.iter().sum::<i64>() == 100_000 && counts.iter().all(|n| *n > 30_000),
+        "{counts:?}"
+    );
+    assert_eq!(column("SELECT sum(abalance) FROM pgbench_accounts").iter().sum::<i64>(), total);
+    for (name, server) in names.iter().zip(&servers) {
+        let mut firsts = first_tables(server, &databases.url(name));
+        firsts.dedup();
+        assert_eq!(firsts, ["table bucketry._rebalancing_postgres"], "{name}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stock_subscriber_with_origin_none_sees_no_move() {
+    let Some(databases) = Databases::on(17) else { return };
+    let lab = databases.with_accounts(databases.plan()).await;
+    databases.psql("merged", ACCOUNTS);
+    for name in ["rs1", "rs2"] {
+        databases.psql(name, "CREATE PUBLICATION own FOR TABLE accounts");
+        databases.psql(
+            name,
+            &format!("SELECT pg_create_logical_replication_slot('{name}', 'pgoutput')"),
+        );
+        let subscribe = format!(
+            "CREATE SUBSCRIPTION {name} CONNECTION '{}' PUBLICATION own
+            WITH (origin = none, create_slot = false, copy_data = false)",
+            databases.url(name)
+        );
+        databases.psql("merged", &subscribe);
+    }
+    let merged = async |expected: &str| {
+        let sums = || databases.psql("merged", "SELECT count(*), sum(balance) FROM accounts");
+        eventually(expected, async || (sums() == expected).then_some(())).await;
+    };
+    let router = lab.router().with_postgres("user=postgres").await.unwrap();
+    let [moved, stays] = [1, 2].map(|bucket| lab.ids_in(bucket).next().unwrap() as i64);
+    deposit_directly(&router, moved).await.unwrap();
+    merged("1|1").await;
+    lab.admin().move_bucket(1, "rs2").await.unwrap();
+    lab.settle().await;
+    // A moved row would stop one subscription on a duplicate, and its clean-up would delete it.
+    for id in [moved, stays] {
+        deposit_directly(&router, id).await.unwrap();
+    }
+    merged("2|3").await;
+}

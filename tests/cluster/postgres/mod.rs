@@ -1,0 +1,61 @@
+//! Whole clusters on real PostgreSQL servers.
+
+mod growth;
+mod promotion;
+mod scenarios;
+#[path = "../../../engine/tests/conformance/postgres/server.rs"]
+pub mod server;
+mod sql;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use self::server::Server;
+use crate::support::{Lab, LabBuilder};
+
+/// For the table `accounts`, as `attach` wants it.
+const ACCOUNTS: &str = "
+    CREATE TABLE accounts (bucket_id int, id bigint, balance bigint NOT NULL DEFAULT 0, PRIMARY KEY (bucket_id, id));
+    ALTER TABLE accounts REPLICA IDENTITY FULL";
+
+/// Each replicaset's database. One that was not [placed](Self::place) is made on the shared server.
+#[derive(Clone)]
+struct Databases {
+    server: &'static Server,
+    urls: Arc<Mutex<BTreeMap<String, String>>>,
+}
+
+impl Databases {
+    fn on(version: u32) -> Option<Self> {
+        Some(Self { server: Server::shared(version)?, urls: Arc::default() })
+    }
+
+    fn place(&self, replicaset: &str, url: String) {
+        self.urls.lock().unwrap().insert(replicaset.into(), url);
+    }
+
+    fn url(&self, replicaset: &str) -> String {
+        let mut urls = self.urls.lock().unwrap();
+        urls.entry(replicaset.into()).or_insert_with(|| self.server.new_database()).clone()
+    }
+
+    fn plan(&self) -> LabBuilder {
+        let databases = self.clone();
+        Lab::builder()
+            .each_by_name(move |member, replicaset, _| member.postgres(databases.url(replicaset)))
+    }
+
+    fn psql(&self, replicaset: &str, sql: &str) -> String {
+        tokio::task::block_in_place(|| self.server.psql(&self.url(replicaset), sql))
+    }
+
+    /// Starts `rs1` and `rs2`, with `accounts` attached.
+    async fn with_accounts(&self, plan: LabBuilder) -> Lab {
+        let lab = plan.start().await;
+        for replicaset in ["rs1", "rs2"] {
+            self.psql(replicaset, ACCOUNTS);
+        }
+        lab.admin().attach_table("accounts", ["id"]).await.unwrap();
+        lab
+    }
+}

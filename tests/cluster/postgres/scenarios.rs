@@ -1,0 +1,100 @@
+//! What holds on the embedded engine holds here.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use bucketry::{Abort, BucketEvent, Engine, EventKind, FieldType, Space};
+use futures::TryStreamExt;
+
+use super::Databases;
+use crate::support::{Row, Writers};
+use crate::{feed, views};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn feeds_survive_growth_a_drain_and_crashes() {
+    let Some(databases) = Databases::on(15) else { return };
+    feed::sinks_survive_growth_a_drain_and_crashes(databases.plan()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn feeds_survive_opposite_and_aborted_moves_without_markers() {
+    let Some(databases) = Databases::on(15) else { return };
+    feed::sinks_survive_opposite_and_aborted_moves(databases.plan().without_markers()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_view_equals_a_recomputation() {
+    let Some(databases) = Databases::on(15) else { return };
+    views::regions_by_country_equal_a_recomputation(databases.plan()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn members_take_over_from_each_other_and_a_drained_replicaset_can_go() {
+    let Some(databases) = Databases::on(15) else { return };
+    let mut lab = databases.plan().members(2).buckets(10).start().await;
+    let mut rows = lab.load("kv", 0..300).await;
+    let writers = Writers::start(lab.router(), "kv", 0..300);
+    let heir = 1 - lab.leader("rs2").await;
+    lab.admin().promote_member(&lab.address("rs2", heir)).await.unwrap();
+    assert_eq!(lab.leader("rs2").await, heir);
+    writers.progress().await;
+    writers.finish(&mut rows).await;
+
+    lab.admin().set_weight("rs1", 0.0).await.unwrap();
+    for replicaset in ["rs1", "rs2"] {
+        let leader = lab.leader(replicaset).await;
+        lab.crash(replicaset, leader);
+    }
+    lab.settle().await;
+    lab.admin().remove_replicaset("rs1").await.unwrap();
+    assert_eq!(lab.rows("kv").await, rows);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_triggers_writes_come_first_and_share_the_fate_of_the_chunk() {
+    let Some(databases) = Databases::on(15) else { return };
+    let refuses = Arc::new(AtomicBool::new(true));
+    let switch = refuses.clone();
+    let trigger = move |event: BucketEvent| {
+        let fails = event.kind() == EventKind::DataRecv && switch.load(Relaxed);
+        async move {
+            let Some(tx) = event.txn() else { return Ok(()) };
+            tx.replace("moves", Row::new(event.bucket().into(), event.name())).await?;
+            tx.sql()?.execute("INSERT INTO audit VALUES ($1)", &[&event.name()]).await?;
+            if fails { Err(Abort::new("no room")) } else { Ok(()) }
+        }
+    };
+    let moves = Space::memory("moves").key("id", FieldType::Int).local();
+    let plan = databases.plan().without_markers();
+    let lab = plan
+        .each(move |member| member.space(moves.clone()).on_bucket_event(trigger.clone()))
+        .start()
+        .await;
+    for replicaset in ["rs1", "rs2"] {
+        databases.psql(replicaset, "CREATE TABLE audit (event text)");
+    }
+    let rows = lab.load("kv", lab.ids_in(1).take(5)).await;
+    let audit =
+        |replicaset| databases.psql(replicaset, "SELECT DISTINCT event FROM audit ORDER BY 1");
+
+    let refusal = lab.admin().move_bucket(1, "rs2").await.unwrap_err();
+    assert!(refusal.to_string().contains("no room"), "{refusal}");
+    assert_eq!(audit("rs2"), "");
+    refuses.store(false, Relaxed);
+    lab.admin().move_bucket(1, "rs2").await.unwrap();
+    lab.settle().await;
+    assert_eq!(lab.rows("kv").await, rows);
+    assert_eq!(
+        [audit("rs1"), audit("rs2")],
+        ["bucket_data_gc_txn\nbucket_data_send_txn", "bucket_data_recv_txn"]
+    );
+    for replicaset in ["rs1", "rs2"] {
+        let log: Vec<_> =
+            lab.router().log(replicaset).start().await.unwrap().try_collect().await.unwrap();
+        let firsts =
+            log.iter().filter(|txn| txn.is_move()).map(|txn| txn.ops().next().unwrap().unwrap());
+        let mut firsts = Vec::from_iter(firsts.map(|op| (op.space().to_owned(), op.engine())));
+        firsts.dedup();
+        assert_eq!(firsts, [("moves".to_owned(), Engine::Postgres)]);
+    }
+}

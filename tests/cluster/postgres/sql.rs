@@ -1,0 +1,122 @@
+//! An application's own SQL, in procedures and straight from a router.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use bucketry::{Abort, Error, ErrorKind, Router, Txn};
+use futures::future::join_all;
+use serde_json::{Value, json};
+
+use super::{ACCOUNTS, Databases};
+use crate::support::{Lab, Sink};
+
+pub const DEPOSIT: &str = "INSERT INTO accounts (id, balance) VALUES ($1, 1)
+    ON CONFLICT (bucket_id, id) DO UPDATE SET balance = accounts.balance + 1";
+
+/// Through SQL and then through the space, which sees it.
+async fn deposit(tx: Txn, (id,): (i64,)) -> Result<Value, Abort> {
+    tx.sql()?.execute(DEPOSIT, &[&id]).await?;
+    tx.get("accounts", id).await?.ok_or_else(|| Abort::new("the row is missing"))
+}
+
+pub async fn deposit_directly(router: &Router, id: i64) -> bucketry::Result<u64> {
+    router.transaction(&id, |sql| async move { sql.execute(DEPOSIT, &[&id]).await }).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sql_by_either_way_follows_its_bucket_and_reaches_the_feed() {
+    let Some(databases) = Databases::on(15) else { return };
+    let lab = databases
+        .with_accounts(databases.plan().buckets(2).each(|m| m.procedure("deposit", deposit)))
+        .await;
+    let router = lab.router().with_postgres("user=postgres").await.unwrap();
+    let (id, done) = (lab.ids_in(1).next().unwrap() as i64, AtomicBool::new(false));
+    let consumer = Sink::default().follow(&router, 50).await;
+    let writers = join_all([true, true, false].map(async |directly| {
+        let mut deposits = 0;
+        while deposits < 10 || !done.load(Relaxed) {
+            match directly {
+                true => drop(deposit_directly(&router, id).await.unwrap()),
+                false => drop(router.call_rw::<Value>(1, "deposit", (id,)).await.unwrap()),
+            }
+            deposits += 1;
+        }
+        deposits
+    }));
+    let moves = async {
+        for target in ["rs2", "rs1", "rs2", "rs1", "rs2"] {
+            lab.admin().move_bucket(1, target).await.unwrap();
+        }
+        done.store(true, Relaxed);
+    };
+    let total: i64 = tokio::join!(writers, moves).0.into_iter().sum();
+    let row = router.space("accounts").get::<Value>(id).await.unwrap();
+    assert_eq!(row, Some(json!({"id": id, "balance": total})));
+    consumer.finish().await;
+
+    let undone = router.transaction(&id, |sql| async move {
+        sql.execute("DELETE FROM accounts", &[]).await?;
+        Err::<(), _>(Abort::new("changed my mind"))
+    });
+    assert_eq!(undone.await.unwrap_err().to_string(), "changed my mind");
+    assert_eq!(router.space("accounts").count().await.unwrap(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn status_names_the_transaction_that_a_move_waits_for() {
+    let Some(databases) = Databases::on(15) else { return };
+    let lab = databases.with_accounts(databases.plan()).await;
+    let router = lab.router().with_postgres("user=postgres application_name=report").await.unwrap();
+    let ids = Vec::from_iter(lab.ids_in(1).take(2).map(|id| id as i64));
+    let (lab, router, ids, begun) = (&lab, &router, &ids, &tokio::sync::Notify::new());
+    let long = router.transaction(&ids[0], |sql| async move {
+        sql.execute(DEPOSIT, &[&ids[0]]).await?;
+        begun.notify_one();
+        assert_eq!(lab.alert_with("'report'").await.code, "postgres_long_transaction");
+        deposit_directly(router, ids[1]).await?;
+        Ok::<_, Error>(())
+    });
+    let moved = async {
+        begun.notified().await;
+        lab.admin().move_bucket(1, "rs2").await
+    };
+    tokio::try_join!(long, moved).unwrap();
+    assert_eq!(databases.psql("rs2", "SELECT sum(balance) FROM accounts"), "2");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_is_attached_only_if_every_replicaset_has_it() {
+    let Some(databases) = Databases::on(15) else { return };
+    let lab = databases.plan().start().await;
+    databases.psql("rs1", ACCOUNTS);
+    let refusal = lab.admin().attach_table("accounts", ["id"]).await.unwrap_err();
+    assert!(
+        refusal.kind() == ErrorKind::SchemaMismatch && refusal.to_string().contains("rs2"),
+        "{refusal}"
+    );
+    assert_eq!(lab.admin().spaces().await.unwrap().len(), 2);
+
+    databases.psql("rs2", &format!("{ACCOUNTS}; ALTER TABLE accounts ADD extra int"));
+    lab.admin().attach_table("accounts", ["id"]).await.unwrap();
+    let refusal = lab.admin().move_bucket(1, "rs2").await.unwrap_err();
+    assert!(refusal.to_string().contains("extra integer"), "{refusal}");
+    assert_eq!(lab.admin().bucket_info(1).await.unwrap().generation, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sql_on_the_embedded_engine_or_without_a_login_is_refused() {
+    let lab = Lab::builder().each(|member| member.procedure("deposit", deposit)).start().await;
+    let with_login = lab.router().with_postgres("user=postgres").await.unwrap();
+    for (refusal, why) in [
+        (deposit_directly(lab.router(), 1).await.unwrap_err(), "with_postgres"),
+        (deposit_directly(&with_login, 1).await.unwrap_err(), "does not run on PostgreSQL"),
+        (
+            lab.router().call_rw::<()>(1, "deposit", (1,)).await.unwrap_err(),
+            "does not run on PostgreSQL",
+        ),
+    ] {
+        assert!(
+            refusal.kind() == ErrorKind::InvalidInput && refusal.to_string().contains(why),
+            "{refusal}"
+        );
+    }
+}
