@@ -12,6 +12,7 @@ use bucketry_protocol::space::SpaceDef;
 use bucketry_protocol::tasks::{Backoff, deadline_in};
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result};
 use futures::future::try_join_all;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::locks::Patience;
@@ -27,6 +28,8 @@ use crate::{Access, BucketSize, Change, Hold, Leader, LogPage, Outgoing, Sieve, 
 const CHANGES_AT_ONCE: usize = 256;
 /// How long a change of schema tries for the locks of tables that are in use.
 const SCHEMA_PATIENCE: Duration = Duration::from_secs(10);
+/// With more, a frozen bucket would queue for connections behind the other moves.
+const COPIES_AT_ONCE: usize = 4;
 const DRAIN: Duration = Duration::from_secs(5);
 
 pub struct Term {
@@ -34,11 +37,13 @@ pub struct Term {
     pub number: i64,
     pub turns: Turns,
     pub log: Log,
+    copies: Arc<Semaphore>,
 }
 
 impl Term {
     pub fn new(session: Arc<Session>, number: i64) -> Self {
-        Self { session, number, turns: Turns::default(), log: Log::default() }
+        let copies = Arc::new(Semaphore::new(COPIES_AT_ONCE));
+        Self { session, number, turns: Turns::default(), log: Log::default(), copies }
     }
 
     /// Runs work that has no effect, while the term lasts.
@@ -182,7 +187,8 @@ impl Leader for Term {
 
     async fn outgoing(&self, bucket: BucketId, sending: Record) -> Result<Box<dyn Outgoing>> {
         self.read(async { self.session.member.schema.load().check_movable() }).await?;
-        Ok(Box::new(Copy::new(self, bucket, sending)))
+        let place = self.read(async { Ok(self.copies.clone().acquire_owned().await.ok()) }).await?;
+        Ok(Box::new(Copy::new(self, bucket, sending, place)))
     }
 
     async fn sizes(&self, exact: bool) -> Result<BTreeMap<BucketId, BucketSize>> {

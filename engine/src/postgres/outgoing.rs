@@ -13,6 +13,7 @@ use bucketry_protocol::sql::{Connection, Lease, Row, ToSql};
 use bucketry_protocol::{BucketId, Error, Result, SpaceId, limits};
 use futures::TryStreamExt;
 use rustc_hash::FxHashSet;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::chunk::{self, Section};
@@ -40,6 +41,8 @@ pub struct Copy {
     copied: bool,
     /// A read failed or was dropped, and what it had taken is lost.
     broken: bool,
+    /// Among the copies that may run at once.
+    place: Option<OwnedSemaphorePermit>,
 }
 
 struct Progress {
@@ -120,7 +123,12 @@ fn raw(row: &Row, at: usize) -> Option<&[u8]> {
 }
 
 impl Copy {
-    pub fn new(term: &Term, bucket: BucketId, sending: Record) -> Self {
+    pub fn new(
+        term: &Term,
+        bucket: BucketId,
+        sending: Record,
+        place: Option<OwnedSemaphorePermit>,
+    ) -> Self {
         Self {
             session: term.session.clone(),
             term: term.number,
@@ -131,6 +139,7 @@ impl Copy {
             gauge: Gauge::default(),
             copied: false,
             broken: false,
+            place,
         }
     }
 
@@ -421,7 +430,11 @@ impl Outgoing for Copy {
                 session.member.records.learn([self.check(Some(row))?]);
                 return Ok(());
             }
-            patience.outlast_writers(Some(by)).await.map_err(|error| session.explain(error))?;
+            if let Err(late) = patience.outlast_writers(Some(by)).await {
+                // A long transaction must not hold up other buckets' moves.
+                self.place = None;
+                return Err(session.explain(late));
+            }
         }
     }
 }

@@ -36,6 +36,7 @@ pub struct Session {
     pub calls: Arc<Pool>,
     /// Apart, so that writers who wait for a move cannot starve it.
     pub moves: Arc<Pool>,
+    pub clean_ups: Arc<Pool>,
     pub chores: Arc<Pool>,
     pub tasks: Tasks,
     reloading: tokio::sync::Mutex<()>,
@@ -61,9 +62,10 @@ impl Session {
         let tasks = member.tasks.child();
         let (server, connection) = find_primary(&member.database, &tasks).await?;
         let pool = |size| Pool::new(server.clone(), size, tasks.clone());
-        let (calls, moves, chores) = (pool(member.pool_size), pool(4), pool(4));
+        let [calls, moves, clean_ups, chores] = [member.pool_size, 4, 2, 4].map(pool);
         let (member, reloading) = (member.clone(), Default::default());
-        let session = Arc::new(Self { member, server, calls, moves, chores, tasks, reloading });
+        let session =
+            Arc::new(Self { member, server, calls, moves, clean_ups, chores, tasks, reloading });
         let control = Control { session: session.clone(), connection };
         let (member, connection) = (&session.member, &control.connection);
         if starting {

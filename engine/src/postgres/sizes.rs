@@ -9,7 +9,7 @@ use super::session::Session;
 use crate::BucketSize;
 
 /// Of a larger table, an estimate reads about this much.
-const SAMPLE_BYTES: f64 = (32 << 20) as f64;
+const SAMPLE_BYTES: f64 = (16 << 20) as f64;
 
 pub async fn measure(session: &Session, exact: bool) -> Result<BTreeMap<BucketId, BucketSize>> {
     let (schema, connection) = (session.member.schema.load_full(), session.calls.lease().await?);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bucketry_protocol::journal::{Chunk, Origin, Position};
-use bucketry_protocol::record::Record;
+use bucketry_protocol::record::{BucketState, Record};
 use bucketry_protocol::space::SpaceDef;
 use bucketry_protocol::sql::{Sql, Transaction};
 use bucketry_protocol::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result};
@@ -94,8 +94,12 @@ pub async fn begin(term: &Term, bucket: BucketId, access: Access) -> Result<Open
     };
     // Moves all update one small table, where serializable ones would see conflicts everywhere.
     let mover = origin == Origin::Move;
-    let (pool, level) =
-        if mover { (&session.moves, "REPEATABLE READ") } else { (&session.calls, "SERIALIZABLE") };
+    let level = if mover { "REPEATABLE READ" } else { "SERIALIZABLE" };
+    let pool = match session.member.records.get(bucket).map(|record| record.state) {
+        _ if !mover => &session.calls,
+        Some(BucketState::Garbage) => &session.clean_ups,
+        _ => &session.moves,
+    };
     let enter = format!(
         "BEGIN ISOLATION LEVEL {level};
         SELECT CASE WHEN bucket IS NOT NULL THEN b::text END, NULL, {check}

@@ -53,7 +53,7 @@ impl Connection {
         let warned = unreplicated.clone();
         let driver = tasks.spawn(async move {
             while let Some(Ok(message)) = poll_fn(|cx| link.poll_message(cx)).await {
-                if matches!(message, AsyncMessage::Notice(n) if n.code().code().starts_with("57")) {
+                if matches!(message, AsyncMessage::Notice(n) if n.routine() == Some("SyncRepWaitForLSN")) {
                     warned.store(true, Ordering::SeqCst);
                 }
             }

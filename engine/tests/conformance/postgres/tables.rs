@@ -242,6 +242,7 @@ async fn a_unique_value_may_pass_between_rows_during_a_copy_of_a_partitioned_tab
             holder varchar(9)) PARTITION BY LIST (tenant);
         CREATE TABLE other_seats PARTITION OF seats DEFAULT;
         CREATE UNIQUE INDEX ON seats (bucket_id, tenant, lower(holder)) WHERE id > 0;
+        CREATE INDEX ON seats (bucket_id);
         ALTER TABLE seats REPLICA IDENTITY FULL; ALTER TABLE other_seats REPLICA IDENTITY FULL";
     for site in [&source, &target] {
         site.sql(create).await;

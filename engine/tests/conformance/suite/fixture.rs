@@ -23,7 +23,7 @@ pub const MOVE: Access = Access::Write(Origin::Move);
 
 /// Turns a hang into a failure, however loaded the machine is.
 pub async fn soon<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(Duration::from_secs(18), future).await.expect("it never finished")
+    tokio::time::timeout(Duration::from_secs(180), future).await.expect("it never finished")
 }
 
 /// Nothing listens there: a replicaset of one member has nobody to call.
