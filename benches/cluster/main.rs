@@ -11,6 +11,7 @@ mod hot_bucket;
 mod load;
 mod log_reader;
 mod planner;
+pub mod postgres;
 #[path = "../../tests/support/processes.rs"]
 pub mod processes;
 mod rebalance;
@@ -43,6 +44,8 @@ const WORKLOADS: &[(&str, Workload)] = &[
     ("drain", |report| Box::pin(rebalance::drain_beside_sums(report))),
     ("hot_bucket", |report| Box::pin(hot_bucket::run(report, 500_000))),
     ("hot_bucket_large", |report| Box::pin(hot_bucket::run(report, 5_000_000))),
+    ("postgres_bucket", |report| Box::pin(postgres::large_bucket(report))),
+    ("postgres_drain", |report| Box::pin(postgres::drain(report))),
     ("footprint", |report| Box::pin(footprint::plain(report))),
     ("idle", |report| Box::pin(footprint::idle(report))),
     ("scale", |report| Box::pin(footprint::tenfold(report))),

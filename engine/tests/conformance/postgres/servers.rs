@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use bucketry_engine::{Change, Engine, Role, postgres};
+use bucketry_engine::{Change, Engine, Role, Scan, postgres};
 use bucketry_protocol::ErrorKind;
 use bucketry_protocol::record::Record;
+use serde_json::json;
 
 use super::server::{Binaries, Server};
-use super::{Databases, Site, connect, until};
+use super::{Databases, Site, connect, json, until};
 use crate::suite::Lab;
 use crate::suite::fixture::*;
 
@@ -79,6 +80,29 @@ async fn another_replicasets_database_or_a_newer_schema_is_refused() {
     site.sql("UPDATE bucketry._member SET format = 2").await;
     let newer = postgres::open(&site.url, "rs1", "a:1").await.err().unwrap();
     assert_eq!(newer.kind(), ErrorKind::UnsupportedVersion);
+}
+
+/// The dump is never made again: every later release must open it.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_database_of_format_1_opens_whole() {
+    let Some(lab) = Databases::on(15) else { return };
+    let dump = include_str!("../../../../tests/fixtures/1/postgres.sql");
+    connect(&lab.url("rs1")).await.script(dump).await.unwrap();
+    let member = soon(Member::reopen(&lab, "rs1")).await;
+    let pinned = Record { pinned: true, ..active(0) };
+    assert_eq!(
+        member.engine.records(),
+        [(0, active(0)), (1, active(0)), (2, pinned), (3, active(0))]
+    );
+    assert_eq!(member.rows(0, "_cluster").await.len(), 1);
+    let by_value = member.scan(3, "kv", &Scan { index: Some(0), ..everything() }).await;
+    assert_eq!(json(&by_value[0].row), json!({"id": 1, "value": "one"}));
+    let account = json!({"id": 1, "balance": "10.50", "tags": ["a", "b"]});
+    assert_eq!(json(&member.rows(3, "accounts").await[0]), account);
+
+    let start = member.log_end().await;
+    member.write(3, "accounts", &[(1, None)]).await;
+    assert_eq!(json(member.log(Some(start)).await[0].ops[0].2.as_ref().unwrap()), account);
 }
 
 #[tokio::test(flavor = "multi_thread")]
