@@ -11,7 +11,7 @@ use bucketry::{
 use futures::TryStreamExt;
 use serde_json::{Value as Json, json};
 
-use crate::support::{Lab, Row, Writers, within};
+use crate::support::{Lab, Row, within};
 use crate::views::{build, by_value};
 
 async fn waiting(lab: &mut Lab, names: &[&str]) -> Vec<(String, Vec<String>)> {
@@ -96,7 +96,11 @@ async fn a_restore_brings_back_spaces_views_settings_local_rows_and_users() {
         .index("by_value", [("value", FieldType::String)]);
     lab.admin().create_space(orders).await.unwrap();
     let mut kv = lab.load("kv", 0..500).await;
-    Writers::start(lab.router(), "kv", 0..500).finish(&mut kv).await;
+    // Enough for more than one file.
+    for row in (0..4).map(|id| Row::new(id, "x".repeat(12 << 20))) {
+        lab.router().space("kv").replace(&row).await.unwrap();
+        kv.insert(row.id, row);
+    }
     let orders = lab.load("orders", 0..100).await;
     build(&lab, by_value("orders"), "by_value").await;
     lab.router().call_rw::<Row>(30, "note", (1, "of rs2")).await.unwrap();
@@ -126,7 +130,7 @@ async fn a_restore_brings_back_spaces_views_settings_local_rows_and_users() {
     assert_eq!(restored.rows, kv.len() as u64 + 100);
     assert!(matches!(&restored.left_out[..], [feed] if feed.contains("audit")), "{restored:?}");
     let app = login(new.address("rs1", 0), "app").await;
-    assert_eq!((rows(&app, "kv").await, rows(&app, "orders").await), (kv, orders));
+    assert!((rows(&app, "kv").await, rows(&app, "orders").await) == (kv, orders));
     assert_eq!(app.admin().spaces().await.unwrap(), spaces);
     let views = Views::new(&app);
     within("the view", views.wait("by_value")).await.unwrap();

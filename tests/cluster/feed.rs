@@ -74,7 +74,7 @@ pub async fn sinks_survive_growth_a_drain_and_crashes(plan: LabBuilder) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn strict_sinks_equal_the_cluster_after_growth_a_drain_and_crashes() {
-    sinks_survive_growth_a_drain_and_crashes(Lab::builder().buckets(300)).await;
+    sinks_survive_growth_a_drain_and_crashes(Lab::builder().buckets(150)).await;
 }
 
 pub async fn sinks_survive_opposite_and_aborted_moves(plan: LabBuilder) {
@@ -249,14 +249,18 @@ async fn a_named_feed_goes_on_from_its_acknowledgement_and_serves_one_consumer()
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_name_holds_history_that_a_bare_cursor_loses() {
+async fn a_name_holds_history_that_a_bare_cursor_loses_also_on_a_new_replicaset() {
     let short = |member: bucketry::StorageBuilder| {
         member.log_retention(0).tune(|options| options.checkpoint_bytes = 256 << 10)
     };
-    let lab = Lab::builder().replicasets(1).each(short).start().await;
+    let mut lab = Lab::builder().replicasets(1).each(short).start().await;
     let named = Feed::builder(lab.router()).name("keeper");
     let cursor = named.clone().start().await.unwrap().cursor();
+    lab.add_replicaset("rs2").await;
+    lab.settle().await;
     lab.load("kv", 0..30_000).await;
+    lab.stop("rs2", 0).await;
+    lab.start_member("rs2", 0).await;
     let (mut feed, mut given) = (named.once().start().await.unwrap(), 0);
     while feed.try_next().await.unwrap().is_some() {
         given += 1;

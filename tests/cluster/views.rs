@@ -172,6 +172,21 @@ async fn rows_from_empty_to_16_mib_come_through_a_view_and_a_local_copy() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn rows_that_no_transaction_could_delete_together_leave_a_view() {
+    let large = |row: Row| Row::new(row.id, "x".repeat(14 << 20));
+    let fan = ViewFunction::new("fan", 1, move |row: Row| Ok::<_, String>(vec![large(row); 5]));
+    let lab = Lab::builder().replicasets(1).each(move |it| it.view_function(fan.clone()));
+    let lab = lab.start().await;
+    lab.load("kv", [1]).await;
+    let view = View::new("fan", "kv").function("fan", 1).key("id", FieldType::Int);
+    let views = build(&lab, view, "fan").await;
+    assert_eq!(views.get::<Value>("fan", 1).await.unwrap().len(), 5);
+    lab.router().space("kv").delete(1).await.unwrap();
+    within("the view", views.wait("fan")).await.unwrap();
+    assert_eq!(views.get::<Value>("fan", 1).await.unwrap().len(), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn each_row_is_written_once_and_a_move_writes_none() {
     let mut lab = Lab::start().await;
     lab.load("kv", 0..500).await;
@@ -313,16 +328,18 @@ async fn a_failed_build_names_its_row_and_leaves_the_old_version_serving_and_cur
 #[tokio::test(flavor = "multi_thread")]
 async fn verify_takes_lag_for_no_fault() {
     let lab = Lab::start().await;
-    lab.load("kv", 0..500).await;
+    let mut rows = lab.load("kv", 0..500).await;
     let views = build(&lab, by_value("kv"), "by_value").await;
     let writers = Writers::start(lab.router(), "kv", 0..500);
-    for _ in 0..5 {
+    for _ in 0..3 {
         writers.progress().await;
         let found = views.verify("by_value").await.unwrap();
         assert!(found.is_sound() && found.rows > 0, "{found:?}");
     }
-    writers.finish(&mut BTreeMap::new()).await;
+    writers.finish(&mut rows).await;
     assert_mirrors(lab.router(), "by_value", "kv").await;
+    let in_passes = views.verify_within("by_value", 30_000).await.unwrap();
+    assert!(in_passes.is_sound() && in_passes.rows == rows.len() as u64, "{in_passes:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use bucketry_protocol::journal::{self, Note, Op, Ops, Origin, Position, Txn};
 use bucketry_protocol::record::{BucketState, Record};
 use bucketry_protocol::rpc::LogSlice;
-use bucketry_protocol::{BucketId, ReplicasetId, Result, Value, key};
+use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result, Value, key};
 use bytes::{Buf, Bytes};
 
-use super::{Goal, Merge, formed};
+use super::{GAP_REMEDY, Goal, Merge, formed};
 use crate::event::Moment;
 use crate::{Change, ChangeKind, Event, Stamp};
 
@@ -44,6 +44,12 @@ pub(super) enum Step {
     Gave(Event),
     Moved,
     Stuck,
+}
+
+/// A repair serves an old copy or an empty bucket, and no log says how that differs.
+fn repaired(bucket: BucketId) -> Error {
+    let message = format!("the feed has a gap where bucket {bucket} was repaired; {GAP_REMEDY}");
+    Error::of(ErrorKind::Gap, message)
 }
 
 impl Merge {
@@ -121,7 +127,7 @@ impl Merge {
         }
         let txn = Txn::parse(encoded)?;
         let unfinished = match txn.note()? {
-            Some(note) => self.read_note(log, txn.head.bucket, note),
+            Some(note) => self.read_note(log, txn.head.bucket, note)?,
             None => self.open_transaction(log, position, &txn, &page)?,
         };
         if let Some(step) = unfinished {
@@ -137,7 +143,12 @@ impl Merge {
     }
 
     /// `None` once the note is done with. Until then it is read again.
-    fn read_note(&mut self, log: ReplicasetId, bucket: BucketId, note: Note) -> Option<Step> {
+    fn read_note(
+        &mut self,
+        log: ReplicasetId,
+        bucket: BucketId,
+        note: Note,
+    ) -> Result<Option<Step>> {
         match note {
             Note::Record(old, record) if self.state.filter.has_bucket(bucket) => {
                 self.read_record(log, bucket, old, record)
@@ -145,13 +156,13 @@ impl Merge {
             Note::Setup(setup) => {
                 formed(&setup.config).for_each(|replicaset| self.state.meet(replicaset));
                 if let Some(event) = self.state.schema.learn(&setup.config, &self.state.filter) {
-                    return Some(Step::Gave(event));
+                    return Ok(Some(Step::Gave(event)));
                 }
                 let place = self.state.logs.entry(log).or_default();
                 place.version = place.version.max(setup.config.version);
-                None
+                Ok(None)
             }
-            _ => None,
+            _ => Ok(None),
         }
     }
 
@@ -161,21 +172,25 @@ impl Merge {
         bucket: BucketId,
         old: Option<BucketState>,
         record: Record,
-    ) -> Option<Step> {
-        let activates = old == Some(BucketState::Receiving) && record.state == BucketState::Active;
+    ) -> Result<Option<Step>> {
+        use BucketState::{Active, Receiving, Sending};
+        let activates = record.state == Active && !matches!(old, Some(Active | Sending));
         if activates && self.is_held(bucket, record) {
+            if old != Some(Receiving) {
+                return Err(repaired(bucket));
+            }
             self.state.meet(record.peer);
             let hold = Some((bucket, record));
             // A new hold may wake the source's log, if that had reached its limit.
             let was = std::mem::replace(&mut self.inputs.entry(log).or_default().hold, hold);
-            return Some(if was == hold { Step::Stuck } else { Step::Moved });
+            return Ok(Some(if was == hold { Step::Stuck } else { Step::Moved }));
         }
         if record.state == BucketState::Sent {
             self.state.meet(record.peer);
             self.state.floors.raise(bucket, record.generation);
         }
         self.records_read += 1;
-        None
+        Ok(None)
     }
 
     /// Queues the changes that the consumer should get, unless the transaction has to wait.

@@ -28,6 +28,7 @@ pub(crate) use state::{Filter, Positions, State, formed};
 use crate::event::Moment;
 use crate::{Change, ChangeKind, Event};
 
+pub(crate) const GAP_REMEDY: &str = "take a new snapshot, after dropping the feed if it has a name";
 /// How many buckets are scanned at a time.
 const SCANS: usize = 16;
 /// How many scanned buckets a cursor remembers before the merge checks if the logs passed them.

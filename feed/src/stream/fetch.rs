@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use crate::merge::{PageRequest, Positions, formed};
+use crate::merge::{GAP_REMEDY, PageRequest, Positions, formed};
 
 const SLICE_BYTES: usize = 1 << 20;
 /// How long a leader keeps a read of its log waiting for a commit.
@@ -152,10 +152,8 @@ impl Fetcher {
         if error.kind() != ErrorKind::Gap {
             return error.within(format!("cannot read the log of replicaset {name}"));
         }
-        let message = format!(
-            "the feed has a gap in the log of replicaset {name} ({error}); take a new snapshot, \
-             after dropping the feed if it has a name"
-        );
+        let message =
+            format!("the feed has a gap in the log of replicaset {name} ({error}); {GAP_REMEDY}");
         Error::of(ErrorKind::Gap, message)
     }
 }
@@ -192,11 +190,13 @@ pub(crate) async fn ends(router: &Router) -> Result<Ends> {
                 Err(error) => failure = Some((*id, error)),
             }
         }
-        logs.values().for_each(|end| drop(routing.adopt(end.config.clone())));
-        if failure.is_some() {
+        // A log's config lacks the users, so the router must fetch its own.
+        let told = logs.values().map(|end| end.config.clone()).max_by_key(|told| told.version);
+        if failure.is_some() || told.as_ref().is_some_and(|told| told.version > config.version) {
             routing.refresh(deadline_in(FIRST_ATTEMPT)).await.ok();
         }
-        let asked_under = std::mem::replace(&mut config, routing.config()).version;
+        let (asked_under, known) = (config.version, routing.config());
+        config = told.filter(|told| told.version > known.version).unwrap_or(known);
         let Some((id, error)) = failure.filter(|_| config.version == asked_under) else { continue };
         if !is_passing(&error) || Instant::now() >= deadline {
             let name = config.name_of(id).unwrap_or_default();

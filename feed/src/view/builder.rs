@@ -20,7 +20,7 @@ use super::mapper::Mapper;
 use super::pipeline::Pipeline;
 use super::progress::{Progress, encode_note};
 use super::supervisor::Alerts;
-use crate::stream::fetch::latest_config;
+use crate::stream::fetch::{is_passing, latest_config};
 use crate::stream::keeper::{Keeper, Kept};
 use crate::{Feed, ViewFunction};
 
@@ -29,6 +29,8 @@ const RETRY: Backoff = Backoff::from_millis(20, 2000);
 const STEADY: Duration = Duration::from_secs(60);
 /// One failure can be an election or the view's own end; this many in a row raise an alert.
 const QUIET_FAILURES: u32 = 4;
+
+const KEEPS_TRYING: &str = "the builder keeps trying; mend the cause, and it goes on by itself";
 
 pub(super) struct Job {
     pub router: Router,
@@ -44,22 +46,21 @@ impl Job {
         let (mut backoff, mut failures) = (RETRY, 0);
         loop {
             let began = Instant::now();
-            let Err(error) = self.attempt().await else { return };
+            let Err(error) = self.attempt(failures == QUIET_FAILURES).await else { return };
             tracing::debug!(view = self.view, %error, "the view's builder starts again");
             if began.elapsed() >= STEADY {
                 (backoff, failures) = (RETRY, 0);
             }
             failures = QUIET_FAILURES.min(failures + 1);
             if failures == QUIET_FAILURES {
-                let remedy = "the builder keeps trying; mend the cause, and it goes on by itself";
-                self.alert("view_stalled", Some(&error.to_string()), remedy);
+                self.alert("view_stalled", Some(&error.to_string()), KEEPS_TRYING);
             }
             backoff.pause().await;
         }
     }
 
     /// Returns `Ok` when there is nothing to do until the catalog changes.
-    async fn attempt(&self) -> Result<()> {
+    async fn attempt(&self, keeps_failing: bool) -> Result<()> {
         let config = latest_config(&self.router).await?;
         let Some(space) = config.space(self.version.space) else { return Ok(()) };
         let last = Kept::load(&self.router, &space.name).await?.fence();
@@ -87,6 +88,10 @@ impl Job {
         let pipeline = Pipeline { job: self, keeper: &keeper, fence, mapper };
         let Err(error) = pipeline.run(feed, progress).await;
         if error.kind() != ErrorKind::Gap {
+            // So that nobody waits for ever; the next start takes it back.
+            if keeps_failing && !is_passing(&error) {
+                halt("view_stalled", error.clone(), KEEPS_TRYING).await?;
+            }
             return Err(error);
         }
         tracing::warn!(view = self.view, %error, "the view has to be built again");

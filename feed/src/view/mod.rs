@@ -31,6 +31,7 @@ use crate::support::decode;
 
 /// A scan holds back this much, so that it can start again unseen if its version is replaced.
 const HELD_BACK_BYTES: usize = 32 << 20;
+const VERIFY_BYTES: usize = 256 << 20;
 const PAGE_ROWS: usize = 10_000;
 
 /// Creates, reads and checks a cluster's materialized views.
@@ -188,7 +189,12 @@ impl Views {
 
     /// Compares the view with a recomputation from its base, while writes and moves go on.
     pub async fn verify(&self, name: &str) -> Result<Verification> {
-        verify::verify(&self.router, name, &self.functions).await
+        self.verify_within(name, VERIFY_BYTES).await
+    }
+
+    #[doc(hidden)]
+    pub async fn verify_within(&self, name: &str, memory: usize) -> Result<Verification> {
+        verify::verify(&self.router, name, &self.functions, memory).await
     }
 
     async fn latest(&self, name: &str) -> Result<Source> {

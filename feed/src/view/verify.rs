@@ -20,8 +20,6 @@ use crate::stream::fetch::latest_config;
 use crate::support::{shown, stopped};
 use crate::{Change, Event, Feed, ViewFunction};
 
-/// A view that needs more memory than this is compared in several passes.
-const PASS_BYTES: usize = 256 << 20;
 const BYTES_PER_ENTRY: usize = 96;
 const EXAMPLES: usize = 10;
 
@@ -62,12 +60,15 @@ struct Verifier<'a> {
     name: &'a str,
     base: &'a str,
     mapper: Mapper,
+    /// A view that needs more memory than this is compared in several passes.
+    pass_bytes: usize,
 }
 
 pub(super) async fn verify(
     router: &Router,
     name: &str,
     functions: &[ViewFunction],
+    pass_bytes: usize,
 ) -> Result<Verification> {
     let config = latest_config(router).await?;
     Source::resolve(&config, &Name::View(name.to_owned()))?;
@@ -76,7 +77,7 @@ pub(super) async fn verify(
         let remedy = "verify it from Rust, with `Views::with_function`";
         Error::of(error.kind(), format!("cannot verify view {name:?}: {error}; {remedy}"))
     })?;
-    let verifier = Verifier { router, name, base: &version.recipe.base, mapper };
+    let verifier = Verifier { router, name, base: &version.recipe.base, mapper, pass_bytes };
     let (mut found, mut first) = (Verification::default(), 1);
     while first <= config.bucket_count {
         first = verifier.pass(first..=config.bucket_count, &mut found).await? + 1;
@@ -105,7 +106,7 @@ impl Verifier<'_> {
                 bytes += entry.key.len() + BYTES_PER_ENTRY;
                 ledger.insert((entry.bucket, entry.key), (Some(digest(&entry.envelope)), None));
             }
-            if bytes > PASS_BYTES && buckets.start() < buckets.end() {
+            if bytes > self.pass_bytes && buckets.start() < buckets.end() {
                 buckets = *buckets.start()..=buckets.start().midpoint(*buckets.end());
                 ledger.split_off(&(buckets.end() + 1, Vec::new()));
                 bytes = ledger.keys().map(|(_, key)| key.len() + BYTES_PER_ENTRY).sum();

@@ -149,6 +149,17 @@ fn rule_4_a_bucket_s_rows_come_first_and_then_only_later_changes() {
 }
 
 #[test]
+fn a_bucket_that_a_repair_brings_back_is_a_gap() {
+    let mut world = World::new(2);
+    let mut merge = start(&world, None);
+    let after = world.log_end(2).position;
+    world.set(2, 1, Record::new(Active, 2, 0));
+    merge.offer_slice(2, world.slice(2, after, 1).unwrap());
+    assert_eq!(merge.next().unwrap_err().kind(), ErrorKind::Gap);
+    assert_eq!(merge.state().positions()[&2], after);
+}
+
+#[test]
 fn a_space_is_dropped_once_every_log_has_passed_it() {
     let mut world = World::new(2);
     let mut merge = start(&world, None);
