@@ -10,9 +10,16 @@ mod events;
 mod feed;
 mod limits;
 mod local_copies;
+mod log;
+mod members;
 mod moves;
 #[cfg(all(feature = "postgres", unix))]
 pub mod postgres;
 mod procedures;
+mod rebalancer;
+mod repair;
 mod roles;
+mod router;
+mod status;
 mod views;
+mod wide;

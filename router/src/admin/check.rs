@@ -9,7 +9,7 @@ use bucketry_protocol::config::{Config, Phase};
 use bucketry_protocol::record::{BucketState, Record};
 use bucketry_protocol::rpc::{AuditBucket, Sizes};
 use bucketry_protocol::tasks::Backoff;
-use bucketry_protocol::{BucketId, ReplicasetId, Result};
+use bucketry_protocol::{BucketId, Error, ReplicasetId, Result};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use tokio::time::Instant;
@@ -19,6 +19,8 @@ use super::{Admin, name_of};
 use crate::{BucketRanges, Routing};
 
 const AUDITS_AT_ONCE: usize = 16;
+/// A bucket whose records change more often than this is moving, not broken.
+const RESURVEYS: usize = 5;
 
 /// What [`Admin::check`] found.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -164,29 +166,40 @@ fn suspects(survey: &Survey, records: &[Records], rows: bool) -> BTreeSet<Findin
 
 /// Reports come from different moments, so a move can look like a fault. Records never change
 /// back: those that a second survey finds unchanged all held together between the two.
+///
+/// The `records` of each bucket with a finding end as those that prove it.
 pub(super) async fn confirmed(
     routing: &Routing,
     survey: &Survey,
-    records: &[Records],
+    records: &mut [Records],
     sizes: Sizes,
     patience: Duration,
 ) -> Result<Vec<Finding>> {
     let rows = sizes == Sizes::Exact;
-    let first = suspects(survey, records, rows);
-    if first.is_empty() {
-        return Ok(Vec::new());
+    let (mut open, mut found) = (suspects(survey, records, rows), Vec::new());
+    for _ in 0..RESURVEYS {
+        if open.is_empty() {
+            break;
+        }
+        let again = Survey::take(routing, Scope { sizes, everyone: false }, patience).await?;
+        let silent = |id| again.leaderless().any(|site| site.replicaset.id == id);
+        if rows && survey.leads().any(|(replicaset, _)| silent(replicaset.id)) {
+            return Err(Error::unavailable("a leader was lost during the check; run it again"));
+        }
+        let latest = again.records();
+        let buckets: BTreeSet<_> = open.iter().map(|(.., bucket)| *bucket).collect();
+        let unchanged = |at: BucketId| records.get(at as usize) == latest.get(at as usize);
+        let still = suspects(&again, &latest, rows).into_iter().filter(|f| buckets.contains(&f.2));
+        let (steady, changed): (BTreeSet<_>, _) = still.partition(|finding| unchanged(finding.2));
+        found.extend(steady.intersection(&open).cloned());
+        open = changed;
+        for (bucket, (known, latest)) in (0..).zip(records.iter_mut().zip(latest)) {
+            if buckets.contains(&bucket) {
+                *known = latest;
+            }
+        }
     }
-    let again = Survey::take(routing, Scope { sizes, everyone: false }, patience).await?;
-    let records_again = again.records();
-    let silent = |id| again.leaderless().any(|site| site.replicaset.id == id);
-    if survey.leads().any(|(replicaset, _)| silent(replicaset.id)) && rows {
-        return Err(bucketry_protocol::Error::unavailable(
-            "a replicaset lost its leader during the check; run it again",
-        ));
-    }
-    let unchanged = |at: BucketId| records.get(at as usize) == records_again.get(at as usize);
-    let second = suspects(&again, &records_again, rows);
-    Ok(first.intersection(&second).filter(|finding| unchanged(finding.2)).cloned().collect())
+    Ok(found)
 }
 
 pub(super) fn problems(config: &Config, findings: &[Finding]) -> impl Iterator<Item = Problem> {
@@ -205,9 +218,9 @@ impl Admin {
     /// timeout, and then is one.
     pub async fn check(&self) -> Result<Check> {
         let survey = self.survey_leaders(Sizes::Exact).await?;
-        let records = survey.records();
+        let mut records = survey.records();
         let findings =
-            confirmed(self.routing(), &survey, &records, Sizes::Exact, self.patience()).await?;
+            confirmed(self.routing(), &survey, &mut records, Sizes::Exact, self.patience()).await?;
         let mut problems: Vec<_> = problems(&survey.config, &findings).collect();
         let silent: Vec<_> = survey.leaderless().map(|site| &*site.replicaset.name).collect();
         let (mut reachable, mut unclaimed) = (BTreeSet::new(), Vec::new());

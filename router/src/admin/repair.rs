@@ -193,9 +193,9 @@ impl Admin {
                 site.replicaset.name
             )));
         }
-        let records = survey.records();
+        let mut records = survey.records();
         let findings =
-            confirmed(self.routing(), &survey, &records, Sizes::Omit, self.patience()).await?;
+            confirmed(self.routing(), &survey, &mut records, Sizes::Omit, self.patience()).await?;
         let buckets: BTreeSet<_> = findings.iter().map(|(.., bucket)| *bucket).collect();
         let homes: Vec<_> = survey.config.replicasets.iter().map(|r| r.id).collect();
         let prescription =

@@ -7,6 +7,7 @@ use bucketry_protocol::config::BalanceBy;
 use bucketry_protocol::rpc::{GetOutlook, Outlook, Sizes};
 use bucketry_protocol::tasks::{Backoff, deadline_in};
 use bucketry_protocol::{BucketId, CATALOG_BUCKET, ReplicasetId, Result};
+use futures::future::OptionFuture;
 use serde::Serialize;
 
 use super::survey::{PATIENCE, Records, Scope, Site, Survey, holder};
@@ -146,23 +147,19 @@ impl Admin {
         while survey.sites.iter().any(Site::is_electing) && backoff.pause_before(deadline).await {
             survey = Survey::take(self.routing(), scope, PATIENCE).await?;
         }
-        let records = survey.records();
-        let outlook = self.outlook_from(&survey, &records);
-        let findings = check::confirmed(self.routing(), &survey, &records, Sizes::Omit, PATIENCE);
+        let mut records = survey.records();
+        let has_catalog =
+            survey.leaderless().next().is_none() || records.first().and_then(holder).is_some();
+        let (request, deadline) = (GetOutlook::default(), deadline_in(PATIENCE));
+        let ask = || self.routing().to_owner(CATALOG_BUCKET, &request, deadline);
+        let outlook = OptionFuture::from(has_catalog.then(ask));
+        let findings =
+            check::confirmed(self.routing(), &survey, &mut records, Sizes::Omit, PATIENCE);
         let (outlook, findings) = futures::join!(outlook, findings);
         let findings = findings?;
         let problems = check::problems(&survey.config, &findings);
         let alerts = alerts::of(&survey, problems, outlook.as_ref());
         Ok(assemble(&survey, &records, outlook.and_then(Result::ok).as_ref(), alerts))
-    }
-
-    /// `None` if no leader that answered owns the catalog.
-    async fn outlook_from(&self, survey: &Survey, records: &[Records]) -> Option<Result<Outlook>> {
-        if survey.leaderless().next().is_some() {
-            holder(records.first()?)?;
-        }
-        let deadline = deadline_in(PATIENCE);
-        Some(self.routing().to_owner(CATALOG_BUCKET, &GetOutlook::default(), deadline).await)
     }
 }
 

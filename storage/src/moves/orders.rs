@@ -35,11 +35,19 @@ impl Term {
     pub(crate) async fn move_bucket(self: &Arc<Self>, order: MoveBucket) -> Result<()> {
         let (bucket, setup) = (order.bucket, self.member.setup());
         setup.config.check_bucket(bucket)?;
-        if let Some(running) = self.moves.board.find(bucket) {
+        let running = self.moves.board.find(bucket);
+        if let Some(running) = &running {
             running.ended.cancelled().await;
         }
         self.describe_bucket(bucket).await?;
         let target = setup.config.replicaset_named(&order.to)?;
+        // A router repeats its order during a long move, which must not revive one that is over.
+        if running.is_some_and(|running| running.report.lock().to == target.id)
+            && let Some(setback) = self.moves.board.setbacks().iter().find(|s| s.bucket == bucket)
+        {
+            let (to, cause) = (&target.name, &setback.cause);
+            return Err(Error::blocked(format!("bucket {bucket} was not moved to {to}: {cause}")));
+        }
         if target.id == setup.replicaset {
             return Ok(());
         }

@@ -59,6 +59,17 @@ impl Coordinator {
     }
 }
 
+/// How many buckets may move under a plan that was made for `planned`: none, once it is out of date.
+fn limit_on_moves(planned: &Config, latest: &Config) -> usize {
+    if latest.version <= planned.version {
+        return planned.rebalancer.max_moves as usize;
+    }
+    let mut but_for_limits = Config { version: planned.version, ..latest.clone() };
+    but_for_limits.rebalancer.max_moves = planned.rebalancer.max_moves;
+    but_for_limits.rebalancer.bytes_per_second = planned.rebalancer.bytes_per_second;
+    if but_for_limits == *planned { latest.rebalancer.max_moves as usize } else { 0 }
+}
+
 enum Round {
     Settled,
     Moved,
@@ -120,8 +131,7 @@ impl Term {
             let waiting = !plan.delayed.is_empty() || in_flight > 0 || unfinished.is_err();
             return Ok(if waiting { Round::Stuck } else { Round::Settled });
         }
-        let room = (survey.config.rebalancer.max_moves as usize).saturating_sub(in_flight);
-        let moved = self.dispatch(&survey.config, &moves, room).await;
+        let moved = self.dispatch(&survey.config, &moves, in_flight).await;
         Ok(if moved > 0 { Round::Moved } else { Round::Stuck })
     }
 
@@ -170,26 +180,32 @@ impl Term {
         futures::stream::iter(marks).buffer_unordered(64).count().await;
     }
 
-    /// Keeps up to `room` buckets moving, over all ways in turn, until the plan is done or the
-    /// config changes. Returns how many arrived.
-    async fn dispatch(&self, config: &Config, moves: &[PlannedMove], mut room: usize) -> usize {
+    /// Keeps as many buckets moving as the limit allows, over all ways in turn, until the plan is
+    /// done or more than that limit changes. Returns how many arrived.
+    async fn dispatch(&self, config: &Config, moves: &[PlannedMove], mut moving: usize) -> usize {
         let mut by_way = BTreeMap::<Way, Vec<BucketId>>::new();
         moves.iter().for_each(|m| by_way.entry((m.from, m.to)).or_default().push(m.bucket));
-        let lot_size = (room / 4).clamp(1, LARGEST_LOT);
+        let mut setups = self.member.engine.setup().clone();
         let mut queue: VecDeque<_> = by_way.into_iter().collect();
         let (mut running, mut moved) = (FuturesUnordered::new(), 0);
         loop {
-            while room >= lot_size
-                && self.member.setup().config.version <= config.version
+            let limit = limit_on_moves(config, &setups.borrow_and_update().config);
+            let lot_size = (limit / 4).clamp(1, LARGEST_LOT);
+            while moving + lot_size <= limit
                 && let Some((way, mut buckets)) = queue.pop_front()
             {
                 let lot = buckets.split_off(buckets.len().saturating_sub(lot_size));
                 queue.extend((!buckets.is_empty()).then_some((way, buckets)));
-                room -= lot.len();
+                moving += lot.len();
                 running.push(self.order_lot(config, way, lot));
             }
-            let Some((way, size, outcome)) = running.next().await else { return moved };
-            room += size;
+            let ended = tokio::select! {
+                biased;
+                ended = running.next() => ended,
+                Ok(()) = setups.changed() => continue,
+            };
+            let Some((way, size, outcome)) = ended else { return moved };
+            moving -= size;
             let mut closed = self.coordinator.closed_ways.lock();
             match outcome {
                 Ok(arrived) => {

@@ -61,7 +61,10 @@ pub fn plan(holders: &[Holder], goal: Goal) -> Plan {
     let mut moves = BTreeMap::<BucketId, PlannedMove>::new();
     // Emptying a holder can overfill another with large buckets; a later round passes small ones on.
     loop {
-        let step = round(&mut layout, goal);
+        let mut step = round(&mut layout, goal, fits_whole);
+        if step.moves.is_empty() && goal.by_bytes {
+            step = round(&mut layout, goal, narrows_gap);
+        }
         if step.moves.is_empty() {
             let moves = moves.into_values().filter(|planned| planned.from != planned.to);
             return Plan { moves: moves.collect(), delayed: step.delayed };
@@ -72,8 +75,20 @@ pub fn plan(holders: &[Holder], goal: Goal) -> Plan {
     }
 }
 
+/// Whether a bucket may go from a holder that is `over` its share to one that has `room`.
+type Fit = fn(i64, i64, i64) -> bool;
+
+fn fits_whole(load: i64, over: i64, room: i64) -> bool {
+    load <= over.min(room)
+}
+
+/// May overshoot, if that narrows the gap clearly: by more than the shares' rounding could fake.
+fn narrows_gap(load: i64, over: i64, room: i64) -> bool {
+    over > 0 && room > 0 && load >= 16 && load <= (over + room) / 4 * 3
+}
+
 /// Carries out on `layout` the moves that it returns.
-fn round(layout: &mut [Holder], goal: Goal) -> Plan {
+fn round(layout: &mut [Holder], goal: Goal, fit: Fit) -> Plan {
     let Some(shares) = shares(layout, goal) else { return Plan::default() };
     let mut surplus: Vec<i64> = layout
         .iter()
@@ -101,7 +116,7 @@ fn round(layout: &mut [Holder], goal: Goal) -> Plan {
             let (load, over) = (goal.load(bucket), surplus[giver]);
             let Some(mut taker) = takers.peek_mut() else { return true };
             let (room, Reverse(at)) = *taker;
-            let fits = load <= over.min(room) && !(is_close(giver, over) && is_close(at, room));
+            let fits = fit(load, over, room) && !(is_close(giver, over) && is_close(at, room));
             match bucket.mobility {
                 Mobility::Free if emptying || fits => {}
                 Mobility::Delayed if emptying || fits => {

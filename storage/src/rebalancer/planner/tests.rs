@@ -118,6 +118,16 @@ fn a_refused_bucket_is_passed_over_and_reported_only_if_it_is_needed() {
 }
 
 #[test]
+fn by_bytes_a_bucket_a_little_larger_than_the_surplus_moves_and_a_giant_stays() {
+    let goal = Goal { by_bytes: true, threshold: 1.0 };
+    let sized = |sizes: &[u64]| sizes.iter().map(|bytes| (*bytes, Mobility::Free)).collect();
+    let close = layout(vec![(1.0, sized(&[1010, 1010, 1010])), (1.0, sized(&[1050]))]);
+    assert_eq!(counts(&close, goal), [2, 2]);
+    let giant = layout(vec![(1.0, sized(&[5000])), (1.0, sized(&[100]))]);
+    assert_eq!(counts(&giant, goal), [1, 1]);
+}
+
+#[test]
 fn by_bytes_one_large_bucket_weighs_as_many_small_ones() {
     let mixed = [vec![(1000, Mobility::Free)], vec![(100, Mobility::Free); 10]].concat();
     let holders = layout(vec![(1.0, mixed), (1.0, free(0))]);

@@ -1,0 +1,71 @@
+//! What `status` and `check` say.
+
+use std::time::Duration;
+
+use bucketry::{BucketEvent, ProblemKind, Status};
+use serde_json::json;
+
+use crate::support::Lab;
+
+fn codes(status: &Status) -> Vec<&str> {
+    status.alerts.iter().map(|alert| &*alert.code).collect()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn status_has_the_documented_shape() {
+    let lab = Lab::start().await;
+    lab.load("kv", lab.ids_in(1).take(10)).await;
+    let status = json!(lab.admin().status().await.unwrap());
+    let pick = |value: &serde_json::Value, keys: &[&str]| {
+        json!(keys.iter().map(|key| &value[key]).collect::<Vec<_>>())
+    };
+    assert_eq!(pick(&status, &["bucket_count", "balanced", "alerts"]), json!([30, true, []]));
+    let first = &status["replicasets"][0];
+    assert_eq!(
+        pick(first, &["name", "weight", "buckets", "leader", "ranges", "rows"]),
+        json!(["rs1", 1.0, 15, lab.address("rs1", 0), [[1, 15]], 10])
+    );
+    assert!(first["bytes"].as_u64().unwrap() > 1000);
+    assert_eq!(pick(&first["members"][0], &["up", "leader", "voter"]), json!([true, true, true]));
+    let info = json!(lab.admin().bucket_info(7).await.unwrap());
+    assert_eq!(pick(&info, &["id", "replicaset", "state"]), json!([7, "rs1", "active"]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn status_and_check_answer_in_part_without_the_catalogs_replicaset() {
+    let mut lab = Lab::start().await;
+    lab.stop("rs1", 0).await;
+    let router = lab.new_router().await;
+    let status = router.admin().status().await.unwrap();
+    assert_eq!(codes(&status), ["no_leader", "member_down", "catalog_unreachable"]);
+    assert!(status.alerts[1].cause.contains(&lab.address("rs1", 0)));
+    assert_eq!((status.balanced, &*status.unknown_buckets.to_string()), (false, "1-15"));
+    let known = status.replicasets.iter().map(|each| (each.leader.is_some(), each.buckets));
+    assert_eq!(known.collect::<Vec<_>>(), [(false, 0), (true, 15)]);
+
+    let check = router.with_timeout(Duration::from_secs(3)).admin().check().await.unwrap();
+    let [problem] = &check.problems[..] else { panic!("{check:?}") };
+    assert_eq!((problem.kind, &problem.buckets), (ProblemKind::Unchecked, &status.unknown_buckets));
+    assert_eq!(check.buckets, 15);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replica_that_is_down_is_an_alert_and_no_more() {
+    let mut lab = Lab::builder().replicasets(1).members(3).start().await;
+    let replica = (lab.leader("rs1").await + 1) % 3;
+    lab.crash("rs1", replica);
+    assert_eq!(lab.alert_with("does not answer").await.code, "member_down");
+    let status = lab.admin().status().await.unwrap();
+    let up: Vec<_> = status.replicasets[0].members.iter().map(|member| member.up).collect();
+    assert_eq!(up, [0, 1, 2].map(|number| number != replica));
+    assert!(status.balanced && lab.admin().check().await.unwrap().is_ok());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn triggers_that_differ_between_members_are_an_alert() {
+    let lab = Lab::start().await;
+    lab.storage("rs2", 0).add_trigger("audit", |_: BucketEvent| async { Ok(()) }).unwrap();
+    assert_eq!(lab.alert_with("audit").await.code, "triggers_differ");
+    lab.storage("rs2", 0).remove_trigger("audit");
+    assert_eq!(lab.admin().status().await.unwrap().alerts, []);
+}
