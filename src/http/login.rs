@@ -9,7 +9,6 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bucketry_protocol::access::{self, Identity, Login, Secret};
-use bucketry_protocol::rpc::{GetSetup, VerifyLogin};
 
 use super::Source;
 use crate::{ErrorKind, Result};
@@ -17,7 +16,7 @@ use crate::{ErrorKind, Result};
 #[derive(Clone)]
 pub struct Door {
     pub source: Arc<Source>,
-    /// Whether guests are let in while the cluster has no users.
+    /// Whether guests are let in while the members let them in.
     pub open: bool,
 }
 
@@ -26,7 +25,7 @@ pub async fn require(State(door): State<Door>, request: Request, next: Next) -> 
         Ok(true) => next.run(request).await,
         Err(error) if error.kind() != ErrorKind::AccessDenied => {
             tracing::debug!(%error, "cannot check an HTTP login");
-            super::unavailable("no member answers, so the login cannot be checked; try again")
+            super::unavailable("no member of a cluster can check the login; try again")
         }
         _ => {
             let challenge =
@@ -38,20 +37,15 @@ pub async fn require(State(door): State<Door>, request: Request, next: Next) -> 
 }
 
 impl Door {
-    /// Every role includes reading.
+    /// The members decide, as they do on the wire. Every role includes reading.
     async fn admits(&self, login: Option<(String, Secret)>) -> Result<bool> {
-        let setup = match self.source.ask(&GetSetup { known: 0, wait_ms: 0 }).await {
-            Err(error) if error.kind() == ErrorKind::NotInitialized => None,
-            setup => setup?,
-        };
-        let users = setup.as_ref().map_or(&[][..], |setup| &setup.config.users);
-        if Identity::Guest.role(users, self.open).is_some() {
+        if self.open && self.source.welcomes_guests().await? {
             return Ok(true);
         }
         let Some((user, password)) = login else { return Ok(false) };
         let salt = access::random::<20>()?.to_vec();
         let login = Login { user, scramble: password.scramble(&salt).into(), salt: salt.into() };
-        Ok(self.source.ask(&VerifyLogin(login)).await?.role(users, self.open).is_some())
+        Ok(self.source.verify(login).await? != Identity::Guest)
     }
 }
 

@@ -7,8 +7,8 @@
 //! | `/metrics` | The same in Prometheus's text format, with the members' counters. |
 //! | `/health` | 200 while the [`Source`] works, and 503 otherwise. |
 //!
-//! Once the cluster has users, every route but `/health` needs HTTP Basic authentication as one of
-//! them. Mount [`routes`] in your own server, or start a [`Server`].
+//! Once the cluster has users or a secret, every route but `/health` needs HTTP Basic
+//! authentication. Mount [`routes`] in your own server, or start a [`Server`].
 
 mod login;
 mod metrics;
@@ -42,7 +42,7 @@ const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 
 
 /// The routes, to merge or nest into an application's axum router.
 ///
-/// They are open to anyone who can reach them for as long as the cluster has no users.
+/// They are open to anyone who can reach them while the cluster has neither users nor a secret.
 ///
 /// ```no_run
 /// # async fn example(router: bucketry::Router) {

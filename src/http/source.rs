@@ -4,14 +4,15 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::rpc::{GetReport, GetSetup, Rpc, Sizes};
+use bucketry_protocol::access::{Identity, Login};
+use bucketry_protocol::rpc::{GetReport, GetSetup, Rpc, Sizes, VerifyLogin};
 use bucketry_protocol::tasks::deadline_in;
 use bucketry_protocol::wire::Dialer;
 use futures::{StreamExt, stream};
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
 
-use crate::{Error, Result, Router, Status};
+use crate::{Error, ErrorKind, Result, Router, Status};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 /// However many pages are open, the members are asked no more often than this.
@@ -26,6 +27,7 @@ const FATAL_ALERTS: [&str; 2] = ["engine_stopped", "log_write_failed"];
 /// while its own engine works, also before it has been added to a cluster.
 pub struct Source {
     dialer: Dialer,
+    guest: Dialer,
     own_member: Option<String>,
     router: OnceCell<Router>,
     latest: Mutex<Option<(Instant, Result<Arc<Status>>)>>,
@@ -33,28 +35,29 @@ pub struct Source {
 
 impl From<&Router> for Source {
     fn from(router: &Router) -> Self {
-        Self {
-            dialer: router.inner().dialer().clone(),
-            own_member: None,
-            router: router.clone().into(),
-            latest: Mutex::default(),
-        }
+        Self::new(router.inner().dialer().clone(), None, Some(router.clone()))
     }
 }
 
 #[cfg(feature = "storage")]
 impl From<&crate::Storage> for Source {
     fn from(storage: &crate::Storage) -> Self {
-        Self {
-            dialer: storage.dialer(),
-            own_member: Some(storage.address().to_owned()),
-            router: OnceCell::new(),
-            latest: Mutex::default(),
-        }
+        Self::new(storage.dialer(), Some(storage.address().to_owned()), None)
     }
 }
 
 impl Source {
+    fn new(dialer: Dialer, own_member: Option<String>, router: Option<Router>) -> Self {
+        let guest = Dialer::new(dialer.link().clone(), None);
+        Self {
+            dialer,
+            guest,
+            own_member,
+            router: OnceCell::new_with(router),
+            latest: Mutex::default(),
+        }
+    }
+
     fn members(&self) -> Vec<String> {
         let (None, Some(router)) = (&self.own_member, self.router.get()) else {
             return self.own_member.iter().cloned().collect();
@@ -64,8 +67,8 @@ impl Source {
     }
 
     /// The first answer that any member gives, be it a refusal.
-    pub(super) async fn ask<R: Rpc + Sync>(&self, request: &R) -> Result<R::Reply> {
-        let peers = self.members().into_iter().map(|address| self.dialer.peer(&address));
+    async fn ask<R: Rpc + Sync>(&self, dialer: &Dialer, request: &R) -> Result<R::Reply> {
+        let peers = self.members().into_iter().map(|address| dialer.peer(&address));
         let mut answers = stream::iter(peers.collect::<Vec<_>>())
             .map(|peer| async move { peer.rpc(request, deadline_in(PATIENCE)).await })
             .buffer_unordered(MEMBERS_AT_ONCE)
@@ -73,15 +76,32 @@ impl Source {
         let mut last = Error::unavailable("the cluster has no members");
         while let Some(answer) = answers.next().await {
             match answer {
-                Err(error) if error.is_transient() => last = error,
+                Err(error) if error.is_transient() && self.own_member.is_none() => {
+                    last = error.as_kind(ErrorKind::Unavailable);
+                }
                 answer => return answer,
             }
         }
         Err(last)
     }
 
+    /// True while the cluster has neither users nor a secret.
+    pub(super) async fn welcomes_guests(&self) -> Result<bool> {
+        match self.ask(&self.guest, &GetSetup { known: u64::MAX, wait_ms: 0 }).await {
+            Err(error) if error.kind() == ErrorKind::AccessDenied => Ok(false),
+            Err(error) if error.kind() != ErrorKind::NotInitialized => Err(error),
+            _ => Ok(true),
+        }
+    }
+
+    pub(super) async fn verify(&self, login: Login) -> Result<Identity> {
+        self.ask(&self.dialer, &VerifyLogin(login)).await
+    }
+
     pub(super) async fn is_healthy(&self) -> bool {
-        let Ok(report) = self.ask(&GetReport { sizes: Sizes::Omit }).await else { return false };
+        let Ok(report) = self.ask(&self.dialer, &GetReport { sizes: Sizes::Omit }).await else {
+            return false;
+        };
         let has_failed = report.alerts.iter().any(|alert| FATAL_ALERTS.contains(&&*alert.code));
         self.own_member.is_none() || !has_failed
     }
@@ -99,7 +119,7 @@ impl Source {
     async fn survey(&self) -> Result<Status> {
         let connect = async || {
             // A router would wait for a member that has yet to be added; this says so at once.
-            self.ask(&GetSetup { known: 0, wait_ms: 0 }).await?;
+            self.ask(&self.dialer, &GetSetup { known: 0, wait_ms: 0 }).await?;
             Router::over(self.dialer.clone(), self.members()).await
         };
         self.router.get_or_try_init(connect).await?.admin().status().await

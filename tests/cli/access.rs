@@ -1,11 +1,15 @@
 //! Users, secrets and TLS, from the command line.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::Arc;
 
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::json;
+use tokio_rustls::rustls::{self, ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
 use crate::http::{connect, get, page_address, request};
-use crate::processes::{Cluster, run};
+use crate::processes::{Cluster, Process, bucketry, run};
 
 #[test]
 fn the_first_user_locks_guests_out_of_commands_and_routes() {
@@ -55,4 +59,61 @@ fn a_server_without_credentials_does_not_listen_beyond_loopback() {
     ] {
         assert_eq!(cluster.run(line).fails(1, &["beyond loopback", "--secret-file"]).stdout, "");
     }
+}
+
+/// Writes `ca.pem`, and `cert.pem` and `key.pem` for 127.0.0.1. Returns a client that trusts them.
+fn certify(dir: &Path) -> Arc<ClientConfig> {
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let (key, own) =
+        (KeyPair::generate().unwrap(), CertificateParams::new(["127.0.0.1".into()]).unwrap());
+    fs::write(dir.join("ca.pem"), authority.pem()).unwrap();
+    fs::write(dir.join("cert.pem"), own.signed_by(&key, &authority).unwrap().pem()).unwrap();
+    fs::write(dir.join("key.pem"), key.serialize_pem()).unwrap();
+
+    let mut roots = RootCertStore::empty();
+    roots.add(authority.der().clone()).unwrap();
+    let client = bucketry::Tls::trusting(dir.join("ca.pem")).unwrap();
+    let server = client.with_certificate(dir.join("cert.pem"), dir.join("key.pem")).unwrap();
+    let provider = server.server_config().unwrap().crypto_provider().clone();
+    let builder =
+        ClientConfig::builder_with_provider(provider).with_protocol_versions(rustls::ALL_VERSIONS);
+    Arc::new(builder.unwrap().with_root_certificates(roots).with_no_client_auth())
+}
+
+#[test]
+fn a_cluster_with_a_secret_and_tls_serves_only_those_who_have_both() {
+    const SECRET: &str = "between members";
+    let dir = tempfile::tempdir().unwrap();
+    let https = certify(dir.path());
+    fs::write(dir.path().join("secret"), SECRET).unwrap();
+    let command = |line: &str| {
+        let mut command = bucketry(&line.split(' ').collect::<Vec<_>>());
+        command.current_dir(dir.path());
+        command
+    };
+    let mut members = ["rs1", "rs2"].map(|name| {
+        Process::spawn(&mut command(&format!(
+            "storage --replicaset {name} --dir {name} --listen 127.0.0.1:0 --http 127.0.0.1:0 --secret-file secret \
+             --tls-ca ca.pem --tls-cert cert.pem --tls-key key.pem --tls-verify-members"
+        )))
+    });
+    let [first, second] = members.each_mut().map(Process::ready);
+    let client = |line: &str| run(&mut command(&format!("--cluster {first} {line}")));
+    let both = "--tls-ca ca.pem --secret-file secret";
+    client(&format!("init rs1={first} rs2={second} --buckets 8 {both}")).ok();
+    client(&format!("bucket move 1 rs2 {both}")).ok();
+    client("status --tls-ca ca.pem").fails(1, &["access denied"]);
+    client("status --secret-file secret --timeout 1").fails(1, &[&first]);
+
+    let http = page_address(&members[0]);
+    let secure = |login| {
+        let session =
+            ClientConnection::new(https.clone(), "127.0.0.1".try_into().unwrap()).unwrap();
+        request(StreamOwned::new(session, connect(&http)), "GET /status.json", login).0
+    };
+    assert_eq!([secure(None), secure(Some(&format!("cluster:{SECRET}")))], [401, 200]);
+    assert_eq!(get(&http, "/health").0, 0);
+    assert!(members.iter_mut().all(|member| !member.stop().stderr.contains(SECRET)));
 }

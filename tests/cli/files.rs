@@ -89,6 +89,25 @@ fn rows_from_a_pipe_are_stored_while_it_is_still_open() {
     assert_eq!(import.wait().ok().stdout, "imported 1 row into kv\n");
 }
 
+/// The space gains an index behind the importer's back, so that only the members see the fault.
+#[test]
+fn a_row_that_a_member_refuses_is_found_within_its_batch() {
+    let cluster = cluster_with_kv(2);
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    let mut import = Process::spawn(cluster.command(&["import", "kv", "-"]).stdin(reader));
+    writeln!(writer, "{{\"id\":0}}").unwrap();
+    eventually("the first row", || (cluster.ok("count kv").json() == 1).then_some(()));
+    cluster.ok("space drop kv");
+    cluster.ok("space create kv --key id:int --index by_n=n:int");
+    let row = |id| format!("{{\"id\":{id},\"n\":{}}}\n", if id == 700 { "true" } else { "1" });
+    writer.write_all((1..1000).map(row).collect::<String>().as_bytes()).unwrap();
+
+    let failed = import.wait().fails(1, &["line 701", "\"n\" holds a bool"]);
+    let ids = cluster.ok("export kv").json_lines();
+    assert_eq!(ids.iter().filter(|row| row["id"].as_i64() <= Some(700)).count(), 699);
+    assert!(failed.stderr.contains(&format!("Stored {} rows", ids.len() + 1)), "{failed:?}");
+}
+
 #[test]
 fn a_row_just_under_the_limit_goes_in_and_one_over_it_is_refused() {
     let cluster = cluster_with_kv(1);

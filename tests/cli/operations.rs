@@ -23,7 +23,7 @@ fn status_has_the_documented_shape_and_answers_in_part() {
         [&first["name"], &first["buckets"], &first["leader"]],
         [&json!("rs1"), &json!(30), &json!(cluster.members[0].address)]
     );
-    assert_eq!(first["weight"].as_f64(), Some(1.0));
+    assert_eq!(first["weight"], json!(1));
     assert!(cluster.ok("status").stdout.contains(&("a".repeat(30) + &"b".repeat(30))));
     assert_eq!(cluster.ok("check --json").json()["ok"], true);
 

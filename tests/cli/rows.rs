@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use crate::cluster_with_kv;
 use crate::processes::run;
+use crate::{cluster_with_kv, sorted_lines};
 
 const UUID: &str = "6f1c2d3e-0000-4000-8000-0123456789ab";
 
@@ -59,4 +59,32 @@ fn a_key_may_hold_spaces_and_start_with_a_dash() {
     run(&mut cluster.command(&["put", "names", r#"{"name": "-a b"}"#])).ok();
     let found = run(&mut cluster.command(&["get", "names", "--", "-a b"])).ok();
     assert_eq!(found.json(), json!({"name": "-a b"}));
+}
+
+#[test]
+fn a_view_finds_rows_by_another_key() {
+    let cluster = cluster_with_kv(2);
+    cluster.file("rows.csv", "id,country,name\n1,NA,a\n2,AD,b\n3,NA,c\n");
+    cluster.ok("import kv rows.csv");
+    cluster.ok("view create whole --from kv --key country");
+    cluster.ok("view create names --from kv --key country --fields id,name");
+    cluster.ok(r#"put kv {"id":2,"country":"NA","name":"moved"}"#);
+    cluster.ok("delete kv 3");
+    cluster.ok("view wait whole");
+    cluster.ok("view wait names");
+
+    assert_eq!(
+        sorted_lines(&cluster.ok("view export whole")),
+        sorted_lines(&cluster.ok("export kv"))
+    );
+    let found = sorted_lines(&cluster.ok("view get names NA"));
+    assert_eq!(found, [r#"{"id":1,"name":"a"}"#, r#"{"id":2,"name":"moved"}"#]);
+    assert_eq!(cluster.ok("view get names AD").stdout, "");
+    let verified = cluster.ok("view verify whole --repair --json").json();
+    assert_eq!((&verified["rows"], &verified["ok"]), (&json!(2), &json!(true)));
+
+    cluster.ok("view drop whole");
+    assert_eq!(cluster.ok("view status --json").json().as_array().unwrap().len(), 1);
+    assert!(cluster.ok("view status").stdout.contains("60/60"));
+    cluster.run("view get whole NA").fails(1, &["\"whole\"", "names"]);
 }

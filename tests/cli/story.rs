@@ -17,10 +17,11 @@ const SPACES: [&str; 2] = ["fast", "large"];
 
 #[test]
 fn the_demo_verifies_generated_rows() {
-    let report = run(&mut bucketry(&["demo", "--rows", "5000", "--json"])).ok().json();
+    let report =
+        run(&mut bucketry(&["demo", "--rows", "5000", "--buckets", "90", "--json"])).ok().json();
     assert_eq!(
         [&report["ok"], &report["rows"], &report["buckets_moved"]],
-        [&json!(true), &json!(5000), &json!(1000)]
+        [&json!(true), &json!(5000), &json!(30)]
     );
     assert!(report["log"]["puts"].as_u64() > report["log_without_marked"]["puts"].as_u64());
 }
@@ -28,7 +29,10 @@ fn the_demo_verifies_generated_rows() {
 #[test]
 fn the_demo_verifies_a_real_file() {
     let Some(regions) = test_data("regions.csv") else { return };
-    let told = run(bucketry(&["demo", "--key", "code", "--input"]).arg(&regions)).ok().stdout;
+    let told =
+        run(bucketry(&["demo", "--buckets", "90", "--key", "code", "--input"]).arg(&regions))
+            .ok()
+            .stdout;
     assert!(told.contains("loaded 3987 rows") && told.contains("skips marked"), "{told}");
     run(bucketry(&["demo", "--key", "cod", "--input"]).arg(&regions))
         .fails(1, &["line 1", "\"cod\""]);
@@ -80,7 +84,7 @@ impl Writers {
 }
 
 fn loaded_cluster(rows: u32) -> Cluster {
-    let cluster = Cluster::start(&[1, 1], 300, &[]);
+    let cluster = Cluster::start(&[1, 1], 90, &[]);
     cluster.ok("space create fast --key id:int");
     cluster.ok("space create large --key id:int --engine disk");
     cluster.ok("feed --name copy");
@@ -133,7 +137,7 @@ fn separate_processes_grow_under_writes_and_no_caller_or_reader_notices() {
     assert_eq!((rows.len(), logged_puts(&cluster, "--skip-marked")), (total, total));
     assert!(logged_puts(&cluster, "") > total + 1000);
     assert!(fed_copy(&cluster) == rows);
-    assert_eq!(cluster.ok("status --json").json()["replicasets"][2]["buckets"], 100);
+    assert_eq!(cluster.ok("status --json").json()["replicasets"][2]["buckets"], 30);
     cluster.ok("check");
 }
 
@@ -142,7 +146,7 @@ fn kill_9_during_a_rebalance_loses_no_acknowledged_write() {
     let mut cluster = loaded_cluster(3000);
     let writers = Writers::start(&cluster);
     let third = cluster.spawn("rs3", 1);
-    cluster.ok("rebalance set bytes-per-second 2k");
+    cluster.ok("rebalance set bytes-per-second 1k");
     cluster.ok(&format!("replicaset add {third}"));
     for victim in [2, 0, 1] {
         eventually("a move", || {
@@ -174,7 +178,7 @@ fn kill_9_during_a_rebalance_loses_no_acknowledged_write() {
 #[test]
 fn a_real_file_keeps_its_cells_through_a_rebalance() {
     let Some(regions) = test_data("regions.csv") else { return };
-    let mut cluster = Cluster::start(&[1], 300, &["--durability", "write"]);
+    let mut cluster = Cluster::start(&[1], 60, &["--durability", "write"]);
     cluster.ok("space create regions --key code");
     run(cluster.command(&["import", "regions"]).arg(regions)).ok();
     let before = sorted_lines(&cluster.ok("export regions"));

@@ -47,6 +47,7 @@ pub struct ReplicasetStatus {
     /// Its name.
     pub name: String,
     /// Its share of the buckets, relative to the others'.
+    #[serde(serialize_with = "whole_as_integer")]
     pub weight: f64,
     /// Whether the rebalancer leaves it alone.
     pub locked: bool,
@@ -64,6 +65,14 @@ pub struct ReplicasetStatus {
     pub leader: Option<String>,
     /// All members, up or not.
     pub members: Vec<MemberStatus>,
+}
+
+/// Scripts compare the usual weight with `1`, which in some languages `1.0` does not equal.
+fn whole_as_integer<S: serde::Serializer>(weight: &f64, serializer: S) -> Result<S::Ok, S::Error> {
+    match *weight as u32 {
+        whole if f64::from(whole) == *weight => serializer.serialize_u32(whole),
+        _ => serializer.serialize_f64(*weight),
+    }
 }
 
 /// A member of a replicaset.

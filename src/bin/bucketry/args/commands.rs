@@ -146,6 +146,9 @@ pub struct Demo {
     #[arg(long, default_value_t = 100_000, conflicts_with = "input")]
     #[arg(value_parser = value_parser!(u32).range(1..=10_000_000))]
     pub rows: u32,
+    /// How many buckets the cluster has
+    #[arg(long, default_value_t = 3000, value_parser = value_parser!(u32).range(3..=100_000))]
+    pub buckets: u32,
     #[command(flatten)]
     pub reading: Reading,
 }

@@ -16,7 +16,7 @@ pub use servers::*;
 pub use values::*;
 
 #[derive(Parser)]
-#[command(name = "bucketry", version, max_term_width = 100, after_help = examples::TOP)]
+#[command(name = "bucketry", bin_name = "bucketry", version, max_term_width = 100, after_help = examples::TOP)]
 #[command(about = "Shards data over replicasets, and moves it while applications run")]
 pub struct Cli {
     #[command(subcommand)]

@@ -18,6 +18,7 @@ pub type Rows = HashMap<Value, Value>;
 
 pub struct Data {
     pub spaces: [Space; 2],
+    pub buckets: u32,
     rows: Rows,
 }
 
@@ -34,14 +35,14 @@ impl Data {
             if flags.key.is_empty() { vec![("id".into(), FieldType::Int)] } else { flags.key };
         let spaces = [Space::memory("in_memory"), Space::disk("on_disk")]
             .map(|space| key.iter().fold(space, |space, (name, kind)| space.key(name, *kind)));
-        let space = &spaces[0];
+        let (space, buckets) = (&spaces[0], flags.buckets);
         space.validate().map_err(usage)?;
         let keyed = |row: Value| Ok::<_, bucketry::Error>((space.locate(&row, 1)?.1, row));
 
         let Some(path) = flags.input else {
             let account = |id| Account { id, name: format!("account {id}"), balance: id % 1000 };
             let rows = (1..=flags.rows).map(|id| keyed(Value::new(&account(id))?));
-            return Ok(Self { rows: rows.collect::<Result<_, _>>()?, spaces });
+            return Ok(Self { rows: rows.collect::<Result<_, _>>()?, spaces, buckets });
         };
         let (source, options) =
             (Source::open(&path)?, import::options(flags.reading, schema(space))?);
@@ -64,7 +65,7 @@ impl Data {
             let repeats = output::counted(repeats, "repeated key");
             output::note(format!("note: {repeats}, of which the last row is kept"));
         }
-        Ok(Self { spaces, rows })
+        Ok(Self { spaces, buckets, rows })
     }
 
     /// Creates both spaces and puts every row in each.

@@ -95,7 +95,7 @@ async fn story(
 ) -> Result<Report> {
     tell.chapter(1, "Two replicasets, with a memory and a disk space")?;
     let (first, second) = (start("rs1", dir, members).await?, start("rs2", dir, members).await?);
-    Cluster::init([("rs1", [&first]), ("rs2", [&second])]).await?;
+    Cluster::builder([("rs1", [&first]), ("rs2", [&second])]).buckets(data.buckets).init().await?;
     let router = Router::connect([&first]).await?;
     let (began, spaces) = (Instant::now(), data.spaces.clone());
     let loaded = busy("loading", data.load(&router)).await?;
@@ -170,11 +170,12 @@ async fn grow(router: &Router, address: &str, tell: Narrator) -> Result<u32> {
     draw(0).await?;
     admin.add_replicaset("rs3", [address]).await?;
     let frames = async {
-        let mut next = share / MAP_FRAMES;
+        let step = share.div_ceil(MAP_FRAMES);
+        let mut next = step;
         while next < share {
-            tokio::time::sleep(Duration::from_millis(50)).await;
+            tokio::time::sleep(Duration::from_millis(100)).await;
             let got = u64::from(draw(next).await?);
-            next = if got >= next { got + share / MAP_FRAMES } else { next };
+            next = if got >= next { got + step } else { next };
         }
         std::future::pending::<Result<()>>().await
     };

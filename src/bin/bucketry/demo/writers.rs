@@ -59,7 +59,7 @@ async fn write(
 ) -> Result<Written> {
     let loaded = Rows::from_iter(own.iter().cloned());
     let mut written = Written { rows: [loaded.clone(), loaded], ..Written::default() };
-    while !*finished.borrow() {
+    while written.writes == 0 || !*finished.borrow() {
         let (at, (key, original)) = (fastrand::usize(..2), &own[fastrand::usize(..own.len())]);
         let (space, rows) = (&spaces[at], &mut written.rows[at]);
         let batch = if rows.remove(key).is_some() && fastrand::u8(..10) == 0 {

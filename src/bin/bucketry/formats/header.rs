@@ -1,5 +1,7 @@
 //! Finds a table's header and delimiter, and says what each column holds.
 
+use std::cmp::Reverse;
+
 use super::cells::CellType;
 use super::records::{Dialect, Record};
 use super::text::Text;
@@ -44,27 +46,37 @@ pub fn find(sample: &[u8], options: &Options) -> Result<Layout, BadLine> {
     lines.drain(..usize::from(declared.is_some()));
     let delimiters = options.delimiter.or(declared).map_or(DELIMITERS.to_vec(), |one| vec![one]);
 
+    let searched = if options.no_header { 1 } else { lines.len() };
     let mut candidates = Vec::new();
-    for (title_lines, (line, text)) in lines.iter().enumerate() {
+    for (title_lines, (line, text)) in lines.iter().enumerate().take(searched) {
         for &delimiter in &delimiters {
             let dialect = Dialect { delimiter, quotes: !options.no_quotes };
             let cells = split(text, dialect);
-            if is_header(&cells, options) {
-                candidates.push((Layout { dialect, line: *line, title_lines }, cells.len()));
-            }
-        }
-        if options.no_header {
-            break;
+            let fits = match &options.columns {
+                Some(columns) => cells.len() == columns.len(),
+                None => names_key(&cells, options),
+            };
+            let rank = (may_be_title(&cells, options), *line, Reverse(cells.len()));
+            candidates.extend(fits.then_some((rank, Layout { dialect, line: *line, title_lines })));
         }
     }
-    // A lone cell that names the key may be a title, and fits every delimiter.
-    let best = candidates
-        .into_iter()
-        .min_by_key(|(layout, cells)| (*cells == 1, layout.line, std::cmp::Reverse(*cells)));
-    best.map(|(layout, _)| layout).ok_or_else(|| {
-        let (line, text) = lines.into_iter().next().unwrap_or((1, String::new()));
-        BadLine::new(line, no_header(&text, options))
+    let best = candidates.into_iter().min_by_key(|(rank, _)| *rank);
+    best.map(|(_, layout)| layout).ok_or_else(|| {
+        let (line, text) = lines.first().map_or((1, ""), |(line, text)| (*line, text));
+        let json = lines.iter().find(|(_, text)| text.trim_start().starts_with("{\""));
+        match json.filter(|_| options.format.is_none()) {
+            Some(_) => {
+                BadLine::new(line, format!("{} stands above JSON; remove it", excerpt(text)))
+            }
+            None => BadLine::new(line, no_header(text, options)),
+        }
     })
+}
+
+/// A title is one cell, which a spreadsheet pads with empty ones.
+fn may_be_title(cells: &[String], options: &Options) -> bool {
+    let filled = cells.iter().filter(|cell| !cell.is_empty()).count();
+    cells.len() == 1 || filled <= 1 && !names_key(cells, options)
 }
 
 fn no_header(first_line: &str, options: &Options) -> String {
@@ -113,12 +125,9 @@ fn same_name(a: &str, b: &str) -> bool {
     a.to_lowercase() == b.to_lowercase()
 }
 
-fn is_header(cells: &[String], options: &Options) -> bool {
+fn names_key(cells: &[String], options: &Options) -> bool {
     let is_named = |field: &str| cells.iter().any(|cell| same_name(cell, field));
-    match &options.columns {
-        Some(columns) => cells.len() == columns.len(),
-        None => !cells.is_empty() && options.schema.key.iter().all(|(field, _)| is_named(field)),
-    }
+    !cells.is_empty() && options.schema.key.iter().all(|(field, _)| is_named(field))
 }
 
 /// Gives declared fields their declared spelling and their type.

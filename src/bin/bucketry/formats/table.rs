@@ -88,9 +88,9 @@ impl<R: Read> Table<R> {
 
     fn ragged_error(&self) -> BadLine {
         self.record.bad(format!(
-            "the row has {} cells and the header has {}; quote cells that hold {:?}, or pass \
+            "the row is ragged, with {} where the header has {}; quote cells that hold {:?}, or pass \
              --ragged fit or --ragged skip",
-            self.record.len(),
+            if self.record.len() == 1 { "1 cell".into() } else { format!("{} cells", self.record.len()) },
             self.columns.len(),
             char::from(self.dialect.delimiter)
         ))

@@ -146,6 +146,7 @@ fn repeated_and_missing_names_are_refused_until_the_columns_are_named() {
     assert_refused("key,a\n1,2\n", &by_id(), &["line 1", "\"id\"", "--columns"]);
     let named = Options { columns: Some(["id", "", "b"].map(String::from).into()), ..by_id() };
     assert_eq!(rows("id,a,a\n1,2,3\n", &named).unwrap(), [r#"{"id":1,"b":"3"}"#]);
+    assert_eq!(rows("Title,,\n,,\nkey,a,a\n1,2,3\n", &named).unwrap(), [r#"{"id":1,"b":"3"}"#]);
     let headless = Options { no_header: true, ..named };
     assert_eq!(rows("1;2;3\n", &headless).unwrap(), [r#"{"id":1,"b":"3"}"#]);
     assert_eq!(rows("ID,id\nx,2\n", &by_id()).unwrap(), [r#"{"ID":"x","id":2}"#]);
@@ -154,7 +155,7 @@ fn repeated_and_missing_names_are_refused_until_the_columns_are_named() {
 #[test]
 fn a_ragged_row_is_refused_until_it_is_fitted_or_skipped() {
     let file = "id,a\r\n1,\"x\r\ny\"\r\n\r\n2\r\n3,y,z\r\n";
-    assert_refused(file, &by_id(), &["line 5", "1 cells", "--ragged"]);
+    assert_refused(file, &by_id(), &["line 5", "1 cell ", "--ragged"]);
     let with = |ragged| Options { ragged: Some(ragged), ..by_id() };
     let first = r#"{"id":1,"a":"x\r\ny"}"#;
     assert_eq!(rows(file, &with(Ragged::Skip)).unwrap(), [first]);
@@ -200,6 +201,7 @@ fn bad_json_is_refused_with_its_line() {
     refused(r#"{"id":2,"b":{"$bytes":"!"}}"#, "base64");
     refused("7", "JSON object");
     refused(&format!("{{\"id\":{}{}}}", "[".repeat(64), "]".repeat(64)), "nesting limit");
+    assert_refused("// rows\n{\"id\":1}", &by_id(), &["line 1", "above JSON"]);
     assert_refused("[{\"id\":1},\n", &by_id(), &["line 2", "cut short"]);
 }
 

@@ -160,7 +160,7 @@ fn describe(stop: &Stop) -> String {
 fn what_was_stored(above: u64, (below, last_line): (u64, u64)) -> String {
     let again = "Rows replace those with their keys, so it is safe to import the whole file again.";
     match (above, below) {
-        (0, 0) => "Stored 0 rows: nothing has changed.".to_owned(),
+        (0, 0) => "Stored 0 rows.".to_owned(),
         (_, 0) => format!(
             "Stored {}: all before this one, and none after. {again}",
             counted(above, "row")

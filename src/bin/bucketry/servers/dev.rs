@@ -49,9 +49,11 @@ fn name(at: usize) -> String {
 
 /// The usual port, unless the user chose where to listen or something else has taken it.
 fn fresh_address(flags: &Dev, usual_port: usize) -> String {
+    if let Some((host, _)) = flags.listen.as_ref().and_then(|listen| listen.rsplit_once(':')) {
+        return format!("{host}:0");
+    }
     let usual = format!("127.0.0.1:{usual_port}");
-    let is_free = flags.listen.is_none() && std::net::TcpListener::bind(&usual).is_ok();
-    if is_free { usual } else { ANY_PORT.to_owned() }
+    if std::net::TcpListener::bind(&usual).is_ok() { usual } else { ANY_PORT.to_owned() }
 }
 
 /// How many replicasets there are to be, and how many members each has.
