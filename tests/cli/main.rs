@@ -3,7 +3,7 @@
 mod access;
 mod changes;
 #[cfg(target_os = "linux")]
-mod chaos;
+pub mod chaos;
 mod damage;
 mod files;
 mod http;

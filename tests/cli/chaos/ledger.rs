@@ -8,11 +8,13 @@ use std::time::Duration;
 use bucketry::{Batch, Error, ErrorKind, Router, SpaceHandle};
 use fastrand::Rng;
 use futures::TryStreamExt;
+use futures::future::join_all;
 use tokio::task::JoinSet;
 
-use crate::support::{Row, within};
+use crate::support::{Row, eventually, within};
 
 pub const SPACES: [&str; 2] = ["kv", "docs"];
+pub const PROBES: &str = "probes";
 const ROWS: u64 = 1200;
 const WRITERS: u64 = 4;
 /// Short, so that calls which meet a fault end while it lasts.
@@ -144,6 +146,17 @@ async fn write(
         count.fetch_add(1, Relaxed);
     }
     (name, keys)
+}
+
+/// Returns once every bucket has taken a write.
+pub async fn write_to_every_bucket(router: &Router) {
+    let space = router.with_timeout(TIMEOUT).space(PROBES);
+    let write = async |bucket| {
+        let id = (0..).find(|id| router.bucket_id(id).unwrap() == bucket).unwrap();
+        let attempt = async || space.replace(Row::of(id)).await.ok();
+        eventually(&format!("bucket {bucket} to take a write"), attempt).await;
+    };
+    join_all((1..=router.bucket_count()).map(write)).await;
 }
 
 pub struct Written(BTreeMap<&'static str, Keys>);

@@ -3,6 +3,8 @@
 
 mod ledger;
 mod network;
+#[path = "../../../engine/tests/conformance/postgres/server.rs"]
+pub mod server;
 mod stage;
 mod watch;
 
@@ -13,7 +15,7 @@ use std::time::Duration;
 use bucketry::{Admin, FieldType, RebalancerOption, Router, Space, View, Views};
 use fastrand::Rng;
 use futures::TryStreamExt;
-use ledger::{Ledger, SPACES};
+use ledger::{Ledger, PROBES, SPACES, write_to_every_bucket};
 use stage::{Fault, MEMBERS, REPLICASETS, Stage, name};
 use tokio::time::{Instant, sleep};
 use watch::{Move, PHASES, Watch};
@@ -41,7 +43,15 @@ fn setting(name: &str) -> Option<u64> {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn embedded_replicasets_keep_every_promise_under_chaos() {
     let mut rng = seeded();
-    let stage = Stage::start(&mut rng).await;
+    let stage = Stage::start(None, &mut rng).await;
+    Run::start(stage, rng).await.go().await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn postgres_replicasets_keep_every_promise_under_chaos() {
+    let Some(binaries) = server::Binaries::at_least(15) else { return };
+    let mut rng = seeded();
+    let stage = Stage::start(Some(binaries), &mut rng).await;
     Run::start(stage, rng).await.go().await;
 }
 
@@ -80,7 +90,7 @@ struct Run {
 impl Run {
     async fn start(stage: Stage, mut rng: Rng) -> Self {
         let router = stage.init().await;
-        for space in [Space::memory(SPACES[0]), Space::disk(SPACES[1])] {
+        for space in [Space::memory(SPACES[0]), Space::disk(SPACES[1]), Space::memory(PROBES)] {
             router.admin().create_space(space.key("id", FieldType::Int)).await.unwrap();
         }
         router.admin().set_rebalancer(RebalancerOption::MaxMoves(4)).await.unwrap();
@@ -127,24 +137,26 @@ impl Run {
         (0..self.stage.members.len()).for_each(|member| self.stage.assert_no_panic(member));
     }
 
-    /// One fault, and now and then a second one on top of it. Then writes must resume.
+    /// One fault, which may get a second on top of it, or last until the cluster has got round it.
     async fn round(&mut self, fault: Fault, victim: Victim) {
         if fault == Fault::Wipe {
             self.until_whole().await;
         }
         let (victim, member) = self.aim(fault, victim).await;
         let mut struck = vec![self.strike(fault, victim, member)];
-        let mut length = Duration::from_millis(self.rng.u64(100..3000));
-        let (second, other) = (self.pick(&self.stage.faults()), self.any_member());
-        let ends = |fault, member| self.stage.casualties(fault, member);
-        let clashes = ends(fault, member).contains(&other) || ends(second, other).contains(&member);
-        let is_fair = self.is_fair(second, other) && ![fault, second].contains(&Fault::Wipe);
-        if self.rng.u8(..3) == 0 && is_fair && !clashes && other != member {
-            length /= 2;
-            sleep(length).await;
-            struck.push(self.strike(second, Victim::AnyMember, other));
+        let pause = Duration::from_millis(self.rng.u64(50..1500));
+        sleep(pause).await;
+        let second = (self.pick(&self.stage.faults()), self.any_member());
+        match self.rng.u8(..3) {
+            0 if self.go_together((fault, member), second) => {
+                struck.push(self.strike(second.0, Victim::AnyMember, second.1));
+                sleep(pause).await;
+            }
+            1 if fault.is_bearable() => write_to_every_bucket(&self.router).await,
+            _ => sleep(pause).await,
         }
-        sleep(length).await;
+        // A member starts only while its database runs.
+        struck.sort_by_key(|(fault, _)| !fault.is_of_database());
         struck.into_iter().for_each(|(fault, member)| self.stage.heal(fault, member));
         if fault == Fault::Wipe {
             self.until_whole().await;
@@ -157,6 +169,16 @@ impl Run {
         eventually("writes to resume", resumed).await;
         self.watch.check();
         self.usage.push(self.stage.usage());
+    }
+
+    fn go_together(&self, (one, member): (Fault, usize), (two, other): (Fault, usize)) -> bool {
+        let ends = |fault, struck, whom| self.stage.casualties(fault, struck).contains(&whom);
+        let clashes = member == other
+            || ends(one, member, other)
+            || ends(two, other, member)
+            || [one, two].contains(&Fault::Wipe)
+            || one.is_of_database() && two.is_of_database();
+        !clashes && self.is_fair(two, other)
     }
 
     /// Losing one member's data is safe only while the others have theirs.
@@ -253,7 +275,9 @@ async fn settle(admin: &Admin) {
     loop {
         let status = admin.status().await.unwrap();
         let mut members = status.replicasets.iter().flat_map(|replicaset| &replicaset.members);
-        if status.balanced && status.alerts.is_empty() && members.all(|it| it.up && it.voter) {
+        // A failed move stays on show for a minute.
+        let is_calm = status.alerts.iter().all(|alert| alert.code == "move_failed");
+        if status.balanced && is_calm && members.all(|it| it.up && it.voter) {
             break;
         }
         assert!(began.elapsed() < PATIENCE, "the cluster does not settle: {status:#?}");

@@ -10,6 +10,7 @@ use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use tempfile::TempDir;
 
 use super::network::{Cut, Network};
+use super::server::{Binaries, Server};
 use crate::processes::{Member, PATIENCE, Signal};
 
 pub const REPLICASETS: usize = 3;
@@ -30,12 +31,27 @@ pub enum Fault {
     CutFromServers,
     CutFromAll,
     FullDisk,
+    FullDatabase,
+    CrashDatabase,
+}
+
+impl Fault {
+    pub fn is_of_database(self) -> bool {
+        matches!(self, Self::FullDatabase | Self::CrashDatabase)
+    }
+
+    /// Whether the replicaset can serve while it lasts.
+    pub fn is_bearable(self) -> bool {
+        self != Self::KillAll && !self.is_of_database()
+    }
 }
 
 pub struct Stage {
     pub members: Vec<Member>,
     /// Where the cluster and its clients reach each member.
     fronts: Vec<String>,
+    /// One for each replicaset, on PostgreSQL.
+    databases: Vec<Server>,
     network: Arc<Network>,
     /// Never restarted, so that a leak has the whole run to show.
     pub veteran: usize,
@@ -47,20 +63,32 @@ pub fn name(replicaset: usize) -> String {
 }
 
 impl Stage {
-    pub async fn start(rng: &mut Rng) -> Self {
+    pub async fn start(postgres: Option<Binaries>, rng: &mut Rng) -> Self {
         let mut stage = Self {
             members: Vec::new(),
             fronts: Vec::new(),
+            databases: Vec::new(),
             network: Arc::default(),
             veteran: rng.usize(..REPLICASETS * MEMBERS),
             dir: TempDir::new().unwrap(),
         };
         for replicaset in 0..REPLICASETS {
-            let flags = ["--durability", ["fsync", "write"][replicaset % 2]];
+            let mut flags = ["--durability", ["fsync", "write"][replicaset % 2]];
+            let url;
+            if let Some(binaries) = &postgres {
+                let port = stage.databases.push_mut(Server::start(binaries, "")).port;
+                let front = stage.network.front(None, format!("127.0.0.1:{port}")).await;
+                url = format!("postgres://postgres@{front}/postgres");
+                flags = ["--postgres", &url];
+            }
             for number in replicaset * MEMBERS..(replicaset + 1) * MEMBERS {
                 let member = Member::start(&name(replicaset), &stage.dir_of(number), &flags);
                 stage.network.note_process(number, member.process.id());
-                stage.fronts.push(stage.network.front(Some(number), member.address.clone()).await);
+                // On PostgreSQL, what a member can be cut off from is its database.
+                stage.fronts.push(match postgres {
+                    Some(_) => member.address.clone(),
+                    None => stage.network.front(Some(number), member.address.clone()).await,
+                });
                 stage.members.push(member);
             }
         }
@@ -75,7 +103,11 @@ impl Stage {
 
     pub fn faults(&self) -> Vec<Fault> {
         use Fault::*;
-        vec![Kill, KillAll, Wipe, Stop, Pause, CutFromServers, CutFromAll, FullDisk]
+        let own: &[_] = match self.databases[..] {
+            [] => &[Wipe, CutFromAll, FullDisk],
+            _ => &[FullDatabase, CrashDatabase],
+        };
+        [&[Kill, KillAll, Stop, Pause, CutFromServers], own].concat()
     }
 
     fn dir_of(&self, member: usize) -> PathBuf {
@@ -104,8 +136,10 @@ impl Stage {
             Fault::FullDisk => {
                 // Either no file can be written, or the log takes a part of one more entry.
                 let room = if rng.bool() { 0 } else { self.log_bytes(member) + rng.u64(1..200) };
-                limit_files(self.members[member].process.id(), Some(room));
+                limit_files(self.members[member].process.id(), Some(room)).unwrap();
             }
+            Fault::FullDatabase => fill_database(&self.databases[member / MEMBERS]),
+            Fault::CrashDatabase => self.databases[member / MEMBERS].crash(),
         }
     }
 
@@ -114,7 +148,12 @@ impl Stage {
             Fault::Wipe => fs::remove_dir_all(self.dir_of(member)).unwrap(),
             Fault::Pause => self.members[member].process.signal(Signal::CONT),
             Fault::CutFromServers | Fault::CutFromAll => self.network.heal(member),
-            Fault::FullDisk => limit_files(self.members[member].process.id(), None),
+            Fault::FullDisk => limit_files(self.members[member].process.id(), None).unwrap(),
+            Fault::FullDatabase | Fault::CrashDatabase => {
+                // PostgreSQL stops by itself once it cannot write its WAL.
+                self.databases[member / MEMBERS].crash();
+                self.databases[member / MEMBERS].launch();
+            }
             Fault::Kill | Fault::KillAll | Fault::Stop => {}
         }
         for number in self.casualties(fault, member) {
@@ -150,8 +189,19 @@ impl Stage {
 }
 
 /// Makes a process's writes fail beyond this offset of any file, as they would on a full disk.
-pub fn limit_files(pid: u32, bytes: Option<u64>) {
+fn limit_files(pid: u32, bytes: Option<u64>) -> rustix::io::Result<()> {
     let usual = getrlimit(Resource::Fsize);
     let limit = Rlimit { current: bytes.or(usual.current), ..usual };
-    prlimit(Some(Pid::from_raw(pid as i32).unwrap()), Resource::Fsize, limit).unwrap();
+    prlimit(Some(Pid::from_raw(pid as i32).unwrap()), Resource::Fsize, limit).map(drop)
+}
+
+fn fill_database(server: &Server) {
+    let lock = fs::read_to_string(server.data().join("postmaster.pid")).unwrap();
+    let pid = lock.lines().next().unwrap();
+    limit_files(pid.parse().unwrap(), Some(0)).unwrap();
+    let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
+    // Any of them may have ended since.
+    for child in children.unwrap_or_default().split_whitespace() {
+        limit_files(child.parse().unwrap(), Some(0)).ok();
+    }
 }

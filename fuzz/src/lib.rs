@@ -1,0 +1,23 @@
+//! The parsers of the seeded tests, and that of `bucketry import`.
+
+#[path = "../../src/bin/bucketry/formats/mod.rs"]
+pub mod formats;
+mod import;
+#[path = "../../tests/support/parsers/mod.rs"]
+mod parsers;
+
+use std::fs;
+use std::path::Path;
+
+pub use import::IMPORT;
+pub use parsers::*;
+
+/// Puts the parser's samples into the corpus that `cargo fuzz run` starts from.
+pub fn sow(parser: &Parser) {
+    let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(parser.name);
+    fs::create_dir_all(&corpus).unwrap();
+    for (number, sample) in (parser.samples)().into_iter().enumerate() {
+        assert!((parser.accepts)(&sample), "sample {number} is refused");
+        fs::write(corpus.join(format!("sample-{number}")), sample).unwrap();
+    }
+}
