@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bucketry_engine::{Change, Leader};
 use bucketry_protocol::record::{BucketState, Record};
@@ -162,11 +163,13 @@ impl Term {
         until: Instant,
         wanted: impl Fn(Option<Record>) -> bool,
     ) -> bool {
+        if wanted(self.member.engine.record(bucket)) {
+            // The caller may have seen a record that is yet to be committed; it must not spin.
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
         loop {
             let changed = self.changed.notified();
             if wanted(self.member.engine.record(bucket)) {
-                // The caller's own view may lag for a moment; it must not spin.
-                tokio::task::yield_now().await;
                 return Instant::now() < until;
             }
             if timeout_at(until, changed).await.is_err() {

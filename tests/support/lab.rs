@@ -10,6 +10,7 @@ use bucketry::{
 use bucketry_protocol::wire::Link;
 use tempfile::TempDir;
 
+use super::net::{self, Net};
 use super::{PATIENCE, eventually, own_host, within};
 
 /// Gets the replicaset's name and the member's number, each time that a member starts.
@@ -23,6 +24,7 @@ pub struct LabBuilder {
     buckets: u32,
     markers: bool,
     link: Link,
+    net: Option<Net>,
     customize: Vec<Arc<Customize>>,
 }
 
@@ -48,6 +50,18 @@ impl LabBuilder {
         Self { link, ..self }
     }
 
+    /// Puts the cluster on an in-memory network. The router's host is `lab`, and a member's is
+    /// [`net::host`]. On a paused clock, give each member a simulated disk too.
+    pub fn on(self, net: &Net) -> Self {
+        let own = net.clone();
+        Self { link: net.link("lab"), net: Some(net.clone()), ..self }.each_by_name(
+            move |builder, replicaset, number| {
+                let host = net::host(replicaset, number);
+                builder.listen(net::address_of(&host)).link(own.link(&host)).secret(net::SECRET)
+            },
+        )
+    }
+
     pub fn each(
         self,
         customize: impl Fn(StorageBuilder) -> StorageBuilder + Send + Sync + 'static,
@@ -65,7 +79,9 @@ impl LabBuilder {
 
     /// Starts no member and forms no cluster.
     pub fn empty(self) -> Lab {
-        let dir = tempfile::tempdir().unwrap();
+        // A simulated disk spares only the log its syncs, so it is much faster in memory.
+        let in_memory = self.net.as_ref().and_then(|_| tempfile::tempdir_in("/dev/shm").ok());
+        let dir = in_memory.unwrap_or_else(|| tempfile::tempdir().unwrap());
         Lab { members: BTreeMap::new(), router: None, host: own_host(), plan: self, dir }
     }
 
@@ -75,7 +91,10 @@ impl LabBuilder {
         for name in (1..=lab.plan.replicasets).map(|number| format!("rs{number}")) {
             replicasets.push((name.clone(), lab.start_replicaset(&name).await));
         }
-        let cluster = Cluster::builder(replicasets).buckets(lab.plan.buckets);
+        let mut cluster = Cluster::builder(replicasets).buckets(lab.plan.buckets);
+        if lab.plan.net.is_some() {
+            cluster = cluster.credentials(net::credentials());
+        }
         cluster.link(lab.plan.link.clone()).timeout(PATIENCE).init().await.unwrap();
         lab.router = Some(lab.new_router().await);
         lab
@@ -105,6 +124,7 @@ impl Lab {
             buckets: 30,
             markers: true,
             link,
+            net: None,
             customize: Vec::new(),
         }
     }
@@ -122,7 +142,10 @@ impl Lab {
     }
 
     pub async fn new_router(&self) -> Router {
-        let builder = Router::builder(self.members.values().map(|member| &member.address));
+        let mut builder = Router::builder(self.members.values().map(|member| &member.address));
+        if self.plan.net.is_some() {
+            builder = builder.credentials(net::credentials());
+        }
         builder.link(self.plan.link.clone()).timeout(PATIENCE).connect().await.unwrap()
     }
 
@@ -189,6 +212,7 @@ impl Lab {
     }
 
     pub fn crash(&mut self, replicaset: &str, number: usize) {
+        self.plan.net.iter().for_each(|net| net.kill(&net::host(replicaset, number)));
         drop(self.take(replicaset, number));
     }
 

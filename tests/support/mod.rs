@@ -3,6 +3,7 @@
 //! Each program includes it as `pub mod support`, since each uses only some of it.
 
 mod lab;
+pub mod net;
 mod rows;
 mod sink;
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bucketry_protocol::tasks::{Backoff, deadline_in};
 use bucketry_protocol::{Error, ErrorKind, Result};
+use futures::FutureExt;
 use parking_lot::Mutex;
 
 /// How long a new owner waits for the last one's writes to end.
@@ -30,6 +31,7 @@ pub struct Disk {
     simulated: bool,
     fault: Arc<Mutex<Option<Fault>>>,
     synced: Arc<Mutex<BTreeMap<PathBuf, u64>>>,
+    longest_delay: Arc<Mutex<Duration>>,
 }
 
 impl Disk {
@@ -42,6 +44,11 @@ impl Disk {
     /// Makes these writes fail from now on, and no others.
     pub fn fail(&self, fault: Option<Fault>) {
         *self.fault.lock() = fault;
+    }
+
+    /// Makes each piece of a simulated disk's work wait for a random time, up to `longest`.
+    pub fn delay(&self, longest: Duration) {
+        *self.longest_delay.lock() = longest;
     }
 
     /// Cuts the power to a simulated disk whose engine has been dropped: the log loses every byte
@@ -86,10 +93,16 @@ impl Disk {
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        if self.simulated {
-            return work();
-        }
-        tokio::task::spawn_blocking(work).await.map_err(|e| Error::io("finish disk work", e))?
+        let task = match self.simulated.then(|| *self.longest_delay.lock()) {
+            None => tokio::task::spawn_blocking(work),
+            Some(Duration::ZERO) => return work(),
+            // Like work on a thread, it goes on if its caller is dropped.
+            Some(longest) => {
+                let delay = tokio::time::sleep(longest.mul_f64(fastrand::f64()));
+                tokio::spawn(delay.map(|()| work()))
+            }
+        };
+        task.await.map_err(|e| Error::io("finish disk work", e))?
     }
 
     /// Drops something whose destructor is slow.

@@ -183,6 +183,8 @@ async fn keep_trimming(member: Arc<Member>) -> Result<()> {
     loop {
         sleep(UPKEEP_INTERVAL).await;
         member.links.tidy();
+        // What cannot be removed now is tried again.
+        member.store.trim_history().await.ok();
         let Some(through) = member.store.trimmable() else { continue };
         // openraft purges no further than the last snapshot that it has built.
         if raft.metrics().borrow_watched().snapshot.next_index() <= through {

@@ -38,6 +38,8 @@ pub enum Request {
     Vote(VoteRequest<Types>),
     PreVote(VoteRequest<Types>),
     Transfer(TransferLeaderRequest<Types>),
+    /// Goes ahead of a snapshot: held entries, from this index on.
+    History(u64, Bytes),
     Piece(Piece),
     /// Ends the snapshot with this id.
     Install(u64, Vote),
@@ -137,6 +139,9 @@ impl Links {
             Request::Transfer(request) => {
                 from(me, raft.handle_transfer_leader(request).await.map_err(stopped)?)
             }
+            Request::History(first, file) => {
+                self.store.keep_history(first, file).await.and(from(me, true))
+            }
             Request::Piece(piece) => self.inbox.take(&self.store, piece).await.and(from(me, true)),
             Request::Install(id, vote) => {
                 let snapshot = self.inbox.finish(&self.store, id).await?;
@@ -155,6 +160,7 @@ impl Request {
     /// Of the rows that it carries.
     fn size(&self) -> usize {
         match self {
+            Self::History(_, file) => file.len(),
             Self::Piece(piece) => piece.block.len(),
             Self::Append(request) => {
                 let size = |entry: &super::Entry| match &entry.payload {

@@ -17,7 +17,7 @@ use super::{Types, Vote};
 use crate::embedded::disk::{Fault, failed};
 use crate::embedded::lsm::Lsm;
 use crate::embedded::state::image::{Dump, Image, Loader};
-use crate::embedded::store::{Store, new_generation};
+use crate::embedded::store::{Store, history, new_generation};
 
 const PIECE_PATIENCE: Duration = Duration::from_secs(5);
 const ATTEMPTS: usize = 3;
@@ -48,26 +48,41 @@ pub async fn send(
     vote: Vote,
     image: Image,
 ) -> Result<SnapshotResponse<Types>> {
+    send_history(link, store, image.meta.entries()).await?;
     let (snapshot, mut dump) = (new_generation(), Dump::new(image, true));
     let mut patience = INSTALL_PATIENCE;
     for number in 0.. {
         let block;
         (block, dump) = store.dir.run(move || Ok((dump.next_block()?, dump))).await?;
         let Some(block) = block else { break };
-        send_piece(link, Piece { snapshot, number, block: block.into() }).await?;
+        let piece = Piece { snapshot, number, block: block.into() };
+        insist(link, || Request::Piece(piece.clone())).await?;
         patience += INSTALL_PATIENCE_PER_PIECE;
     }
     link.call(Request::Install(snapshot, vote), patience).await
 }
 
+/// Sends the entries before `end` that readers hold. Holds may advance meanwhile.
+async fn send_history(link: &Link, store: &Store, end: u64) -> Result<()> {
+    let mut next = 0;
+    while let Some(start) = store.first_held().map(|held| held.max(next)).filter(|at| *at < end) {
+        let entries = store.read_entries(start..end).await?;
+        let Some(first) = entries.first().map(|entry| entry.log_id.index) else { break };
+        let file = history::pack(&entries)?;
+        insist(link, || Request::History(first, file.clone())).await?;
+        next = first + entries.len() as u64;
+    }
+    Ok(())
+}
+
 /// One lost message should not cost all the pieces before it.
-async fn send_piece(link: &Link, piece: Piece) -> Result<bool> {
+async fn insist(link: &Link, request: impl Fn() -> Request) -> Result<bool> {
     for _ in 1..ATTEMPTS {
-        if let Ok(taken) = link.call(Request::Piece(piece.clone()), PIECE_PATIENCE).await {
+        if let Ok(taken) = link.call(request(), PIECE_PATIENCE).await {
             return Ok(taken);
         }
     }
-    link.call(Request::Piece(piece), PIECE_PATIENCE).await
+    link.call(request(), PIECE_PATIENCE).await
 }
 
 /// The snapshot that is arriving. Its disk spaces go straight into a tree of their own.

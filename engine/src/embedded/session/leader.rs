@@ -61,7 +61,7 @@ impl Session {
     ) -> Result<LogPage> {
         let (mut page, mut through, mut sifted) = (Vec::new(), after, 0);
         while through.entry() < end && sifted < SIFTED_BYTES {
-            let entries = self.store.log.read(through.entry()..end).await?;
+            let entries = self.store.read_entries(through.entry()..end).await?;
             if entries.first().is_none_or(|entry| entry.log_id.index != through.entry()) {
                 return Err(gap(after, "has been trimmed"));
             }
@@ -198,7 +198,7 @@ impl Leader for Lead {
         let (session, store) = (&self.0, &self.0.store);
         session.confirm().await?;
         let mut applied = store.state.applied.subscribe();
-        let mut from = after.unwrap_or_else(|| Position::new(store.log.first(), 0));
+        let mut from = after.unwrap_or_else(|| Position::new(store.oldest(), 0));
         if from > store.state.at_rest(|meta| meta.position()) {
             return Err(gap(from, "is not this replicaset's, or was lost in a restore"));
         }
@@ -211,9 +211,9 @@ impl Leader for Lead {
                 Err(error)
                     if error.kind() == ErrorKind::Gap
                         && after.is_none()
-                        && from.entry() < store.log.first() =>
+                        && from.entry() < store.oldest() =>
                 {
-                    from = Position::new(store.log.first(), 0);
+                    from = Position::new(store.oldest(), 0);
                 }
                 sifted => return sifted,
             }
@@ -229,12 +229,12 @@ impl Leader for Lead {
 
     async fn holds(&self) -> Result<Vec<Hold>> {
         self.0.confirm().await?;
-        let (log, state) = (&self.0.store.log, &self.0.store.state);
+        let (log, state, oldest) = (&self.0.store.log, &self.0.store.state, self.0.store.oldest());
         let hold = |(reader, position): (String, Position)| Hold {
             reader,
             position,
             unread_bytes: log.bytes_from(position.entry()),
-            lost: position.entry() < log.first(),
+            lost: position.entry() < oldest,
         };
         Ok(state.at_rest(|meta| meta.holds.clone()).into_iter().map(hold).collect())
     }

@@ -1,6 +1,7 @@
 //! All that a member keeps in its directory: the log, the state, and what makes the state durable.
 
 mod flush;
+pub mod history;
 mod open;
 pub mod trim;
 
@@ -29,6 +30,7 @@ pub struct Store {
     pub dir: Arc<Dir>,
     pub log: Arc<Log>,
     pub state: State,
+    history: history::History,
     /// Held while a checkpoint is written. It is the size of the last one.
     checkpointing: Mutex<u64>,
     /// How many entries the stored checkpoint reflects.

@@ -10,6 +10,7 @@ use tokio::sync::{Mutex, Notify};
 
 use super::Store;
 use super::flush::Flusher;
+use super::history::History;
 use crate::embedded::Options;
 use crate::embedded::checkpoint::{self, Checkpoint, Tables};
 use crate::embedded::disk::{Dir, LOCK_WAIT, corrupt, failed};
@@ -23,7 +24,7 @@ impl Store {
     pub async fn open(options: Options) -> Result<Arc<Self>> {
         let dir = Dir::lock(options.dir.clone(), options.disk.clone()).await?;
         let (files, settings) = (dir.clone(), options.clone());
-        let (log, checkpoint) = dir.run(move || read_files(files, &settings)).await?;
+        let (log, history, checkpoint) = dir.run(move || read_files(files, &settings)).await?;
         let Checkpoint { tables, image, bytes } = checkpoint;
         let base = open_tables(&dir, tables, options.disk_cache_bytes).await?;
         let flushed = base.as_ref().map_or(0, |base| base.entries);
@@ -32,6 +33,7 @@ impl Store {
             options,
             dir,
             log: Arc::new(log),
+            history,
             checkpointing: Mutex::new(bytes),
             checkpointed: AtomicU64::new(image.meta.entries()),
             checkpoint_trouble: Trouble::new("checkpoint_failed"),
@@ -62,7 +64,7 @@ impl Store {
     }
 }
 
-fn read_files(dir: Arc<Dir>, options: &Options) -> Result<(Log, Checkpoint)> {
+fn read_files(dir: Arc<Dir>, options: &Options) -> Result<(Log, History, Checkpoint)> {
     let checkpoint = checkpoint::read(&dir)?;
     let log = Log::open(dir.clone(), options, checkpoint.is_some())?;
     let checkpoint = checkpoint.unwrap_or_default();
@@ -70,7 +72,7 @@ fn read_files(dir: Arc<Dir>, options: &Options) -> Result<(Log, Checkpoint)> {
         let lack = format!("is missing or too old for a log that starts at entry {}", log.first());
         return Err(corrupt(&dir.path.join(checkpoint::NAME), lack));
     }
-    Ok((log, checkpoint))
+    Ok((log, History::open(&dir)?, checkpoint))
 }
 
 async fn open_tables(

@@ -24,16 +24,19 @@ fn first_to_keep(segments: &[(u64, u64)], needs: &Needs) -> Option<u64> {
 }
 
 impl Store {
+    /// The first entry that a reader needs. A hold that is lost already keeps nothing.
+    pub fn first_held(&self) -> Option<u64> {
+        let oldest = self.oldest();
+        self.state.at_rest(|meta| {
+            meta.holds.values().map(|hold| hold.entry()).filter(|entry| *entry >= oldest).min()
+        })
+    }
+
     /// The last entry that can be purged, if there is one.
     pub fn trimmable(&self) -> Option<u64> {
-        let first = self.log.first();
-        // A hold that is lost already keeps nothing.
-        let held = self.state.at_rest(|meta| {
-            meta.holds.values().map(|hold| hold.entry()).filter(|entry| *entry >= first).min()
-        });
         let needs = Needs {
             checkpointed: self.checkpointed(),
-            held: held.unwrap_or(u64::MAX),
+            held: self.first_held().unwrap_or(u64::MAX),
             retention_bytes: self.options.log_retention_bytes,
             limit_bytes: self.options.log_limit_bytes,
         };

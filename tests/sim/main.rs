@@ -1,0 +1,14 @@
+//! The real members, routers, feeds and views in one thread, on virtual time, under faults.
+//!
+//! `docs/guarantees.md` says what is checked, and how to run more seeds or replay one.
+
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod regressions;
+mod rules;
+mod scene;
+mod seeded;
+mod stage;
+mod steps;
+mod world;

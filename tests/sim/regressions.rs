@@ -1,0 +1,63 @@
+//! Bugs that seeds have found, each as a story of its own.
+
+use bucketry::{Event, Feed};
+use futures::TryStreamExt;
+use tokio::time::sleep;
+
+use crate::scene::{BUCKET, SOURCE, Scene, TARGET};
+use crate::stage::{ms, play};
+use crate::support::net::address_of;
+use crate::support::{Row, eventually};
+use crate::world::{Shape, World};
+
+/// The second new member gets the history from the first, which has restarted meanwhile.
+#[test]
+fn a_named_feed_resumes_from_members_that_started_from_a_snapshot() {
+    play("new members", || async {
+        let mut world = World::start(Shape { is_cramped: true, ..Shape::of(1) }).await;
+        let (router, id) = (world.lab.router().clone(), world.keys(BUCKET)[0].1);
+        let churn = async |letter: &str| {
+            for _ in 0..20 {
+                router.space("kv").replace(Row::new(id, letter.repeat(4000))).await.unwrap();
+            }
+            sleep(ms(2000)).await;
+        };
+        churn("a").await;
+        let feed = Feed::builder(&router).name("own").once();
+        drop(feed.clone().start().await.unwrap());
+        churn("b").await;
+
+        for number in [1, 2] {
+            let address = world.lab.start_member(SOURCE, number).await;
+            router.admin().add_member(SOURCE, &address).await.unwrap();
+            let old = format!("{SOURCE}-{}", number - 1);
+            router.admin().promote_member(&address).await.unwrap();
+            router.admin().remove_member(&address_of(&old)).await.unwrap();
+            world.lab.crash_and_restart(SOURCE, number).await;
+        }
+        let events: Vec<_> = feed.start().await.unwrap().try_collect().await.unwrap();
+        assert_eq!(events.iter().filter(|event| matches!(event, Event::Change(_))).count(), 20);
+
+        let has_history = || {
+            let mut files = std::fs::read_dir(world.lab.dir(SOURCE, 2)).unwrap();
+            files.any(|file| file.unwrap().file_name().to_string_lossy().starts_with("history"))
+        };
+        assert!(has_history());
+        Feed::remove(&router, "own").await.unwrap();
+        eventually("the history is trimmed", async || (!has_history()).then_some(())).await;
+    });
+}
+
+/// A call that spun here would stop the clock, and with it the disk.
+#[test]
+fn a_call_that_sees_an_uncommitted_record_waits_for_it() {
+    play("a slow target", || async {
+        let scene = Scene::start(1).await;
+        scene.world.disk("rs3-0").delay(ms(200));
+        let moving = scene.order_move(TARGET);
+        while !moving.is_finished() {
+            scene.knock(TARGET).await.unwrap().ok();
+        }
+        scene.finish().await;
+    });
+}

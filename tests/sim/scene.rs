@@ -1,0 +1,200 @@
+//! One bucket on its way from `rs2` to `rs3`, stopped where a test wants it.
+
+use bucketry::{BucketId, BucketState, EventKind, Result};
+use bucketry_protocol::record::Record;
+use bucketry_protocol::rpc::{GetReport, Lead, Sizes};
+use bucketry_protocol::tasks::deadline_in;
+use futures::FutureExt;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinHandle;
+
+use crate::support::net::{self, Fate, Held, Message};
+use crate::support::{PATIENCE, eventually, within};
+use crate::world::{Client, Shape, World};
+
+pub const BUCKET: BucketId = 2;
+pub const CATALOG: &str = "rs1";
+pub const SOURCE: &str = "rs2";
+pub const TARGET: &str = "rs3";
+
+/// The source's messages, in order. The first two chunks are the rows in memory and on disk.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Word {
+    Greet,
+    Begin,
+    FirstChunk,
+    SecondChunk,
+    Expect,
+    FrozenChunk,
+    Activate,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Step {
+    /// The request is on its way.
+    Before(Word),
+    /// The reply is on its way.
+    After(Word),
+    /// In the source's first or second clean-up transaction.
+    CleanUp(usize),
+}
+
+impl Step {
+    pub fn messages() -> impl Iterator<Item = Self> {
+        use Word::*;
+        let words = [Greet, Begin, FirstChunk, SecondChunk, Expect, FrozenChunk, Activate];
+        words.into_iter().flat_map(|word| [Self::Before(word), Self::After(word)])
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::messages().chain([Self::CleanUp(1), Self::CleanUp(2)])
+    }
+}
+
+/// The move goes on once this is dropped.
+pub enum Stop {
+    Message(Held),
+    Trigger { _resume: oneshot::Sender<()> },
+}
+
+impl Stop {
+    pub fn held(self) -> Held {
+        let Self::Message(held) = self else { panic!("no message is held") };
+        held
+    }
+}
+
+pub struct Scene {
+    pub world: World,
+    pub client: Client,
+}
+
+impl Scene {
+    /// A feed follows from the start. Nobody calls yet, and the rebalancer is paused.
+    pub async fn start(members: usize) -> Self {
+        let mut world = World::start(Shape::of(members)).await;
+        let (app, reader) = (world.router("app", 20_000).await, world.router("reader", 3000).await);
+        world.add_feed(&reader, true, false);
+        world.lab.admin().pause_rebalancer().await.unwrap();
+        let client = world.client(&app, [BUCKET]);
+        for key in &client.keys {
+            assert!(client.put(*key).await);
+        }
+        Self { world, client }
+    }
+
+    pub async fn finish(mut self) {
+        self.world.calm().await;
+        let admin = self.world.lab.admin();
+        eventually("the rebalancer resumes", async || admin.resume_rebalancer().await.ok()).await;
+        self.world.finish().await;
+    }
+
+    pub fn keep_calling(&mut self) {
+        self.world.employ(self.client.clone(), 100);
+    }
+
+    pub fn order_move(&self, to: &'static str) -> JoinHandle<Result<()>> {
+        let admin = self.world.lab.admin();
+        tokio::spawn(async move { admin.move_bucket(BUCKET, to).await })
+    }
+
+    /// Leaves the move to the rebalancer, which tries until it is done.
+    pub async fn drain_source(&self) {
+        let admin = self.world.lab.admin();
+        admin.set_weight(SOURCE, 0.0).await.unwrap();
+        admin.set_weight(TARGET, 2.0).await.unwrap();
+        tokio::spawn(async move { admin.resume_rebalancer().await });
+    }
+
+    /// Call it before the move has had a chance to run.
+    pub async fn reach(&self, step: Step) -> Stop {
+        let stop = async {
+            match step {
+                Step::Before(word) => Stop::Message(self.hold(word, false).await),
+                Step::After(word) => Stop::Message(self.hold(word, true).await),
+                Step::CleanUp(number) => self.hold_trigger(EventKind::DataGc, number).await,
+            }
+        };
+        within(&format!("{step:?}"), stop).await
+    }
+
+    async fn hold(&self, word: Word, is_reply: bool) -> Held {
+        let net = &self.world.net;
+        let (name, mut passing) = match word {
+            Word::Greet => ("greet", 0_usize),
+            Word::Begin => ("begin", 0),
+            Word::FirstChunk => ("store", 0),
+            Word::SecondChunk => ("store", 1),
+            Word::Expect => ("expect", 0),
+            Word::Activate => ("compare", 0),
+            Word::FrozenChunk => {
+                let last_moment = net.trap(|message| message.is_reply_to("expect")).await;
+                assert!(self.client.put(self.client.keys[0]).await);
+                last_moment.release();
+                ("store", 0)
+            }
+        };
+        let wanted = move |message: &Message| {
+            let is_kind = message.name() == name && message.is_reply == is_reply;
+            is_kind && passing.checked_sub(1).inspect(|left| passing = *left).is_none()
+        };
+        net.trap(wanted).await
+    }
+
+    /// Stops inside the trigger, the `number`th time that the event fires.
+    pub async fn hold_trigger(&self, kind: EventKind, number: usize) -> Stop {
+        let (enter, mut entered) = mpsc::unbounded_channel();
+        self.world.hook(move |_, event| {
+            let (resume, resumed) = oneshot::channel::<()>();
+            if event.kind() == kind {
+                enter.send(resume).ok();
+            } else {
+                drop(resume);
+            }
+            resumed.map(|_| Ok(())).boxed()
+        });
+        for _ in 1..number {
+            entered.recv().await;
+        }
+        Stop::Trigger { _resume: entered.recv().await.unwrap() }
+    }
+
+    /// Until the faults end, loses every `compare` that these replicasets ask.
+    pub fn mute(&self, replicasets: &'static [&str]) {
+        self.world.net.rule(move |message| {
+            let is_muted = replicasets.iter().any(|name| message.from.starts_with(name));
+            (is_muted && message.is_request("compare")).then_some(Fate::Lose(Default::default()))
+        });
+    }
+
+    /// What the replicaset's first member reports, which must lead it.
+    pub async fn report(&self, replicaset: &str) -> Lead {
+        let address = net::address_of(&net::host(replicaset, 0));
+        let peer = self.world.lab.router().inner().dialer().peer(&address);
+        let get = GetReport { sizes: Sizes::Exact };
+        peer.rpc(&get, deadline_in(PATIENCE)).await.unwrap().lead.unwrap()
+    }
+
+    pub async fn record(&self, replicaset: &str) -> Option<Record> {
+        let records = self.report(replicaset).await.records;
+        records.into_iter().find(|(bucket, _)| *bucket == BUCKET).map(|(_, record)| record)
+    }
+
+    pub async fn state(&self, replicaset: &str) -> Option<(BucketState, u64)> {
+        self.record(replicaset).await.map(|record| (record.state, record.generation))
+    }
+
+    pub async fn await_state(&self, replicaset: &str, state: BucketState, generation: u64) {
+        let is_so =
+            async || (self.state(replicaset).await == Some((state, generation))).then_some(());
+        eventually(&format!("{state}({generation}) on {replicaset}"), is_so).await;
+    }
+
+    pub async fn await_arrival(&self) {
+        let admin = self.world.lab.router().with_timeout(crate::stage::ms(1000)).admin();
+        let arrived =
+            async || admin.bucket_info(BUCKET).await.ok().filter(|at| at.replicaset == TARGET);
+        eventually("the bucket's arrival", arrived).await;
+    }
+}
