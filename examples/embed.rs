@@ -48,7 +48,7 @@ async fn member(name: &str, dir: &std::path::Path) -> bucketry::Result<Storage> 
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let dir = tempfile::tempdir()?;
     let (rs1, rs2) = (member("rs1", dir.path()).await?, member("rs2", dir.path()).await?);
-    Cluster::builder([("rs1", [rs1.address()])]).buckets(100).init().await?;
+    Cluster::builder([("rs1", [rs1.address()])]).bucket_count(100).init().await?;
     let router = rs1.router().await?;
 
     for id in 0..1000 {

@@ -24,7 +24,7 @@ async fn main() -> bucketry::Result<()> {
                     None => sink.remove(&key),
                 };
             }
-            Event::DropSpace(name) => sink.retain(|(space, _), _| *space != name),
+            Event::DropSpace { name, .. } => sink.retain(|(space, _), _| *space != name),
             Event::CaughtUp => println!("caught up with {} rows", sink.len()),
             _ => {}
         }

@@ -61,7 +61,7 @@
 
 #[cfg(feature = "http")]
 pub mod http;
-#[cfg(feature = "storage")]
+#[cfg(feature = "_storage")]
 mod storage;
 
 #[cfg(feature = "embedded")]
@@ -92,7 +92,34 @@ pub use bucketry_router::{
     RebalancerStatus, Repair, RepairKind, ReplicasetStatus, Router, RouterBuilder, SpaceHandle,
     Status, VshardCluster,
 };
-#[cfg(feature = "storage")]
-pub use bucketry_storage::{Abort, BucketEvent, EventKind, Txn};
-#[cfg(feature = "storage")]
+#[cfg(feature = "_storage")]
+pub use bucketry_storage::{Abort, BucketEvent, BucketEventKind, Txn};
+#[cfg(feature = "_storage")]
 pub use storage::{Storage, StorageBuilder};
+
+/// Compiles the manual's snippets with the other doctests.
+#[cfg(all(doctest, feature = "cli"))]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+    #[doc = include_str!("../docs/backup.md")]
+    mod backup {}
+    #[doc = include_str!("../docs/clients.md")]
+    mod clients {}
+    #[doc = include_str!("../docs/data.md")]
+    mod data {}
+    #[doc = include_str!("../docs/events.md")]
+    mod events {}
+    #[doc = include_str!("../docs/feed.md")]
+    mod feed {}
+    #[doc = include_str!("../docs/postgres.md")]
+    mod postgres {}
+    #[doc = include_str!("../docs/router.md")]
+    mod router {}
+    #[doc = include_str!("../docs/security.md")]
+    mod security {}
+    #[doc = include_str!("../docs/views.md")]
+    mod views {}
+    #[doc = include_str!("../docs/vshard.md")]
+    mod vshard {}
+}

@@ -10,9 +10,7 @@ use crate::load::closed_loop;
 use crate::report::Report;
 use crate::rows::{ROWS, SPACE};
 use crate::stage::{Plan, Stage};
-use crate::usage;
-
-const MIB: f64 = (1 << 20) as f64;
+use crate::usage::{self, MIB};
 
 pub async fn plain(report: &mut Report) -> Result<()> {
     alone(report, Plan::default(), ROWS).await

@@ -6,6 +6,7 @@
 mod calls;
 mod ceilings;
 mod failover;
+mod feed;
 mod footprint;
 mod hot_bucket;
 mod load;
@@ -19,6 +20,7 @@ mod report;
 mod rows;
 mod stage;
 mod usage;
+mod views;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -51,6 +53,10 @@ const WORKLOADS: &[(&str, Workload)] = &[
     ("scale", |report| Box::pin(footprint::tenfold(report))),
     ("disk_cache", |report| Box::pin(footprint::disk_cache(report))),
     ("log_reader", |report| Box::pin(log_reader::run(report))),
+    ("feed", |report| Box::pin(feed::catch_up(report))),
+    ("feed_latency", |report| Box::pin(feed::latency(report))),
+    ("view", |report| Box::pin(views::build_and_lag(report))),
+    ("local_copy", |report| Box::pin(views::local_get(report))),
     ("failover", |report| Box::pin(failover::run(report))),
     ("planner", |report| Box::pin(planner::run(report))),
     ("ceilings", |report| Box::pin(ceilings::run(report))),

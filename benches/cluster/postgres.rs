@@ -37,7 +37,7 @@ impl Pair {
             server.psql(&server.url("postgres"), TABLE);
             Member::start(name, "".as_ref(), &["--postgres", &server.url("postgres")])
         });
-        Cluster::builder([("rs1", [&members[0].address])]).buckets(buckets).init().await?;
+        Cluster::builder([("rs1", [&members[0].address])]).bucket_count(buckets).init().await?;
         let router =
             Router::connect([&members[0].address]).await?.with_postgres("user=postgres").await?;
         let pair = Self { router, members, servers };

@@ -4,6 +4,7 @@ use std::fs;
 
 use anyhow::{Context, Result};
 
+pub const MIB: f64 = (1 << 20) as f64;
 const TICKS_PER_SECOND: f64 = 100.0;
 
 pub fn cpu_seconds(process: u32) -> Result<f64> {

@@ -112,6 +112,17 @@ pub trait Leader: Send + Sync + 'static {
         sieve: Sieve,
     ) -> Result<LogPage>;
 
+    /// Names this term for good. A replicaset that comes back from an old copy uses its positions
+    /// again, and never its eras. 0 is for an engine that cannot tell.
+    fn era(&self) -> u64 {
+        0
+    }
+
+    /// Fails with `Gap` unless this log is, up to `after`, the one that was read in `era`.
+    async fn check_era(&self, _era: u64, _after: Position) -> Result<()> {
+        Ok(())
+    }
+
     /// Moves an existing hold forward. It never moves back.
     async fn advance_hold(&self, reader: &str, to: Position) -> Result<()>;
 
@@ -132,6 +143,16 @@ pub trait Outgoing: Send {
 
     /// Whether [`next`](Self::next) is past the rows that were there at the start.
     fn is_copied(&self) -> bool;
+
+    /// The size of a chunk that is worth its round trips and its commit.
+    fn chunk_bytes(&self) -> usize {
+        256 << 10
+    }
+
+    /// A backlog that takes a few milliseconds to send, and so may be sent under the freeze.
+    fn small_backlog(&self) -> usize {
+        256 << 10
+    }
 
     /// Roughly how many bytes of changed rows wait to be sent.
     async fn backlog(&mut self) -> Result<usize>;

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bucketry_protocol::journal::Position;
 use bucketry_protocol::space::Space;
@@ -16,9 +17,17 @@ pub enum Event {
     /// A row of the snapshot, or a change to a row.
     Change(Change),
     /// A space was created after the feed began. It comes before the space's first change.
-    CreateSpace(Space),
-    /// The space of this name is gone, with its rows. No change to it follows.
-    DropSpace(String),
+    #[non_exhaustive]
+    CreateSpace {
+        /// Its declaration.
+        space: Space,
+    },
+    /// A space is gone, with its rows. No change to it follows.
+    #[non_exhaustive]
+    DropSpace {
+        /// Its name.
+        name: String,
+    },
     /// The snapshot, if any, is complete, and every change made before the feed was started or
     /// resumed has been given. It comes once, and only from a feed that follows.
     CaughtUp,
@@ -127,10 +136,9 @@ impl Change {
         self.stamp
     }
 
-    /// When the change was made, by its leader's clock, or the snapshot's row was read; in
-    /// milliseconds since the Unix epoch.
-    pub fn time_ms(&self) -> u64 {
-        self.time_ms
+    /// When the change was made, by its leader's clock, or the snapshot's row was read.
+    pub fn time(&self) -> SystemTime {
+        UNIX_EPOCH.checked_add(Duration::from_millis(self.time_ms)).unwrap_or(UNIX_EPOCH)
     }
 
     /// Whether this is the last change of its transaction. Nothing comes between the changes of

@@ -2,7 +2,7 @@
 //!
 //! This crate is internal and may change in any release. Use the `bucketry` crate.
 
-#![warn(missing_docs)]
+#![warn(missing_docs, missing_debug_implementations)]
 
 mod backup;
 mod bulk;

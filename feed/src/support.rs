@@ -5,9 +5,9 @@ use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bucketry_protocol::tasks::Tasks;
+pub(crate) use bucketry_protocol::value::decode_exact as decode;
 use bucketry_protocol::{Error, ErrorKind, Result, Value, key, value};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tokio::task::JoinError;
 
 /// Tasks that are cancelled when this is dropped.
@@ -41,15 +41,6 @@ pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     outcome(tokio::task::spawn_blocking(work).await.map(Some))
-}
-
-/// A [`Value`] keeps its exact bytes.
-pub(crate) fn decode<T: DeserializeOwned + 'static>(encoded: &[u8]) -> Result<T> {
-    let mut decoded: Option<T> = None;
-    if let Some(decoded) = (&mut decoded as &mut dyn Any).downcast_mut::<Option<Value>>() {
-        *decoded = Some(Value::trusted(encoded.to_vec()));
-    }
-    decoded.map_or_else(|| value::decode(encoded), Ok)
 }
 
 /// A [`Value`] keeps its exact bytes.

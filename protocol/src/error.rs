@@ -64,6 +64,8 @@ pub enum ErrorKind {
 }
 
 /// An error: a [kind](ErrorKind) to match on, and a text that names the cause and the remedy.
+///
+/// Texts, and the fields of the serialized form, may change in any release.
 #[derive(Clone, Serialize, Deserialize, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(Box<Details>);
@@ -75,6 +77,8 @@ struct Details {
     code: Option<u32>,
     payload: Option<Value>,
     redirect: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sql_state: Option<String>,
 }
 
 impl Error {
@@ -92,13 +96,31 @@ impl Error {
     pub fn payload(&self) -> Option<&Value> {
         self.0.payload.as_ref()
     }
+
+    /// PostgreSQL's code for a statement that it refused in this process, such as `23503`.
+    pub fn sql_state(&self) -> Option<&str> {
+        self.0.sql_state.as_deref()
+    }
+
+    /// True if the call did not run, and may succeed later or elsewhere.
+    pub fn is_transient(&self) -> bool {
+        use ErrorKind::*;
+        matches!(self.kind(), WrongBucket | NotLeader | NotInitialized | Unavailable | Busy)
+    }
 }
 
 #[doc(hidden)]
 impl Error {
     pub fn of(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self(Box::new(Details { kind, message, code: None, payload: None, redirect: None }))
+        Self(Box::new(Details {
+            kind,
+            message,
+            code: None,
+            payload: None,
+            redirect: None,
+            sql_state: None,
+        }))
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -146,6 +168,11 @@ impl Error {
         self
     }
 
+    pub fn in_sql_state(mut self, state: &str) -> Self {
+        self.0.sql_state = Some(state.to_owned());
+        self
+    }
+
     pub fn carrying(mut self, payload: Option<Value>) -> Self {
         self.0.payload = payload;
         self
@@ -155,12 +182,6 @@ impl Error {
     pub fn within(mut self, context: impl fmt::Display) -> Self {
         self.0.message = format!("{context}: {}", self.0.message);
         self
-    }
-
-    /// True if the call did not run, and may succeed later or elsewhere.
-    pub fn is_transient(&self) -> bool {
-        use ErrorKind::*;
-        matches!(self.kind(), WrongBucket | NotLeader | NotInitialized | Unavailable | Busy)
     }
 
     /// For a call that is safe to repeat, no answer is as good as not having run.

@@ -47,6 +47,11 @@ impl Hasher {
             (Token::Float(n), BucketHash::Mpcrc32) if is_whole(n) => {
                 self.add(Token::Int(n as i128))?
             }
+            (Token::Int(n @ 0..), BucketHash::Mpcrc32) => {
+                let mut encoded = std::io::Cursor::new([0; 9]);
+                drop(rmp::encode::write_uint(&mut encoded, n as u64));
+                self.feed(&encoded.get_ref()[..encoded.position() as usize]);
+            }
             (_, BucketHash::Mpcrc32) => self.feed(Vec::with_capacity(18).token(part)),
             (_, BucketHash::Strcrc32) => self.feed(lua_text(part)?.as_bytes()),
         }

@@ -62,6 +62,7 @@ fn unexpected(wanted: &str, found: Token<'_>) -> Error {
 }
 
 impl<'a> Reader<'a> {
+    #[inline]
     pub fn new(bytes: &'a [u8]) -> Self {
         Self(bytes)
     }
@@ -128,7 +129,8 @@ impl<'a> Reader<'a> {
         Ok(Token::Ext(self.u8()? as i8, self.take(len)?))
     }
 
-    #[inline]
+    /// Inlined, it becomes a jump straight to what the caller does with each kind of token.
+    #[inline(always)]
     pub fn token(&mut self) -> Result<Token<'a>> {
         Ok(match Marker::from_u8(self.u8()?) {
             Marker::Null => Token::Nil,
@@ -280,31 +282,45 @@ pub trait Write {
     /// Appends bytes that are MessagePack already.
     fn raw(&mut self, encoded: &[u8]) -> &mut Self;
 
+    #[inline]
     fn nil(&mut self) -> &mut Self {
         self.token(Token::Nil)
     }
+    #[inline]
     fn bool(&mut self, value: bool) -> &mut Self {
         self.token(Token::Bool(value))
     }
+    #[inline]
     fn int(&mut self, value: impl Into<i128>) -> &mut Self {
         self.token(Token::Int(value.into()))
     }
+    #[inline]
     fn str(&mut self, value: &str) -> &mut Self {
         self.token(Token::Str(value.as_bytes()))
     }
+    #[inline]
     fn array(&mut self, len: usize) -> &mut Self {
         self.token(Token::Array(len as u32))
     }
+    #[inline]
     fn map(&mut self, len: usize) -> &mut Self {
         self.token(Token::Map(len as u32))
     }
 }
 
 impl Write for Vec<u8> {
-    #[inline]
+    #[inline(always)]
     fn token(&mut self, token: Token<'_>) -> &mut Self {
         use rmp::encode as e;
         match token {
+            // The one-byte forms make up most of a call, and rmp is slow to find them.
+            Token::Int(n @ 0..128) => self.push(n as u8),
+            Token::Array(len @ ..16) => self.push(Marker::FixArray(len as u8).to_u8()),
+            Token::Map(len @ ..16) => self.push(Marker::FixMap(len as u8).to_u8()),
+            Token::Str(bytes) if bytes.len() < 32 => {
+                self.push(Marker::FixStr(bytes.len() as u8).to_u8());
+                self.extend_from_slice(bytes);
+            }
             Token::Nil => self.push(NIL),
             Token::Bool(value) => drop(e::write_bool(self, value)),
             Token::Int(n) if n < 0 => drop(e::write_sint(self, n as i64)),

@@ -197,6 +197,7 @@ impl Batch {
     }
 
     /// Like [`replace`](Self::replace), but passes the row's bytes on without encoding them again.
+    #[doc(hidden)]
     pub fn replace_value(mut self, space: &str, row: &Value) -> Self {
         self.0.push(|out| {
             out.array(3).str("replace").str(space).raw(row.as_msgpack());

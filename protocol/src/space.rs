@@ -339,9 +339,16 @@ impl Key<'_> {
 /// The declaration of a space: a named set of rows with a typed key.
 ///
 /// Rows are maps with named fields. Only key and index fields have declared types.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Eq)]
 #[must_use]
 pub struct Space(SpaceDef);
+
+/// A declaration equals the space that it created, whatever id the catalog gave that.
+impl PartialEq for Space {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.name == other.0.name && self.0.same_shape(&other.0)
+    }
+}
 
 impl Space {
     /// A space held in memory. In a PostgreSQL cluster it becomes a table.
@@ -421,6 +428,7 @@ impl Space {
     }
 
     /// Checks the declaration, as creating the space would.
+    #[doc(hidden)]
     pub fn validate(&self) -> Result<()> {
         self.0.validate()
     }
@@ -428,6 +436,7 @@ impl Space {
     /// Checks a row as a write would, and returns its bucket and its key as an array.
     ///
     /// A bulk loader uses this to group rows into batches.
+    #[doc(hidden)]
     pub fn locate(&self, row: &Value, bucket_count: u32) -> Result<(BucketId, Value)> {
         let key = self.0.check_row(row.as_msgpack())?;
         let mut array = Vec::with_capacity(32);

@@ -1,5 +1,6 @@
 //! Between serde types and MessagePack bytes.
 
+use std::any::Any;
 use std::fmt;
 use std::str::FromStr;
 
@@ -34,6 +35,16 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
             std::any::type_name::<T>()
         )),
     })
+}
+
+/// Like [`decode`], but a [`Value`] gets the exact bytes. They are copied, since a slice would keep a
+/// whole receive buffer alive.
+pub fn decode_exact<T: DeserializeOwned + 'static>(encoded: &[u8]) -> Result<T> {
+    let mut decoded: Option<T> = None;
+    if let Some(decoded) = (&mut decoded as &mut dyn Any).downcast_mut::<Option<Value>>() {
+        *decoded = Some(Value::trusted(encoded.to_vec()));
+    }
+    decoded.map_or_else(|| decode(encoded), Ok)
 }
 
 /// Encodes a procedure's arguments: a tuple, or `()` for none.

@@ -1,19 +1,9 @@
 //! Results, as the type that the caller asked for.
 
-use std::any::Any;
-
 use bucketry_protocol::call::Mode;
-use bucketry_protocol::{ErrorKind, Result, Value, value};
+pub(crate) use bucketry_protocol::value::decode_exact as decode;
+use bucketry_protocol::{ErrorKind, Result};
 use serde::de::DeserializeOwned;
-
-/// A [`Value`] is only copied; a slice would keep a whole receive buffer alive.
-pub(crate) fn decode<T: DeserializeOwned + 'static>(encoded: &[u8]) -> Result<T> {
-    let mut result: Option<T> = None;
-    if let Some(result) = (&mut result as &mut dyn Any).downcast_mut::<Option<Value>>() {
-        *result = Some(Value::trusted(encoded.to_vec()));
-    }
-    result.map_or_else(|| value::decode(encoded), Ok)
-}
 
 /// After a write, the error must be of the one kind that does not promise that nothing changed.
 pub(crate) fn decode_after<T: DeserializeOwned + 'static>(mode: Mode, encoded: &[u8]) -> Result<T> {
@@ -27,6 +17,8 @@ pub(crate) fn decode_after<T: DeserializeOwned + 'static>(mode: Mode, encoded: &
 
 #[cfg(test)]
 mod tests {
+    use bucketry_protocol::Value;
+
     use super::*;
 
     #[test]

@@ -120,7 +120,8 @@ impl LogReader {
     ) -> impl Future<Output = Result<LogSlice>> + use<> {
         let (router, replicaset) = (self.router.clone(), self.replicaset);
         let sift = Sift::Raw { markers: self.markers.clone() };
-        let request = ReadLog { after, bytes: SLICE_BYTES, wait_ms: wait.as_millis() as u64, sift };
+        let request =
+            ReadLog { after, era: 0, bytes: SLICE_BYTES, wait_ms: wait.as_millis() as u64, sift };
         async move { router.inner().to_replicaset(replicaset, &request, router.deadline() + wait).await }
     }
 

@@ -115,6 +115,9 @@ impl Router {
     }
 
     /// The bucket of a shard key: one value, or a tuple of its fields' values.
+    ///
+    /// It goes by how the value serializes. So give a `uuid` field as Bucketry's own `Uuid`, and a
+    /// `bytes` field as `bytes::Bytes` or through `serde_bytes`.
     pub fn bucket_id<K: Serialize + ?Sized>(&self, key: &K) -> Result<BucketId> {
         self.routing.bucket_of(&value::encode(key)?)
     }
@@ -235,7 +238,7 @@ const _: fn(Router, crate::ClusterBuilder, RouterBuilder) = |router, cluster, bu
         let _ = (admin.status().await, admin.check().await, admin.repair().await);
         let _ = (admin.add_member("", "").await, admin.remove_member("").await);
         let _ = (admin.promote_member("").await, admin.move_bucket(1, "").await);
-        let _ = (admin.wait_balanced().await, admin.plan(&[]).await);
+        let _ = (admin.wait_balanced().await, admin.plan().await);
         let _ = (admin.add_replicaset("", [""]).await, crate::Cluster::init([("", [""])]).await);
     });
 };

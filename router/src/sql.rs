@@ -61,7 +61,7 @@ impl Pools {
         });
         let transaction = Transaction::new(lease?);
         match transaction.script(&format!("BEGIN; SELECT bucketry.guard({bucket})")).await {
-            Err(refusal) if refusal.to_string().ends_with("(SQLSTATE BK001)") => {
+            Err(refusal) if refusal.sql_state() == Some("BK001") => {
                 drop(transaction);
                 // The member's refusal says where the bucket went.
                 shard

@@ -24,6 +24,7 @@ const GREETING_TIME: Duration = Duration::from_secs(5);
 const CONNECTION_TIME: Duration = Duration::from_secs(60);
 
 /// Serves the [routes](super::routes) until it is dropped.
+#[must_use = "a server stops when it is dropped"]
 pub struct Server {
     address: String,
     tasks: Tasks,

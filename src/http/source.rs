@@ -39,7 +39,7 @@ impl From<&Router> for Source {
     }
 }
 
-#[cfg(feature = "storage")]
+#[cfg(feature = "_storage")]
 impl From<&crate::Storage> for Source {
     fn from(storage: &crate::Storage) -> Self {
         Self::new(storage.dialer(), Some(storage.address().to_owned()), None)

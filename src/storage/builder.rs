@@ -50,6 +50,13 @@ impl StorageBuilder {
         self
     }
 
+    /// The address under which the cluster lists this member, if that is not the one that it
+    /// listens on, as with `0.0.0.0` or a host name.
+    pub fn advertise(mut self, address: impl Into<String>) -> Self {
+        self.options.advertise = Some(address.into());
+        self
+    }
+
     /// Declares a space. It is created if the cluster lacks it; if the cluster has a different one
     /// of this name, that is a `SchemaMismatch`. Leaving a space out drops nothing.
     pub fn space(mut self, space: Space) -> Self {
@@ -58,6 +65,7 @@ impl StorageBuilder {
     }
 
     /// Adds a procedure, which routers call by name. Its arguments are a tuple, or `()`.
+    /// The built-in procedures' names are taken, and so are those that begin with `bucketry.`.
     ///
     /// It runs in one transaction on one bucket, and may run more than once before one run
     /// commits, so it should have no effect outside that transaction.
@@ -210,8 +218,8 @@ impl StorageBuilder {
         self
     }
 
-    /// How many bytes of log named feeds can hold; by default 16 GiB. One that falls further
-    /// behind gets a `Gap` error.
+    /// How many bytes of log named feeds can hold; by default 16 GiB, or the retention if that is
+    /// more. One that falls further behind gets a `Gap` error.
     pub fn log_limit(mut self, bytes: u64) -> Self {
         self.embedded.log_limit_bytes = bytes;
         self

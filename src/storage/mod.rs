@@ -29,7 +29,8 @@ impl Storage {
         StorageBuilder::new(replicaset.into())
     }
 
-    /// The address that it listens on, with the port that it got if it asked for 0.
+    /// The address that it advertises, or else listens on, with the port that it got if it asked
+    /// for 0.
     pub fn address(&self) -> &str {
         self.node.address()
     }

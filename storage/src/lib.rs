@@ -23,6 +23,6 @@ mod term;
 mod vshard;
 
 pub use calls::{Abort, Procedure, Txn};
-pub use events::{BucketEvent, EventKind, Trigger};
+pub use events::{BucketEvent, BucketEventKind, Trigger};
 pub use node::{Node, OpenEngine, Options};
 pub use rebalancer::planner;

@@ -18,11 +18,19 @@ impl Term {
     pub(crate) async fn log_end(&self) -> Result<LogEnd> {
         let (position, mut records) = self.leader.log_end().await?;
         records.retain(|(bucket, _)| *bucket != CATALOG_BUCKET);
-        Ok(LogEnd { position, records, config: without_users(&self.member.setup().config) })
+        Ok(LogEnd {
+            position,
+            era: self.leader.era(),
+            records,
+            config: without_users(&self.member.setup().config),
+        })
     }
 
     pub(crate) async fn read_log(&self, read: ReadLog) -> Result<LogSlice> {
-        let ReadLog { after, bytes, wait_ms, sift } = read;
+        let ReadLog { after, era, bytes, wait_ms, sift } = read;
+        if let Some(after) = after.filter(|_| era != 0) {
+            self.leader.check_era(era, after).await?;
+        }
         let sieve = Arc::new(move |page: &mut Vec<u8>, position, txn: &[u8]| match &sift {
             Sift::Raw { markers } => sift_raw(page, position, txn, markers),
             Sift::Changes { spaces, buckets } => {
@@ -31,7 +39,7 @@ impl Term {
         });
         let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
         let read = self.leader.read_log(after, bytes.clamp(1, PAGE_BYTES), wait, sieve).await?;
-        Ok(LogSlice { page: read.page.into(), through: read.through })
+        Ok(LogSlice { page: read.page.into(), through: read.through, era: self.leader.era() })
     }
 
     pub(crate) async fn advance_hold(&self, hold: AdvanceHold, role: Role) -> Result<()> {

@@ -28,6 +28,8 @@ pub(crate) struct Member {
     /// Of its replicaset.
     pub name: String,
     pub address: String,
+    /// Tells it from other members, whatever address it is reached by.
+    pub instance: u64,
     pub engine: Arc<dyn Engine>,
     pub door: Door,
     pub neighbours: Arc<Neighbours>,
@@ -46,6 +48,7 @@ pub(crate) struct State {
     term: watch::Sender<Option<Arc<Term>>>,
     pub owned: watch::Sender<BTreeSet<BucketId>>,
     pub catalog_lead: watch::Sender<Option<Fence>>,
+    pub courtesy: crate::moves::Courtesy,
     pub has_declared: AtomicBool,
     pub alerts: Mutex<BTreeMap<&'static str, Vec<Alert>>>,
     /// Held while this member founds a cluster.

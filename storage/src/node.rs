@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketry_engine::{Engine, Peers};
-use bucketry_protocol::access::Secret;
+use bucketry_protocol::access::{Secret, random};
 use bucketry_protocol::alert::Alert;
 use bucketry_protocol::rpc::Fence;
 use bucketry_protocol::space::SpaceDef;
@@ -33,6 +33,7 @@ pub type OpenEngine =
 pub struct Options {
     pub replicaset: String,
     pub listen: String,
+    pub advertise: Option<String>,
     pub link: Link,
     pub limits: Limits,
     pub secret: Option<Secret>,
@@ -49,6 +50,7 @@ impl Options {
         Self {
             replicaset,
             listen: "127.0.0.1:3311".to_owned(),
+            advertise: None,
             link: Link::default(),
             limits: Limits::default(),
             secret: None,
@@ -81,6 +83,7 @@ impl Node {
                 .await?;
 
         let listener = Listener::bind(&options.listen, &options.link).await?;
+        let listener = listener.known_as(options.advertise);
         let address = listener.address().to_owned();
         let neighbours = Arc::new(Neighbours::new(options.link, door.secret().cloned()));
         let engine = open(neighbours.clone(), address.clone()).await?;
@@ -92,6 +95,7 @@ impl Node {
         let member = Arc::new(Member {
             name: options.replicaset,
             address,
+            instance: u64::from_be_bytes(random()?),
             engine,
             door,
             neighbours,

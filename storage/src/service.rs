@@ -11,8 +11,12 @@ use bucketry_protocol::{Error, ErrorKind, Result, value};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
+use crate::calls::Builtin;
 use crate::member::Member;
 use crate::{catalog, moves, neighbours};
+
+/// The largest arguments of a call that counts as brief.
+const BRIEF_BYTES: usize = 16 << 10;
 
 impl Service for Member {
     fn login(self: Arc<Self>, login: Login) -> BoxFuture<'static, Result<Identity>> {
@@ -31,6 +35,11 @@ impl Service for Member {
             return self.dispatch(request);
         }
         self.vshard_function(request).boxed()
+    }
+
+    fn is_brief(&self, arguments: &[u8]) -> bool {
+        let is_on_one_row = |call: Call<'_>| Builtin::is_on_one_row(call.procedure);
+        arguments.len() <= BRIEF_BYTES && Call::parse(arguments).is_ok_and(is_on_one_row)
     }
 }
 
@@ -57,6 +66,7 @@ impl Member {
         let role = self.role(&request.caller);
         require(role, Role::Read, STORAGE_CALL)?;
         let call = Call::parse(&request.arguments)?;
+        self.state.courtesy.note_call();
         let outcome = Member::run_call(&self, call, role).await;
         self.call_reply(&call, outcome)
     }

@@ -48,7 +48,7 @@ fn sorted_lines(output: &Output) -> Vec<String> {
 fn test_data(name: &str) -> Option<PathBuf> {
     let found = std::env::var_os("BUCKETRY_TEST_DATA").map(|dir| PathBuf::from(dir).join(name));
     if found.is_none() {
-        eprintln!("left out {name}: BUCKETRY_TEST_DATA is not set");
+        support::leave_out(&format!("{name} in BUCKETRY_TEST_DATA"));
     }
     found.map(|path| path.canonicalize().unwrap())
 }

@@ -86,12 +86,12 @@ async fn sight(sights: &mut mpsc::Receiver<Value>, texts: &[&str]) -> Value {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_page_follows_a_drain_and_shows_error_texts_as_text() {
     if Command::new("chromium").arg("--version").output().is_err() {
-        return eprintln!("left out the status page: chromium is not on PATH");
+        return crate::support::leave_out("chromium on PATH");
     }
     let dir = tempfile::tempdir().unwrap();
     let members = [member("rs1", dir.path()).await, member("rs2", dir.path()).await];
     let named = [("rs1", [members[0].address()]), ("rs2", [members[1].address()])];
-    Cluster::builder(named).buckets(40).init().await.unwrap();
+    Cluster::builder(named).bucket_count(40).init().await.unwrap();
     let router = Router::connect([members[0].address()]).await.unwrap();
     drop(Feed::builder(&router).name("search").start().await.unwrap());
 

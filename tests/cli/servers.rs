@@ -44,6 +44,20 @@ fn a_member_stops_cleanly_and_restarts_from_its_directory_alone() {
 }
 
 #[test]
+fn a_member_goes_by_the_address_that_it_advertises() {
+    let mut cluster = cluster_with_kv(1);
+    let dir = cluster.member_dir(0).display().to_string();
+    let other_spelling = cluster.addresses()[0].replace(':', ":0");
+    cluster.members[0].process.stop();
+    for flags in [&["--advertise", &other_spelling][..], &[]] {
+        let mut again = Process::spawn(bucketry(&["storage", "--dir", &dir]).args(flags));
+        assert_eq!(again.ready(), other_spelling);
+        assert_eq!(cluster.ok("count kv").json(), 0);
+        again.stop();
+    }
+}
+
+#[test]
 fn init_is_safe_to_repeat() {
     let cluster = cluster_with_kv(2);
     fill(&cluster, "kv", 10);
@@ -51,6 +65,20 @@ fn init_is_safe_to_repeat() {
     cluster.ok(&format!("init rs1={first} rs2={second} --buckets 60"));
     cluster.run(&format!("init rs1={first} rs2={second} --buckets 61")).fails(1, &["60"]);
     assert_eq!(cluster.ok("count kv").json(), 10);
+}
+
+#[test]
+fn a_gateway_is_ready_before_init_and_serves_after_it() {
+    let mut cluster = crate::processes::Cluster::empty(&[]);
+    let members = cluster.spawn("rs1", 1);
+    let mut gateway = Process::spawn(&mut cluster.command(&["gateway", "--listen", "127.0.0.1:0"]));
+    let address = gateway.ready();
+    let mut init = Process::spawn(&mut cluster.command(&["init", &members]));
+    cluster.ok("space create kv --key id:int");
+    cluster.ok(r#"put kv {"id":5}"#);
+    init.wait().ok();
+    assert_eq!(get_through(&address, &guest(), 5).unwrap(), json!([{"id": 5}]));
+    assert_eq!(gateway.stop().stdout, format!("ready {address}\n"));
 }
 
 #[test]

@@ -12,7 +12,7 @@ async fn run_against_gateway(script: Option<Command>) {
     for (name, role) in [("root", Role::Admin), ("writer", Role::Write), ("reader", Role::Read)] {
         router.admin().add_user(name, &format!("{name}-password"), role).await.unwrap();
     }
-    let gateway = Gateway::builder(router).listen("127.0.0.1:0").start().await.unwrap();
+    let gateway = Gateway::builder(&router).listen("127.0.0.1:0").start().await.unwrap();
     Program::start(script.arg(gateway.address())).finish().await;
 }
 

@@ -15,11 +15,8 @@ fn scripts() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/clients/scripts")
 }
 
-/// Past the test harness's capture, so that it shows although the test passes.
 fn left_out(what: &str) -> Option<Command> {
-    use std::io::Write;
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    writeln!(std::io::stderr(), "left out {test}: it needs {what}").unwrap();
+    crate::support::leave_out(what);
     None
 }
 

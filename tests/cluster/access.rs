@@ -42,14 +42,14 @@ fn is_denied<T>(outcome: &Result<T>) -> bool {
 }
 
 async fn gateway(router: Router) -> Gateway {
-    Gateway::builder(router).listen("127.0.0.1:0").start().await.unwrap()
+    Gateway::builder(&router).listen("127.0.0.1:0").start().await.unwrap()
 }
 
 /// Forms `rs1` and `rs2` as the user `cluster`.
 async fn form(lab: &mut Lab, link: Link) -> Router {
     let replicasets =
         [("rs1", lab.start_replicaset("rs1").await), ("rs2", lab.start_replicaset("rs2").await)];
-    let cluster = Cluster::builder(replicasets).buckets(30).credentials(member());
+    let cluster = Cluster::builder(replicasets).bucket_count(30).credentials(member());
     cluster.link(link.clone()).timeout(PATIENCE).init().await.unwrap();
     let router = Router::builder([lab.address("rs1", 0)]).credentials(member());
     router.link(link).timeout(PATIENCE).connect().await.unwrap()
@@ -128,7 +128,7 @@ async fn a_secret_shuts_out_guests_and_members_that_lack_it() {
         lab.member_builder("rs1", 0),
         Router::builder([&address]).credentials(member()),
         Cluster::builder([("rs1", [&address])]).credentials(member()),
-        Gateway::builder(router.clone()),
+        Gateway::builder(&router),
     );
     let status = router.admin().status().await.unwrap();
     let shown =
@@ -168,7 +168,7 @@ async fn every_link_works_under_tls_and_members_must_show_certificates() {
     assert_eq!(router.space("kv").get(1).await.unwrap(), Some(Row::of(1)));
 
     let gateway =
-        Gateway::builder(router).listen("127.0.0.1:0").tls(server.clone()).start().await.unwrap();
+        Gateway::builder(&router).listen("127.0.0.1:0").tls(server.clone()).start().await.unwrap();
     get(&dial(gateway.address(), socket(Some(&client)), Some(member()))).await.unwrap();
     let (address, distrustful) = (lab.address("rs1", 1), certificates("127.0.0.1").0);
     for address in [&*address, gateway.address()] {
@@ -205,7 +205,7 @@ async fn beyond_loopback_a_server_binds_only_with_credentials_or_when_told_to() 
     let outside = || Link { network: Some(Arc::new(Outside)), ..Link::default() };
     let storage =
         || Storage::builder("rs2").dir(lab.dir("rs2", 0)).listen("db.invalid:1").link(outside());
-    let gateway = |router| Gateway::builder(router).listen("db.invalid:1").link(outside());
+    let gateway = |router| Gateway::builder(&router).listen("db.invalid:1").link(outside());
     let guest = || lab.router().clone();
     for refusal in
         [storage().start().await.unwrap_err(), gateway(guest()).start().await.unwrap_err()]

@@ -11,7 +11,7 @@ async fn init_is_safe_to_repeat_and_refuses_another_shape() {
     lab.admin().move_bucket(1, "rs2").await.unwrap();
     let [rs1, rs2] = ["rs1", "rs2"].map(|name| (name, [lab.address(name, 0)]));
     Cluster::init([rs2.clone(), rs1.clone()]).await.unwrap();
-    let resized = Cluster::builder([rs1.clone(), rs2.clone()]).buckets(31).init().await;
+    let resized = Cluster::builder([rs1.clone(), rs2.clone()]).bucket_count(31).init().await;
     assert!(resized.unwrap_err().to_string().contains("30 buckets"));
     let rs3 = ("rs3", [lab.start_member("rs3", 0).await]);
     let grown = Cluster::init([rs3, rs1, rs2]).await;
@@ -90,4 +90,13 @@ async fn a_members_own_router_needs_no_address() {
     let router = lab.storage("rs2", 0).router().await.unwrap();
     let rows = lab.load("kv", 0..100).await;
     assert_eq!(router.space("kv").count().await.unwrap(), rows.len() as u64);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn one_member_cannot_count_twice_under_two_addresses() {
+    let mut lab = Lab::builder().each(|builder| builder.listen("127.0.0.1:0")).empty();
+    let address = lab.start_member("rs1", 0).await;
+    let twice =
+        Cluster::init([("rs1", [address.replace("127.0.0.1", "localhost"), address])]).await;
+    assert!(twice.unwrap_err().to_string().contains("the same member"));
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bucketry::{
-    Abort, BucketEvent, Engine, ErrorKind, EventKind, FieldType, LogOpKind, Space, Txn,
+    Abort, BucketEvent, BucketEventKind, Engine, ErrorKind, FieldType, LogOpKind, Space, Txn,
 };
 use futures::{StreamExt, TryStreamExt};
 use serde_json::json;
@@ -43,7 +43,7 @@ impl Heard {
         let heard = self.clone();
         let describe = move |event: BucketEvent| {
             let (old, new) = (event.old_state(), event.new_state());
-            let what = match (event.engine(), new) {
+            let what = match (event.txn().map(bucketry::Txn::engine), new) {
                 (Some(engine), _) => format!(" {engine} {:?}", event.spaces().collect::<Vec<_>>()),
                 (_, Some(new)) => {
                     format!(" {}>{new}", old.map(|old| old.to_string()).unwrap_or_default())
@@ -180,7 +180,7 @@ async fn triggers_write_in_the_order_they_were_added_and_can_come_and_go() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_veto_is_shown_and_the_rebalancer_moves_other_buckets() {
     let veto = |event: BucketEvent| async move {
-        match event.kind() == EventKind::SendPrepare && event.bucket() % 15 == 0 {
+        match event.kind() == BucketEventKind::SendPrepare && event.bucket().is_multiple_of(15) {
             true => Err(Abort::new("a report is running")),
             false => Ok(()),
         }
@@ -213,7 +213,7 @@ async fn a_send_trigger_rewrites_only_a_rewritable_space_and_never_a_key() {
     {
         let rewrite = move |event: BucketEvent| async move {
             match event.kind() {
-                EventKind::DataSend => {
+                BucketEventKind::DataSend => {
                     event.rewrite(space, |row: Row| Ok(Row::new(row.id + shift, "new")))
                 }
                 _ => Ok(()),
@@ -251,7 +251,7 @@ async fn commit(misdeed: Misdeed, tx: &Txn) -> Result<(), Abort> {
     }
 }
 
-fn misbehave(lab: &Lab, replicaset: &str, kind: EventKind, misdeed: Misdeed) {
+fn misbehave(lab: &Lab, replicaset: &str, kind: BucketEventKind, misdeed: Misdeed) {
     let trigger = move |event: BucketEvent| async move {
         match event.txn().filter(|_| event.kind() == kind) {
             Some(tx) => commit(misdeed, tx).await,
@@ -270,7 +270,9 @@ async fn a_trigger_that_fails_panics_or_hangs_aborts_the_move_and_leaves_nothing
         .await;
     let mut rows = lab.load("kv", lab.ids_in(1).take(100)).await;
     let writers = Writers::start(lab.router(), "kv", lab.ids_in(1).take(50));
-    for (replicaset, kind) in [("rs1", EventKind::DataSend), ("rs2", EventKind::DataRecv)] {
+    for (replicaset, kind) in
+        [("rs1", BucketEventKind::DataSend), ("rs2", BucketEventKind::DataRecv)]
+    {
         for misdeed in [Fails, Panics, Hangs, WritesUsersRows, WritesAnotherEngine] {
             misbehave(&lab, replicaset, kind, misdeed);
             let error = lab.admin().move_bucket(1, "rs2").await.unwrap_err().to_string();
@@ -292,9 +294,9 @@ async fn a_trigger_that_fails_panics_or_hangs_aborts_the_move_and_leaves_nothing
 async fn a_clean_up_that_a_trigger_fails_is_shown_and_retried() {
     let lab = Lab::start().await;
     lab.load("kv", 0..300).await;
-    misbehave(&lab, "rs1", EventKind::DataGc, Misdeed::Fails);
+    misbehave(&lab, "rs1", BucketEventKind::DataGc, Misdeed::Fails);
     lab.admin().move_bucket(1, "rs2").await.unwrap();
-    assert_eq!(lab.alert_with("\"faulty\" on bucket_data_gc_txn").await.code, "cleanup_failed");
+    lab.await_alert("cleanup_failed", "\"faulty\" on bucket_data_gc_txn").await;
     assert!(!lab.admin().status().await.unwrap().balanced);
     lab.storage("rs1", 0).remove_trigger("faulty");
     lab.settle().await;

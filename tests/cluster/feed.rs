@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bucketry::{
-    Batch, BucketEvent, Change, ChangeKind, ErrorKind, Event, EventKind, Feed, FeedBuilder,
+    Batch, BucketEvent, BucketEventKind, Change, ChangeKind, ErrorKind, Event, Feed, FeedBuilder,
     FieldType, Space,
 };
 use futures::{StreamExt, TryStreamExt};
@@ -81,7 +81,7 @@ pub async fn sinks_survive_opposite_and_aborted_moves(plan: LabBuilder) {
     let refuses = Arc::new(AtomicBool::new(false));
     let switch = refuses.clone();
     let trigger = move |event: BucketEvent| {
-        let fails = event.kind() == EventKind::DataRecv && switch.load(Relaxed);
+        let fails = event.kind() == BucketEventKind::DataRecv && switch.load(Relaxed);
         async move { if fails { Err(std::io::Error::other("no room").into()) } else { Ok(()) } }
     };
     let lab =
@@ -219,8 +219,8 @@ async fn spaces_come_and_go_as_events() {
     lab.load("brief", 0..50).await;
     lab.admin().drop_space("brief").await.unwrap();
     let events = events(Feed::builder(lab.router()).resume(cursor)).await.unwrap();
-    assert!(matches!(&events[0], Event::CreateSpace(space) if space.name() == "brief"));
-    assert_eq!((events.len(), &events[51]), (52, &Event::DropSpace("brief".into())));
+    assert!(matches!(&events[0], Event::CreateSpace { space, .. } if space.name() == "brief"));
+    assert!(matches!(&events[51..], [Event::DropSpace { name, .. }] if name == "brief"));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -243,7 +243,7 @@ async fn a_named_feed_goes_on_from_its_acknowledgement_and_serves_one_consumer()
     assert_eq!(first.ack().await.unwrap_err().kind(), ErrorKind::Blocked);
 
     assert_eq!(Feed::names(lab.router()).await.unwrap(), ["audit"]);
-    Feed::remove(lab.router(), "audit").await.unwrap();
+    Feed::drop_named(lab.router(), "audit").await.unwrap();
     assert_eq!(second.ack().await.unwrap_err().kind(), ErrorKind::NotFound);
     assert_eq!(lab.admin().status().await.unwrap().feeds, []);
 }

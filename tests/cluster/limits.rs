@@ -90,8 +90,7 @@ async fn absurd_frames_and_depths_are_refused_by_members_and_gateways() {
         .buckets(1)
         .each(|member| member.procedure("any", |_, (_,): (serde_json::Value,)| async { Ok(()) }));
     let lab = lab.start().await;
-    let gateway =
-        Gateway::builder(lab.router().clone()).listen("127.0.0.1:0").start().await.unwrap();
+    let gateway = Gateway::builder(lab.router()).listen("127.0.0.1:0").start().await.unwrap();
     let dialer = Dialer::new(Link { always_socket: true, ..Link::default() }, None);
     let deep = [vec![0x91; 1 << 20], vec![0]].concat();
     let (mut on_member, mut own, mut on_gateway) = (Vec::new(), Vec::new(), Vec::new());
@@ -143,7 +142,7 @@ async fn an_overloaded_member_takes_only_its_limit_and_routers_wait() {
 #[tokio::test]
 async fn a_full_gateway_says_so_and_recovers() {
     let lab = Lab::builder().replicasets(1).start().await;
-    let gateway = Gateway::builder(lab.router().clone()).listen("127.0.0.1:0");
+    let gateway = Gateway::builder(lab.router()).listen("127.0.0.1:0");
     let gateway = gateway.limits(Limits::default().connections(1)).start().await.unwrap();
     let mut idle = TcpStream::connect(gateway.address()).await.unwrap();
     idle.read_exact(&mut [0; 128]).await.unwrap();

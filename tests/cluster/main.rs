@@ -8,6 +8,7 @@ mod backup;
 mod catalog;
 mod events;
 mod feed;
+mod fixtures;
 mod limits;
 mod local_copies;
 mod log;

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bucketry::{
-    Abort, BalanceBy, BucketEvent, Error, ErrorKind, EventKind, Feed, RebalancerOption, Status,
+    Abort, BalanceBy, BucketEvent, BucketEventKind, Error, ErrorKind, Feed, RebalancerOption,
+    Status,
 };
 use futures::TryStreamExt;
 use tokio::sync::watch;
@@ -18,7 +19,7 @@ async fn lab_with_valve() -> (Lab, watch::Sender<bool>) {
     let hold = move |event: BucketEvent| {
         let mut open = open.clone();
         async move {
-            if event.kind() == EventKind::DataSend {
+            if event.kind() == BucketEventKind::DataSend {
                 open.wait_for(|open| *open).await?;
             }
             Ok(())
@@ -32,7 +33,7 @@ async fn lab_with_valve() -> (Lab, watch::Sender<bool>) {
 }
 
 /// Adds the trigger `fussy`, which fails on `kind` until the flag is cleared.
-fn failing_on(kind: EventKind) -> (LabBuilder, Arc<AtomicBool>) {
+fn failing_on(kind: BucketEventKind) -> (LabBuilder, Arc<AtomicBool>) {
     let failing = Arc::new(AtomicBool::new(true));
     let flag = failing.clone();
     let fussy = move |event: BucketEvent| {
@@ -128,6 +129,7 @@ async fn a_pause_settings_and_weights_survive_a_failover_and_a_restart() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_running_move_is_shown_and_can_be_cancelled() {
     let (lab, valve) = lab_with_valve().await;
+    lab.admin().pause_rebalancer().await.unwrap();
     let (admin, rows) = (lab.admin(), lab.rows("kv").await);
     let cancel = async {
         let status = with_moves(&lab, 1).await;
@@ -147,6 +149,8 @@ async fn a_running_move_is_shown_and_can_be_cancelled() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_manual_move_outlasts_the_routers_timeout_and_a_cancel_still_ends_it() {
     let (lab, valve) = lab_with_valve().await;
+    // Or it would send other buckets the other way.
+    lab.admin().pause_rebalancer().await.unwrap();
     let (admin, hasty) = (lab.admin(), lab.router().with_timeout(Duration::from_secs(1)).admin());
     let cancelled = async {
         with_moves(&lab, 2).await;
@@ -202,11 +206,14 @@ async fn a_plan_supposes_weights_and_a_second_run_moves_nothing() {
     let lab = Lab::start().await;
     lab.load("kv", 0..600).await;
     let before = status(&lab).await;
-    let plan = lab.admin().plan(&[("rs2", 0.0)]).await.unwrap();
+    let plan = lab.admin().plan_with_weights(&[("rs2", 0.0)]).await.unwrap();
     assert_eq!((plan.moves.len(), plan.bytes), (15, before.replicasets[1].bytes));
     assert!(plan.moves.iter().all(|planned| (&*planned.from, &*planned.to) == ("rs2", "rs1")));
-    assert_eq!(lab.admin().plan(&[]).await.unwrap().moves, []);
-    assert_eq!(lab.admin().plan(&[("rs9", 1.0)]).await.unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(lab.admin().plan().await.unwrap().moves, []);
+    assert_eq!(
+        lab.admin().plan_with_weights(&[("rs9", 1.0)]).await.unwrap_err().kind(),
+        ErrorKind::NotFound
+    );
     assert_eq!(buckets(&lab).await, [15, 15]);
 
     lab.admin().pause_rebalancer().await.unwrap();
@@ -218,7 +225,7 @@ async fn a_plan_supposes_weights_and_a_second_run_moves_nothing() {
     lab.admin().resume_rebalancer().await.unwrap();
     lab.admin().wait_balanced_with(left).await.unwrap();
     assert_eq!((reports.first(), reports.last()), (Some(&5), Some(&0)));
-    assert_eq!(lab.admin().plan(&[]).await.unwrap().moves, []);
+    assert_eq!(lab.admin().plan().await.unwrap().moves, []);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -284,11 +291,11 @@ async fn a_drain_with_a_pinned_bucket_left_is_not_balanced() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_trigger_that_blocks_clean_up_is_named_by_status_and_by_the_wait() {
-    let (lab, failing) = failing_on(EventKind::DataGc);
+    let (lab, failing) = failing_on(BucketEventKind::DataGc);
     let lab = lab.start().await;
     lab.load("kv", 0..600).await;
     lab.admin().move_bucket(1, "rs2").await.unwrap();
-    assert_eq!(lab.alert_with("fussy").await.code, "cleanup_failed");
+    lab.await_alert("cleanup_failed", "fussy").await;
     assert!(!status(&lab).await.balanced);
     assert_blocked(wait(&lab).await, &["fussy", "not today"]);
 
@@ -304,7 +311,7 @@ async fn a_veto_or_a_move_that_keeps_failing_is_named_by_status_and_by_the_wait(
         let lab = lab.start().await;
         let rows = lab.load("kv", 0..600).await;
         lab.admin().set_weight("rs2", 0.0).await.unwrap();
-        assert_eq!(lab.alert_with("not today").await.code, code);
+        lab.await_alert(code, "not today").await;
         assert_blocked(wait(&lab).await, &["fussy", "not today"]);
 
         failing.store(false, Relaxed);
@@ -312,8 +319,8 @@ async fn a_veto_or_a_move_that_keeps_failing_is_named_by_status_and_by_the_wait(
         assert_eq!((buckets(&lab).await, lab.rows("kv").await), (vec![30, 0], rows));
     };
     tokio::join!(
-        story(EventKind::SendPrepare, "move_vetoed"),
-        story(EventKind::DataRecv, "move_failed")
+        story(BucketEventKind::SendPrepare, "move_vetoed"),
+        story(BucketEventKind::DataRecv, "move_failed")
     );
 }
 

@@ -4,7 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use bucketry::{BucketId, ErrorKind, ProblemKind, Repair, RepairKind};
+use bucketry::{BucketId, ErrorKind, Feed, ProblemKind, Repair, RepairKind};
+use futures::TryStreamExt;
 
 use crate::support::{Lab, Row, eventually};
 
@@ -140,4 +141,27 @@ async fn a_replicaset_that_lost_all_its_data_is_added_again_and_repaired_empty()
     lab.settle().await;
     rows.retain(|id, _| lab.router().bucket_id(id).unwrap() <= 15);
     assert_eq!(lab.rows("kv").await, rows);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_feed_that_read_what_a_restore_undid_gets_a_gap_however_far_the_log_has_regrown() {
+    let mut lab = Lab::start().await;
+    let router = lab.router().clone();
+    let read = async |cursor: Option<bucketry::Cursor>| -> bucketry::Result<_> {
+        let mut feed = Feed::builder(&router).resume(cursor).once().start().await?;
+        while feed.try_next().await?.is_some() {}
+        Ok(Some(feed.cursor()))
+    };
+    let before = read(None).await.unwrap();
+    take_copy(&mut lab, "rs2").await;
+    lab.load("kv", 0..100).await;
+    let after = read(before.clone()).await.unwrap();
+    restore_copy(&mut lab, "rs2").await;
+
+    assert_eq!(read(after.clone()).await.unwrap_err().kind(), ErrorKind::Gap);
+    for id in lab.ids_in(30).take(100) {
+        router.space("kv").replace(Row::of(id)).await.unwrap();
+    }
+    assert_eq!(read(after).await.unwrap_err().kind(), ErrorKind::Gap);
+    read(before).await.unwrap();
 }

@@ -148,7 +148,9 @@ async fn each_own_function_needs_its_role() {
         table.expect_rpc(role, read).await;
     }
     let sift = rpc::Sift::Raw { markers: vec![] };
-    table.expect_rpc(Role::Read, rpc::ReadLog { after: None, bytes: 1, wait_ms: 0, sift }).await;
+    table
+        .expect_rpc(Role::Read, rpc::ReadLog { after: None, era: 0, bytes: 1, wait_ms: 0, sift })
+        .await;
 }
 
 #[tokio::test]
@@ -285,7 +287,7 @@ async fn system_spaces_are_closed_to_all_but_admins() {
             rpc::Sift::Raw { markers: vec![] },
             rpc::Sift::Changes { spaces: catalog, buckets: None },
         ] {
-            let read = rpc::ReadLog { after: None, bytes: 1 << 20, wait_ms: 0, sift };
+            let read = rpc::ReadLog { after: None, era: 0, bytes: 1 << 20, wait_ms: 0, sift };
             assert!(!has_hash(&peer.rpc(&read, by).await.unwrap().page));
         }
         assert!(!has_hash(
@@ -298,7 +300,7 @@ async fn system_spaces_are_closed_to_all_but_admins() {
 async fn a_gateway_lends_its_own_rights_to_no_client() {
     let mut table = Table::start().await;
     let router = table.lab.storage("rs1", 0).router().await.unwrap();
-    let gateway = Gateway::builder(router).listen("127.0.0.1:0").start().await.unwrap();
+    let gateway = Gateway::builder(&router).listen("127.0.0.1:0").start().await.unwrap();
     table.address = gateway.address().to_owned();
     for (role, name, arguments) in
         builtins().into_iter().chain([(Role::Read, "scan", json!(["kv"]))])

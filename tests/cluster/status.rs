@@ -23,7 +23,7 @@ async fn status_has_the_documented_shape() {
     let first = &status["replicasets"][0];
     assert_eq!(
         pick(first, &["name", "weight", "buckets", "leader", "ranges", "rows"]),
-        json!(["rs1", 1.0, 15, lab.address("rs1", 0), [[1, 15]], 10])
+        json!(["rs1", 1, 15, lab.address("rs1", 0), [[1, 15]], 10])
     );
     assert!(first["bytes"].as_u64().unwrap() > 1000);
     assert_eq!(pick(&first["members"][0], &["up", "leader", "voter"]), json!([true, true, true]));
@@ -54,7 +54,7 @@ async fn a_replica_that_is_down_is_an_alert_and_no_more() {
     let mut lab = Lab::builder().replicasets(1).members(3).start().await;
     let replica = (lab.leader("rs1").await + 1) % 3;
     lab.crash("rs1", replica);
-    assert_eq!(lab.alert_with("does not answer").await.code, "member_down");
+    lab.await_alert("member_down", "does not answer").await;
     let status = lab.admin().status().await.unwrap();
     let up: Vec<_> = status.replicasets[0].members.iter().map(|member| member.up).collect();
     assert_eq!(up, [0, 1, 2].map(|number| number != replica));
@@ -65,7 +65,7 @@ async fn a_replica_that_is_down_is_an_alert_and_no_more() {
 async fn triggers_that_differ_between_members_are_an_alert() {
     let lab = Lab::start().await;
     lab.storage("rs2", 0).add_trigger("audit", |_: BucketEvent| async { Ok(()) }).unwrap();
-    assert_eq!(lab.alert_with("audit").await.code, "triggers_differ");
+    lab.await_alert("triggers_differ", "audit").await;
     lab.storage("rs2", 0).remove_trigger("audit");
     assert_eq!(lab.admin().status().await.unwrap().alerts, []);
 }

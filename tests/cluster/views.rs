@@ -125,7 +125,7 @@ pub async fn regions_by_country_equal_a_recomputation(plan: LabBuilder) {
         assert_eq!(views.get::<Json>("by_country", &country).await.unwrap(), rows);
     }
     let found = views.verify("by_country").await.unwrap();
-    assert!(found.is_sound() && found.rows == 3887, "{found:?}");
+    assert!(found.is_ok() && found.rows == 3887, "{found:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -144,7 +144,7 @@ pub async fn rows_of_any_size_come_through(plan: LabBuilder) {
     build(&lab, by_id("empty").fields([""; 0]), "empty").await;
     let dir = tempfile::tempdir().unwrap();
     let followed =
-        LocalCopy::view(lab.router(), "followed").dir(&*dir.path()).subscribe().await.unwrap();
+        LocalCopy::view(lab.router(), "followed").dir(dir.path()).subscribe().await.unwrap();
     for row in &rows {
         lab.router().space("docs").insert(row).await.unwrap();
     }
@@ -299,11 +299,11 @@ async fn a_failed_build_names_its_row_and_leaves_the_old_version_serving_and_cur
 
     views.create(by_value("kv").function("words", 2)).await.unwrap();
     assert!(views.wait("by_value").await.unwrap_err().to_string().contains("version 2"));
-    assert_eq!(lab.alert_with("version 2").await.code, "view_function_missing");
+    lab.await_alert("view_function_missing", "version 2").await;
     views.create(by_value("kv").function("words", 1)).await.unwrap();
     let failure = views.wait("by_value").await.unwrap_err();
     assert!(failure.to_string().contains("key [3]: no such word"), "{failure}");
-    assert_eq!(lab.alert_with("key [3]").await.code, "view_row_failed");
+    lab.await_alert("view_row_failed", "key [3]").await;
     let states =
         Vec::from_iter(views.status().await.unwrap().iter().map(|it| (it.serving, it.state)));
     assert_eq!(states, [(true, ViewState::Ready), (false, ViewState::Failed)]);
@@ -334,12 +334,12 @@ async fn verify_takes_lag_for_no_fault() {
     for _ in 0..3 {
         writers.progress().await;
         let found = views.verify("by_value").await.unwrap();
-        assert!(found.is_sound() && found.rows > 0, "{found:?}");
+        assert!(found.is_ok() && found.rows > 0, "{found:?}");
     }
     writers.finish(&mut rows).await;
     assert_mirrors(lab.router(), "by_value", "kv").await;
     let in_passes = views.verify_within("by_value", 30_000).await.unwrap();
-    assert!(in_passes.is_sound() && in_passes.rows == rows.len() as u64, "{in_passes:?}");
+    assert!(in_passes.is_ok() && in_passes.rows == rows.len() as u64, "{in_passes:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -374,7 +374,7 @@ async fn verify_finds_missing_wrong_and_ghost_rows_and_a_rebuild_mends_them() {
     assert_eq!((found.rows, found.missing, found.wrong, found.ghosts), (10, 1, 1, 1));
     assert!(found.examples[0].ends_with("for base row [0] is missing"), "{found:?}");
     views.rebuild("by_value").await.unwrap();
-    assert!(views.verify("by_value").await.unwrap().is_sound());
+    assert!(views.verify("by_value").await.unwrap().is_ok());
     assert_mirrors(lab.router(), "by_value", "kv").await;
 }
 

@@ -43,7 +43,7 @@ fn a_named_feed_resumes_from_members_that_started_from_a_snapshot() {
             files.any(|file| file.unwrap().file_name().to_string_lossy().starts_with("history"))
         };
         assert!(has_history());
-        Feed::remove(&router, "own").await.unwrap();
+        Feed::drop_named(&router, "own").await.unwrap();
         eventually("the history is trimmed", async || (!has_history()).then_some(())).await;
     });
 }

@@ -1,6 +1,6 @@
 //! One bucket on its way from `rs2` to `rs3`, stopped where a test wants it.
 
-use bucketry::{BucketId, BucketState, EventKind, Result};
+use bucketry::{BucketEventKind, BucketId, BucketState, Result};
 use bucketry_protocol::record::Record;
 use bucketry_protocol::rpc::{GetReport, Lead, Sizes};
 use bucketry_protocol::tasks::deadline_in;
@@ -113,7 +113,7 @@ impl Scene {
             match step {
                 Step::Before(word) => Stop::Message(self.hold(word, false).await),
                 Step::After(word) => Stop::Message(self.hold(word, true).await),
-                Step::CleanUp(number) => self.hold_trigger(EventKind::DataGc, number).await,
+                Step::CleanUp(number) => self.hold_trigger(BucketEventKind::DataGc, number).await,
             }
         };
         within(&format!("{step:?}"), stop).await
@@ -143,7 +143,7 @@ impl Scene {
     }
 
     /// Stops inside the trigger, the `number`th time that the event fires.
-    pub async fn hold_trigger(&self, kind: EventKind, number: usize) -> Stop {
+    pub async fn hold_trigger(&self, kind: BucketEventKind, number: usize) -> Stop {
         let (enter, mut entered) = mpsc::unbounded_channel();
         self.world.hook(move |_, event| {
             let (resume, resumed) = oneshot::channel::<()>();

@@ -91,7 +91,7 @@ impl LabBuilder {
         for name in (1..=lab.plan.replicasets).map(|number| format!("rs{number}")) {
             replicasets.push((name.clone(), lab.start_replicaset(&name).await));
         }
-        let mut cluster = Cluster::builder(replicasets).buckets(lab.plan.buckets);
+        let mut cluster = Cluster::builder(replicasets).bucket_count(lab.plan.buckets);
         if lab.plan.net.is_some() {
             cluster = cluster.credentials(net::credentials());
         }
@@ -135,6 +135,11 @@ impl Lab {
 
     pub fn router(&self) -> &Router {
         self.router.as_ref().expect("the lab has formed a cluster")
+    }
+
+    /// For a lab that did not form its cluster itself.
+    pub fn use_router(&mut self, router: Router) {
+        self.router = Some(router);
     }
 
     pub fn admin(&self) -> Admin {
@@ -245,6 +250,13 @@ impl Lab {
     pub fn ids_in(&self, bucket: BucketId) -> impl Iterator<Item = u64> + Clone + Send + use<> {
         let router = self.router().clone();
         (0..).filter(move |id| router.bucket_id(id).unwrap() == bucket)
+    }
+
+    /// Waits for an alert with this code, whose cause has `text` in it. Others may say the same.
+    pub async fn await_alert(&self, code: &str, text: &str) {
+        let is_it = |alert: &Alert| alert.code == code && alert.cause.contains(text);
+        let probe = async || self.admin().status().await.ok()?.alerts.into_iter().find(is_it);
+        eventually(&format!("the alert {code} about {text:?}"), probe).await;
     }
 
     /// Waits for an alert whose cause has `text` in it.

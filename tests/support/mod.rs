@@ -7,6 +7,7 @@ pub mod net;
 mod rows;
 mod sink;
 
+use std::io::Write;
 use std::time::Duration;
 
 pub use lab::{Lab, LabBuilder};
@@ -42,4 +43,11 @@ pub fn own_host() -> String {
         }
         false => "127.0.0.1".to_owned(),
     }
+}
+
+/// Says what a test could not try, past the capture of its output.
+pub fn leave_out(needs: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    let line = format!("left out {test}: it needs {needs}\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }

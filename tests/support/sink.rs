@@ -27,7 +27,7 @@ impl Sink {
         let open = self.in_transaction.take();
         let Event::Change(change) = event else {
             assert_eq!(open, None, "{event:?} came inside a transaction");
-            if let Event::DropSpace(name) = event {
+            if let Event::DropSpace { name, .. } = event {
                 self.spaces.remove(&name);
             }
             return;

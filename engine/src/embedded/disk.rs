@@ -163,6 +163,12 @@ impl Dir {
         self.disk.run(locked).await
     }
 
+    /// Like [`run`](Self::run), on this thread, for work that takes microseconds.
+    pub fn run_in_place<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _lock = self.lock.lock().clone().ok_or_else(closed)?;
+        work()
+    }
+
     pub fn close(&self) {
         self.lock.lock().take();
     }

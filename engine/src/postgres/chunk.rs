@@ -7,7 +7,7 @@ use std::pin::pin;
 
 use bucketry_protocol::journal::{Chunk, Op, Ops};
 use bucketry_protocol::sql::Connection;
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result, SpaceId, value};
+use bucketry_protocol::{BucketId, Error, Result, SpaceId, value};
 use bytes::Bytes;
 use futures::SinkExt;
 use futures::future::try_join_all;
@@ -154,8 +154,7 @@ async fn copy_in_making_room(
     let name = &table.name;
     connection.script("SAVEPOINT chunk").await?;
     match copy_in(connection, name, table, section).await {
-        Err(error)
-            if error.kind() == ErrorKind::AlreadyExists || error.to_string().contains("23P01") => {}
+        Err(error) if matches!(error.sql_state(), Some("23505" | "23P01")) => {}
         outcome => return outcome,
     }
     let stage =

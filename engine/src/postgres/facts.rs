@@ -205,7 +205,7 @@ impl Facts {
         let name = &self.name;
         let loose = self.references.iter().filter(|reference| !reference.is_within_bucket());
         let mut sql: Vec<_> = loose.clone().flat_map(|reference| reference.undo(name)).collect();
-        let why = "-- a unique key must hold bucket_id";
+        let why = "-- a unique key must hold bucket_id, and so must an ON CONFLICT that names it";
         let widened =
             self.indexes.iter().filter(|index| index.unique && !has_bucket(&index.columns));
         for Index { name: index, constraint, definition, .. } in widened.clone() {
@@ -222,6 +222,12 @@ impl Facts {
                 ),
                 None => format!("{why}\nDROP INDEX {index};\n{definition}"),
             });
+        }
+        if widened.clone().any(|index| index.primary) {
+            let key = list(self.primary_key(), |column| quote(column));
+            sql.push(format!(
+                "-- for statements that name no bucket\nCREATE INDEX ON {name} ({key})"
+            ));
         }
         if !self.indexes.iter().any(|index| index.primary) {
             let why = "-- rows need a primary key; add the columns that make it unique";

@@ -55,6 +55,7 @@ const FOUNDING: Duration = Duration::from_secs(10);
 /// Fails if the database cannot be reached or lacks a setting or privilege.
 pub async fn open(url: &str, replicaset: &str, address: &str) -> Result<Arc<dyn Engine>> {
     let database = Database::parse(url).await?.with_options(SETTINGS);
+    let database = database.with_application_name(format!("bucketry {address}"));
     let member = Arc::new(Member {
         replicaset: replicaset.to_owned(),
         address: address.to_owned(),

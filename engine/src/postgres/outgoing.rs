@@ -394,6 +394,15 @@ impl Outgoing for Copy {
         self.copied
     }
 
+    fn chunk_bytes(&self) -> usize {
+        2 << 20
+    }
+
+    /// The target runs a statement for each changed key, however small its row.
+    fn small_backlog(&self) -> usize {
+        (100 * self.gauge.row_bytes()).min(256 << 10)
+    }
+
     async fn backlog(&mut self) -> Result<usize> {
         let sql = "SELECT count(*) FROM (SELECT FROM bucketry._changed WHERE bucket = $1 LIMIT 1000000) c";
         let rows = self.session.moves.query(sql, &[&self.bucket.cast_signed()]).await;

@@ -29,6 +29,14 @@ pub const PRESENT: &str = "EXISTS (
         AND objid = hashtext(address)::oid
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))";
 
+/// A leader that hangs loses the lead, but its transactions would keep their locks.
+const EVICT: &str = "
+    SELECT pg_terminate_backend(a.pid) FROM pg_stat_activity a, bucketry._member
+    WHERE leader <> $1 AND application_name = left('bucketry ' || leader, 63)
+        AND datname = current_database() AND usename = session_user
+        AND a.pid IN (SELECT pid FROM pg_locks WHERE classid = 1651862388
+            UNION SELECT pid FROM pg_stat_activity WHERE state LIKE 'idle in%' OR backend_xid IS NOT NULL)";
+
 pub struct Session {
     pub member: Arc<Member>,
     /// The one host that was found to be the primary.
@@ -232,6 +240,7 @@ impl Control {
 /// The new term's commit waits for the standbys, and so confirms all that came before it.
 async fn lead(session: &Arc<Session>) -> Result<Infallible> {
     let (member, connection) = (&session.member, session.chores.lease().await?);
+    connection.query(EVICT, &[&member.address]).await?;
     let sql = "UPDATE bucketry._member SET term = term + 1, leader = $1, heir_until = NULL RETURNING term";
     let number: i64 = connection.value(sql, &[&member.address]).await?;
     member.records.learn(Stored::load_all(&connection).await?);

@@ -137,7 +137,8 @@ async fn between_writers(
                 lease.script(&format!("{begin}, pg_advisory_unlock(1651862388, {bucket})")).await;
             return Ok((Transaction::new(lease), row?));
         }
-        lease.release();
+        // PostgreSQL can grant a session lock and still report the timeout; this lets go of it.
+        drop(lease);
         patience.outlast_writers(None).await?;
     }
 }

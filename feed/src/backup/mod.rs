@@ -160,7 +160,7 @@ impl Writer<'_> {
                     let row = change.after().map(|row| row.as_msgpack());
                     self.push(change.bucket, space, &change.key, row).await?;
                 }
-                Event::CreateSpace(space) => {
+                Event::CreateSpace { space } => {
                     let space = Arc::new(space.into_def());
                     spaces.insert(space.id, (space, Tally::default()));
                 }

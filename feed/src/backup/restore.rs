@@ -83,7 +83,7 @@ impl RestoreBuilder {
 
     async fn form(&self) -> Result<Router> {
         let old = &self.backup.manifest.config;
-        let mut cluster = Cluster::builder(self.replicasets.clone()).buckets(old.bucket_count);
+        let mut cluster = Cluster::builder(self.replicasets.clone()).bucket_count(old.bucket_count);
         let mut router = Router::builder(self.replicasets.iter().flat_map(|(_, members)| members));
         if let Some(credentials) = &self.credentials {
             cluster = cluster.credentials(credentials.clone());
@@ -117,7 +117,7 @@ struct Restore<'a> {
 
 impl Restore<'_> {
     async fn edit(&self, edit: Edit) -> Result<Arc<Config>> {
-        self.router.inner().edit(edit).await
+        self.router.inner().edit(edit, self.router.deadline()).await
     }
 
     /// Marks the cluster, or returns false if it has the backup already.

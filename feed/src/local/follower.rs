@@ -30,7 +30,7 @@ pub(super) struct Served {
 
 pub(super) struct Published {
     /// `None` until the first build is complete.
-    pub served: Option<Result<Served>>,
+    pub served: Option<Result<Arc<Served>>>,
     /// The highest request to catch up that has been met.
     pub synced: u64,
 }
@@ -142,7 +142,7 @@ impl Follower {
             }
             if let Some(request) = pending.take_if(|_| caught_up) {
                 let served = Served { source: source.clone(), store: build.store.clone() };
-                let new = Published { served: Some(Ok(served)), synced: request };
+                let new = Published { served: Some(Ok(Arc::new(served))), synced: request };
                 let old = self.published.send_replace(new);
                 if !std::mem::replace(&mut serves, true) {
                     // Freeing a large copy takes a while.

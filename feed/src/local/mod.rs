@@ -204,9 +204,11 @@ impl LocalCopy {
     }
 
     fn served(&self, read: impl FnOnce(&Served) -> Result<()>) -> Result<()> {
-        match &self.published.borrow().served {
-            Some(Ok(served)) => read(served),
-            Some(Err(error)) => Err(error.clone().within("the local copy is not kept up")),
+        // Cloned, so that a slow read does not hold the lock that the follower needs.
+        let served = self.published.borrow().served.clone();
+        match served {
+            Some(Ok(served)) => read(&served),
+            Some(Err(error)) => Err(error.within("the local copy is not kept up")),
             None => Err(stopped()),
         }
     }
@@ -226,5 +228,11 @@ impl LocalCopy {
 impl fmt::Debug for LocalCopy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("LocalCopy").field(&self.name).finish()
+    }
+}
+
+impl fmt::Debug for LocalCopyBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LocalCopyBuilder").field(&self.name).finish()
     }
 }

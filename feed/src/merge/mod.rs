@@ -224,7 +224,12 @@ impl Merge {
         logs.filter(|_| self.reads_logs()).map(|(id, position)| (*id, position)).collect()
     }
 
+    pub fn era_of(&self, log: ReplicasetId) -> u64 {
+        self.state.logs.get(&log).map_or(0, |place| place.era)
+    }
+
     pub fn offer_slice(&mut self, log: ReplicasetId, slice: LogSlice) {
+        self.state.logs.entry(log).and_modify(|place| place.era = slice.era);
         self.inputs.entry(log).or_default().fill(slice);
     }
 

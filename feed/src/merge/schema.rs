@@ -71,7 +71,9 @@ impl Schema {
                 Some(older) => return self.forget(older),
                 None => {
                     self.spaces.extend([Known::entry(space, version)]);
-                    return Some(Event::CreateSpace(Space::from_def(SpaceDef::clone(space))));
+                    return Some(Event::CreateSpace {
+                        space: Space::from_def(SpaceDef::clone(space)),
+                    });
                 }
             }
         }
@@ -92,6 +94,6 @@ impl Schema {
     }
 
     fn forget(&mut self, space: SpaceId) -> Option<Event> {
-        self.spaces.remove(&space).map(|known| Event::DropSpace(known.name.to_string()))
+        self.spaces.remove(&space).map(|known| Event::DropSpace { name: known.name.to_string() })
     }
 }

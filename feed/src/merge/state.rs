@@ -88,6 +88,8 @@ impl<'de> Deserialize<'de> for Floors {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Place {
     pub position: Position,
+    /// Of the leader that last served the log.
+    pub era: u64,
     /// Of the newest config that the log has passed.
     pub version: u64,
 }
@@ -119,7 +121,8 @@ impl State {
         for (bucket, record) in records.filter(|(bucket, _)| filter.has_bucket(*bucket)) {
             floors.raise(*bucket, record.epoch());
         }
-        let place = |end: &LogEnd| Place { position: end.position, version: config.version };
+        let place =
+            |end: &LogEnd| Place { position: end.position, era: end.era, version: config.version };
         let schema = Schema::at(config, &filter);
         Self {
             cluster: config.cluster.clone(),

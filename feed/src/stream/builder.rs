@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use bucketry_protocol::config::Config;
-use bucketry_protocol::{BucketId, Error, Result};
+use bucketry_protocol::{BucketId, Error, ErrorKind, Result};
 use bucketry_router::Router;
 
 use super::fetch::{ends, latest_config};
 use super::named::Named;
-use crate::merge::{Filter, Merge, Positions, Scanning, State};
+use crate::merge::{Filter, GAP_REMEDY, Merge, Positions, Scanning, State};
 use crate::{Cursor, Feed};
 
 /// Says what a [`Feed`] should give. By default: every change from now on, for ever.
@@ -110,7 +110,11 @@ impl FeedBuilder {
         let is_new = cursor.is_none();
         let (state, until) = match cursor {
             Some(Cursor(state)) if self.follows || self.until.is_some() => (state, self.until),
-            Some(Cursor(state)) => (state, Some(ends(&self.router).await?.positions())),
+            Some(Cursor(state)) => {
+                let ends = ends(&self.router).await?.positions();
+                check_within(&config, &state.positions(), &ends)?;
+                (state, Some(ends))
+            }
             None => {
                 let logs = ends(&self.router).await?.0;
                 // Changes below the floors are dropped, so every space that they can be in must
@@ -139,6 +143,16 @@ impl FeedBuilder {
     }
 }
 
+/// A feed that does not follow would never ask a log that ends before its cursor.
+fn check_within(config: &Config, cursor: &Positions, ends: &Positions) -> Result<()> {
+    let Some((log, _)) = ends.iter().find(|(log, end)| cursor.get(log) > Some(end)) else {
+        return Ok(());
+    };
+    let name = config.name_of(*log).unwrap_or_default();
+    let message = format!("the feed has a gap: the log of {name} was rolled back; {GAP_REMEDY}");
+    Err(Error::of(ErrorKind::Gap, message))
+}
+
 fn check(config: &Config, filter: &Filter, cursor: Option<&Cursor>) -> Result<()> {
     let Some(Cursor(state)) = cursor else {
         return filter.spaces.iter().flatten().try_for_each(|name| {
@@ -164,4 +178,11 @@ fn check(config: &Config, filter: &Filter, cursor: Option<&Cursor>) -> Result<()
         ));
     }
     Ok(())
+}
+
+impl std::fmt::Debug for FeedBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut builder = f.debug_struct("FeedBuilder");
+        builder.field("name", &self.name).field("spaces", &self.spaces).finish_non_exhaustive()
+    }
 }

@@ -100,21 +100,21 @@ impl Fetcher {
     pub async fn read_log(
         self,
         log: ReplicasetId,
-        mut after: Position,
+        (mut after, mut era): (Position, u64),
         sift: Sift,
         slices: mpsc::Sender<Result<Option<LogSlice>>>,
     ) {
         while let Ok(room) = slices.reserve().await {
             let (bytes, wait_ms, sift) = (SLICE_BYTES, IDLE_WAIT_MS, sift.clone());
-            let read = ReadLog { after: Some(after), bytes, wait_ms, sift };
+            let read = ReadLog { after: Some(after), era, bytes, wait_ms, sift };
             let slice = self.persist(|| self.slice(log, after, &read)).await;
             if self.silent.lock().remove(&log) && slice.is_ok() {
                 tracing::info!(replicaset = self.name_of(log), "the feed has reconnected");
             }
-            let through = slice.as_ref().ok().and_then(|slice| Some(slice.as_ref()?.through));
+            let end = slice.iter().flatten().next().map(|slice| (slice.through, slice.era));
             room.send(slice.map_err(|error| self.explain(log, error)));
-            let Some(through) = through else { return };
-            after = after.max(through);
+            let Some(end) = end else { return };
+            (after, era) = (after.max(end.0), end.1);
         }
     }
 

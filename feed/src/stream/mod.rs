@@ -59,9 +59,13 @@ impl Feed {
     }
 
     /// Drops a named feed's cursor, and lets go of the history that it holds.
-    pub async fn remove(router: &Router, name: &str) -> Result<()> {
+    pub async fn drop_named(router: &Router, name: &str) -> Result<()> {
         limits::check_name("feed", name)?;
-        router.inner().edit(Edit::DropFeed { name: name.to_owned() }).await.map(drop)
+        router
+            .inner()
+            .edit(Edit::DropFeed { name: name.to_owned() }, router.deadline())
+            .await
+            .map(drop)
     }
 
     fn new(router: &Router, merge: Merge, follows: bool, named: Option<Named>) -> Self {
@@ -161,7 +165,8 @@ impl Feed {
             let slices = self.logs.entry(log).or_insert_with(|| {
                 let (sender, slices) = mpsc::channel(1);
                 let sift = self.merge.state().filter.sift();
-                self.tasks.spawn(self.fetcher.clone().read_log(log, after, sift, sender));
+                let from = (after, self.merge.era_of(log));
+                self.tasks.spawn(self.fetcher.clone().read_log(log, from, sift, sender));
                 slices
             });
             let Poll::Ready(slice) = slices.poll_recv(cx) else { continue };

@@ -48,7 +48,10 @@ impl Named {
     ) -> Result<(Self, Option<Cursor>)> {
         let last = found.map(|kept| kept.fence()).unwrap_or_default();
         if last == Fence::default() {
-            router.inner().edit(Edit::CreateFeed { name: name.to_owned() }).await?;
+            router
+                .inner()
+                .edit(Edit::CreateFeed { name: name.to_owned() }, router.deadline())
+                .await?;
         }
         let fence = Fence(last.0.saturating_add(1), fastrand::u64(..), 0);
         let (keeper, kept) = Keeper::claim(router, name, fence).await?;

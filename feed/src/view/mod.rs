@@ -86,7 +86,11 @@ impl Views {
 
     /// Removes a view with its rows, its status and its hold on the logs.
     pub async fn drop(&self, name: &str) -> Result<()> {
-        self.router.inner().edit(Edit::DropView { name: name.to_owned() }).await.map(drop)
+        self.router
+            .inner()
+            .edit(Edit::DropView { name: name.to_owned() }, self.router.deadline())
+            .await
+            .map(drop)
     }
 
     /// Every version of every view.
@@ -228,5 +232,5 @@ pub(crate) async fn create(
 ) -> Result<()> {
     let space = mapper::space_for(&*latest_config(router).await?, name, recipe)?;
     let edit = Edit::CreateView { name: name.to_owned(), recipe: recipe.clone(), space, rebuild };
-    router.inner().edit(edit).await.map(drop)
+    router.inner().edit(edit, router.deadline()).await.map(drop)
 }

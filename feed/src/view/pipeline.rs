@@ -156,7 +156,7 @@ impl Pipeline<'_> {
             }
             if *caught_up && progress.is_whole() && self.job.is_building() {
                 let publish = Edit::PublishView { space: self.mapper.space.id };
-                self.job.router.inner().edit(publish).await?;
+                self.job.router.inner().edit(publish, self.job.router.deadline()).await?;
             }
             saved.send_replace(checkpoint);
             tokio::time::sleep(SAVE_REST).await;

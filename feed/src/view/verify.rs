@@ -41,7 +41,7 @@ pub struct Verification {
 
 impl Verification {
     /// Whether no fault was found.
-    pub fn is_sound(&self) -> bool {
+    pub fn is_ok(&self) -> bool {
         self.missing == 0 && self.wrong == 0 && self.ghosts == 0
     }
 }

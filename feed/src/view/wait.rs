@@ -50,7 +50,7 @@ pub(super) async fn wait(
             None if view.serving.as_ref() == Some(version) => return Ok(()),
             None => progress
                 .failure(&version.recipe.base)
-                .map(|failure| format!("{failure}; mend or delete the row, or change the view")),
+                .map(|failure| format!("{failure}; mend or delete the row, or create the view again (a key field is a string unless given a type, as in n:int)")),
         };
         // A version that has just been replaced has nothing to say any more.
         if let Some(problem) = problem

@@ -21,6 +21,7 @@ rpc!(GetLogEnd => LogEnd, "log_end", Read, true);
 pub struct LogEnd {
     /// At or after every commit acknowledged so far.
     pub position: Position,
+    pub era: u64,
     /// Of user buckets, as of exactly that position.
     pub records: Vec<(BucketId, Record)>,
     /// At least as new as the position.
@@ -32,6 +33,8 @@ pub struct LogEnd {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReadLog {
     pub after: Option<Position>,
+    /// From the last reply, to prove that the log has not been rolled back since; or 0.
+    pub era: u64,
     pub bytes: usize,
     pub wait_ms: u64,
     pub sift: Sift,
@@ -54,6 +57,7 @@ pub struct LogSlice {
     pub page: Bytes,
     /// Where to go on from. It can advance with an empty page.
     pub through: Position,
+    pub era: u64,
 }
 
 /// A bitmap of bucket ids.

@@ -186,5 +186,5 @@ pub fn error_of_state(state: &str, text: &str) -> Error {
         (_, "P0") => ErrorKind::Aborted,
         _ => ErrorKind::InvalidInput,
     };
-    Error::of(kind, format!("{text} (SQLSTATE {state})"))
+    Error::of(kind, format!("{text} (SQLSTATE {state})")).in_sql_state(state)
 }

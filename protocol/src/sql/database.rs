@@ -88,6 +88,11 @@ impl Database {
         self
     }
 
+    pub fn with_application_name(mut self, name: String) -> Self {
+        self.settings.insert("application_name".into(), name);
+        self
+    }
+
     /// The same login at each one of the hosts.
     pub fn servers(&self) -> impl Iterator<Item = Self> {
         self.get("host").split(',').zip(self.get("port").split(',').cycle()).map(|(host, port)| {

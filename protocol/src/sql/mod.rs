@@ -5,6 +5,7 @@ mod database;
 mod handle;
 mod pool;
 mod tls;
+mod uuid;
 
 pub use connection::{Connection, Params, error_of_state};
 pub use database::Database;

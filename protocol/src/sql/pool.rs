@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 use tokio_postgres::Row;
 
 use super::{Connection, Database, Params};
@@ -14,12 +15,15 @@ use crate::{Error, Result};
 
 /// A connection that is still busy after this long is closed instead.
 const RESET_TIMEOUT: Duration = Duration::from_secs(1);
+/// Servers have few connections, so those that a burst needed are given back.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Pool {
     database: Database,
     tasks: Tasks,
     runtime: tokio::runtime::Handle,
-    idle: Mutex<Vec<Arc<Connection>>>,
+    /// With when each came back, the latest last.
+    idle: Mutex<Vec<(Instant, Arc<Connection>)>>,
     places: Arc<Semaphore>,
 }
 
@@ -27,7 +31,26 @@ impl Pool {
     /// Connects on demand. Cancelling `tasks` closes every connection.
     pub fn new(database: Database, size: usize, tasks: Tasks) -> Arc<Self> {
         let (places, runtime) = (Arc::new(Semaphore::new(size)), tokio::runtime::Handle::current());
-        Arc::new(Self { database, tasks, runtime, idle: Mutex::default(), places })
+        let pool = Arc::new(Self { database, tasks, runtime, idle: Mutex::default(), places });
+        let own = Arc::downgrade(&pool);
+        pool.tasks.spawn(async move {
+            while own.upgrade().map(|pool| pool.close_idle()).is_some() {
+                tokio::time::sleep(IDLE_TIMEOUT / 3).await;
+            }
+        });
+        pool
+    }
+
+    /// Keeps the latest one.
+    fn close_idle(&self) {
+        let mut idle = self.idle.lock();
+        let spare = &idle[..idle.len().saturating_sub(1)];
+        let old = spare.partition_point(|(since, _)| since.elapsed() > IDLE_TIMEOUT);
+        idle.drain(..old);
+    }
+
+    fn keep(&self, connection: Arc<Connection>) {
+        self.idle.lock().push((Instant::now(), connection));
     }
 
     /// The caller bounds the wait for a free connection.
@@ -36,7 +59,8 @@ impl Pool {
         if self.tasks.is_cancelled() {
             return Err(Error::unavailable(format!("the connections to {} closed", self.database)));
         }
-        let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(|c| !c.client().is_closed());
+        let idle = std::iter::from_fn(|| Some(self.idle.lock().pop()?.1))
+            .find(|c| !c.client().is_closed());
         let connection = match idle {
             Some(connection) => connection,
             None => Arc::new(Connection::open(&self.database, &self.tasks).await?),
@@ -87,14 +111,14 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let (pool, connection) = (self.pool.clone(), self.connection.clone());
         match self.fate {
-            Fate::Reuse => pool.idle.lock().push(connection),
+            Fate::Reuse => pool.keep(connection),
             Fate::Close => connection.close(),
             Fate::Reset => {
                 let (_runtime, place) = (self.pool.runtime.enter(), self.place.take());
                 self.pool.tasks.spawn(async move {
                     let reset = connection.script("ROLLBACK; SELECT pg_advisory_unlock_all()");
                     if let Ok(Ok(_)) = tokio::time::timeout(RESET_TIMEOUT, reset).await {
-                        pool.idle.lock().push(connection);
+                        pool.keep(connection);
                     }
                     drop(place);
                 });

@@ -4,6 +4,7 @@ mod connection;
 mod dialer;
 mod frame;
 mod inbox;
+mod lane;
 mod local;
 mod message;
 mod network;

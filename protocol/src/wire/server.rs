@@ -15,6 +15,7 @@ use tokio::task::coop::unconstrained;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::lane::{Lane, Stub};
 use super::tls::TlsServer;
 use super::{Acceptor, Caller, Link, Request, Service, Tls, local, session};
 use crate::access::Identity;
@@ -74,6 +75,11 @@ impl Listener {
             Error::io(format_args!("listen on {address}"), format_args!("{cause}; {remedy}"))
         })?;
         Ok(Self { address: acceptor.address(), acceptor, loopback, tls, link: link.clone() })
+    }
+
+    /// Goes by this address in place of the bound one.
+    pub fn known_as(self, address: Option<String>) -> Self {
+        Self { address: address.unwrap_or(self.address), ..self }
     }
 
     pub fn address(&self) -> &str {
@@ -184,6 +190,16 @@ impl Host {
         std::panic::catch_unwind(first_step).unwrap_or_else(|_| Started::Done(Err(panicked())))
     }
 
+    /// Lets the rest of a call run on its connection's task.
+    pub fn finish_in(&self, lane: &Lane, call: BoxFuture<'static, Answer>, stub: Stub) {
+        lane.add(call, stub, self.work.token());
+    }
+
+    /// Takes over the calls of a connection that has ended.
+    pub fn adopt(&self, lane: &Lane) {
+        self.tasks.spawn(lane.abandon());
+    }
+
     /// Runs the rest of a call on a task of its own.
     pub fn finish<T: Send + 'static>(
         &self,
@@ -197,7 +213,7 @@ impl Host {
     }
 }
 
-fn panicked() -> Error {
+pub(super) fn panicked() -> Error {
     let message = "the server panicked during the call, which may have had an effect; see its log";
     Error::of(ErrorKind::UnknownOutcome, message)
 }

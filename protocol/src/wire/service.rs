@@ -40,4 +40,10 @@ pub trait Service: Send + Sync + 'static {
     /// The future is polled once on the connection's task, so it must not work long before it
     /// first yields. It runs to its end even if the caller leaves.
     fn call(self: Arc<Self>, request: Request) -> BoxFuture<'static, Result<Vec<u8>>>;
+
+    /// Whether the `vshard.storage.call` with these arguments never works long between two waits.
+    /// Such a call stays on the connection's task to its end.
+    fn is_brief(&self, _arguments: &[u8]) -> bool {
+        false
+    }
 }

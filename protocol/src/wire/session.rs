@@ -1,7 +1,9 @@
 //! The server's end of one connection.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,11 +13,13 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::frame::{self, FAREWELL, Frame};
 use super::inbox::{Arrival, Inbox};
+use super::lane::{Lane, Stub};
 use super::message::{self, Ask, ENVELOPE_BYTES};
 use super::outbox::{FULL_BYTES, Outbox};
 use super::server::{Answer, Host, Started, new_caller};
 use super::{Caller, ReadHalf, Request, Socket};
 use crate::access::{self, GUEST, Identity, Login, Secret};
+use crate::call::STORAGE_CALL;
 use crate::limits::{self, FRAME_BYTES, LOGIN_FRAME_BYTES};
 use crate::{Error, ErrorKind, Result};
 
@@ -63,17 +67,21 @@ pub async fn serve(host: Arc<Host>, socket: Socket, refusal: Option<Error>) -> O
         };
         session.part(&farewell).await
     };
-    tokio::select! {
+    let ended = tokio::select! {
         biased;
         _ = converse => Some(()),
+        never = replies.run_lane() => match never {},
         _ = replies.outbox.run() => None,
-    }
+    };
+    session.host.adopt(&replies.lane);
+    ended
 }
 
 /// What a connection shares with its calls in flight.
 #[derive(Default)]
 struct Replies {
     outbox: Outbox,
+    lane: Lane,
     calls: AtomicUsize,
     bytes: AtomicUsize,
     ended: Notify,
@@ -87,6 +95,25 @@ impl Replies {
             Ok(values) => message::write_values(out, sync, values),
             Err(error) => message::write_failed_call(out, sync, vshard, error),
         })
+    }
+
+    /// Answers a call that had to wait, and says whether others still do.
+    fn end(&self, Stub { sync, vshard, size }: Stub, answer: Answer) -> bool {
+        self.answer(sync, vshard, answer);
+        self.bytes.fetch_sub(size, SeqCst);
+        self.calls.fetch_sub(1, SeqCst) > 1
+    }
+
+    /// The answers that one commit releases leave in one write.
+    async fn run_lane(&self) -> Infallible {
+        std::future::poll_fn(|cx| {
+            if self.lane.advance(cx, |stub, answer| _ = self.end(stub, answer)) {
+                self.outbox.send(false);
+                self.ended.notify_waiters();
+            }
+            Poll::Pending
+        })
+        .await
     }
 
     fn check_reply(&self, bytes: usize) -> Result<()> {
@@ -267,21 +294,24 @@ impl Session {
         if let Err(busy) = self.wait_for_turn().await {
             return self.replies.answer(sync, vshard, Err(busy));
         }
-        let call =
-            match self.host.start(Request { caller: self.caller.clone(), function, arguments }) {
-                Started::Done(answer) => return self.replies.answer(sync, vshard, answer),
-                Started::Pending(call) => call,
-            };
-        let replies = self.replies.clone();
-        replies.calls.fetch_add(1, SeqCst);
-        replies.bytes.fetch_add(size, SeqCst);
-        self.host.finish(call, move |answer| {
-            replies.answer(sync, vshard, answer);
-            replies.bytes.fetch_sub(size, SeqCst);
-            let others = replies.calls.fetch_sub(1, SeqCst) > 1;
-            replies.outbox.send(others);
-            replies.ended.notify_waiters();
-        });
+        let of_bucket = (function == STORAGE_CALL).then(|| arguments.clone());
+        let request = Request { caller: self.caller.clone(), function, arguments };
+        let call = match self.host.start(request) {
+            Started::Done(answer) => return self.replies.answer(sync, vshard, answer),
+            Started::Pending(call) => call,
+        };
+        self.replies.calls.fetch_add(1, SeqCst);
+        self.replies.bytes.fetch_add(size, SeqCst);
+        let stub = Stub { sync, vshard, size };
+        if of_bucket.is_some_and(|arguments| self.host.service.is_brief(&arguments)) {
+            self.host.finish_in(&self.replies.lane, call, stub);
+        } else {
+            let replies = self.replies.clone();
+            self.host.finish(call, move |answer| {
+                replies.outbox.send(replies.end(stub, answer));
+                replies.ended.notify_waiters();
+            });
+        }
         0
     }
 

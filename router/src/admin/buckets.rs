@@ -50,9 +50,15 @@ impl Admin {
             match glance.bucket_info(bucket).await {
                 Ok(info) if info.state == BucketState::Sending => {}
                 Ok(info) if info.replicaset == to => return Ok(()),
+                Ok(_) if glance.is_moving(bucket).await => {}
                 _ => return Err(error),
             }
         }
+    }
+
+    /// Also while the move waits to start, as behind a long transaction.
+    async fn is_moving(&self, bucket: BucketId) -> bool {
+        self.status().await.is_ok_and(|status| status.moves.iter().any(|it| it.bucket == bucket))
     }
 
     /// Stops a bucket's move, unless it has been handed over. Returns whether one was stopped.

@@ -61,7 +61,7 @@ pub struct ClusterBuilder {
 impl ClusterBuilder {
     /// The number of buckets, which can never change. A hundred for each replicaset that the
     /// cluster may ever have is plenty.
-    pub fn buckets(mut self, count: u32) -> Self {
+    pub fn bucket_count(mut self, count: u32) -> Self {
         self.request.bucket_count = Some(count);
         self
     }

@@ -49,7 +49,7 @@ impl Admin {
     }
 
     async fn edit(&self, edit: Edit) -> Result<()> {
-        self.routing().edit_by(&edit, self.router.deadline()).await.map(drop)
+        self.routing().edit(edit, self.router.deadline()).await.map(drop)
     }
 
     async fn latest_config(&self) -> Result<Arc<Config>> {
@@ -65,7 +65,8 @@ impl Admin {
         self.add_replicaset_with_weight(name, members, 1.0).await
     }
 
-    /// Like [`add_replicaset`](Self::add_replicaset), with a weight from the start.
+    /// Like [`add_replicaset`](Self::add_replicaset), with a weight from the start. A replicaset
+    /// that is there already keeps its own.
     pub async fn add_replicaset_with_weight(
         &self,
         name: &str,

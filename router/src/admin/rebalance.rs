@@ -19,7 +19,7 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(2);
 const STALL: Duration = Duration::from_secs(120);
 
 /// A setting of the rebalancer, with its new value.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum RebalancerOption {
     /// The percent of its share by which a replicaset may be off before a rebalance starts.
@@ -75,8 +75,13 @@ fn blockers(outlook: &Outlook) -> Vec<Alert> {
 }
 
 impl Admin {
-    /// The dry run: what the rebalancer has left to do, or would have under these `weights`.
-    pub async fn plan(&self, weights: &[(&str, f64)]) -> Result<Plan> {
+    /// The dry run: what the rebalancer has left to do.
+    pub async fn plan(&self) -> Result<Plan> {
+        self.plan_with_weights(&[]).await
+    }
+
+    /// What the rebalancer would have to do if these replicasets had these weights.
+    pub async fn plan_with_weights(&self, weights: &[(&str, f64)]) -> Result<Plan> {
         let weights = weights.iter().map(|&(name, weight)| (name.to_owned(), weight)).collect();
         let outlook = self.outlook(GetOutlook { weights, sizes: true }).await?;
         let config = self.latest_config().await?;
@@ -100,7 +105,7 @@ impl Admin {
     /// Like [`wait_balanced`](Self::wait_balanced), reporting a few times a second.
     pub async fn wait_balanced_with(&self, mut report: impl FnMut(&Progress)) -> Result<()> {
         let mut watch = Watch::new(Instant::now());
-        let mut backoff = Backoff::from_millis(5, 100);
+        let (mut backoff, began, mut most) = (Backoff::from_millis(5, 100), Instant::now(), 0);
         loop {
             let outlook = self.outlook(GetOutlook::default()).await?;
             let (planned, unsettled) = (outlook.moves.len(), outlook.unsettled as usize);
@@ -109,7 +114,9 @@ impl Admin {
                 return Ok(());
             }
             watch.observe(&outlook, Instant::now())?;
-            backoff.pause().await;
+            most = most.max(planned + unsettled);
+            let left = time_left(began.elapsed(), most, planned + unsettled);
+            tokio::time::sleep(backoff.step().min(left)).await;
         }
     }
 
@@ -137,6 +144,12 @@ impl Admin {
     async fn outlook(&self, request: GetOutlook) -> Result<Outlook> {
         self.routing().to_owner(CATALOG_BUCKET, &request, self.router.deadline()).await
     }
+}
+
+/// How long the last `left` of `all` buckets will take at the pace so far. The estimate errs on the
+/// long side as time passes, so that a slow end is not polled in a tight loop.
+fn time_left(elapsed: Duration, all: usize, left: usize) -> Duration {
+    elapsed.mul_f64(left as f64 / (all - left).max(1) as f64).max(elapsed / 32)
 }
 
 /// Tells a rebalance that is slow from one that is blocked.

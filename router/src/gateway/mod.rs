@@ -18,6 +18,7 @@ use crate::Router;
 ///
 /// Clients log in as the cluster's users. Each call has the lower of its client's role and the
 /// router's. Dropping the gateway cuts its connections.
+#[must_use = "a gateway stops when it is dropped"]
 pub struct Gateway {
     address: String,
     server: Server,
@@ -26,14 +27,15 @@ pub struct Gateway {
 
 impl Gateway {
     /// A gateway that calls through `router`, with that router's timeout.
-    pub fn builder(router: Router) -> GatewayBuilder {
+    pub fn builder(router: &Router) -> GatewayBuilder {
         GatewayBuilder {
-            router,
+            router: router.clone(),
             address: "127.0.0.1:3301".to_owned(),
             link: Link::default(),
             limits: Limits::default(),
             open_access: false,
             guests: false,
+            listener: None,
         }
     }
 
@@ -70,6 +72,7 @@ pub struct GatewayBuilder {
     limits: Limits,
     open_access: bool,
     guests: bool,
+    listener: Option<Listener>,
 }
 
 impl GatewayBuilder {
@@ -97,8 +100,15 @@ impl GatewayBuilder {
 
     /// Lets guests in while the cluster has no users, although the router has credentials, as a
     /// member's own router does. The gateway then goes on working once users are added.
+    #[doc(hidden)]
     pub fn admit_guests(self) -> Self {
         Self { guests: true, ..self }
+    }
+
+    /// Serves what is bound to the address already.
+    #[doc(hidden)]
+    pub fn listener(self, listener: Listener) -> Self {
+        Self { listener: Some(listener), ..self }
     }
 
     #[doc(hidden)]
@@ -119,7 +129,10 @@ impl GatewayBuilder {
             );
             return Err(Error::of(ErrorKind::AccessDenied, message));
         }
-        let listener = Listener::bind(&self.address, &self.link).await?;
+        let listener = match self.listener {
+            Some(listener) => listener,
+            None => Listener::bind(&self.address, &self.link).await?,
+        };
         let (address, tasks) = (listener.address().to_owned(), Tasks::default());
         tasks.spawn(door::follow_users(routing.clone()));
         let server = listener.serve(Arc::new(Door { router: self.router, open }), self.limits);

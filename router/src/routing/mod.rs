@@ -329,21 +329,12 @@ impl Routing {
     }
 
     /// Changes the catalog, and returns a config that has the change.
-    pub async fn edit(&self, edit: Edit) -> Result<Arc<Config>> {
-        self.edit_by(&edit, self.deadline()).await
-    }
-
-    pub(crate) async fn edit_by(&self, edit: &Edit, deadline: Instant) -> Result<Arc<Config>> {
-        Ok(self.adopt(self.to_owner(CATALOG_BUCKET, edit, deadline).await?))
+    pub async fn edit(&self, edit: Edit, deadline: Instant) -> Result<Arc<Config>> {
+        Ok(self.adopt(self.to_owner(CATALOG_BUCKET, &edit, deadline).await?))
     }
 
     /// Calls a procedure and returns its encoded result. The timeout and version in `extras` are
-    /// filled in here. A read without `extras.leader` goes to any member.
-    pub async fn call(&self, call: Call<'_>, deadline: Instant) -> Result<Bytes> {
-        let reads = if call.extras.leader { ReadFrom::Leader } else { ReadFrom::Any };
-        self.call_at(call, reads, deadline).await
-    }
-
+    /// filled in here.
     pub(crate) async fn call_at(
         &self,
         call: Call<'_>,

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bucketry::{Credentials, Router, Tls};
+use bucketry::{Credentials, Router, RouterBuilder, Tls};
 
 use crate::args::{Global, NewPassword};
 use crate::output::{self, usage};
@@ -48,12 +48,15 @@ impl Access {
         user.or(member).map(|(name, password)| Credentials::new(name, password))
     }
 
-    pub async fn connect(&self) -> Result<Router> {
+    pub fn router(&self) -> RouterBuilder {
         let mut builder = Router::builder(self.addresses.clone()).timeout(self.timeout);
         builder = given(builder, self.credentials(), |builder, login| builder.credentials(login));
-        builder = given(builder, self.tls.clone(), |builder, tls| builder.tls(tls));
+        given(builder, self.tls.clone(), |builder, tls| builder.tls(tls))
+    }
+
+    pub async fn connect(&self) -> Result<Router> {
         let awaited = format!("a cluster at {}; --cluster names another", self.addresses.join(","));
-        Ok(self.patiently(&awaited, builder.connect()).await?)
+        Ok(self.patiently(&awaited, self.router().connect()).await?)
     }
 
     /// Says what `work` is waiting for, if it takes long enough for the user to wonder.

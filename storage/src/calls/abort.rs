@@ -7,7 +7,8 @@ use bucketry_protocol::{Error, ErrorKind, Value};
 
 /// Ends a procedure or trigger, and rolls its transaction back.
 ///
-/// Any error converts into it, so `?` works. The caller gets an [`Error`] of the kind
+/// Any `std::error::Error` converts into it, so `?` works; for an `anyhow::Error` or a boxed one,
+/// use `.map_err(Abort::new)`. The caller gets an [`Error`] of the kind
 /// [`Aborted`](ErrorKind::Aborted) with the same text; one of Bucketry's own errors keeps its kind.
 pub struct Abort(Error);
 

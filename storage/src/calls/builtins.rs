@@ -36,6 +36,11 @@ impl Builtin {
         Self::ALL.iter().find(|(known, _)| *known == name).map(|(_, builtin)| *builtin)
     }
 
+    pub(crate) fn is_on_one_row(name: &str) -> bool {
+        use Builtin::*;
+        matches!(Self::named(name), Some(Get | Insert | Replace | Update | Delete))
+    }
+
     fn misused(self) -> Error {
         let usage = match self {
             Self::Get => "get(space, key)",

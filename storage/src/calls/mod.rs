@@ -19,6 +19,7 @@ use bucketry_protocol::journal::Origin;
 use bucketry_protocol::record::{BucketState, Record};
 use bucketry_protocol::tasks::{Backoff, deadline_in};
 use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, LOCAL_BUCKET, Result, limits};
+pub(crate) use builtins::Builtin;
 use bytes::Bytes;
 pub use procedures::Procedure;
 pub(crate) use procedures::Procedures;

@@ -62,6 +62,12 @@ impl Procedures {
         let mut by_name = BTreeMap::new();
         for procedure in procedures {
             let name = procedure.name.clone();
+            if name.starts_with("bucketry.") {
+                let remedy = "names that begin so are kept for built-in procedures; choose another";
+                return Err(Error::invalid(format!(
+                    "{name:?} begins with \"bucketry.\": {remedy}"
+                )));
+            }
             if Builtin::named(&name).is_some() || by_name.insert(name.clone(), procedure).is_some()
             {
                 let message = format!("the procedure name {name:?} is taken; choose another");

@@ -54,14 +54,14 @@ impl Txn {
     }
 
     /// The row with this key, if there is one.
-    pub async fn get<T: DeserializeOwned>(
+    pub async fn get<T: DeserializeOwned + 'static>(
         &self,
         space: &str,
         key: impl Serialize,
     ) -> Result<Option<T>> {
         let key = value::encode(&key)?;
         let row = self.open().await?.get(space, &key).await?;
-        row.map(|row| value::decode(&row)).transpose()
+        row.map(|row| value::decode_exact(&row)).transpose()
     }
 
     /// Adds a row. Fails with `AlreadyExists` if its key is taken.
@@ -77,7 +77,7 @@ impl Txn {
     }
 
     /// Changes some fields and returns the new row. Fails with `NotFound` if there is no row.
-    pub async fn update<T: DeserializeOwned>(
+    pub async fn update<T: DeserializeOwned + 'static>(
         &self,
         space: &str,
         key: impl Serialize,
@@ -85,7 +85,7 @@ impl Txn {
     ) -> Result<T> {
         let (key, mut encoded) = (value::encode(&key)?, Vec::new());
         changes.write(&mut encoded)?;
-        value::decode(&self.open().await?.update(space, &key, &encoded).await?)
+        value::decode_exact(&self.open().await?.update(space, &key, &encoded).await?)
     }
 
     /// Removes the row with this key, if there is one.
@@ -95,7 +95,7 @@ impl Txn {
     }
 
     /// A page of this bucket's rows, which may be of many shard keys.
-    pub async fn select<T: DeserializeOwned>(
+    pub async fn select<T: DeserializeOwned + 'static>(
         &self,
         space: &str,
         select: &Select,
@@ -103,7 +103,7 @@ impl Txn {
         let mut options = Vec::new();
         select.write(&mut options)?;
         let page = self.open().await?.select(space, &options).await?;
-        let rows = page.rows.iter().map(|row| value::decode(row)).collect::<Result<_>>()?;
+        let rows = page.rows.iter().map(|row| value::decode_exact(row)).collect::<Result<_>>()?;
         Ok(Page::new(rows, page.next))
     }
 

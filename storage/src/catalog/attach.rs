@@ -28,12 +28,25 @@ impl Term {
         config: &Config,
         ask: Describe,
     ) -> Result<SpaceDef> {
+        let attached = || config.spaces.iter().filter(|it| it.table.is_some());
+        // First, since for another shard key the table would get SQL that rewrites every row.
+        let is_named =
+            |it: &SpaceDef| it.name == ask.table || it.table.as_ref() == Some(&ask.table);
+        if let Some(known) = attached().find(|it| is_named(it) && it.shard_key != ask.shard_key) {
+            let (table, key) = (&ask.table, known.shard_key.join(", "));
+            let message = format!("{table} is attached already, by ({key}); that cannot change");
+            return Err(Error::of(ErrorKind::AlreadyExists, message));
+        }
         let own = self.leader.describe_table(&ask.table, &ask.shard_key).await?;
-        if let Some(taken) =
-            config.spaces.iter().find(|it| (it.name == own.name) != (it.table == own.table))
-        {
+        if let Some(known) = attached().find(|it| it.table == own.table && it.name != own.name) {
             let message =
-                format!("space {:?} already has this name or table; drop it first", taken.name);
+                format!("{} is attached already, as {:?}; use that name", ask.table, known.name);
+            return Err(Error::of(ErrorKind::AlreadyExists, message));
+        }
+        if let Some(taken) =
+            config.spaces.iter().find(|it| it.name == own.name && it.table != own.table)
+        {
+            let message = format!("another space is named {:?}; drop it first", taken.name);
             return Err(Error::of(ErrorKind::AlreadyExists, message));
         }
         let here = self.member.setup().replicaset;

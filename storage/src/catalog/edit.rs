@@ -102,6 +102,9 @@ pub(super) fn add_replicaset(
     weight: f64,
 ) -> Result<()> {
     limits::check_name("replicaset", name)?;
+    if members.is_empty() {
+        return Err(Error::invalid(format!("replicaset {name:?} has no member; give an address")));
+    }
     if let Ok(known) = config.replicaset_named(name) {
         if members.iter().all(|member| known.members.contains(member)) {
             return Ok(());
@@ -110,9 +113,6 @@ pub(super) fn add_replicaset(
         return Err(taken(format!(
             "replicaset {name:?} exists, at {members}; choose another name, or add a member to it"
         )));
-    }
-    if members.is_empty() {
-        return Err(Error::invalid(format!("replicaset {name:?} has no member; give an address")));
     }
     config.replicasets.push(Replicaset {
         id: (config.replicasets.len() + config.removed.len() + 1) as u32,

@@ -33,6 +33,7 @@ rpc!(Hello => Introduction, "hello", Admin, true);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Introduction {
+    instance: u64,
     replicaset: String,
     cluster: Option<String>,
     /// 0 until it has a config.
@@ -58,6 +59,7 @@ pub(crate) fn is_forming(replicaset: &Replicaset) -> bool {
 impl Member {
     pub(crate) fn introduce(&self) -> Introduction {
         Introduction {
+            instance: self.instance,
             replicaset: self.name.clone(),
             cluster: self.engine.enrolment().map(|enrolment| enrolment.cluster.clone()),
             id: self.setup().replicaset,
@@ -139,29 +141,28 @@ impl Member {
         if let Some((address, _)) = met.iter().find(|(_, met)| met.id != 0) {
             return self.await_formed(address, &init).await;
         }
+        check_distinct(met.iter().map(|(_, met)| met))?;
         for space in met.iter().flat_map(|(_, met)| &met.spaces) {
             edit::create_space(&mut config, space, self.engine.kinds())?;
         }
-        self.found_cluster(config).await?;
+        // Only the first member founds, so two attempts cannot make two clusters.
+        let (first, founder) = &met[0];
+        if founder.instance != self.instance {
+            return Err(Error::unavailable(format!("waiting for {first} to found the cluster")));
+        }
+        self.found_cluster(first, config).await?;
         self.await_formed(&self.address, &init).await
     }
 
     /// Commits the first config, with the deal of buckets. The coordinator goes on from there.
-    async fn found_cluster(&self, mut config: Config) -> Result<()> {
-        let first = &config.replicasets[0];
-        let address = first.members[0].clone();
+    async fn found_cluster(&self, address: &str, mut config: Config) -> Result<()> {
         let own = Enrolment {
             cluster: Uuid::from_bytes(random()?).to_string(),
             replicaset: self.name.clone(),
             secret: self.door.secret().cloned().map_or_else(Secret::random, Ok)?,
         };
-        // Only the first member founds, so two attempts cannot make two clusters. The others
-        // cannot be sure of their own address, but see that the first did not take their id.
-        if first.name != self.name || first.members[1..].contains(&self.address) {
-            return Err(Error::unavailable(format!("waiting for {address} to found the cluster")));
-        }
         config.cluster = self.engine.enrol(own).await?.cluster.clone();
-        self.engine.found(&address).await?;
+        self.engine.found(address).await?;
         let push = Push { replicaset: self.name.clone(), config: Arc::new(config) };
         self.neighbours.ask(&push.config.replicasets[0], &push, FORMING).await
     }
@@ -180,6 +181,17 @@ impl Member {
             }
             known = setup.config.version;
         }
+    }
+}
+
+fn check_distinct<'a>(mut met: impl Iterator<Item = &'a Introduction>) -> Result<()> {
+    let mut seen = std::collections::BTreeSet::new();
+    match met.find(|met| !seen.insert(met.instance)) {
+        Some(twice) => Err(Error::invalid(format!(
+            "two addresses of {} lead to the same member; name each member once",
+            twice.replicaset
+        ))),
+        None => Ok(()),
     }
 }
 
@@ -273,6 +285,7 @@ impl Term {
         edit::apply(&mut supposed, &edit, kinds)?;
         let Edit::AddReplicaset { name, .. } = &edit else { return Ok(Arc::new(supposed)) };
         let met = self.member.meet_all(supposed.replicaset_named(name)?, Some(config)).await?;
+        check_distinct(met.iter())?;
         let add = |config: &mut Config| {
             edit::apply(config, &edit, kinds)?;
             let mut spaces = met.iter().flat_map(|met| &met.spaces);

@@ -49,6 +49,10 @@ impl Term {
 
     async fn carry_out(self: &Arc<Self>, edit: Edit) -> Result<Arc<Config>> {
         let config = self.catalog().await?;
+        // A change would not reach this very member, whose config callers ask for next.
+        if config.replicaset_named(&self.member.name).is_ok_and(forming::is_forming) {
+            return Err(Error::unavailable("the cluster is being initialized; try again"));
+        }
         let edit = match edit {
             Edit::AddReplicaset { .. } => return self.add_replicaset(&config, edit).await,
             Edit::RemoveReplicaset { name } => return self.remove_replicaset(&name).await,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bucketry_protocol::journal::{Op, OpWriter, Ops};
 use bucketry_protocol::record::BucketState;
-use bucketry_protocol::space::{Engine, SpaceDef};
+use bucketry_protocol::space::SpaceDef;
 use bucketry_protocol::{BucketId, Error, Result, value};
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -17,7 +17,7 @@ use crate::{Abort, Txn};
 /// The kinds of [`BucketEvent`]. Displays as the event's [name](BucketEvent::name).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum EventKind {
+pub enum BucketEventKind {
     /// `bucket_send_prepare`: on the source, before anything changes. An error refuses the move.
     SendPrepare,
     /// `bucket_data_send_txn`: on the source, for each chunk of rows that it is about to send.
@@ -30,7 +30,7 @@ pub enum EventKind {
     StateChange,
 }
 
-impl EventKind {
+impl BucketEventKind {
     fn name(self) -> &'static str {
         match self {
             Self::SendPrepare => "bucket_send_prepare",
@@ -42,7 +42,7 @@ impl EventKind {
     }
 }
 
-impl fmt::Display for EventKind {
+impl fmt::Display for BucketEventKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
     }
@@ -51,7 +51,7 @@ impl fmt::Display for EventKind {
 /// Something that happens to a bucket on this member.
 #[derive(Clone)]
 pub struct BucketEvent {
-    pub(crate) kind: EventKind,
+    pub(crate) kind: BucketEventKind,
     pub(crate) subject: Subject,
     pub(crate) detail: Detail,
 }
@@ -72,7 +72,7 @@ pub(crate) enum Detail {
 
 impl BucketEvent {
     /// Which event this is.
-    pub fn kind(&self) -> EventKind {
+    pub fn kind(&self) -> BucketEventKind {
         self.kind
     }
 
@@ -102,11 +102,6 @@ impl BucketEvent {
             Detail::Rows { txn, .. } => Some(txn),
             _ => None,
         }
-    }
-
-    /// The one engine that a `_txn` event's transaction touches.
-    pub fn engine(&self) -> Option<Engine> {
-        self.txn().map(Txn::engine)
     }
 
     /// The names of the spaces whose rows a `_txn` event is about.

@@ -31,7 +31,7 @@ async fn mark(event: BucketEvent) -> Result<(), Abort> {
 }
 
 pub(crate) fn marker_trigger() -> Trigger {
-    Trigger::new("markers".to_owned(), mark)
+    Trigger::new("markers".to_owned(), mark).built_in()
 }
 
 pub(crate) fn marker_spaces(engines: &[Engine]) -> impl Iterator<Item = SpaceDef> {

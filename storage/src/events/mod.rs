@@ -4,7 +4,7 @@ mod event;
 mod marker;
 mod triggers;
 
-pub use event::{BucketEvent, EventKind};
+pub use event::{BucketEvent, BucketEventKind};
 pub(crate) use event::{Detail, Subject};
 pub(crate) use marker::{marker_spaces, marker_trigger};
 pub use triggers::Trigger;

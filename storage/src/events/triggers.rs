@@ -18,7 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Detail, Subject};
 use crate::calls::{Rights, Scope, is_conflict, panic_text};
-use crate::{Abort, BucketEvent, EventKind, Txn};
+use crate::{Abort, BucketEvent, BucketEventKind, Txn};
 
 /// No move starts while this many state changes wait for the triggers.
 const BACKLOG: usize = 1 << 16;
@@ -29,6 +29,8 @@ type Body = dyn Fn(BucketEvent) -> BoxFuture<'static, Result<(), Abort>> + Send 
 pub struct Trigger {
     name: String,
     body: Arc<Body>,
+    /// It is known neither to block nor to panic, and to ignore events without a transaction.
+    is_built_in: bool,
 }
 
 impl Trigger {
@@ -36,20 +38,35 @@ impl Trigger {
     where
         F: Future<Output = Result<(), Abort>> + Send + 'static,
     {
-        Self { name, body: Arc::new(move |event| body(event).boxed()) }
+        Self { name, body: Arc::new(move |event| body(event).boxed()), is_built_in: false }
     }
 
-    /// Runs as a task of its own, so that neither a panic nor a blocked thread reaches the caller.
+    pub(super) fn built_in(self) -> Self {
+        Self { is_built_in: true, ..self }
+    }
+
+    fn hears(&self, kind: BucketEventKind) -> bool {
+        !self.is_built_in
+            || !matches!(kind, BucketEventKind::SendPrepare | BucketEventKind::StateChange)
+    }
+
+    /// An application's runs as a task of its own, so that neither a panic nor a blocked thread
+    /// reaches the caller.
     async fn run(&self, event: &BucketEvent, limit: Duration) -> Result<()> {
         let (body, copy) = (self.body.clone(), event.clone());
-        let task = AbortOnDropHandle::new(tokio::spawn(async move { body(copy).await }));
+        let task = match self.is_built_in {
+            true => body(copy).map(Ok).left_future(),
+            false => {
+                AbortOnDropHandle::new(tokio::spawn(async move { body(copy).await })).right_future()
+            }
+        };
         let cause = match tokio::time::timeout(limit, task).await {
             Ok(Ok(Ok(()))) => return Ok(()),
             Ok(Ok(Err(abort))) => match abort.into_error() {
                 error if is_conflict(&error) || error.kind() == ErrorKind::NotLeader => {
                     return Err(error);
                 }
-                error if event.kind == EventKind::SendPrepare => format!("refused: {error}"),
+                error if event.kind == BucketEventKind::SendPrepare => format!("refused: {error}"),
                 error => format!("failed: {error}"),
             },
             Ok(Err(ended)) => match ended.try_into_panic() {
@@ -117,18 +134,18 @@ impl Triggers {
     }
 
     /// The catalog moves unseen.
-    pub(crate) fn hear_of(&self, subject: &Subject) -> bool {
-        subject.bucket != CATALOG_BUCKET && !self.list.load().is_empty()
+    pub(crate) fn hear_of(&self, kind: BucketEventKind, subject: &Subject) -> bool {
+        subject.bucket != CATALOG_BUCKET && self.list.load().iter().any(|each| each.hears(kind))
     }
 
     /// Runs the triggers in order, up to the first that fails.
     pub(crate) async fn fire(
         &self,
-        kind: EventKind,
+        kind: BucketEventKind,
         subject: &Subject,
         detail: Detail,
     ) -> Result<()> {
-        if self.hear_of(subject) {
+        if self.hear_of(kind, subject) {
             let event = BucketEvent { kind, subject: subject.clone(), detail };
             for trigger in self.list.load_full().iter() {
                 trigger.run(&event, self.limit).await?;
@@ -152,8 +169,8 @@ impl Triggers {
 
     /// Queues a state change for [`deliver_changes`](Self::deliver_changes).
     pub(crate) fn announce(&self, subject: Subject, detail: Detail) {
-        if self.hear_of(&subject) {
-            let event = BucketEvent { kind: EventKind::StateChange, subject, detail };
+        if self.hear_of(BucketEventKind::StateChange, &subject) {
+            let event = BucketEvent { kind: BucketEventKind::StateChange, subject, detail };
             self.changes.lock().push_back(event);
             self.changed.notify_one();
         }
@@ -191,7 +208,7 @@ impl Triggers {
 
 /// A `_txn` event, short of its transaction.
 pub(crate) struct TxnEvent<'a> {
-    pub kind: EventKind,
+    pub kind: BucketEventKind,
     pub subject: &'a Subject,
     pub setup: Arc<Setup>,
     pub engine: Engine,

@@ -11,14 +11,13 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::JoinSet;
 
 use super::Store;
+use super::courtesy::Step;
 use super::send::Move;
-use super::throttle::{CHUNK_BYTES, chunk_bytes};
-use crate::EventKind;
+use super::throttle::{chunk_bytes, parts};
+use crate::BucketEventKind;
 use crate::calls::rerun;
 use crate::events::TxnEvent;
 
-/// A backlog that takes a few milliseconds to send, and so may be sent under the freeze.
-const SMALL_BACKLOG: usize = CHUNK_BYTES;
 const SHORTEST_PAUSE: Duration = Duration::from_micros(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
@@ -53,7 +52,9 @@ impl Copy {
     }
 
     pub(super) async fn send_stored_rows(&mut self) -> Result<()> {
-        while !self.outgoing.is_copied() && self.send_next(Urgency::Paced).await?.is_some() {}
+        while self.send_next(Urgency::Paced).await?.is_some() && !self.outgoing.is_copied() {
+            self.of.route.term.member.state.courtesy.give_way(Step::Chunk).await;
+        }
         Ok(())
     }
 
@@ -63,7 +64,7 @@ impl Copy {
         loop {
             self.await_acknowledgements().await?;
             let backlog = self.outgoing.backlog().await?;
-            if backlog <= SMALL_BACKLOG {
+            if backlog <= self.outgoing.small_backlog() {
                 return Ok(());
             }
             if backlog > earlier / 4 * 3 {
@@ -98,14 +99,18 @@ impl Copy {
         }
         let term = self.of.route.term.clone();
         let rate = || term.member.setup().config.rebalancer.bytes_per_second;
-        let wanted = if urgency == Urgency::Paced { chunk_bytes(rate()) } else { CHUNK_BYTES };
+        let full = self.outgoing.chunk_bytes();
+        let wanted = match urgency {
+            Urgency::Paced => chunk_bytes(term.member.state.courtesy.chunk_bytes(full), rate()),
+            _ => full,
+        };
         let mut room = match urgency {
             Urgency::Frozen => None,
-            _ => term.moves.throttle.reserve(wanted).await,
+            _ => term.moves.throttle.reserve(parts(wanted, full)).await,
         };
         let Some(chunk) = self.outgoing.next(wanted).await? else { return Ok(None) };
         let bytes = chunk.data.len();
-        drop(room.as_mut().and_then(|room| room.split(wanted.saturating_sub(bytes))));
+        drop(room.as_mut().and_then(|room| room.split(parts(wanted.saturating_sub(bytes), full))));
         if urgency == Urgency::Paced {
             term.moves.throttle.pace(bytes, rate).await;
         }
@@ -132,13 +137,13 @@ impl Move {
     async fn fire_send_triggers(&self, chunk: Chunk) -> Result<Chunk> {
         let term = &self.route.term;
         let subject = term.subject(self.attempt.bucket, &self.sending);
-        if !term.member.triggers.hear_of(&subject) {
+        if !term.member.triggers.hear_of(BucketEventKind::DataSend, &subject) {
             return Ok(chunk);
         }
         let data = rerun(|| async {
             let (setup, data) = (term.member.setup(), Arc::new(Mutex::new(chunk.data.clone())));
             let event = TxnEvent {
-                kind: EventKind::DataSend,
+                kind: BucketEventKind::DataSend,
                 subject: &subject,
                 engine: chunk.engine,
                 spaces: chunk.spaces.iter().filter_map(|id| setup.space(*id).cloned()).collect(),

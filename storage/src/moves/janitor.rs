@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::{Compare, rules};
-use crate::EventKind;
+use crate::BucketEventKind;
 use crate::calls::rerun;
 use crate::events::TxnEvent;
 use crate::term::Term;
@@ -218,7 +218,7 @@ impl Term {
         };
         spaces.retain(|space| space.engine == engine);
         let event = TxnEvent {
-            kind: EventKind::DataGc,
+            kind: BucketEventKind::DataGc,
             subject: &self.subject(bucket, &garbage),
             setup: self.member.setup(),
             engine,

@@ -2,6 +2,7 @@
 
 mod board;
 mod copy;
+mod courtesy;
 mod gate;
 mod janitor;
 mod messages;
@@ -11,6 +12,7 @@ pub(crate) mod rules;
 mod send;
 mod throttle;
 
+pub(crate) use courtesy::Courtesy;
 pub(crate) use gate::{Pass, Side};
 pub(crate) use messages::*;
 

@@ -12,7 +12,7 @@ use bucketry_protocol::{Error, ErrorKind, ReplicasetId, Result};
 
 use super::rules::{self, Reception};
 use super::{Attempt, Begin, Expect, Greet, Side, Store};
-use crate::EventKind;
+use crate::BucketEventKind;
 use crate::calls::rerun;
 use crate::events::TxnEvent;
 use crate::term::Term;
@@ -103,6 +103,11 @@ impl Term {
     pub(crate) async fn store(self: &Arc<Self>, store: Store) -> Result<()> {
         self.check_addressee(store.attempt.to)?;
         self.member.check_version(store.version)?;
+        // A late chunk of a move that is over must not queue with the bucket's writers.
+        let record = self.member.engine.record(store.attempt.bucket);
+        if record.is_some_and(|record| record.generation > store.attempt.generation) {
+            return Err(store.attempt.over());
+        }
         let until = deadline_in(TURN);
         loop {
             let stored = self.changed.notified();
@@ -133,7 +138,7 @@ impl Term {
         let spaces: Vec<_> =
             chunk.spaces.iter().filter_map(|id| setup.space(*id).cloned()).collect();
         if !spaces.is_empty() {
-            let (kind, engine) = (EventKind::DataRecv, chunk.engine);
+            let (kind, engine) = (BucketEventKind::DataRecv, chunk.engine);
             let event = TxnEvent { kind, subject: &subject, setup, engine, spaces, outgoing: None };
             txn = self.member.triggers.fire_in(txn, event).await?;
         }

@@ -13,9 +13,10 @@ use tracing::Instrument;
 
 use super::board::Running;
 use super::copy::Copy;
+use super::courtesy::Step;
 use super::receive::GATE_TURN;
 use super::{Attempt, Begin, Expect, Greet, Pass, Side, rules};
-use crate::EventKind;
+use crate::BucketEventKind;
 use crate::events::Detail;
 use crate::term::Term;
 
@@ -59,6 +60,7 @@ impl Route {
         let Term { member, moves, .. } = &*self.term;
         member.triggers.check_backlog()?;
         let ticket = moves.board.enter(bucket, self.target.id)?;
+        member.state.courtesy.give_way(Step::Start).await;
         let active = member.engine.record(bucket);
         member.check_owned(bucket, active)?;
         let active = active.filter(|record| record.state == BucketState::Active);
@@ -91,7 +93,8 @@ impl Move {
     async fn run(&self, active: Record) -> Result<()> {
         let (term, bucket) = (&self.route.term, self.attempt.bucket);
         let subject = term.subject(bucket, &self.sending);
-        let prepared = term.member.triggers.fire(EventKind::SendPrepare, &subject, Detail::None);
+        let prepared =
+            term.member.triggers.fire(BucketEventKind::SendPrepare, &subject, Detail::None);
         prepared.await.map_err(|veto| self.setback(veto, true))?;
         if !term.transition(bucket, Some(active), self.sending).await? {
             return Err(moving(bucket));

@@ -6,9 +6,10 @@ use std::time::Duration;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-pub(super) const CHUNK_BYTES: usize = 256 << 10;
 /// Bounds memory, and how much moved data can stand in a log ahead of a caller's write.
-const BYTES_IN_FLIGHT: usize = 4 * CHUNK_BYTES;
+const FULL_CHUNKS_IN_FLIGHT: usize = 4;
+/// Room is counted in these parts of a full chunk.
+const PARTS: usize = 1024;
 /// A changed rate takes effect within this time.
 const SLICE: Duration = Duration::from_millis(100);
 
@@ -19,22 +20,30 @@ pub(super) struct Throttle {
 
 impl Default for Throttle {
     fn default() -> Self {
-        Self { room: Arc::new(Semaphore::new(BYTES_IN_FLIGHT)), free_at: Mutex::default() }
+        Self {
+            room: Arc::new(Semaphore::new(FULL_CHUNKS_IN_FLIGHT * PARTS)),
+            free_at: Mutex::default(),
+        }
     }
 }
 
 /// Smaller under a low rate, so that progress stays smooth.
-pub(super) fn chunk_bytes(bytes_per_second: u64) -> usize {
+pub(super) fn chunk_bytes(full: usize, bytes_per_second: u64) -> usize {
     match usize::try_from(bytes_per_second / 10) {
-        Ok(tenth) if bytes_per_second > 0 => tenth.clamp(4 << 10, CHUNK_BYTES),
-        _ => CHUNK_BYTES,
+        Ok(tenth) if bytes_per_second > 0 => tenth.max(4 << 10).min(full),
+        _ => full,
     }
+}
+
+/// The room that `bytes` take, where a full chunk has `full`.
+pub(super) fn parts(bytes: usize, full: usize) -> usize {
+    bytes.min(full) * PARTS / full
 }
 
 impl Throttle {
     /// Room for a chunk that has yet to be read.
-    pub(super) async fn reserve(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
-        self.room.clone().acquire_many_owned(bytes as u32).await.ok()
+    pub(super) async fn reserve(&self, parts: usize) -> Option<OwnedSemaphorePermit> {
+        self.room.clone().acquire_many_owned(parts as u32).await.ok()
     }
 
     /// Waits until the rate, which is read afresh as it goes, allows `bytes`.

@@ -97,7 +97,7 @@ impl Stage {
 
     pub async fn init(&self) -> Router {
         let replicasets = self.fronts.chunks(MEMBERS).enumerate().map(|(n, at)| (name(n), at));
-        Cluster::builder(replicasets).buckets(BUCKETS).timeout(PATIENCE).init().await.unwrap();
+        Cluster::builder(replicasets).bucket_count(BUCKETS).timeout(PATIENCE).init().await.unwrap();
         Router::builder(&self.fronts).timeout(PATIENCE).connect().await.unwrap()
     }
 
@@ -138,7 +138,7 @@ impl Stage {
                 let room = if rng.bool() { 0 } else { self.log_bytes(member) + rng.u64(1..200) };
                 limit_files(self.members[member].process.id(), Some(room)).unwrap();
             }
-            Fault::FullDatabase => fill_database(&self.databases[member / MEMBERS]),
+            Fault::FullDatabase => self.databases[member / MEMBERS].fill_disk(),
             Fault::CrashDatabase => self.databases[member / MEMBERS].crash(),
         }
     }
@@ -193,15 +193,4 @@ fn limit_files(pid: u32, bytes: Option<u64>) -> rustix::io::Result<()> {
     let usual = getrlimit(Resource::Fsize);
     let limit = Rlimit { current: bytes.or(usual.current), ..usual };
     prlimit(Some(Pid::from_raw(pid as i32).unwrap()), Resource::Fsize, limit).map(drop)
-}
-
-fn fill_database(server: &Server) {
-    let lock = fs::read_to_string(server.data().join("postmaster.pid")).unwrap();
-    let pid = lock.lines().next().unwrap();
-    limit_files(pid.parse().unwrap(), Some(0)).unwrap();
-    let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
-    // Any of them may have ended since.
-    for child in children.unwrap_or_default().split_whitespace() {
-        limit_files(child.parse().unwrap(), Some(0)).ok();
-    }
 }

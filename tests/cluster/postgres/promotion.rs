@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
-use bucketry::{BucketEvent, ErrorKind, EventKind, Feed};
+use bucketry::{BucketEvent, BucketEventKind, ErrorKind, Feed};
 use futures::TryStreamExt;
 use futures::future::join_all;
 use tokio::sync::watch;
@@ -34,7 +34,7 @@ async fn promote_during_a_move(databases: Databases, victim: &str) -> bucketry::
     let hold_chunk = move |event: BucketEvent| {
         let (storing, mut promoted) = signals.clone();
         async move {
-            if event.kind() == EventKind::DataRecv {
+            if event.kind() == BucketEventKind::DataRecv {
                 storing.send_replace(true);
                 promoted.wait_for(|promoted| *promoted).await?;
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use bucketry::{Abort, BucketEvent, Engine, EventKind, FieldType, Space};
+use bucketry::{Abort, BucketEvent, BucketEventKind, Engine, FieldType, Space};
 use futures::TryStreamExt;
 
 use super::Databases;
@@ -56,7 +56,7 @@ async fn a_triggers_writes_come_first_and_share_the_fate_of_the_chunk() {
     let refuses = Arc::new(AtomicBool::new(true));
     let switch = refuses.clone();
     let trigger = move |event: BucketEvent| {
-        let fails = event.kind() == EventKind::DataRecv && switch.load(Relaxed);
+        let fails = event.kind() == BucketEventKind::DataRecv && switch.load(Relaxed);
         async move {
             let Some(tx) = event.txn() else { return Ok(()) };
             tx.replace("moves", Row::new(event.bucket().into(), event.name())).await?;

@@ -71,7 +71,7 @@ async fn status_names_the_transaction_that_a_move_waits_for() {
     let long = router.transaction(&ids[0], |sql| async move {
         sql.execute(DEPOSIT, &[&ids[0]]).await?;
         begun.notify_one();
-        assert_eq!(lab.alert_with("'report'").await.code, "postgres_long_transaction");
+        lab.await_alert("postgres_long_transaction", "'report'").await;
         deposit_directly(router, ids[1]).await?;
         Ok::<_, Error>(())
     });
@@ -118,5 +118,19 @@ async fn sql_on_the_embedded_engine_or_without_a_login_is_refused() {
             refusal.kind() == ErrorKind::InvalidInput && refusal.to_string().contains(why),
             "{refusal}"
         );
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn attaching_a_table_again_in_another_way_says_how_it_is_attached() {
+    let Some(databases) = Databases::on(15) else { return };
+    let lab = databases.with_accounts(databases.plan()).await;
+    let admin = lab.admin();
+    admin.attach_table("accounts", ["id"]).await.unwrap();
+    for (table, key, how) in
+        [("accounts", "balance", "by (id)"), ("public.accounts", "id", "as \"accounts\"")]
+    {
+        let refusal = admin.attach_table(table, [key]).await.unwrap_err().to_string();
+        assert!(refusal.contains(&format!("attached already, {how}")), "{refusal}");
     }
 }

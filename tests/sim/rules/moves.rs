@@ -1,7 +1,7 @@
 //! The rules of a move, but for rule 8.
 
 use bucketry::BucketState::*;
-use bucketry::{ErrorKind, EventKind, Result};
+use bucketry::{BucketEventKind, ErrorKind, Result};
 use bucketry_protocol::call::{Call, Extras, Mode, STORAGE_CALL, read_outcome};
 use bucketry_protocol::tasks::deadline_in;
 use tokio::task::JoinHandle;
@@ -75,7 +75,7 @@ fn rule_1_a_chunk_of_an_aborted_attempt_is_not_stored_by_the_next() {
 fn rule_1_a_record_changes_only_from_what_was_seen() {
     scene(1, async |scene| {
         let attempt = scene.order_move(TARGET);
-        let preparing = scene.hold_trigger(EventKind::SendPrepare, 1).await;
+        let preparing = scene.hold_trigger(BucketEventKind::SendPrepare, 1).await;
         scene.world.lab.admin().pin_bucket(BUCKET).await.unwrap();
         drop(preparing);
         assert!(attempt.await.unwrap().unwrap_err().to_string().contains("pinned"));
@@ -126,7 +126,7 @@ fn rule_2_a_write_that_waited_out_a_freeze_is_admitted_afresh() {
 fn rule_2_a_transaction_does_not_commit_under_a_record_that_has_changed() {
     scene(1, async |scene| {
         scene.order_move(TARGET);
-        let storing = scene.hold_trigger(EventKind::DataRecv, 1).await;
+        let storing = scene.hold_trigger(BucketEventKind::DataRecv, 1).await;
         assert!(scene.world.lab.admin().cancel_move(BUCKET).await.unwrap());
         scene.await_state(TARGET, Garbage, 1).await;
         drop(storing);
@@ -285,7 +285,7 @@ fn rule_7_a_source_redirects_and_a_target_parks_the_call() {
         let parked = scene.knock(TARGET);
         sleep(ms(100)).await;
         drop(activation);
-        let cleaning = scene.hold_trigger(EventKind::DataGc, 1).await;
+        let cleaning = scene.hold_trigger(BucketEventKind::DataGc, 1).await;
         parked.await.unwrap().unwrap();
         // The clean-up has the bucket's turn, so the call is answered between its transactions.
         tokio::join!(scene.assert_redirects(), async {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bucketry::{Abort, EventKind};
+use bucketry::{Abort, BucketEventKind};
 use futures::FutureExt;
 
 use crate::stage::{any, count, ms, note, one_in};
@@ -65,7 +65,7 @@ pub fn spoil_triggers(world: &World) {
             return async { Ok(()) }.boxed();
         }
         let kind = match event.kind() {
-            EventKind::SendPrepare => "vetoed",
+            BucketEventKind::SendPrepare => "vetoed",
             _ => any(&["failed", "panicked", "hung"]),
         };
         note(&format!("trigger {kind}"), format_args!("{event:?} on {host}"));

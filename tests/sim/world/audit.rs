@@ -39,7 +39,11 @@ pub struct Audit {
 
 impl Audit {
     pub async fn start(router: Router) -> Self {
-        router.inner().edit(Edit::CreateFeed { name: HOLD.into() }).await.unwrap();
+        router
+            .inner()
+            .edit(Edit::CreateFeed { name: HOLD.into() }, router.deadline())
+            .await
+            .unwrap();
         let mut audit = Self { router, logs: BTreeMap::new() };
         assert!(audit.read().await);
         audit
@@ -90,7 +94,8 @@ impl Log {
         let (routing, deadline) = (router.inner(), deadline_in(ms(2000)));
         let records = Sift::Changes { spaces: Some(Vec::new()), buckets: None };
         for (part, sift) in [Sift::Raw { markers: Vec::new() }, records].into_iter().enumerate() {
-            let read = ReadLog { after: self.through[part], bytes: 8 << 20, wait_ms: 0, sift };
+            let read =
+                ReadLog { after: self.through[part], era: 0, bytes: 8 << 20, wait_ms: 0, sift };
             let slice = routing.to_replicaset(id, &read, deadline).await?;
             for (position, txn) in read_page(&slice.page).map(Result::unwrap) {
                 let txn = Txn::parse(txn).unwrap();
@@ -112,7 +117,7 @@ impl Log {
         for ((position, _), (bucket, entry)) in known {
             let own = records.get(bucket).copied();
             let state = own.map(|own| own.state);
-            let is_sound = match *entry {
+            let is_ok = match *entry {
                 Entry::Write(epoch) => {
                     own.is_some_and(|own| own.is_owned() && own.epoch() == epoch)
                 }
@@ -120,7 +125,7 @@ impl Log {
                 Entry::CleanUp => state == Some(Garbage),
                 Entry::Record(old, new) => old == state && may_follow(own, new),
             };
-            assert!(is_sound, "bucket {bucket} at {position}: {entry:?} was logged under {own:?}");
+            assert!(is_ok, "bucket {bucket} at {position}: {entry:?} was logged under {own:?}");
             if let Entry::Record(_, new) = *entry {
                 records.insert(*bucket, new);
                 if state != Some(new.state) {

@@ -106,7 +106,7 @@ fn accepts_segment(input: &[u8]) -> bool {
 
 fn checkpoints() -> Vec<Vec<u8>> {
     let (holds, mut block) = (BTreeMap::from([("feed", (4, 1))]), vec![0]);
-    put_long(&mut block, &encoded(((), ((), members()), setup(), holds, (0, 0), 3)));
+    put_long(&mut block, &encoded(((), ((), members()), setup(), holds, (0, 0), [(2, 71)], 3)));
     block.extend([1, 0, 0, 0, 7]);
     put_long(&mut block, &encoded(Record::new(BucketState::Active, 1, 0)));
     for on_disk in [1, 0] {
@@ -130,7 +130,7 @@ fn cursors() -> Vec<Vec<u8>> {
     let scans = BTreeMap::from([(2, ([((1, (4, 1)), (1, "key"))], 9))]);
     let snapshots = [None, Some(("exact", [1], 3, &scans, &scans, 0))];
     let cursor = |snapshot| {
-        let (filter, logs) = ((["orders"], "buckets"), BTreeMap::from([(1, ((4, 2), 3))]));
+        let (filter, logs) = ((["orders"], "buckets"), BTreeMap::from([(1, ((4, 2), 71, 3))]));
         let schema = (BTreeMap::from([(1, ("orders", 2, ()))]), 3);
         encoded(("cluster", filter, logs, [2], [(1, 0), (30, 1)], schema, (1, 2), snapshot))
     };

@@ -10,14 +10,15 @@ use bucketry_protocol::Result;
 use openraft::LogIdOptionExt;
 
 use super::segment::{self, Segment};
-use super::{Log, MANIFEST, MANIFEST_FORMAT};
+use super::{Log, MANIFEST, MANIFEST_FORMAT, weight};
 use crate::embedded::Durability;
 use crate::embedded::disk::{Fault, failed, optional, private_file};
 use crate::embedded::raft::{Entry, LogId};
 
 /// How often a log that is not synced with each write is synced all the same.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
-const BUFFER_BYTES: usize = 8 << 20;
+const BUFFER_BYTES: usize = 2 << 20;
+const QUICK_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Appender {
@@ -39,9 +40,12 @@ impl Log {
         loop {
             self.wake_writer.notified().await;
             while self.has_unwritten() {
-                let attempt = || {
+                let attempt = || async {
+                    if self.is_quick_to_write() {
+                        return self.dir.run_in_place(|| self.write_some(1));
+                    }
                     let log = self.clone();
-                    self.dir.run(move || log.write_some())
+                    self.dir.run(move || log.write_some(usize::MAX)).await
                 };
                 self.write_trouble.insist(&self.dir, attempt).await?;
             }
@@ -53,12 +57,27 @@ impl Log {
         inner.last.next_index() > inner.manifest.written()
     }
 
-    /// Writes those of the waiting entries that belong in one segment.
-    fn write_some(&self) -> Result<()> {
+    /// Whether the next write only copies one small entry into the page cache, which takes less
+    /// time than handing it to another thread.
+    fn is_quick_to_write(&self) -> bool {
+        let open = self.appender.try_lock().and_then(|appender| Some(appender.open.as_ref()?.0));
+        let inner = self.inner.lock();
+        let has_room = |s: &Segment| Some(s.first) == open && s.bytes < self.segment_bytes;
+        let mut waiting = inner.tail_from(inner.manifest.written());
+        self.durability == Durability::Write
+            && inner.manifest.segments.last().is_some_and(has_room)
+            && (inner.manifest.segments.len() > 1 || inner.listed == open)
+            && waiting.next().is_some_and(|entry| weight(entry) <= QUICK_BYTES)
+            && waiting.next().is_none()
+    }
+
+    /// Writes at most `most` of the waiting entries, and only those that belong in one segment.
+    fn write_some(&self, most: usize) -> Result<()> {
         let appender = &mut *self.appender.lock();
         let (entries, committed): (Vec<Entry>, _) = {
             let inner = self.inner.lock();
-            (inner.tail_from(inner.manifest.written()).cloned().collect(), inner.committed)
+            let waiting = inner.tail_from(inner.manifest.written());
+            (waiting.take(most).cloned().collect(), inner.committed)
         };
         let Some(start) = entries.first().map(|entry| entry.log_id.index) else { return Ok(()) };
         let (first, offset) = self.segment_for(start)?;

@@ -56,7 +56,7 @@ fn insert_in_leaf(
     value: &[u8],
     last: bool,
 ) -> (Option<usize>, Split) {
-    let old = match page.search(key) {
+    let old = match page.search_from_end(key) {
         Ok(at) => Some(page.replace(at, key, value)),
         // Keys that arrive in order leave full pages behind them.
         Err(at) if last && at > 0 && at == page.len() && !page.fits(key, value) => {
@@ -85,7 +85,7 @@ impl Node {
             Self::Leaf(page) => return insert_in_leaf(page, key, value, last),
             Self::Branch(branch) => branch,
         };
-        let at = branch.child_for(key);
+        let at = branch.bounds.search_from_end(key).map_or_else(|at| at, |at| at + 1);
         let last = last && at + 1 == branch.children.len();
         let (old, split) = Arc::make_mut(&mut branch.children[at]).insert(key, value, last);
         (old, split.and_then(|(bound, child)| branch.adopt(at, &bound, child)))

@@ -6,6 +6,7 @@ use std::ops::Range;
 /// A page splits once its entries take more than this.
 pub const PAGE_BYTES: usize = 4096;
 const KEY_LEN: usize = size_of::<u16>();
+const SLOTS_PER_LINE: usize = 64 / size_of::<Slot>();
 
 #[derive(Clone, Copy)]
 struct Slot {
@@ -49,7 +50,7 @@ impl Page {
     /// An empty page with room for as much as this one holds.
     pub fn successor(&self) -> Self {
         let slots = Vec::with_capacity(self.len());
-        Self { slots, data: Vec::with_capacity(self.bytes().min(PAGE_BYTES)), dead: 0 }
+        Self { slots, data: Vec::with_capacity(PAGE_BYTES.min(self.bytes() * 9 / 8)), dead: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -89,11 +90,26 @@ impl Page {
     /// Where the key is, or else where it belongs.
     #[inline]
     pub fn search(&self, key: Key<'_>) -> Result<usize, usize> {
-        // Moves and restarts insert in order.
-        if self.slots.last().is_none_or(|last| self.compare(*last, key).is_lt()) {
-            return Err(self.len());
+        // A binary search would wait for one cache line after another; these loads overlap.
+        let samples = self.slots.iter().step_by(SLOTS_PER_LINE);
+        let below = samples.filter(|slot| slot.prefix < key.prefix).count();
+        let start = below.saturating_sub(1) * SLOTS_PER_LINE;
+        let end = match self.slots.get(below * SLOTS_PER_LINE) {
+            Some(next) if next.prefix > key.prefix => below * SLOTS_PER_LINE,
+            _ => self.len(),
+        };
+        let found = self.slots[start..end].binary_search_by(|slot| self.compare(*slot, key));
+        found.map(|at| start + at).map_err(|at| start + at)
+    }
+
+    /// Like [`search`](Self::search), and quicker for a key behind all others, as in a move or a
+    /// restart.
+    #[inline]
+    pub fn search_from_end(&self, key: Key<'_>) -> Result<usize, usize> {
+        match self.slots.last().is_none_or(|last| self.compare(*last, key).is_lt()) {
+            true => Err(self.len()),
+            false => self.search(key),
         }
-        self.slots.binary_search_by(|slot| self.compare(*slot, key))
     }
 
     /// Grows in small steps: spare capacity is most of what a row costs beyond its bytes.
@@ -101,10 +117,11 @@ impl Page {
     pub fn insert(&mut self, at: usize, key: Key<'_>, value: &[u8]) {
         let len = KEY_LEN + key.bytes.len() + value.len();
         if self.data.capacity() - self.data.len() < len {
-            let room = len + (self.bytes() / 8).min(PAGE_BYTES / 8);
+            let spare = (self.bytes() / 8).min(PAGE_BYTES / 8);
+            let free = PAGE_BYTES.saturating_sub(self.bytes() + len);
             match self.dead {
-                0 => self.data.reserve_exact(room),
-                _ => *self = self.packed(0..self.len(), room),
+                0 => self.data.reserve_exact(len + spare.min(free)),
+                _ => *self = self.packed(0..self.len(), len + spare),
             }
         }
         if self.slots.len() == self.slots.capacity() {

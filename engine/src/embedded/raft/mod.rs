@@ -33,6 +33,17 @@ pub const LEASE: Duration = Duration::from_millis(ELECTION_MAX_MS - 100);
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Batch(pub Bytes);
 
+impl Batch {
+    /// What begins a term: a length of 0, which no transaction has, and the name of its era.
+    pub fn of_era(name: u64) -> Self {
+        Self([&[0; 4][..], &name.to_be_bytes()].concat().into())
+    }
+
+    pub fn era(&self) -> Option<u64> {
+        self.0.strip_prefix(&[0; 4])?.try_into().ok().map(u64::from_be_bytes)
+    }
+}
+
 impl fmt::Display for Batch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} bytes of transactions", self.0.len())

@@ -220,6 +220,20 @@ impl Leader for Lead {
         }
     }
 
+    fn era(&self) -> u64 {
+        self.0.era
+    }
+
+    async fn check_era(&self, era: u64, after: Position) -> Result<()> {
+        // A deposed leader would not know its successor's era.
+        self.0.confirm().await?;
+        let read = after.entry().saturating_add((after.transaction() > 0).into());
+        match self.0.store.state.at_rest(|meta| meta.eras.vouch_for(era, read)) {
+            true => Ok(()),
+            false => Err(gap(after, "was rolled back, by a restore or a power cut")),
+        }
+    }
+
     async fn advance_hold(&self, reader: &str, to: Position) -> Result<()> {
         match self.0.store.state.at_rest(|meta| meta.holds.get(reader).is_some_and(|at| *at < to)) {
             true => self.0.commit_note(&Note::Hold(reader.to_owned(), Some(to))).await,

@@ -63,6 +63,7 @@ pub struct Session {
     leader: LeaderId,
     /// The index of the entry that began it.
     term: u64,
+    era: u64,
     began: Instant,
     /// No other member leads before this many microseconds after `began`.
     lease: AtomicU64,
@@ -80,13 +81,15 @@ pub struct Session {
 }
 
 impl Session {
-    /// Commits an empty entry first: once that is applied, so is all that came before.
+    /// Commits an entry first: once that is applied, so is all that came before.
     pub async fn start(member: Arc<Member>, leader: LeaderId) -> Option<Arc<Self>> {
-        let term = queue::propose(&member.raft, leader, Batch::default()).await.ok()?;
+        let era = fastrand::u64(1..);
+        let term = queue::propose(&member.raft, leader, Batch::of_era(era)).await.ok()?;
         let session = Arc::new(Self {
             store: member.store.clone(),
             leader,
             term,
+            era,
             began: Instant::now(),
             lease: AtomicU64::new(0),
             is_over: AtomicBool::new(false),

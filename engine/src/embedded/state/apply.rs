@@ -21,7 +21,10 @@ const FREED_IN_PLACE_BYTES: u64 = 256 << 10;
 
 /// The encoded transactions of an entry, each behind its length.
 pub fn transactions(entry: &Entry) -> impl Iterator<Item = Result<(Position, &[u8])>> {
-    let batch = if let EntryPayload::Normal(batch) = &entry.payload { &batch.0[..] } else { &[] };
+    let batch = match &entry.payload {
+        EntryPayload::Normal(batch) if batch.era().is_none() => &batch.0[..],
+        _ => &[],
+    };
     let mut reader = Reader::new(batch);
     (1..).map_while(move |number| {
         let txn = (!reader.rest().is_empty()).then(|| reader.long())?;
@@ -36,8 +39,16 @@ impl State {
         let core = &mut *self.core.lock();
         let before = core.changed_bytes;
         core.meta.applied = Some(entry.log_id);
-        if let EntryPayload::Membership(members) = &entry.payload {
-            core.meta.members = Members::new(Some(entry.log_id), members.clone());
+        let era = match &entry.payload {
+            EntryPayload::Blank => Some(0),
+            EntryPayload::Normal(batch) => batch.era(),
+            EntryPayload::Membership(members) => {
+                core.meta.members = Members::new(Some(entry.log_id), members.clone());
+                None
+            }
+        };
+        if let Some(era) = era {
+            core.meta.eras.begin(entry.log_id.index, era);
         }
         let mut setup = core.meta.setup.clone();
         for txn in transactions(entry) {

@@ -1,6 +1,7 @@
 //! What the committed log adds up to: records, rows, the setup and readers' holds.
 
 mod apply;
+mod eras;
 pub mod image;
 pub mod rows;
 pub mod table;
@@ -63,6 +64,7 @@ pub struct Meta {
     pub holds: BTreeMap<String, Position>,
     /// Of the last change of a record to `Sent`.
     pub handed_over: Position,
+    pub eras: eras::Eras,
     next_table: TableId,
 }
 

@@ -38,7 +38,7 @@ impl Store {
             checkpointed: self.checkpointed(),
             held: self.first_held().unwrap_or(u64::MAX),
             retention_bytes: self.options.log_retention_bytes,
-            limit_bytes: self.options.log_limit_bytes,
+            limit_bytes: self.options.log_limit_bytes.max(self.options.log_retention_bytes),
         };
         first_to_keep(&self.log.segments(), &needs)?.checked_sub(1)
     }

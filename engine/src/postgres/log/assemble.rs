@@ -89,6 +89,10 @@ impl Assembler {
         self.relations.insert(oid, (Arc::new(relation), space));
     }
 
+    pub fn is_in_move(&self) -> bool {
+        self.in_commit && self.commit.moving
+    }
+
     /// Every commit before `lsn` has been given.
     pub fn pass(&mut self, lsn: u64) {
         if !self.in_commit {

@@ -102,6 +102,7 @@ impl<'a> Pump<'a> {
         let (mut upkeep, mut gathering) = (deadline_in(UPKEEP), None);
         let mut timer = std::pin::pin!(sleep_until(upkeep));
         loop {
+            self.stream.lingers = self.assembler.is_in_move();
             let output = &self.assembler.output;
             if output.ticked || !output.page.is_empty() {
                 let pause =

@@ -1,5 +1,7 @@
 //! A logical replication connection, which tokio-postgres cannot open.
 
+use std::time::Duration;
+
 use bucketry_protocol::msgpack::Reader;
 use bucketry_protocol::sql::{Database, error_of_state};
 use bucketry_protocol::{Error, Result};
@@ -15,6 +17,8 @@ use tokio_postgres::config::{self, Host, SslMode};
 trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for T {}
 
+const BURST_BYTES: usize = 64 << 10;
+
 pub enum Event {
     /// One message of `pgoutput`.
     Data(Bytes),
@@ -25,6 +29,9 @@ pub enum Event {
 pub struct Stream {
     socket: Box<dyn Socket>,
     received: BytesMut,
+    /// Whether to let messages gather before a read, as many are on their way.
+    pub lingers: bool,
+    was_drained: bool,
 }
 
 fn broken(cause: impl std::fmt::Display) -> Error {
@@ -36,7 +43,8 @@ impl Stream {
     pub async fn open(server: &Database, login: [&str; 2], slot: &str, lsn: u64) -> Result<Self> {
         let config = server.config()?;
         let (socket, binding) = dial(server, &config).await?;
-        let mut stream = Self { socket, received: BytesMut::new() };
+        let mut stream =
+            Self { socket, received: BytesMut::new(), lingers: false, was_drained: false };
         let parameters = [
             ("user", login[0]),
             ("database", login[1]),
@@ -122,10 +130,7 @@ impl Stream {
             let mut header = Reader::new(&self.received);
             let (tag, len) = (header.u8().unwrap_or(0), header.u32().unwrap_or(4).max(4) as usize);
             if self.received.len() <= len {
-                self.received.reserve((len + 1 - self.received.len()).clamp(64 << 10, 16 << 20));
-                if self.socket.read_buf(&mut self.received).await.map_err(broken)? == 0 {
-                    return Err(broken("the server closed it"));
-                }
+                self.receive(len + 1 - self.received.len()).await?;
                 continue;
             }
             let body = self.received.split_to(len + 1).freeze().slice(5..);
@@ -136,6 +141,17 @@ impl Stream {
                 _ => {}
             }
         }
+    }
+
+    async fn receive(&mut self, missing: usize) -> Result<()> {
+        // The server sends each row by itself, and waking for each costs both sides more than the row.
+        if self.lingers && std::mem::take(&mut self.was_drained) {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        self.received.reserve(missing.clamp(4 * BURST_BYTES, 16 << 20));
+        let read = self.socket.read_buf(&mut self.received).await.map_err(broken)?;
+        self.was_drained = read.max(missing) < BURST_BYTES;
+        if read == 0 { Err(broken("the server closed it")) } else { Ok(()) }
     }
 
     /// Dropping the future loses nothing.

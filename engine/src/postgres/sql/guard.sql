@@ -142,6 +142,10 @@ BEGIN
     FOR i IN 1 .. cardinality(news) LOOP
         was := olds[i]::bucketry._bucket;
         wish := news[i]::bucketry._bucket;
+        IF harmless[i] AND NOT bucketry._same(was, wish) THEN
+            -- A freeze under way must not give its row the same version as this change.
+            PERFORM FROM bucketry._bucket WHERE bucket = wish.bucket FOR NO KEY UPDATE;
+        END IF;
         SELECT * INTO held FROM bucketry._bucket WHERE bucket = wish.bucket;
         made := bucketry._same(held, was);
         IF made AND NOT free[i] THEN

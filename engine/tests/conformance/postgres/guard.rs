@@ -128,3 +128,19 @@ async fn sql_shares_its_transactions_fate() {
     assert!(hidden.to_string().contains("feeds would miss it"), "{hidden}");
     assert_eq!(site.sql("SELECT sum(n) FROM items").await, "2");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lock_that_is_granted_as_its_wait_times_out_holds_no_writer_up() {
+    let Some(lab) = Databases::on(15) else { return };
+    let site = Site::start(&lab, 1).await;
+    site.sql(
+        "CREATE SEQUENCE tries;
+        CREATE OR REPLACE FUNCTION bucketry._exclude(wanted integer, wait_ms integer, session boolean)
+        RETURNS boolean LANGUAGE sql
+        AS 'SELECT pg_advisory_lock(1651862388, wanted); SELECT nextval(''tries'') > 1'",
+    )
+    .await;
+    let snapshot = site.member.begin(1, bucketry_engine::Access::Snapshot).await;
+    snapshot.commit().await.unwrap();
+    soon(site.member.put(1, "first", 1, 1)).await;
+}

@@ -196,6 +196,21 @@ impl Server {
         }
     }
 
+    /// Makes every write of the server's processes fail, as on a full disk. It needs Linux.
+    pub fn fill_disk(&self) {
+        let lock = fs::read_to_string(self.data().join("postmaster.pid")).unwrap();
+        let pid = lock.lines().next().unwrap();
+        // As their owner, since even root may lack the right to limit another user's processes.
+        let limit = |pid| {
+            let mut prlimit = self.as_owner(Command::new("prlimit"));
+            prlimit.args(["--fsize=0:", "--pid", pid]).output().unwrap().status.success()
+        };
+        assert!(limit(pid));
+        let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+        // Any of them may have ended since.
+        children.split_whitespace().for_each(|child| _ = limit(child));
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(self.home.join("log")).unwrap_or_default()
     }

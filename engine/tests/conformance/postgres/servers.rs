@@ -141,6 +141,26 @@ async fn one_listed_member_leads_and_a_deposed_one_is_fenced() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_new_leader_ends_the_transactions_of_one_that_hangs() {
+    let Some(lab) = Databases::on(15) else { return };
+    let site = Site::start(&lab, 1).await;
+    let first = &site.member;
+    let second = postgres::open(&site.url, "rs1", "second:1").await.unwrap();
+    first.reconfigure(|config| config.replicasets[0].members.push("second:1".into())).await;
+    let hung = connect(&site.url).await;
+    let hold = "BEGIN; SELECT bucketry.guard(1)";
+    let name = format!("SET application_name = 'bucketry {}'", address("rs1"));
+    let application = connect(&site.url).await;
+    hung.script(&format!("{name}; {hold}")).await.unwrap();
+    application.script(hold).await.unwrap();
+
+    first.leader.step_down_for("second:1").await.unwrap();
+    soon(leader_of(&second)).await;
+    until(async || hung.script("SELECT").await.is_err()).await;
+    application.script("COMMIT").await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn standbys_are_watched_and_a_cancelled_wait_for_one_is_no_success() {
     let Some(binaries) = Binaries::at_least(15) else { return };
     let primary = Server::start(&binaries, "");
@@ -180,4 +200,17 @@ async fn standbys_are_watched_and_a_cancelled_wait_for_one_is_no_success() {
     assert!(refusal(&lab.0, "rs1").await.contains("name the standbys"));
     name_standbys("").await;
     assert!(member.log_end().await > end);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_connections_of_a_burst_are_given_back() {
+    let Some(lab) = Databases::on(15) else { return };
+    let site = Site::start(&lab, 1).await;
+    let count = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()";
+    let connections = async || site.sql(count).await.parse::<u32>().unwrap();
+    let readers = (0..12).map(|_| site.member.begin(1, bucketry_engine::Access::Read));
+    let burst = futures::future::join_all(readers).await;
+    let most = connections().await;
+    drop(burst);
+    until(async || connections().await <= most - 11).await;
 }

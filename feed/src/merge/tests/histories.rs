@@ -154,10 +154,10 @@ impl Run {
         let mut open = None;
         for event in &self.events {
             match event {
-                Event::CreateSpace(space) => {
+                Event::CreateSpace { space } => {
                     assert!(spaces.insert(space.name().into()), "seed {seed}")
                 }
-                Event::DropSpace(name) => {
+                Event::DropSpace { name } => {
                     assert!(spaces.remove(name), "seed {seed}");
                     rows.retain(|_, row| row.0 != *name);
                 }
@@ -300,7 +300,8 @@ fn a_damaged_cursor_is_refused_or_harmless() {
             merge.ask_for_rows();
             merge.ask_for_ends();
             merge.offer_slice(1, run.world.slice(1, Position::default(), 20).unwrap());
-            while merge.next().unwrap().is_some() {}
+            // A floor that is out of step with the log is a gap.
+            while let Ok(Some(_)) = merge.next() {}
             accepted += 1;
         }
     }

@@ -21,8 +21,8 @@ fn drain(merge: &mut Merge) -> Vec<String> {
     let number = |row: &bucketry_protocol::Value| row.decode::<usize>().unwrap();
     Vec::from_iter(events.map(|event| match event {
         Event::Change(change) => format!("{} {}", change.kind, number(change.after().unwrap())),
-        Event::CreateSpace(space) => format!("create {}", space.name()),
-        Event::DropSpace(name) => format!("drop {name}"),
+        Event::CreateSpace { space } => format!("create {}", space.name()),
+        Event::DropSpace { name } => format!("drop {name}"),
         Event::CaughtUp => "caught up".to_owned(),
     }))
 }

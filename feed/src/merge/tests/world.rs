@@ -244,6 +244,7 @@ impl World {
     pub fn log_end(&self, id: ReplicasetId) -> LogEnd {
         let member = &self.members[&id];
         LogEnd {
+            era: 0,
             position: member.log.last().unwrap().0,
             records: member.records.clone().into_iter().collect(),
             config: member.config.clone(),
@@ -262,7 +263,7 @@ impl World {
             journal::push_to_page(&mut page, *position, txn);
             through = Some(*position);
         }
-        through.map(|through| LogSlice { page: page.into(), through })
+        through.map(|through| LogSlice { page: page.into(), through, era: 0 })
     }
 
     /// `None` between the two halves of a hand-over.

@@ -14,10 +14,9 @@ pub enum ReplicasetCommand {
     Add {
         #[arg(value_name = "NAME=ADDR[,ADDR]", value_parser = values::replicaset)]
         replicaset: Replicaset,
-        /// Its share of the buckets, relative to the others'
-        #[arg(long, default_value = "1", allow_negative_numbers = true)]
-        #[arg(value_parser = values::non_negative)]
-        weight: f64,
+        /// Its share of the buckets, relative to the others' [default: 1]
+        #[arg(long, allow_negative_numbers = true, value_parser = values::non_negative)]
+        weight: Option<f64>,
     },
     /// Change a replicaset's share of the buckets; 0 drains it
     Weight {

@@ -45,9 +45,12 @@ pub struct Storage {
     #[arg(long, value_name = "ADDR", required_unless_present = "dir")]
     #[arg(value_parser = values::address)]
     pub listen: Option<String>,
+    /// The address under which the cluster lists this member, if --listen is another, as 0.0.0.0 is
+    #[arg(long, value_name = "ADDR", value_parser = values::address)]
+    pub advertise: Option<String>,
     #[command(flatten)]
     pub serving: Serving,
-    /// Keep the data in this directory, which also remembers --replicaset and --listen
+    /// Keep the data in this directory, which also remembers the replicaset, addresses and sizes
     #[arg(long, group = "store")]
     pub dir: Option<PathBuf>,
     /// Keep the data in this PostgreSQL database; put its password in PGPASSWORD
@@ -57,7 +60,7 @@ pub struct Storage {
     #[arg(long, value_name = "fsync|write")]
     pub durability: Option<Durability>,
     /// How much of the log stays readable [default: 1GiB]
-    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    #[arg(long, value_name = "SIZE", value_parser = values::size, conflicts_with = "postgres")]
     pub log_retention: Option<u64>,
     /// The cache of disk spaces [default: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = values::size, conflicts_with = "postgres")]

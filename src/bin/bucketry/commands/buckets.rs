@@ -53,7 +53,7 @@ pub async fn rebalance(command: RebalanceCommand, access: &Access, printer: Prin
     match command {
         RebalanceCommand::Plan { weights } => {
             let weights: Vec<_> = weights.iter().map(|(name, weight)| (&**name, *weight)).collect();
-            let plan = admin.plan(&weights).await?;
+            let plan = admin.plan_with_weights(&weights).await?;
             printer.result(&plan, describe(&plan))
         }
         RebalanceCommand::Wait => {

@@ -95,7 +95,7 @@ pub async fn named_feeds(command: FeedCommand, access: &Access, printer: Printer
             printer.result(&feeds, super::status::feeds(&feeds))
         }
         FeedCommand::Drop { name } => {
-            Feed::remove(&router, &name).await?;
+            Feed::drop_named(&router, &name).await?;
             printer.done(format!("dropped feed {name}"))
         }
     }
@@ -160,7 +160,7 @@ async fn event(
     schemas: &mut Schemas<'_>,
     out: &mut Vec<u8>,
 ) -> Result<()> {
-    if let Event::CreateSpace(space) = &event {
+    if let Event::CreateSpace { space, .. } = &event {
         schemas.known.insert(space.name().to_owned(), schema(space));
     }
     match (event, format) {
@@ -170,17 +170,17 @@ async fn event(
         (Event::Change(change), FeedFormat::Debezium) => {
             envelope(&change, schemas.of(change.space()).await, out)?;
         }
-        (Event::CreateSpace(space), FeedFormat::Json) => {
+        (Event::CreateSpace { space, .. }, FeedFormat::Json) => {
             plain(
                 &json!({"space": space.name(), "op": "create_space", "definition": describe(&space)}),
                 out,
             )?;
         }
-        (Event::DropSpace(name), FeedFormat::Json) => {
+        (Event::DropSpace { name, .. }, FeedFormat::Json) => {
             plain(&json!({"space": name, "op": "drop_space"}), out)?
         }
         // Debezium's word for "all rows are gone" is a truncation.
-        (Event::DropSpace(name), FeedFormat::Debezium) => {
+        (Event::DropSpace { name, .. }, FeedFormat::Debezium) => {
             let source = json!({"connector": "bucketry", "table": name, "ts_ms": now_ms()});
             plain(
                 &json!({"before": null, "after": null, "source": source, "op": "t", "ts_ms": now_ms()}),
@@ -216,7 +216,8 @@ fn envelope(change: &Change, schema: &Schema, out: &mut Vec<u8>) -> Result<()> {
     plain(change.space(), put(out, ",\"source\":{\"connector\":\"bucketry\",\"table\":"))?;
     to_json::key(change.key()?.as_msgpack(), schema, put(out, ",\"key\":"))?;
     plain(&change.stamp(), put(out, ",\"stamp\":"))?;
-    let (bucket, snapshot, committed) = (change.bucket(), op == 'r', change.time_ms());
+    let (bucket, snapshot) = (change.bucket(), op == 'r');
+    let committed = change.time().duration_since(std::time::UNIX_EPOCH)?.as_millis();
     write!(out, ",\"bucket\":{bucket},\"snapshot\":\"{snapshot}\",\"ts_ms\":{committed}}}")?;
     Ok(write!(out, ",\"op\":\"{op}\",\"ts_ms\":{}}}", now_ms())?)
 }

@@ -5,7 +5,7 @@ use bucketry::{Cluster, ClusterBuilder};
 
 use crate::access::{Access, given};
 use crate::args::{MemberCommand, Replicaset, ReplicasetCommand};
-use crate::output::{Printer, busy, counted};
+use crate::output::{Printer, busy};
 
 pub async fn form(
     replicasets: Vec<Replicaset>,
@@ -13,7 +13,7 @@ pub async fn form(
     access: &Access,
 ) -> Result<()> {
     let mut builder = Cluster::builder(replicasets).timeout(access.timeout);
-    builder = given(builder, buckets, ClusterBuilder::buckets);
+    builder = given(builder, buckets, ClusterBuilder::bucket_count);
     builder = given(builder, access.credentials(), ClusterBuilder::credentials);
     builder = given(builder, access.tls.clone(), ClusterBuilder::tls);
     Ok(builder.init().await?)
@@ -25,9 +25,8 @@ pub async fn init(
     access: &Access,
     printer: Printer,
 ) -> Result<()> {
-    let count = counted(replicasets.len() as u64, "replicaset");
     access.patiently("the members", form(replicasets, buckets, access)).await?;
-    printer.done(format!("the cluster of {count} is ready"))
+    printer.done("the cluster is ready")
 }
 
 pub async fn replicaset(
@@ -38,8 +37,12 @@ pub async fn replicaset(
     let admin = access.connect().await?.admin();
     printer.done(match command {
         ReplicasetCommand::Add { replicaset: (name, members), weight } => {
-            let add = admin.add_replicaset_with_weight(&name, members, weight);
+            let add = admin.add_replicaset_with_weight(&name, members, weight.unwrap_or(1.0));
             access.patiently("the new members", add).await?;
+            // One that was there already has kept its weight.
+            if let Some(weight) = weight {
+                admin.set_weight(&name, weight).await?;
+            }
             format!("added {name}; `bucketry rebalance wait` follows its buckets")
         }
         ReplicasetCommand::Weight { name, weight } => {
@@ -56,7 +59,7 @@ pub async fn replicaset(
         }
         ReplicasetCommand::Remove { name } => {
             admin.remove_replicaset(&name).await?;
-            format!("removed {name}; its members can be stopped")
+            format!("removed {name}; stop its members, and on PostgreSQL drop its replication slot")
         }
     })
 }

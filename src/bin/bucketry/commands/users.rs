@@ -12,6 +12,11 @@ pub async fn run(command: UserCommand, access: &Access, printer: Printer) -> Res
         UserCommand::Add { name, role, password } => {
             let password = access.new_password(&password)?;
             access.connect().await?.admin().add_user(&name, &password, role).await?;
+            if access.credentials().is_none() {
+                output::note(
+                    "guests are locked out now; restart any `bucketry gateway` with --user",
+                );
+            }
             printer.done(format!("user {name} has the role {role}"))
         }
         UserCommand::Passwd { name, password } => {

@@ -99,7 +99,7 @@ async fn status(views: &Views, name: Option<String>, printer: Printer) -> Result
 
 async fn verify(views: &Views, name: &str, repair: bool, printer: Printer) -> Result<()> {
     let found = busy("verifying", views.verify(name)).await?;
-    let repaired = repair && !found.is_sound();
+    let repaired = repair && !found.is_ok();
     if repaired {
         with_progress(views, name, views.rebuild(name)).await?;
     }
@@ -109,10 +109,10 @@ async fn verify(views: &Views, name: &str, repair: bool, printer: Printer) -> Re
     lines.extend(found.examples.iter().cloned());
     lines.extend(repaired.then(|| "repaired".to_owned()));
     let mut json = json!(found);
-    (json["ok"], json["repaired"]) = ((found.is_sound() || repaired).into(), repaired.into());
+    (json["ok"], json["repaired"]) = ((found.is_ok() || repaired).into(), repaired.into());
     output::unless_closed(printer.result(&json, lines.join("\n")))?;
     ensure!(
-        found.is_sound() || repaired,
+        found.is_ok() || repaired,
         "view {name} differs from its base; `bucketry view verify {name} --repair` mends it"
     );
     Ok(())

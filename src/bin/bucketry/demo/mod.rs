@@ -95,7 +95,10 @@ async fn story(
 ) -> Result<Report> {
     tell.chapter(1, "Two replicasets, with a memory and a disk space")?;
     let (first, second) = (start("rs1", dir, members).await?, start("rs2", dir, members).await?);
-    Cluster::builder([("rs1", [&first]), ("rs2", [&second])]).buckets(data.buckets).init().await?;
+    Cluster::builder([("rs1", [&first]), ("rs2", [&second])])
+        .bucket_count(data.buckets)
+        .init()
+        .await?;
     let router = Router::connect([&first]).await?;
     let (began, spaces) = (Instant::now(), data.spaces.clone());
     let loaded = busy("loading", data.load(&router)).await?;

@@ -1,0 +1,54 @@
+//! While calls come in, a source's moves take small steps, one at a time, with pauses between them.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// Moves give way for this long after they have noticed a call.
+const MEMORY: Duration = Duration::from_millis(20);
+
+pub(super) enum Step {
+    Start,
+    Chunk,
+}
+
+#[derive(Default)]
+pub(crate) struct Courtesy {
+    was_called: AtomicBool,
+    noticed: Mutex<Option<Instant>>,
+    last_step: tokio::sync::Mutex<Option<Instant>>,
+}
+
+impl Courtesy {
+    pub(crate) fn note_call(&self) {
+        // Most calls only read it, so cores do not pass its cache line back and forth.
+        if !self.was_called.load(Relaxed) {
+            self.was_called.store(true, Relaxed);
+        }
+    }
+
+    fn has_callers(&self) -> bool {
+        let mut noticed = self.noticed.lock();
+        if self.was_called.swap(false, Relaxed) {
+            *noticed = Some(Instant::now());
+        }
+        noticed.is_some_and(|noticed| noticed.elapsed() < MEMORY)
+    }
+
+    pub(super) fn chunk_bytes(&self, full: usize) -> usize {
+        if self.has_callers() { full / 4 } else { full }
+    }
+
+    pub(super) async fn give_way(&self, step: Step) {
+        // A start brings several commits on each side, and a chunk only one.
+        let pause = Duration::from_millis(if matches!(step, Step::Start) { 2 } else { 1 });
+        let mut last_step = self.last_step.lock().await;
+        if self.has_callers() {
+            let now = Instant::now();
+            let turn = last_step.map_or(now, |last| now.max(last + pause));
+            tokio::time::sleep_until(*last_step.insert(turn)).await;
+        }
+    }
+}
