@@ -61,3 +61,17 @@ fn a_call_that_sees_an_uncommitted_record_waits_for_it() {
         scene.finish().await;
     });
 }
+
+#[test]
+fn a_founder_that_loses_power_without_fsync_remembers_who_has_joined() {
+    play("founder", || async {
+        let durability = bucketry::Durability::Write;
+        let mut world = World::start(Shape { durability, ..Shape::of(3) }).await;
+        world.crash("rs2-0");
+        sleep(ms(3000)).await;
+        world.disk("rs2-0").lose_unsynced().unwrap();
+        world.restart("rs2-0").await;
+        world.calm().await;
+        world.finish().await;
+    });
+}

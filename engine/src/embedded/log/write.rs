@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketry_protocol::Result;
-use openraft::LogIdOptionExt;
+use openraft::{EntryPayload, LogIdOptionExt};
 
 use super::segment::{self, Segment};
 use super::{Log, MANIFEST, MANIFEST_FORMAT, weight};
@@ -33,6 +33,11 @@ pub fn open_at(path: &Path, bytes: u64) -> io::Result<File> {
     file.set_len(bytes)?;
     file.seek(SeekFrom::Start(bytes))?;
     Ok(file)
+}
+
+/// Such an entry is always synced: a founder that forgot who has joined it would lead on its own.
+fn names_members(entry: &Entry) -> bool {
+    matches!(entry.payload, EntryPayload::Membership(_))
 }
 
 impl Log {
@@ -67,7 +72,9 @@ impl Log {
         self.durability == Durability::Write
             && inner.manifest.segments.last().is_some_and(has_room)
             && (inner.manifest.segments.len() > 1 || inner.listed == open)
-            && waiting.next().is_some_and(|entry| weight(entry) <= QUICK_BYTES)
+            && waiting
+                .next()
+                .is_some_and(|entry| weight(entry) <= QUICK_BYTES && !names_members(entry))
             && waiting.next().is_none()
     }
 
@@ -93,7 +100,8 @@ impl Log {
             segment::encode(&mut appender.buffer, entry, committed)?;
             sizes.push(appender.buffer.len() - before);
         }
-        let appended = self.append_buffer(appender, first, offset);
+        let syncs = self.durability == Durability::Fsync || entries.iter().any(names_members);
+        let appended = self.append_buffer(appender, first, offset, syncs);
         appended.map_err(|error| failed("write", &self.path(first))(error))?;
         appender.buffer.clear();
         appender.buffer.shrink_to(BUFFER_BYTES);
@@ -114,7 +122,13 @@ impl Log {
     }
 
     /// A retry writes the bytes anew, since those of a failed sync may never reach the disk.
-    fn append_buffer(&self, appender: &mut Appender, first: u64, offset: u64) -> io::Result<()> {
+    fn append_buffer(
+        &self,
+        appender: &mut Appender,
+        first: u64,
+        offset: u64,
+        syncs: bool,
+    ) -> io::Result<()> {
         let (_, path, mut file) = match appender.open.take().filter(|open| open.0 == first) {
             Some(open) => open,
             None => (first, self.path(first), open_at(&self.path(first), offset)?),
@@ -123,7 +137,7 @@ impl Log {
         // A full disk takes a part of the write.
         disk.admit(Fault::Log).inspect_err(|_| drop(file.write(&bytes[..bytes.len() / 2])))?;
         file.write_all(bytes)?;
-        if self.durability == Durability::Fsync {
+        if syncs {
             disk.sync(&file)?;
             disk.note_synced(&path, offset + bytes.len() as u64);
         }
