@@ -292,7 +292,7 @@ impl Routing {
                 Step::GiveUp => {
                     // An attempt that the deadline cut short says less than the one before it.
                     let last = earlier.filter(|_| left.is_zero()).unwrap_or(error);
-                    let place = format!("cannot reach {}", self.describe(target));
+                    let place = format!("gave up on {}", self.describe(target));
                     return Err(exhausted(last).within(place));
                 }
                 _ => Box::pin(self.wait(step)).await,
