@@ -1,32 +1,12 @@
 //! Small things that the feed's users share.
 
 use std::any::Any;
-use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use bucketry_protocol::tasks::Tasks;
 pub(crate) use bucketry_protocol::value::decode_exact as decode;
 use bucketry_protocol::{Error, ErrorKind, Result, Value, key, value};
 use serde::Serialize;
 use tokio::task::JoinError;
-
-/// Tasks that are cancelled when this is dropped.
-#[derive(Default)]
-pub(crate) struct OwnedTasks(Tasks);
-
-impl Deref for OwnedTasks {
-    type Target = Tasks;
-
-    fn deref(&self) -> &Tasks {
-        &self.0
-    }
-}
-
-impl Drop for OwnedTasks {
-    fn drop(&mut self) {
-        self.0.cancel();
-    }
-}
 
 pub(crate) fn stopped() -> Error {
     Error::unavailable("the runtime is shutting down")

@@ -73,8 +73,8 @@ pub enum Note {
     /// The bucket's record changed from this state to this record.
     Record(Option<BucketState>, Record),
     Setup(Arc<Setup>),
-    /// The named reader needs the log after this position, or no longer needs it.
-    Hold(String, Option<Position>),
+    /// The named reader needs the log after this position.
+    Hold(String, Position),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! Background work that ends with its owner.
 
+use std::ops::Deref;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -46,6 +47,24 @@ impl Tasks {
         self.cancel();
         self.tracker.close();
         self.tracker.wait().await;
+    }
+}
+
+/// Tasks that are cancelled when this is dropped.
+#[derive(Default)]
+pub struct OwnedTasks(Tasks);
+
+impl Deref for OwnedTasks {
+    type Target = Tasks;
+
+    fn deref(&self) -> &Tasks {
+        &self.0
+    }
+}
+
+impl Drop for OwnedTasks {
+    fn drop(&mut self) {
+        self.0.cancel();
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use bucketry_protocol::journal::{self, Head, Op, Ops, Origin, Position, SpaceTag, Txn};
 use bucketry_protocol::rpc::{GetLogEnd, LogSlice, ReadLog, Sift};
 use bucketry_protocol::space::{Engine, marker_space};
-use bucketry_protocol::tasks::Tasks;
+use bucketry_protocol::tasks::OwnedTasks;
 use bucketry_protocol::{BucketId, Error, ReplicasetId, Result, Value, key};
 use bytes::Bytes;
 use futures::Stream;
@@ -82,7 +82,7 @@ impl LogBuilder {
             ready: VecDeque::new(),
             request: None,
             failed: false,
-            tasks: Tasks::default(),
+            tasks: OwnedTasks::default(),
         };
         let first = reader.read(after, Duration::ZERO).await?;
         reader.accept(&first)?;
@@ -104,7 +104,7 @@ pub struct LogReader {
     ready: VecDeque<LogTransaction>,
     request: Option<JoinHandle<Option<Result<LogSlice>>>>,
     failed: bool,
-    tasks: Tasks,
+    tasks: OwnedTasks,
 }
 
 impl LogReader {
@@ -164,12 +164,6 @@ impl Stream for LogReader {
             }
         }
         Poll::Ready(None)
-    }
-}
-
-impl Drop for LogReader {
-    fn drop(&mut self) {
-        self.tasks.cancel();
     }
 }
 

@@ -7,7 +7,7 @@ use bucketry_protocol::journal::{Op, Ops};
 use bucketry_protocol::rows::Page;
 use bucketry_protocol::rpc::{ReadRows, RowPage};
 use bucketry_protocol::space::SpaceDef;
-use bucketry_protocol::tasks::Tasks;
+use bucketry_protocol::tasks::OwnedTasks;
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, SpaceId, limits};
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
@@ -54,13 +54,7 @@ struct Scanner {
     unasked: BucketId,
     /// Grows as buckets are finished, so that a short page reads little ahead.
     window: usize,
-    tasks: Tasks,
-}
-
-impl Drop for Scanner {
-    fn drop(&mut self) {
-        self.tasks.cancel();
-    }
+    tasks: OwnedTasks,
 }
 
 impl Scanner {
@@ -77,7 +71,7 @@ impl Scanner {
                 "the continuation is not of space {name:?}, or that was created anew; start again"
             )));
         }
-        let (requests, tasks) = (VecDeque::new(), Tasks::default());
+        let (requests, tasks) = (VecDeque::new(), OwnedTasks::default());
         let mut scanner =
             Self { router, space, bytes, requests, unasked: from.bucket + 1, window: 1, tasks };
         let first = scanner.ask(from.bucket, from.after.map(|key| (from.space, key)));

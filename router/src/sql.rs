@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bucketry_protocol::rpc::{GetBucket, GetDatabase};
 use bucketry_protocol::sql::{Database, Pool, Sql, Transaction};
-use bucketry_protocol::tasks::Tasks;
+use bucketry_protocol::tasks::OwnedTasks;
 use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -23,13 +23,7 @@ pub(crate) struct Pools {
     login: Database,
     size: usize,
     pools: Mutex<BTreeMap<ReplicasetId, Arc<Pool>>>,
-    tasks: Tasks,
-}
-
-impl Drop for Pools {
-    fn drop(&mut self) {
-        self.tasks.cancel();
-    }
+    tasks: OwnedTasks,
 }
 
 impl Pools {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::tasks::Tasks;
+use bucketry_protocol::tasks::{OwnedTasks, Tasks};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -27,7 +27,7 @@ const CONNECTION_TIME: Duration = Duration::from_secs(60);
 #[must_use = "a server stops when it is dropped"]
 pub struct Server {
     address: String,
-    tasks: Tasks,
+    _tasks: OwnedTasks,
 }
 
 /// The settings of a [`Server`].
@@ -54,12 +54,6 @@ impl Server {
     /// Where it listens, with the port that it got.
     pub fn address(&self) -> &str {
         &self.address
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.tasks.cancel();
     }
 }
 
@@ -97,9 +91,9 @@ impl ServerBuilder {
         let listener = TcpListener::bind(&self.listen).await.map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
         let routes = super::routes_behind(self.source, self.open || address.ip().is_loopback());
-        let tasks = Tasks::default();
+        let tasks = OwnedTasks::default();
         tasks.spawn(accept(listener, tls, routes, tasks.clone()));
-        Ok(Server { address: address.to_string(), tasks })
+        Ok(Server { address: address.to_string(), _tasks: tasks })
     }
 }
 

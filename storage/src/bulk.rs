@@ -1,30 +1,22 @@
-//! Many rows or buckets in one request: scans, views' writes, cluster-wide calls and audits.
+//! Many rows of a bucket in one request: scans, bulk writes and audits.
 
 use std::ops::Bound;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use bucketry_engine::{Access, Scan, Txn};
 use bucketry_protocol::access::{Role, require};
-use bucketry_protocol::call::{Call, Extras, arguments_or_none};
 use bucketry_protocol::config::Setup;
 use bucketry_protocol::journal::{Op, OpWriter, Ops, Origin, Position};
-use bucketry_protocol::rpc::{CallEach, Fence, ReadRows, RowPage, WriteRows};
+use bucketry_protocol::rpc::{Fence, ReadRows, RowPage, WriteRows};
 use bucketry_protocol::space::{Purpose, SpaceDef};
-use bucketry_protocol::tasks::deadline_in;
 use bucketry_protocol::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result, key, limits, value};
-use bytes::Bytes;
-use futures::StreamExt;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use crate::calls::rerun;
 use crate::logs::{LONGEST_WAIT, PAGE_BYTES};
-use crate::member::Member;
 use crate::term::Term;
 
-const CALLS_AT_ONCE: usize = 64;
 const AUDIT_BYTES: usize = 1 << 20;
 
 /// The row under `key::RESERVED` in each bucket of a view.
@@ -182,39 +174,5 @@ async fn raise_fence(txn: &mut dyn Txn, space: &Arc<SpaceDef>, fence: Fence) -> 
             let row = value::encode(&FenceRow { fence })?;
             txn.write(space, key::RESERVED.to_vec(), Some(row.into())).await
         }
-    }
-}
-
-impl Member {
-    pub(crate) async fn call_each(&self, each: CallEach, role: Role) -> Result<Vec<Result<Bytes>>> {
-        self.serving_term()?;
-        limits::check_size("list of buckets", each.buckets.len(), limits::BUCKETS as usize)?;
-        let arguments = arguments_or_none(&each.arguments)?;
-        let deadline = deadline_in(Duration::from_millis(each.timeout_ms));
-        let gathered = AtomicUsize::new(0);
-        let (each, gathered) = (&each, &gathered);
-        let run = |bucket| async move {
-            let timeout = deadline.saturating_duration_since(Instant::now());
-            if gathered.load(Ordering::Relaxed) > PAGE_BYTES || timeout.is_zero() {
-                return Err(Error::of(
-                    ErrorKind::Busy,
-                    "the reply is full; ask again for the rest",
-                ));
-            }
-            let extras =
-                Extras { timeout: Some(timeout), version: each.version, leader: true, role: None };
-            let call =
-                Call { bucket, mode: each.mode, procedure: &each.procedure, arguments, extras };
-            let result = self.run_call(call, Some(role)).await?;
-            gathered.fetch_add(result.len(), Ordering::Relaxed);
-            Ok(result)
-        };
-        let mut results = Vec::with_capacity(each.buckets.len());
-        for lot in each.buckets.chunks(4 * CALLS_AT_ONCE) {
-            tokio::task::yield_now().await;
-            let calls = futures::stream::iter(lot.iter().copied()).map(run);
-            results.extend(calls.buffered(CALLS_AT_ONCE).collect::<Vec<_>>().await);
-        }
-        Ok(results)
     }
 }

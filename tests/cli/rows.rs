@@ -87,4 +87,8 @@ fn a_view_finds_rows_by_another_key() {
     assert_eq!(cluster.ok("view status --json").json().as_array().unwrap().len(), 1);
     assert!(cluster.ok("view status").stdout.contains("60/60"));
     cluster.run("view get whole NA").fails(1, &["\"whole\"", "names"]);
+    cluster.run("view status whole").fails(1, &["\"whole\"", "names"]);
+
+    cluster.run("view create unfit --from kv --key country:int");
+    assert_eq!(cluster.ok("view status unfit --json").json()[0]["name"], "unfit");
 }

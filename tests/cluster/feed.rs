@@ -249,6 +249,17 @@ async fn a_named_feed_goes_on_from_its_acknowledgement_and_serves_one_consumer()
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_own_cursor_at_another_event_takes_the_place_of_a_names() {
+    let lab = Lab::start().await;
+    let earlier = Feed::builder(lab.router()).start().await.unwrap().cursor();
+    put(&lab, 1, "one").await;
+    let named = Feed::builder(lab.router()).name("audit");
+    assert_eq!(events(named.clone()).await.unwrap(), []);
+    let mut feed = named.resume(earlier).start().await.unwrap();
+    assert_eq!(value_of(&next_change(&mut feed).await), "one");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_name_holds_history_that_a_bare_cursor_loses_also_on_a_new_replicaset() {
     let short = |member: bucketry::StorageBuilder| {
         member.log_retention(0).tune(|options| options.checkpoint_bytes = 256 << 10)
@@ -293,6 +304,7 @@ async fn a_replicaset_is_removed_once_named_feeds_have_read_it() {
     while sink.changes < 300 {
         sink.apply(next(&mut feed).await);
     }
+    let own = feed.cursor();
     feed.ack().await.unwrap();
     // The moves that follow are no events, so the feed has to save its way past them unasked.
     let admin = lab.admin();
@@ -303,7 +315,8 @@ async fn a_replicaset_is_removed_once_named_feeds_have_read_it() {
     drop(feed);
     lab.stop("rs1", 0).await;
     lab.load("kv", 200..400).await;
-    sink.drain(named.once().start().await.unwrap()).await;
+    // The consumer's own cursor is before those moves, and has missed nothing.
+    sink.drain(named.resume(own).once().start().await.unwrap()).await;
     sink.assert_equals(lab.router()).await;
     let gap = events(Feed::builder(lab.router()).resume(unread)).await.unwrap_err();
     assert_eq!(gap.kind(), ErrorKind::Gap);

@@ -114,6 +114,8 @@ async fn a_copy_that_cannot_be_kept_up_says_so_until_it_can() {
     lab.router().space("brief").insert(json!({"id": 2})).await.unwrap();
     assert!(copy.sync().await.unwrap_err().to_string().contains("key [2]"));
     assert_eq!(copy.get::<Row>(1).unwrap_err().kind(), ErrorKind::Aborted);
+    lab.load("brief", [2]).await;
+    eventually("the mended row", async || copy.get::<Row>(2).ok().flatten()).await;
 
     lab.admin().drop_space("brief").await.unwrap();
     let is_gone = |error: &bucketry::Error| error.kind() == ErrorKind::NoSuchSpace;

@@ -208,7 +208,7 @@ async fn each_row_is_written_once_and_a_move_writes_none() {
     );
     assert_eq!(Vec::from_iter(status.replicasets.iter().map(|it| &it.name)), ["rs2", "rs3"]);
     let (routing, feed) = (lab.router().inner(), format!("_view.by_value.{}", status.version));
-    let kept = routing.to_owner(0, &LoadCursor { feed }, routing.deadline()).await.unwrap();
+    let kept = routing.to_owner(0, &LoadCursor { feed }, lab.router().deadline()).await.unwrap();
     assert!(kept.iter().all(|row| row.replicaset != 1), "{kept:?}");
 }
 
@@ -349,7 +349,7 @@ async fn verify_finds_missing_wrong_and_ghost_rows_and_a_rebuild_mends_them() {
     let views = build(&lab, by_value("kv"), "by_value").await;
     let (routing, spaces) = (lab.router().inner(), vec![status(&views).await.version]);
     let read = ReadRows { bucket: 1, spaces, after: None, bytes: 1 << 20, stamped: false };
-    let page = routing.to_owner(1, &read, routing.deadline()).await.unwrap();
+    let page = routing.to_owner(1, &read, lab.router().deadline()).await.unwrap();
     let (mut ops, mut writer) = (Vec::new(), OpWriter::default());
     for (n, op) in Ops::new(&page.ops).take(3).enumerate() {
         let (space, Op::Row { key, after: Some(row), .. }) = op.unwrap() else { panic!() };
@@ -368,7 +368,7 @@ async fn verify_finds_missing_wrong_and_ghost_rows_and_a_rebuild_mends_them() {
         );
     }
     let damage = WriteRows { bucket: 1, ops: ops.into(), fence: Some(Fence(u64::MAX, 0, 0)) };
-    routing.to_owner(1, &damage, routing.deadline()).await.unwrap();
+    routing.to_owner(1, &damage, lab.router().deadline()).await.unwrap();
 
     let found = views.verify("by_value").await.unwrap();
     assert_eq!((found.rows, found.missing, found.wrong, found.ghosts), (10, 1, 1, 1));

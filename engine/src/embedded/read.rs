@@ -1,4 +1,4 @@
-//! A transaction that reads one committed state, and waits for nobody.
+//! A transaction that reads one committed state, and takes no turn.
 
 use std::sync::Arc;
 

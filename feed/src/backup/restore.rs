@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bucketry_protocol::config::Config;
 use bucketry_protocol::journal::{Op, Ops};
@@ -41,11 +42,12 @@ pub struct RestoreBuilder {
     replicasets: Vec<(String, Vec<String>)>,
     credentials: Option<Credentials>,
     tls: Option<Tls>,
+    timeout: Option<Duration>,
 }
 
 impl RestoreBuilder {
     pub(super) fn new(backup: Backup, replicasets: Vec<(String, Vec<String>)>) -> Self {
-        Self { backup, replicasets, credentials: None, tls: None }
+        Self { backup, replicasets, credentials: None, tls: None, timeout: None }
     }
 
     /// Logs in to the members: as the user `cluster`, if they were started with a secret.
@@ -57,6 +59,12 @@ impl RestoreBuilder {
     /// Encrypts every connection.
     pub fn tls(mut self, tls: Tls) -> Self {
         self.tls = Some(tls);
+        self
+    }
+
+    /// How long to wait for members that are starting, and for each request; by default 30 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
         self
     }
 
@@ -91,6 +99,9 @@ impl RestoreBuilder {
         }
         if let Some(tls) = &self.tls {
             (cluster, router) = (cluster.tls(tls.clone()), router.tls(tls.clone()));
+        }
+        if let Some(timeout) = self.timeout {
+            (cluster, router) = (cluster.timeout(timeout), router.timeout(timeout));
         }
         cluster.init().await?;
         router.connect().await
@@ -248,7 +259,15 @@ impl Restore<'_> {
     async fn create_views(&mut self, old: &Config) -> Result<()> {
         for view in &old.views {
             let Some(version) = view.versions().next() else { continue };
-            view::create(&self.router, &view.name, &version.recipe, false).await?;
+            let (name, recipe) = (&view.name, &version.recipe);
+            if !self.backup.manifest.spaces().any(|space| space.name == recipe.base) {
+                self.left_out.push(format!("view {name:?}: its base is newer than the backup"));
+                continue;
+            }
+            view::create(&self.router, name, recipe, false).await?;
+            if view.versions().any(|newer| newer.recipe != *recipe) {
+                self.left_out.push(format!("view {name:?}: its next version was still building"));
+            }
         }
         let feeds = old.feeds.iter().filter(|name| !name.starts_with('_'));
         let lost = |name| format!("feed {name:?}: the logs are new, so it needs a new snapshot");

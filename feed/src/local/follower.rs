@@ -21,6 +21,8 @@ use crate::{Change, Cursor, Event, Feed};
 const BATCH_ROWS: usize = 2048;
 const BATCH_BYTES: usize = 4 << 20;
 const RETRY: Backoff = Backoff::from_millis(5, 1000);
+/// After a row that the transform refuses. Each try is a new scan.
+const RESCAN: Backoff = Backoff::from_millis(100, 60_000);
 
 /// What readers get.
 pub(super) struct Served {
@@ -53,20 +55,29 @@ pub(super) struct Follower {
 
 impl Follower {
     pub async fn run(mut self) {
-        let (mut build, mut resumes, mut backoff) = (None, true, RETRY);
+        let (mut build, mut resumes, mut retry, mut rescan) = (None, true, RETRY, RESCAN);
         loop {
             let synced = self.published.borrow().synced;
             let Err(error) = self.attempt(&mut build, &mut resumes).await;
-            if error.kind() == ErrorKind::Gap {
+            let kind = error.kind();
+            if kind == ErrorKind::Gap {
                 tracing::info!(source = %self.name, %error, "the local copy is built anew");
                 (build, resumes) = (None, false);
             } else if !is_passing(&error) || self.published.borrow().served.is_none() {
                 self.published.send_modify(|published| published.served = Some(Err(error)));
             }
             if self.published.borrow().synced > synced {
-                backoff = RETRY;
+                (retry, rescan) = (RETRY, RESCAN);
             }
-            backoff.pause().await;
+            // The logs would give the bad row again, even once it has been mended.
+            if let Some(failed) = build.take_if(|_| kind == ErrorKind::Aborted) {
+                resumes = false;
+                failed.store.outlive_others().await.ok();
+                tokio::task::spawn_blocking(move || drop(failed));
+                rescan.pause().await;
+            } else {
+                retry.pause().await;
+            }
         }
     }
 

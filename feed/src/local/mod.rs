@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bucketry_protocol::rpc::BucketSet;
+use bucketry_protocol::tasks::OwnedTasks;
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, limits, value};
 use bucketry_router::Router;
 use follower::{Follower, Published, Served};
@@ -19,7 +20,7 @@ use tokio::sync::watch;
 use crate::Views;
 use crate::source::{Name, Source};
 use crate::stream::fetch::latest_config;
-use crate::support::{OwnedTasks, decode, encode, stopped};
+use crate::support::{decode, encode, stopped};
 
 type Map = dyn Fn(&[u8]) -> Result<Option<Vec<u8>>> + Send + Sync;
 

@@ -91,6 +91,10 @@ impl Merge {
         &self.state
     }
 
+    pub fn name_last_event(&mut self, name: u64) {
+        self.state.last_event = name;
+    }
+
     /// Grows as buckets move. A replicaset's removal waits for saved cursors to pass its moves.
     pub fn records_read(&self) -> u64 {
         self.records_read

@@ -98,6 +98,8 @@ pub(super) struct Place {
 pub(crate) struct State {
     pub cluster: String,
     pub filter: Filter,
+    /// A random name of the last event. States that share it differ only in what made no event.
+    pub last_event: u64,
     pub(super) logs: BTreeMap<ReplicasetId, Place>,
     /// Removed replicasets whose logs have nothing more to give.
     pub(super) closed: BTreeSet<ReplicasetId>,
@@ -130,6 +132,7 @@ impl State {
             closed: config.removed.iter().map(|removed| removed.id).collect(),
             snapshot: scanning.map(|scanning| Snapshot::new(scanning, schema.ids().collect())),
             partial: None,
+            last_event: 0,
             filter,
             floors,
             schema,

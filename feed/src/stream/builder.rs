@@ -104,7 +104,7 @@ impl FeedBuilder {
             let stored = found.as_ref().map(|kept| kept.cursor()).transpose()?.flatten();
             check(&config, &filter, cursor.as_ref().or(stored.as_ref()))?;
             let (claimed, stored) = Named::claim(&self.router, name, found).await?;
-            (named, cursor) = (Some(claimed), cursor.or(stored));
+            (named, cursor) = (Some(claimed), choose(cursor, stored));
         }
         check(&config, &filter, cursor.as_ref())?;
         let is_new = cursor.is_none();
@@ -120,7 +120,8 @@ impl FeedBuilder {
                 // Changes below the floors are dropped, so every space that they can be in must
                 // be part of the snapshot.
                 let newest = latest_config(&self.router).await?;
-                let state = State::at(&newest, &logs, filter, self.scanning);
+                let mut state = State::at(&newest, &logs, filter, self.scanning);
+                state.last_event = fastrand::u64(..);
                 let positions = state.positions();
                 (state, Some(positions))
             }
@@ -140,6 +141,15 @@ impl FeedBuilder {
         self.buckets.iter().flatten().try_for_each(|bucket| config.check_bucket(*bucket))?;
         let buckets = self.buckets.as_ref().map(|buckets| buckets.iter().copied().collect());
         Ok(Filter { spaces: self.spaces.clone(), buckets })
+    }
+}
+
+/// A name's cursor and holds move past traffic that makes no event, and the consumer's own cursor
+/// then lacks its history. The name's gives the same events.
+fn choose(own: Option<Cursor>, stored: Option<Cursor>) -> Option<Cursor> {
+    match (own, stored) {
+        (Some(own), Some(stored)) if own.0.last_event == stored.0.last_event => Some(stored),
+        (own, stored) => own.or(stored),
     }
 }
 

@@ -12,6 +12,7 @@ use std::task::{Context, Poll};
 
 use bucketry_protocol::journal::now_ms;
 use bucketry_protocol::rpc::{Edit, LogSlice, RowPage};
+use bucketry_protocol::tasks::OwnedTasks;
 use bucketry_protocol::{BucketId, ReplicasetId, Result, limits};
 use bucketry_router::Router;
 pub use builder::FeedBuilder;
@@ -23,7 +24,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use crate::merge::Merge;
-use crate::support::{OwnedTasks, outcome, stopped};
+use crate::support::{outcome, stopped};
 use crate::{Cursor, Event};
 
 type Fetching<T> = JoinHandle<Option<Result<T>>>;
@@ -194,8 +195,9 @@ impl Stream for Feed {
             self.tasks.cancel();
             return Poll::Ready(event.err().map(Err));
         }
-        if let Some(named) = &mut self.named {
-            named.unacknowledged |= !caught_up;
+        if !caught_up {
+            self.merge.name_last_event(fastrand::u64(..));
+            self.named.iter_mut().for_each(|named| named.unacknowledged = true);
         }
         Poll::Ready(Some(event))
     }

@@ -59,7 +59,7 @@ impl Job {
         }
     }
 
-    /// Returns `Ok` when there is nothing to do until the catalog changes.
+    /// Returns `Ok` when this version needs no more work.
     async fn attempt(&self, keeps_failing: bool) -> Result<()> {
         let config = latest_config(&self.router).await?;
         let Some(space) = config.space(self.version.space) else { return Ok(()) };

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bucketry_protocol::journal::now_ms;
 use bucketry_protocol::rpc::{Edit, Fence};
+use bucketry_protocol::tasks::OwnedTasks;
 use bucketry_protocol::{Error, ErrorKind, ReplicasetId, Result, Value};
 use futures::{FutureExt, StreamExt};
 use tokio::sync::{mpsc, watch};
@@ -18,7 +19,7 @@ use super::mapper::{Entry, Mapper};
 use super::progress::{Lag, Progress, encode_note};
 use crate::bulk::Bulk;
 use crate::stream::keeper::{IDLE_SAVE, Keeper};
-use crate::support::{OwnedTasks, outcome, stopped};
+use crate::support::{outcome, stopped};
 use crate::{Change, Cursor, Event, Feed};
 
 const WINDOW_BYTES: usize = 16 << 20;

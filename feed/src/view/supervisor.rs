@@ -2,22 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
+use bucketry_protocol::SpaceId;
 use bucketry_protocol::alert::Alert;
-use bucketry_protocol::config::Config;
-use bucketry_protocol::rpc::{Fence, GetSetup};
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::{CATALOG_BUCKET, SpaceId};
+use bucketry_protocol::rpc::Fence;
+use bucketry_protocol::tasks::OwnedTasks;
 use bucketry_router::Router;
 use tokio::sync::watch;
 
 use super::builder::Job;
 use crate::ViewFunction;
-use crate::support::OwnedTasks;
-
-const CONFIG_WAIT: Duration = Duration::from_secs(20);
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// By the space of a view's version.
 pub(super) type Alerts = watch::Sender<BTreeMap<SpaceId, Alert>>;
@@ -63,17 +57,8 @@ pub async fn run_view_builders(
             alerts.send_if_modified(|alerts| {
                 alerts.extract_if(.., |space, _| config.space(*space).is_none()).count() > 0
             });
-            newer_config(&router, &config).await;
+            router.inner().await_config(config.version).await;
         }
     };
     futures::future::join(report, supervise).await;
-}
-
-/// Waits a while for the router to have a newer config.
-async fn newer_config(router: &Router, known: &Config) {
-    let watch = GetSetup { known: known.version, wait_ms: CONFIG_WAIT.as_millis() as u64 };
-    match router.inner().to_owner(CATALOG_BUCKET, &watch, deadline_in(2 * CONFIG_WAIT)).await {
-        Ok(Some(setup)) => drop(router.inner().adopt(setup.config.clone())),
-        _ => tokio::time::sleep(RETRY_PAUSE).await,
-    }
 }

@@ -137,16 +137,13 @@ pub struct CursorRow {
 }
 
 /// To the coordinator: replaces rows in one transaction, leaving out those of removed replicasets.
-/// `NotFound` once the feed is dropped. A view's feed needs the role `Admin`, except for parts
-/// from [`OPEN_PART`] up.
+/// `NotFound` once the feed is dropped. A view's feed needs the role `Admin`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SaveCursor {
     pub feed: String,
     pub rows: Vec<CursorRow>,
 }
 rpc!(SaveCursor => (), "save_cursor", Write, true);
-
-pub const OPEN_PART: u32 = 1 << 31;
 
 /// To the coordinator: all of a feed's rows. `NotFound` if there is no such feed.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -20,7 +20,7 @@ use super::inbox::{Arrival, Inbox};
 use super::outbox::{FULL_BYTES, Outbox};
 use super::{Credentials, Link, ReadHalf, Socket, message};
 use crate::limits::FRAME_BYTES;
-use crate::tasks::Tasks;
+use crate::tasks::OwnedTasks;
 use crate::{Error, ErrorKind, Result};
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
@@ -54,7 +54,7 @@ fn silent(address: &str) -> Error {
 /// Dropping it closes the socket.
 pub struct Connection {
     shared: Arc<Shared>,
-    tasks: Tasks,
+    tasks: OwnedTasks,
 }
 
 struct Shared {
@@ -112,7 +112,7 @@ impl Connection {
             rearmed: Notify::new(),
             backlogged: Notify::new(),
         });
-        let (tasks, driver) = (Tasks::default(), Driver(shared.clone()));
+        let (tasks, driver) = (OwnedTasks::default(), Driver(shared.clone()));
         tasks.spawn(async move { driver.run(&link, credentials.as_ref()).await });
         Self { shared, tasks }
     }
@@ -135,12 +135,6 @@ impl Connection {
         } else {
             self.shared.probe(&mut calls);
         }
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        self.tasks.cancel();
     }
 }
 

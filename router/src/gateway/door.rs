@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bucketry_protocol::access::{Identity, Login, Role, require};
 use bucketry_protocol::call::{Place, write_result};
-use bucketry_protocol::rpc::{GetSetup, VerifyLogin};
+use bucketry_protocol::rpc::VerifyLogin;
 use bucketry_protocol::tasks::deadline_in;
 use bucketry_protocol::wire::{Request, Service};
 use bucketry_protocol::{CATALOG_BUCKET, ErrorKind, Result};
@@ -16,8 +16,6 @@ use crate::{Router, Routing};
 
 /// How long one replicaset has to check a login, before the next is asked.
 const PATIENCE: Duration = Duration::from_secs(2);
-const LONG_POLL: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(200);
 
 pub(super) struct Door {
     pub(super) router: Router,
@@ -86,11 +84,6 @@ impl Service for Door {
 /// Hears of each new config at once, so that a removed user is locked out at once.
 pub(super) async fn follow_users(routing: Arc<Routing>) {
     loop {
-        let request = GetSetup { known: routing.version(), wait_ms: LONG_POLL.as_millis() as u64 };
-        let deadline = deadline_in(LONG_POLL + PATIENCE);
-        match routing.to_owner(CATALOG_BUCKET, &request, deadline).await {
-            Ok(Some(setup)) if routing.adopt(setup.config.clone()).version > request.known => {}
-            _ => tokio::time::sleep(PAUSE).await,
-        }
+        routing.await_config(routing.version()).await;
     }
 }

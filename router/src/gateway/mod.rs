@@ -7,7 +7,7 @@ mod rows;
 use std::fmt;
 use std::sync::Arc;
 
-use bucketry_protocol::tasks::Tasks;
+use bucketry_protocol::tasks::OwnedTasks;
 use bucketry_protocol::wire::{Limits, Link, Listener, Server, Tls};
 use bucketry_protocol::{Error, ErrorKind, Result};
 use door::Door;
@@ -22,7 +22,7 @@ use crate::Router;
 pub struct Gateway {
     address: String,
     server: Server,
-    tasks: Tasks,
+    tasks: OwnedTasks,
 }
 
 impl Gateway {
@@ -48,12 +48,6 @@ impl Gateway {
     pub async fn shutdown(self) {
         self.server.shutdown().await;
         self.tasks.stop().await;
-    }
-}
-
-impl Drop for Gateway {
-    fn drop(&mut self) {
-        self.tasks.cancel();
     }
 }
 
@@ -133,7 +127,7 @@ impl GatewayBuilder {
             Some(listener) => listener,
             None => Listener::bind(&self.address, &self.link).await?,
         };
-        let (address, tasks) = (listener.address().to_owned(), Tasks::default());
+        let (address, tasks) = (listener.address().to_owned(), OwnedTasks::default());
         tasks.spawn(door::follow_users(routing.clone()));
         let server = listener.serve(Arc::new(Door { router: self.router, open }), self.limits);
         Ok(Gateway { address, server, tasks })

@@ -18,6 +18,8 @@ use super::{Routing, scout};
 
 /// How long a refresh waits for the coordinator, and then for the others.
 const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
+const LONG_POLL: Duration = Duration::from_secs(10);
+const POLL_PAUSE: Duration = Duration::from_millis(100);
 
 impl Routing {
     pub(crate) async fn connect(
@@ -80,6 +82,16 @@ impl Routing {
         }
         persist(deadline, || self.ask_everyone(deadline)).await?;
         Ok(self.config())
+    }
+
+    /// Waits a while for a config newer than version `known`, and adopts it.
+    pub async fn await_config(&self, known: u64) {
+        let request = GetSetup { known, wait_ms: LONG_POLL.as_millis() as u64 };
+        let deadline = deadline_in(LONG_POLL + 2 * REFRESH_PATIENCE);
+        match self.to_owner(CATALOG_BUCKET, &request, deadline).await {
+            Ok(Some(setup)) if self.adopt(setup.config.clone()).version > known => {}
+            _ => tokio::time::sleep(POLL_PAUSE).await,
+        }
     }
 
     async fn ask_everyone(&self, deadline: Instant) -> Result<()> {

@@ -16,7 +16,7 @@ use bucketry_protocol::call::{Call, Extras, Mode};
 use bucketry_protocol::config::Config;
 use bucketry_protocol::hash::{BucketHash, Hasher};
 use bucketry_protocol::rpc::{Edit, Rpc};
-use bucketry_protocol::tasks::{Tasks, deadline_in};
+use bucketry_protocol::tasks::OwnedTasks;
 use bucketry_protocol::wire::Dialer;
 use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, ReplicasetId, Result, limits};
 use bytes::Bytes;
@@ -46,7 +46,7 @@ pub struct Routing {
     owners: Box<[AtomicU32]>,
     hurry: watch::Sender<()>,
     learned: Notify,
-    tasks: Tasks,
+    tasks: OwnedTasks,
 }
 
 #[derive(Default)]
@@ -59,12 +59,6 @@ struct Topology {
 pub(crate) enum Target {
     Owner(BucketId),
     Replicaset(ReplicasetId),
-}
-
-impl Drop for Routing {
-    fn drop(&mut self) {
-        self.tasks.cancel();
-    }
 }
 
 impl Routing {
@@ -91,7 +85,7 @@ impl Routing {
             owners: (0..=config.bucket_count).map(|_| AtomicU32::new(UNKNOWN)).collect(),
             hurry: watch::Sender::new(()),
             learned: Notify::new(),
-            tasks: Tasks::default(),
+            tasks: OwnedTasks::default(),
         });
         let adopting = routing.adopting.lock();
         routing.install(config);
@@ -107,11 +101,6 @@ impl Routing {
     /// For requests to one particular member.
     pub fn dialer(&self) -> &Dialer {
         &self.dialer
-    }
-
-    /// The end of the timeout that the router was built with, counted from now.
-    pub fn deadline(&self) -> Instant {
-        deadline_in(self.timeout)
     }
 
     pub(crate) fn timeout(&self) -> Duration {

@@ -7,12 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bucketry::{Credentials, Router, RouterBuilder, Tls};
+use bucketry_protocol::access::CLUSTER_USER;
 
 use crate::args::{Global, NewPassword};
 use crate::output::{self, usage};
 
-/// The built-in user whose password is the members' secret.
-const CLUSTER_USER: &str = "cluster";
 const SECRET_BYTES: u64 = 4096;
 
 pub struct Access {
@@ -72,10 +71,14 @@ impl Access {
     /// Without `--user`, a password that was given can only be the new one.
     pub fn new_password(&self, flags: &NewPassword) -> Result<String> {
         let given = secret(flags.new_password_file.as_deref(), "BUCKETRY_NEW_PASSWORD")?;
-        match given.or(self.password.clone().filter(|_| self.user.is_none())) {
-            Some(password) => Ok(password),
-            None if std::io::stdin().is_terminal() => ask_twice(),
-            None => first_line(std::io::stdin().lock(), "standard input").map_err(|_| {
+        match (given, &self.password) {
+            (Some(password), _) => Ok(password),
+            (None, Some(password)) if self.user.is_none() => {
+                output::note("the new password is that of --password-file or BUCKETRY_PASSWORD");
+                Ok(password.clone())
+            }
+            _ if std::io::stdin().is_terminal() => ask_twice(),
+            _ => first_line(std::io::stdin().lock(), "standard input").map_err(|_| {
                 usage(
                     "no password was given; pass --new-password-file, set BUCKETRY_NEW_PASSWORD, or \
                      write it to standard input",

@@ -165,7 +165,8 @@ impl Scope {
     pub(crate) async fn select(&mut self, space: &str, options: &[u8]) -> Result<Page<Bytes>> {
         let space = self.readable(space)?;
         let mut scan = select::plan(&space, options)?;
-        if space.purpose == Purpose::View && scan.lower == Bound::Unbounded {
+        let from_the_start = [Bound::Unbounded, Bound::Included(Vec::new())].contains(&scan.lower);
+        if space.purpose == Purpose::View && from_the_start {
             scan.lower = Bound::Excluded(key::RESERVED.to_vec());
         }
         let entries = self.txn.scan(&space, &scan).await?;

@@ -6,7 +6,7 @@ use bucketry_engine::{Entry, Scan, Txn};
 use bucketry_protocol::access::{Role, require};
 use bucketry_protocol::config::{CURSORS_SPACE, Config, not_found};
 use bucketry_protocol::msgpack::Token;
-use bucketry_protocol::rpc::{CursorRow, Fence, OPEN_PART, SaveCursor};
+use bucketry_protocol::rpc::{CursorRow, Fence, SaveCursor};
 use bucketry_protocol::{Error, ReplicasetId, Result, key, value};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -62,7 +62,7 @@ pub(super) async fn remove_orphans(txn: &mut dyn Txn, old: &Config, new: &Config
 
 impl Term {
     pub(crate) async fn save_cursor(&self, save: SaveCursor, role: Role) -> Result<()> {
-        if save.feed.starts_with('_') && save.rows.iter().any(|row| row.part < OPEN_PART) {
+        if save.feed.starts_with('_') {
             require(Some(role), Role::Admin, "a view's feed")?;
         }
         in_time(|| async {

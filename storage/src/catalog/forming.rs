@@ -80,7 +80,7 @@ impl Member {
     }
 
     /// Checks that the member at `address` can be part of replicaset `name`, in `config` if given.
-    pub(super) async fn meet(
+    async fn meet(
         &self,
         name: &str,
         address: &str,
@@ -117,6 +117,22 @@ impl Member {
             }
             _ => Ok(met),
         }
+    }
+
+    /// Also refuses another address of a member that the replicaset has.
+    pub(super) async fn meet_newcomer(
+        &self,
+        config: &Config,
+        name: &str,
+        address: &str,
+    ) -> Result<()> {
+        let met = self.meet(name, address, Some(config)).await?;
+        if met.cluster.is_none() {
+            return Ok(());
+        }
+        let others = config.replicaset_named(name)?.members.iter().filter(|at| *at != address);
+        let others = join_all(others.map(|at| self.meet(name, at, Some(config)))).await;
+        check_distinct(others.iter().flatten().chain([&met]))
     }
 
     async fn meet_all(
@@ -350,7 +366,7 @@ impl Term {
             Ok(())
         };
         let config = self.change_catalog(open).await?;
-        self.publish_config(&config).await.ok();
+        self.member.publish_config(&config).await.ok();
         Ok(config)
     }
 }

@@ -58,7 +58,7 @@ impl Term {
             Edit::RemoveReplicaset { name } => return self.remove_replicaset(&name).await,
             Edit::AddMember { ref replicaset, ref address } => {
                 edit::apply(&mut Config::clone(&config), &edit, self.member.engine.kinds())?;
-                self.member.meet(replicaset, address, Some(&config)).await?;
+                self.member.meet_newcomer(&config, replicaset, address).await?;
                 edit
             }
             Edit::AttachTable { table, shard_key } => Edit::CreateSpace(
@@ -71,7 +71,7 @@ impl Term {
         }
         let kinds = self.member.engine.kinds();
         let config = self.change_catalog(|config| edit::apply(config, &edit, kinds)).await?;
-        match self.publish_config(&config).await {
+        match self.member.publish_config(&config).await {
             // A feed is safe only with a hold on every log. Any other error is the replicaset's
             // refusal of a change that is made, and which it gets again with each survey.
             Err(error) if matches!(edit, Edit::CreateFeed { .. }) => {
@@ -82,11 +82,6 @@ impl Term {
             }
             _ => Ok(config),
         }
-    }
-
-    /// Pushes to every replicaset that has been taken in, and fails if one did not take it.
-    pub(crate) async fn publish_config(&self, config: &Arc<Config>) -> Result<()> {
-        self.member.publish_config(config).await
     }
 
     pub(crate) async fn pushed(self: &Arc<Self>, push: Push) -> Result<()> {
@@ -123,6 +118,7 @@ impl Term {
 }
 
 impl crate::member::Member {
+    /// Pushes to every replicaset that has been taken in, and fails if one did not take it.
     async fn publish_config(&self, config: &Arc<Config>) -> Result<()> {
         let taken_in =
             config.replicasets.iter().filter(|replicaset| !forming::is_forming(replicaset));

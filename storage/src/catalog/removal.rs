@@ -42,7 +42,7 @@ impl Term {
             Ok(())
         };
         let config = self.change_catalog(remove).await?;
-        self.publish_config(&config).await.ok();
+        self.member.publish_config(&config).await.ok();
         if !is_forming(&leaving) {
             self.member.push(&leaving, &config).await.ok();
         }

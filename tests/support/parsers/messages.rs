@@ -117,7 +117,9 @@ fn pages() -> Vec<Vec<u8>> {
         page
     };
     let record = Note::Record(Some(BucketState::Active), Record::new(BucketState::Sending, 2, 1));
-    [record, Note::Hold("feed".into(), None), Note::Setup(super::files::setup())].map(page).into()
+    [record, Note::Hold("feed".into(), Default::default()), Note::Setup(super::files::setup())]
+        .map(page)
+        .into()
 }
 
 fn accepts_page(input: &[u8]) -> bool {

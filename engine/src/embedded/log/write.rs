@@ -100,7 +100,12 @@ impl Log {
             segment::encode(&mut appender.buffer, entry, committed)?;
             sizes.push(appender.buffer.len() - before);
         }
-        let syncs = self.durability == Durability::Fsync || entries.iter().any(names_members);
+        let mut syncs = self.durability == Durability::Fsync;
+        if !syncs && entries.iter().any(names_members) {
+            // Recovery would not get past an earlier segment that a power cut had shortened.
+            self.sync_files()?;
+            syncs = true;
+        }
         let appended = self.append_buffer(appender, first, offset, syncs);
         appended.map_err(|error| failed("write", &self.path(first))(error))?;
         appender.buffer.clear();

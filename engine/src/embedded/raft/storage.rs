@@ -222,4 +222,14 @@ mod tests {
             Suite::test_all(Stores { segment_bytes }).await.unwrap();
         }
     }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_member_can_stop_between_installing_a_snapshot_and_purging_its_log() {
+        let (_dir, _log, machine) = Stores { segment_bytes: 1 << 20 }.build().await.unwrap();
+        let mut image = Image::default();
+        image.meta.applied = Some(openraft::testing::log_id::<Types>(1, 1, 50));
+        machine.store.install(image).await.unwrap();
+        let minute = std::time::Duration::from_secs(60);
+        tokio::time::timeout(minute, machine.store.save()).await.unwrap().unwrap();
+    }
 }

@@ -42,7 +42,8 @@ pub enum Effect {
 /// Follows a bucket that is being sent.
 pub struct Tracker {
     pub generation: u64,
-    /// The keys that have changed since they were last sent, with the sizes of their rows.
+    /// The keys that have changed since they were last sent, each with the size of its largest row
+    /// since then: the target logs the row that it replaces too.
     pub changed: BTreeMap<(SpaceId, Vec<u8>), usize>,
     pub changed_bytes: usize,
     pub pause: Duration,
@@ -89,9 +90,11 @@ impl Tracker {
 
     fn mark(&mut self, writes: &Writes) {
         for write in writes.list().iter().filter(|write| !write.space.is_local()) {
-            let size = write.key.len() + write.row.as_ref().map_or(0, |row| row.len());
-            let earlier = self.changed.insert((write.space.id, write.key.clone()), size);
-            self.changed_bytes = self.changed_bytes + size - earlier.unwrap_or(0);
+            let row = write.row.as_ref().map_or(0, |row| row.len()).max(write.old_bytes);
+            let size = self.changed.entry((write.space.id, write.key.clone())).or_default();
+            let growth = (write.key.len() + row).saturating_sub(*size);
+            *size += growth;
+            self.changed_bytes += growth;
         }
     }
 

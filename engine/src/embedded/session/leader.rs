@@ -236,7 +236,7 @@ impl Leader for Lead {
 
     async fn advance_hold(&self, reader: &str, to: Position) -> Result<()> {
         match self.0.store.state.at_rest(|meta| meta.holds.get(reader).is_some_and(|at| *at < to)) {
-            true => self.0.commit_note(&Note::Hold(reader.to_owned(), Some(to))).await,
+            true => self.0.commit_note(&Note::Hold(reader.to_owned(), to)).await,
             false => self.0.confirm().await,
         }
     }

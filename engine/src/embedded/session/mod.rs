@@ -30,7 +30,7 @@ use super::raft::{self, Batch, LEASE, LeaderId, Raft};
 use super::store::Store;
 use crate::Role;
 use gate::Gate;
-pub use leader::Lead;
+use leader::Lead;
 use queue::Queue;
 
 /// How long a leader that has lost touch with its quorum keeps callers waiting before it gives up.

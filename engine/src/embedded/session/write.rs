@@ -364,14 +364,14 @@ impl Txn for WriteTxn {
         }
         self.check_spaces()?;
         self.lock_for(is_local).await?;
-        let Some(txn) = self.encode(&self.before_images().await?)? else {
-            return self.rollback().await;
-        };
+        let before = self.before_images().await?;
+        self.writes.weigh(&before);
+        let Some(txn) = self.encode(&before)? else { return self.rollback().await };
         let bulk = self.bulk.as_ref().map_or(Bytes::new(), |bulk| bulk.ops.clone());
         check_size(txn.len() + bulk.len())?;
         let place = |open: &mut Open| self.place(open, &[&txn, &bulk]);
         let ((), ticket) = session.enqueue(txn.len() + bulk.len(), place)?;
-        drop((self, txn, bulk));
+        drop((self, before, txn, bulk));
         session.outcome(&ticket).await
     }
 

@@ -17,6 +17,8 @@ pub struct Write {
     pub row: Option<Bytes>,
     /// The place of the transaction's last write before this one to the same key.
     pub replaces: Option<usize>,
+    /// The size of the row that it overwrites or deletes, known at the commit.
+    pub old_bytes: usize,
 }
 
 #[derive(Default)]
@@ -51,6 +53,12 @@ impl Writes {
             let hash = FxBuildHasher.hash_one((space.id, &key[..]));
             self.chain.push(self.last.insert(hash, self.list.len()));
         }
-        self.list.push(Write { space, key, row, replaces });
+        self.list.push(Write { space, key, row, replaces, old_bytes: 0 });
+    }
+
+    pub fn weigh(&mut self, before: &[Option<Bytes>]) {
+        for (write, before) in self.list.iter_mut().zip(before) {
+            write.old_bytes = before.as_ref().map_or(0, Bytes::len);
+        }
     }
 }

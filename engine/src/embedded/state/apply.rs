@@ -61,10 +61,9 @@ impl State {
                     setup = new;
                     self.apply_setup(core, setup.clone(), position);
                 }
-                Some(Note::Hold(reader, Some(to))) => {
+                Some(Note::Hold(reader, to)) => {
                     core.meta.holds.entry(reader).and_modify(|at| *at = to.min(position).max(*at));
                 }
-                Some(Note::Hold(reader, None)) => drop(core.meta.holds.remove(&reader)),
                 Some(Note::Record(..)) | None => {}
             }
         }

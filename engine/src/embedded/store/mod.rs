@@ -12,6 +12,7 @@ use std::time::Duration;
 use bucketry_protocol::Result;
 use bucketry_protocol::alert::Alert;
 use bucketry_protocol::tasks::Tasks;
+use openraft::LogIdOptionExt;
 use tokio::sync::{Mutex, Notify};
 
 use super::Options;
@@ -67,7 +68,8 @@ impl Store {
         self.log.check()?;
         self.checkpoint_trouble.check()?;
         self.checkpoint().await?;
-        self.log.sync_through(self.checkpointed()).await
+        // A snapshot that was installed as Raft stopped is ahead of the log.
+        self.log.sync_through(self.checkpointed().min(self.log.last().next_index())).await
     }
 
     /// Closes the LSM tree and waits for that. The background tasks have stopped.

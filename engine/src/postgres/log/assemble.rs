@@ -181,6 +181,8 @@ impl Assembler {
         before: Option<&[u8]>,
         after: Option<&[u8]>,
     ) -> Result<()> {
+        // A chunk's size does not bound the rows that it deletes.
+        let before = before.filter(|_| !self.commit.moving || space.is_local());
         let size: usize = before.iter().chain(&after).map(|row| row.len()).sum();
         if size > ROW_CHANGE_BYTES || key.len() > u16::MAX.into() {
             return Err(lost(format!(

@@ -9,6 +9,8 @@ mod site;
 
 use site::Site;
 
+use crate::suite::fixture::{Member, padded_row};
+
 async fn lab() -> Option<Site> {
     Some(Site::new())
 }
@@ -27,4 +29,18 @@ mod flushing {
     }
 
     crate::run_on!(lab);
+}
+
+#[tokio::test]
+async fn a_chunk_of_deletes_is_bounded_by_the_rows_that_it_removes() {
+    let site = Site::new();
+    let (source, target) = (Member::source(&site).await, Member::start(&site, 2).await);
+    target.start_receiving(1).await;
+    let rows = [1, 2, 3].map(|id| (id, Some(padded_row(id, 0, 200_000))));
+    source.write(1, "first", &rows).await;
+    let mut outgoing = source.start_sending(1).await;
+    target.receive(1, outgoing.as_mut(), 1 << 20).await;
+    source.write(1, "first", &[(1, None), (2, None), (3, None)]).await;
+    assert_eq!(target.receive(1, outgoing.as_mut(), 300_000).await, 3);
+    assert!(target.rows(1, "first").await.is_empty());
 }

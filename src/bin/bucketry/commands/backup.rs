@@ -33,7 +33,7 @@ pub async fn restore(
 ) -> Result<()> {
     let backup = busy("checking the backup", Backup::open(dir)).await?;
     let replicasets = if replicasets.is_empty() { backup.replicasets() } else { replicasets };
-    let mut restore = backup.restore(replicasets);
+    let mut restore = backup.restore(replicasets).timeout(access.timeout);
     restore = given(restore, access.credentials(), |restore, login| restore.credentials(login));
     restore = given(restore, access.tls.clone(), |restore, tls| restore.tls(tls));
     let restored = busy("restoring", restore.run()).await?;

@@ -77,9 +77,11 @@ async fn with_progress(
 async fn status(views: &Views, name: Option<String>, printer: Printer) -> Result<()> {
     let mut all = views.status().await?;
     if let Some(name) = name {
-        // Fails for an unknown name, and suggests the known ones.
-        views.key_fields(&name).await?;
         all.retain(|view| view.name == name);
+        if all.is_empty() {
+            // It fails, and suggests the known names.
+            views.key_fields(&name).await?;
+        }
     }
     let row = |view: &ViewStatus| {
         let lag = view.replicasets.iter().map(|replicaset| replicaset.lag_ms).max();

@@ -1,89 +1,28 @@
-//! `log` and `feed`.
+//! `feed`: the cluster's user changes.
 
-use std::collections::BTreeMap;
 use std::io::Write;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::Result;
-use bucketry::{Change, ChangeKind, Event, Feed, LogTransaction, Router};
+use bucketry::{Change, ChangeKind, Event, Feed};
+use bucketry_protocol::journal::now_ms;
 use futures::{FutureExt, StreamExt};
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
-use super::rows::row_or_null;
-use super::spaces::{describe, schema};
+use super::{Schemas, put};
 use crate::access::{Access, given};
 use crate::args::{self, FeedCommand, FeedFormat};
+use crate::commands::rows::row_or_null;
+use crate::commands::spaces::{describe, schema};
+use crate::commands::status;
 use crate::formats::Schema;
 use crate::formats::to_json::{self, plain};
-use crate::output::{self, Lines, Printer};
+use crate::output::{Lines, Printer};
 use crate::signals::Stop;
 
 /// An acknowledgement is a write to the catalog, so not every line gets its own.
 const ACK_DELAY: Duration = Duration::from_millis(200);
-
-/// Spaces by name. One that is gone or local declares nothing, so its values are tagged.
-struct Schemas<'a> {
-    router: &'a Router,
-    known: BTreeMap<String, Schema>,
-}
-
-impl<'a> Schemas<'a> {
-    fn new(router: &'a Router) -> Self {
-        Self { router, known: BTreeMap::new() }
-    }
-
-    async fn of(&mut self, name: &str) -> &Schema {
-        if !self.known.contains_key(name) {
-            let space = self.router.space(name).declaration().await;
-            self.known.insert(name.to_owned(), space.as_ref().map(schema).unwrap_or_default());
-        }
-        &self.known[name]
-    }
-}
-
-pub async fn log(replicaset: &str, follow: bool, skip_marked: bool, access: &Access) -> Result<()> {
-    let router = access.connect().await?;
-    let mut builder = router.log(replicaset);
-    builder = if follow { builder.follow() } else { builder };
-    builder = if skip_marked { builder.skip_marked() } else { builder };
-    let (transactions, mut schemas) = (builder.start().await?, Schemas::new(&router));
-    let stop = Stop::if_following(follow)?;
-    let render = async |txn, out: &mut _| transaction(&txn, &mut schemas, out).await;
-    output::stream_lines(transactions.take_until(stop.asked()), render).await
-}
-
-async fn transaction(
-    txn: &LogTransaction,
-    schemas: &mut Schemas<'_>,
-    out: &mut Vec<u8>,
-) -> Result<()> {
-    plain(&txn.position(), put(out, "{\"position\":"))?;
-    put(out, ",\"ops\":[");
-    for (at, op) in txn.ops().enumerate() {
-        let op = op?;
-        let schema = schemas.of(op.space()).await;
-        plain(op.space(), put(out, if at == 0 { "{\"space\":" } else { ",{\"space\":" }))?;
-        write!(out, ",\"engine\":\"{}\",\"op\":\"{}\"", op.engine(), op.kind())?;
-        if let Some(bucket) = op.bucket() {
-            write!(out, ",\"bucket\":{bucket}")?;
-        }
-        if let Some(key) = op.key()? {
-            to_json::key(key.as_msgpack(), schema, put(out, ",\"key\":"))?;
-        }
-        if let Some(row) = op.row() {
-            to_json::row(row.as_msgpack(), schema, put(out, ",\"row\":"))?;
-        }
-        put(out, "}");
-    }
-    put(out, "]}");
-    Ok(())
-}
-
-fn put<'a>(out: &'a mut Vec<u8>, text: &str) -> &'a mut Vec<u8> {
-    out.extend_from_slice(text.as_bytes());
-    out
-}
 
 pub async fn named_feeds(command: FeedCommand, access: &Access, printer: Printer) -> Result<()> {
     let router = access.connect().await?;
@@ -92,7 +31,7 @@ pub async fn named_feeds(command: FeedCommand, access: &Access, printer: Printer
             let (names, mut feeds) =
                 (Feed::names(&router).await?, router.admin().status().await?.feeds);
             feeds.retain(|feed| names.contains(&feed.name));
-            printer.result(&feeds, super::status::feeds(&feeds))
+            printer.result(&feeds, status::feeds(&feeds))
         }
         FeedCommand::Drop { name } => {
             Feed::drop_named(&router, &name).await?;
@@ -220,8 +159,4 @@ fn envelope(change: &Change, schema: &Schema, out: &mut Vec<u8>) -> Result<()> {
     let committed = change.time().duration_since(std::time::UNIX_EPOCH)?.as_millis();
     write!(out, ",\"bucket\":{bucket},\"snapshot\":\"{snapshot}\",\"ts_ms\":{committed}}}")?;
     Ok(write!(out, ",\"op\":\"{op}\",\"ts_ms\":{}}}", now_ms())?)
-}
-
-fn now_ms() -> u64 {
-    UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
 }

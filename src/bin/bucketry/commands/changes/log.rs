@@ -1,0 +1,51 @@
+//! `log`: one replicaset's raw transactions.
+
+use std::io::Write;
+
+use anyhow::Result;
+use bucketry::LogTransaction;
+use futures::StreamExt;
+
+use super::{Schemas, put};
+use crate::access::Access;
+use crate::formats::to_json::{self, plain};
+use crate::output;
+use crate::signals::Stop;
+
+pub async fn log(replicaset: &str, follow: bool, skip_marked: bool, access: &Access) -> Result<()> {
+    let router = access.connect().await?;
+    let mut builder = router.log(replicaset);
+    builder = if follow { builder.follow() } else { builder };
+    builder = if skip_marked { builder.skip_marked() } else { builder };
+    let (transactions, mut schemas) = (builder.start().await?, Schemas::new(&router));
+    let stop = Stop::if_following(follow)?;
+    let render = async |txn, out: &mut _| transaction(&txn, &mut schemas, out).await;
+    output::stream_lines(transactions.take_until(stop.asked()), render).await
+}
+
+async fn transaction(
+    txn: &LogTransaction,
+    schemas: &mut Schemas<'_>,
+    out: &mut Vec<u8>,
+) -> Result<()> {
+    plain(&txn.position(), put(out, "{\"position\":"))?;
+    put(out, ",\"ops\":[");
+    for (at, op) in txn.ops().enumerate() {
+        let op = op?;
+        let schema = schemas.of(op.space()).await;
+        plain(op.space(), put(out, if at == 0 { "{\"space\":" } else { ",{\"space\":" }))?;
+        write!(out, ",\"engine\":\"{}\",\"op\":\"{}\"", op.engine(), op.kind())?;
+        if let Some(bucket) = op.bucket() {
+            write!(out, ",\"bucket\":{bucket}")?;
+        }
+        if let Some(key) = op.key()? {
+            to_json::key(key.as_msgpack(), schema, put(out, ",\"key\":"))?;
+        }
+        if let Some(row) = op.row() {
+            to_json::row(row.as_msgpack(), schema, put(out, ",\"row\":"))?;
+        }
+        put(out, "}");
+    }
+    put(out, "]}");
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! One procedure on many buckets: a replicaset's share of a cluster-wide call.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use bucketry_protocol::access::Role;
+use bucketry_protocol::call::{Call, Extras, arguments_or_none};
+use bucketry_protocol::rpc::CallEach;
+use bucketry_protocol::tasks::deadline_in;
+use bucketry_protocol::{Error, ErrorKind, Result, limits};
+use bytes::Bytes;
+use futures::StreamExt;
+use tokio::time::Instant;
+
+use crate::logs::PAGE_BYTES;
+use crate::member::Member;
+
+const CALLS_AT_ONCE: usize = 64;
+
+impl Member {
+    pub(crate) async fn call_each(&self, each: CallEach, role: Role) -> Result<Vec<Result<Bytes>>> {
+        self.serving_term()?;
+        limits::check_size("list of buckets", each.buckets.len(), limits::BUCKETS as usize)?;
+        let arguments = arguments_or_none(&each.arguments)?;
+        let deadline = deadline_in(Duration::from_millis(each.timeout_ms));
+        let gathered = AtomicUsize::new(0);
+        let (each, gathered) = (&each, &gathered);
+        let run = |bucket| async move {
+            let timeout = deadline.saturating_duration_since(Instant::now());
+            if gathered.load(Ordering::Relaxed) > PAGE_BYTES || timeout.is_zero() {
+                return Err(Error::of(
+                    ErrorKind::Busy,
+                    "the reply is full; ask again for the rest",
+                ));
+            }
+            let extras =
+                Extras { timeout: Some(timeout), version: each.version, leader: true, role: None };
+            let call =
+                Call { bucket, mode: each.mode, procedure: &each.procedure, arguments, extras };
+            let result = self.run_call(call, Some(role)).await?;
+            gathered.fetch_add(result.len(), Ordering::Relaxed);
+            Ok(result)
+        };
+        let mut results = Vec::with_capacity(each.buckets.len());
+        for lot in each.buckets.chunks(4 * CALLS_AT_ONCE) {
+            tokio::task::yield_now().await;
+            let calls = futures::stream::iter(lot.iter().copied()).map(run);
+            results.extend(calls.buffered(CALLS_AT_ONCE).collect::<Vec<_>>().await);
+        }
+        Ok(results)
+    }
+}
