@@ -60,7 +60,7 @@ async fn a_change_of_members_that_cannot_work_is_refused() {
     assert_eq!(admin.remove_member("typo:1").await.unwrap_err().kind(), ErrorKind::NotFound);
     assert_eq!(admin.remove_member(&only).await.unwrap_err().kind(), ErrorKind::Blocked);
     assert_eq!(admin.add_member("rs2", &only).await.unwrap_err().kind(), ErrorKind::AlreadyExists);
-    let alias = only.replace("127.0.0.1", "localhost");
+    let alias = only.replace(':', ":0");
     assert_eq!(admin.add_member("rs1", &alias).await.unwrap_err().kind(), ErrorKind::InvalidInput);
     assert_eq!(voters(&lab).await, [only]);
 }

@@ -132,7 +132,7 @@ fn cursors() -> Vec<Vec<u8>> {
     let cursor = |snapshot| {
         let (filter, logs) = ((["orders"], "buckets"), BTreeMap::from([(1, ((4, 2), 71, 3))]));
         let schema = (BTreeMap::from([(1, ("orders", 2, ()))]), 3);
-        encoded(("cluster", filter, logs, [2], [(1, 0), (30, 1)], schema, (1, 2), snapshot))
+        encoded(("cluster", filter, 7, logs, [2], [(1, 0), (30, 1)], schema, (1, 2), snapshot))
     };
     snapshots.map(cursor).into()
 }
