@@ -66,7 +66,8 @@ pub trait Engine: Send + Sync + 'static {
     /// [`Leader::configure`].
     async fn found(&self, address: &str) -> Result<()>;
 
-    /// Reads one committed state of a bucket, record and rows together, on any member. It may lag.
+    /// Reads one committed state of a bucket, record and rows together, on any member that has
+    /// caught up once. It may lag.
     async fn read_stale(&self, bucket: BucketId) -> Result<Box<dyn Txn>>;
 
     async fn peer_message(&self, message: Bytes) -> Result<Bytes>;

@@ -1,6 +1,6 @@
 //! Bugs that seeds have found, each as a story of its own.
 
-use bucketry::{Event, Feed};
+use bucketry::{Event, Feed, ReadFrom};
 use futures::TryStreamExt;
 use tokio::time::sleep;
 
@@ -8,6 +8,7 @@ use crate::scene::{BUCKET, SOURCE, Scene, TARGET};
 use crate::stage::{ms, play};
 use crate::support::net::address_of;
 use crate::support::{Row, eventually};
+use crate::world::app::TOTAL;
 use crate::world::{Shape, World};
 
 /// The second new member gets the history from the first, which has restarted meanwhile.
@@ -73,5 +74,27 @@ fn a_founder_that_loses_power_without_fsync_remembers_who_has_joined() {
         world.restart("rs2-0").await;
         world.calm().await;
         world.finish().await;
+    });
+}
+
+/// It would pass through the moment when its buckets were dealt, and still empty.
+#[test]
+fn a_member_that_is_catching_up_serves_no_read() {
+    play("a learner", || async {
+        let mut world = World::start(Shape::of(1)).await;
+        let address = world.lab.start_member(SOURCE, 1).await;
+        world.disk("rs2-1").delay(ms(100));
+        let admin = world.lab.admin();
+        let read = async {
+            loop {
+                // A router passes over a replica that has refused once.
+                let router = world.router("app0", 3000).await.with_reads(ReadFrom::Replica);
+                assert_eq!(router.call_ro::<i64>(BUCKET, "total", ()).await.unwrap(), TOTAL);
+            }
+        };
+        tokio::select! {
+            added = admin.add_member(SOURCE, &address) => added.unwrap(),
+            () = read => {}
+        }
     });
 }

@@ -10,7 +10,7 @@ use bucketry_protocol::alert::Alert;
 use bucketry_protocol::config::Setup;
 use bucketry_protocol::record::Record;
 use bucketry_protocol::tasks::Tasks;
-use bucketry_protocol::{BucketId, Result, space};
+use bucketry_protocol::{BucketId, Error, Result, space};
 use bytes::Bytes;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{InitializeError, RaftError};
@@ -250,8 +250,13 @@ impl Engine for Node {
 
     async fn read_stale(&self, bucket: BucketId) -> Result<Box<dyn Txn>> {
         check_bucket(bucket)?;
-        self.member.store.dir.check_open()?;
-        Ok(Box::new(ReadTxn::positioned(&self.member.store, bucket)))
+        let Member { store, raft, .. } = &*self.member;
+        store.dir.check_open()?;
+        // Until then it replays states from long before it joined.
+        if !store.state.at_rest(|meta| meta.members.voter_ids().any(|id| id == *raft.node_id())) {
+            return Err(Error::unavailable("this member does not vote yet; ask another"));
+        }
+        Ok(Box::new(ReadTxn::positioned(store, bucket)))
     }
 
     async fn peer_message(&self, message: Bytes) -> Result<Bytes> {

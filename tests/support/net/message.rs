@@ -56,6 +56,16 @@ pub(super) fn split_frame(bytes: &mut Vec<u8>) -> Option<Vec<u8>> {
     Some(std::mem::replace(bytes, rest))
 }
 
+/// A server's last frame, which says that the calls it has not answered did not run.
+pub(super) fn is_farewell(frame: &[u8]) -> bool {
+    let mut reader = Reader::new(frame);
+    reader.value().is_ok() && read_sync(&mut reader) == Some(0)
+}
+
+fn read_sync(header: &mut Reader<'_>) -> Option<u64> {
+    Reader::new(entry(header.value().ok()?, SYNC)?).uint().ok()
+}
+
 /// One connection's requests that have yet to be answered.
 #[derive(Default)]
 pub(super) struct Calls(BTreeMap<u64, Message>);
@@ -70,7 +80,7 @@ impl Calls {
     ) -> Option<Message> {
         let mut reader = Reader::new(frame);
         reader.value().ok()?;
-        let sync = Reader::new(entry(reader.value().ok()?, SYNC)?).uint().ok()?;
+        let sync = read_sync(&mut reader)?;
         let [from, to] = ends.map(Arc::clone);
         if is_reply {
             return Some(Message { from, to, is_reply, ..self.0.remove(&sync)? });

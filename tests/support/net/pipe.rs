@@ -9,7 +9,7 @@ use bucketry_protocol::wire::{Acceptor, Network, Socket};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio::sync::mpsc;
 
-use super::message::{Calls, split_frame};
+use super::message::{Calls, is_farewell, split_frame};
 use super::{Fate, Message, Net, host_of};
 
 const BUFFER_BYTES: usize = 1 << 20;
@@ -130,6 +130,10 @@ impl Lane {
             input.read_buf(&mut bytes).await.ok().filter(|count| *count > 0)?;
             net.travel().await;
             while let Some(frame) = split_frame(&mut bytes) {
+                // Replies may pass each other, as a server's do, but on TCP none follows a farewell.
+                if self.is_reply && Arc::strong_count(&self.out) > 1 && is_farewell(&frame) {
+                    return None;
+                }
                 let message =
                     self.of.calls.lock().unwrap().read(&frame, self.ends(), self.is_reply);
                 match message.and_then(|message| Some((net.judge(&message)?, message))) {

@@ -81,7 +81,7 @@ impl Set {
     async fn stale_rows(&self, name: &str, space: &str) -> Vec<Bytes> {
         let setup = self.engines[name].setup().borrow().clone();
         let Ok(space) = setup.space_named(space) else { return Vec::new() };
-        let mut txn = self.engines[name].read_stale(1).await.unwrap();
+        let Ok(mut txn) = self.engines[name].read_stale(1).await else { return Vec::new() };
         txn.scan(space, &everything()).await.unwrap().into_iter().map(|entry| entry.row).collect()
     }
 
