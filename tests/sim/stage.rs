@@ -37,6 +37,12 @@ pub fn count(kind: &str) {
     journal(|journal| *journal.counts.entry(kind.to_owned()).or_default() += 1);
 }
 
+pub fn has_counted(kind: &str) -> bool {
+    let mut found = false;
+    journal(|journal| found = journal.counts.contains_key(kind));
+    found
+}
+
 pub fn log(line: impl Display) {
     journal(|journal| {
         if let (Some(started), None) = (journal.started, &journal.failure) {

@@ -62,8 +62,8 @@ impl Audit {
         false
     }
 
-    /// Once the cluster has settled.
-    pub fn check(&self) {
+    /// Checks all that has been read, and names a hand-over of which only one side is logged.
+    pub fn check(&self) -> Option<String> {
         let (mut owners, mut sent, mut arrived) =
             (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
         for (&id, log) in &self.logs {
@@ -84,8 +84,8 @@ impl Audit {
                 }
             }
         }
-        let unmatched = sent.symmetric_difference(&arrived).next();
-        assert_eq!(unmatched, None, "(bucket, generation, from, to, chunks) is in one log only");
+        let unmatched = sent.symmetric_difference(&arrived).next()?;
+        Some(format!("(bucket, generation, from, to, chunks) = {unmatched:?} is in one log only"))
     }
 }
 

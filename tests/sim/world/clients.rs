@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use super::app::{REGRET, TOTAL};
 use super::history::{Call, Content, History, Key};
-use crate::stage::{any, count, log, ms, one_in, tick};
+use crate::stage::{any, count, has_counted, log, ms, one_in, tick};
 use crate::support::Row;
 
 #[derive(Clone)]
@@ -115,7 +115,9 @@ impl Client {
     async fn audit(&self, bucket: BucketId) {
         let reads = any(&[ReadFrom::Leader, ReadFrom::Replica, ReadFrom::Any]);
         let total = self.router.with_reads(reads).call_ro::<i64>(bucket, "total", ()).await;
-        let total = outcome(total).unwrap_or(TOTAL);
+        // A replica that lost its first second is back at the bucket as it was dealt.
+        let may_be_empty = reads != ReadFrom::Leader && has_counted("power cut without fsync");
+        let total = outcome(total).filter(|total| *total != 0 || !may_be_empty).unwrap_or(TOTAL);
         assert_eq!(total, TOTAL, "the total of bucket {bucket}, read from {reads:?}");
     }
 

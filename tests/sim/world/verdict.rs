@@ -32,8 +32,12 @@ impl World {
         within("the callers", std::mem::take(&mut self.callers).join_all()).await;
         let mut audit = self.auditor.take().unwrap().await.unwrap();
         until("the cluster does not settle", async || self.unsettled().await).await;
-        until("a log is out of reach", async || (!audit.read().await).then(String::new)).await;
-        audit.check();
+        // An order to move outlives its operator, and may get through to its target only now.
+        let replay = async || match audit.read().await {
+            true => audit.check(),
+            false => Some("one is out of reach".to_owned()),
+        };
+        until("the logs do not add up", replay).await;
 
         let rows = self.final_rows().await;
         self.history.lock().unwrap().check();
