@@ -123,7 +123,7 @@ pub trait Leader: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Moves an existing hold forward. It never moves back.
+    /// Moves an existing hold forward. It never moves back, nor beyond the end of the log.
     async fn advance_hold(&self, reader: &str, to: Position) -> Result<()>;
 
     async fn holds(&self) -> Result<Vec<Hold>>;
@@ -163,4 +163,10 @@ pub trait Outgoing: Send {
     /// Stops new writes and waits until the admitted ones have committed or failed. If that takes
     /// until `by`, it fails with `Timeout`, names what held it up, and leaves the bucket writable.
     async fn freeze(&mut self, by: Instant) -> Result<()>;
+}
+
+#[cfg(any(feature = "embedded", feature = "postgres"))]
+pub(crate) fn gap(after: Position, why: &str) -> bucketry_protocol::Error {
+    use bucketry_protocol::{Error, ErrorKind};
+    Error::of(ErrorKind::Gap, format!("the log after position {after} {why}; take a new snapshot"))
 }

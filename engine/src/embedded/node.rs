@@ -252,11 +252,13 @@ impl Engine for Node {
         check_bucket(bucket)?;
         let Member { store, raft, .. } = &*self.member;
         store.dir.check_open()?;
-        // Until then it replays states from long before it joined.
-        if !store.state.at_rest(|meta| meta.members.voter_ids().any(|id| id == *raft.node_id())) {
-            return Err(Error::unavailable("this member does not vote yet; ask another"));
-        }
-        Ok(Box::new(ReadTxn::positioned(store, bucket)))
+        let txn = store.state.at_rest(|meta| {
+            // Until it votes, it replays states from long before it joined.
+            let votes = meta.members.voter_ids().any(|id| id == *raft.node_id());
+            votes.then(|| ReadTxn::at_rest(store, bucket, meta))
+        });
+        let joining = || Error::unavailable("this member does not vote yet; ask another");
+        Ok(Box::new(txn.ok_or_else(joining)?))
     }
 
     async fn peer_message(&self, message: Bytes) -> Result<Bytes> {

@@ -10,9 +10,9 @@ use bucketry_protocol::{BucketId, Error, Result};
 use bytes::Bytes;
 
 use super::Disk;
-use super::state::View;
 use super::state::rows::Rows;
 use super::state::table::check_stored;
+use super::state::{Meta, View};
 use super::store::Store;
 use crate::{Entry, Scan, Txn};
 
@@ -27,10 +27,9 @@ impl ReadTxn {
         Self { store: store.clone(), view: store.state.view(bucket), position: Position::default() }
     }
 
-    pub fn positioned(store: &Arc<Store>, bucket: BucketId) -> Self {
-        store
-            .state
-            .at_rest(|meta| Self { position: meta.position(), ..Self::latest(store, bucket) })
+    /// Also knows its position in the log.
+    pub fn at_rest(store: &Arc<Store>, bucket: BucketId, meta: &Meta) -> Self {
+        Self { position: meta.position(), ..Self::latest(store, bucket) }
     }
 }
 

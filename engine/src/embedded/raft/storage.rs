@@ -8,16 +8,13 @@ use std::sync::Arc;
 use futures::{Stream, TryStreamExt, stream};
 use openraft::storage::{EntryResponder, IOFlushed, RaftLogStorage, RaftStateMachine};
 use openraft::type_config::alias;
-use openraft::{EntryPayload, LogIdOptionExt, LogState, RaftLogReader, RaftSnapshotBuilder};
+use openraft::{LogIdOptionExt, LogState, RaftLogReader, RaftSnapshotBuilder};
 
 use super::snapshot::{Snapshot, snapshot_of};
 use super::{Entry, LogId, Members, Types, Vote};
 use crate::embedded::log::Log;
 use crate::embedded::state::image::Image;
 use crate::embedded::store::{Store, UPKEEP_INTERVAL};
-
-/// A larger entry takes too long to apply on a tokio worker.
-const APPLIED_IN_PLACE_BYTES: usize = 2 << 20;
 
 #[derive(Clone)]
 pub struct LogStorage(pub Arc<Log>);
@@ -118,19 +115,6 @@ impl Machine {
     pub fn new(store: Arc<Store>) -> Self {
         Self { store, has_snapshot: false }
     }
-
-    async fn apply_entry(&self, entry: Entry) -> bucketry_protocol::Result<()> {
-        let store = &self.store;
-        match &entry.payload {
-            EntryPayload::Normal(batch) if batch.0.len() > APPLIED_IN_PLACE_BYTES => {
-                let shared = store.clone();
-                store.dir.run(move || shared.state.apply(&entry)).await?;
-            }
-            _ => store.state.apply(&entry)?,
-        }
-        store.flush_if_due();
-        Ok(())
-    }
 }
 
 impl RaftStateMachine<Types> for Machine {
@@ -151,7 +135,7 @@ impl RaftStateMachine<Types> for Machine {
                 self.store.dir.check_open().map_err(io::Error::other)?;
                 tokio::time::sleep(UPKEEP_INTERVAL).await;
             }
-            self.apply_entry(entry).await.map_err(io::Error::other)?;
+            self.store.apply(entry).await.map_err(io::Error::other)?;
             match responder {
                 Some(responder) => responder.send(()),
                 None => tokio::task::consume_budget().await,

@@ -22,6 +22,7 @@ use super::write::WriteTxn;
 use crate::embedded::per_bucket::check_bucket;
 use crate::embedded::read::ReadTxn;
 use crate::embedded::state::transactions;
+use crate::leader::gap;
 use crate::{Access, BucketSize, Change, Hold, Leader, LogPage, Outgoing, Sieve, Txn};
 
 /// How much of the log one call passes through a sieve that lets little out.
@@ -30,10 +31,6 @@ const SIFTED_BYTES: usize = 8 << 20;
 const CATCH_UP_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Lead(pub(super) Arc<Session>);
-
-fn gap(after: Position, why: &str) -> Error {
-    Error::of(ErrorKind::Gap, format!("the log after position {after} {why}; take a new snapshot"))
-}
 
 impl Session {
     /// Queues the changes whose `old` is the latest record.
@@ -147,7 +144,8 @@ impl Leader for Lead {
             }
             Access::Read => session.confirm().await.map(|()| ReadTxn::latest(store, bucket)),
             Access::Snapshot => {
-                session.confirm().await.map(|()| ReadTxn::positioned(store, bucket))
+                let snapshot = |meta: &_| ReadTxn::at_rest(store, bucket, meta);
+                session.confirm().await.map(|()| store.state.at_rest(snapshot))
             }
         }?;
         // A term that has ended may be having its state replaced by a snapshot.

@@ -1,6 +1,7 @@
 //! What the committed log adds up to: records, rows, the setup and readers' holds.
 
 mod apply;
+mod aside;
 mod eras;
 pub mod image;
 pub mod rows;
@@ -79,8 +80,8 @@ impl Meta {
     }
 }
 
-/// Locked for the whole of an entry, so whoever holds it sees every bucket at one position.
-#[derive(Default)]
+/// Locked while an entry changes buckets, so whoever holds it sees them all at one position.
+#[derive(Clone, Default)]
 struct Core {
     meta: Meta,
     /// The LSM tree reflects this many entries. After a restart that can be more than are applied.

@@ -51,7 +51,7 @@ impl Store {
         Ok(())
     }
 
-    pub fn flush_if_due(&self) {
+    pub(super) fn flush_if_due(&self) {
         if self.state.unflushed_bytes() >= self.flush_bytes() {
             self.wake_flusher.notify_one();
         }
@@ -89,12 +89,15 @@ impl Store {
     }
 
     async fn flush_once(self: &Arc<Self>, flusher: &mut Flusher) -> Result<bool> {
-        let begun = flusher.begun.take().or_else(|| self.state.begin_flush().map(Arc::new));
-        let Some(flush) = begun else { return Ok(false) };
-        flusher.begun = Some(flush.clone());
+        if flusher.begun.is_none() {
+            let _drafting = self.drafting.lock().await;
+            flusher.begun = self.state.begin_flush().map(Arc::new);
+        }
+        let Some(flush) = flusher.begun.clone() else { return Ok(false) };
         self.log.sync_through(flush.entries).await?;
         let changes = flush.clone();
         self.write_lsm(flusher, move |lsm| lsm.flush(&changes)).await?;
+        let _drafting = self.drafting.lock().await;
         self.state.end_flush(&flush);
         (flusher.begun, flusher.tables.entries) = (None, flush.entries);
         if !flush.dropped.is_empty() {

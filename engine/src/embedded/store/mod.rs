@@ -12,25 +12,30 @@ use std::time::Duration;
 use bucketry_protocol::Result;
 use bucketry_protocol::alert::Alert;
 use bucketry_protocol::tasks::Tasks;
-use openraft::LogIdOptionExt;
+use openraft::{EntryPayload, LogIdOptionExt};
 use tokio::sync::{Mutex, Notify};
 
 use super::Options;
 use super::checkpoint::{self, Tables};
 use super::disk::Dir;
 use super::log::Log;
+use super::raft::Entry;
 use super::state::State;
 use super::state::image::Image;
 use super::trouble::Trouble;
 
 /// How often background work looks for something to do.
 pub const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
+/// A larger entry takes too long to apply on a tokio worker.
+const APPLIED_IN_PLACE_BYTES: usize = 2 << 20;
 
 pub struct Store {
     pub options: Options,
     pub dir: Arc<Dir>,
     pub log: Arc<Log>,
     pub state: State,
+    /// Held while a large entry is drafted, and to begin or end a flush, which would void the draft.
+    drafting: Arc<Mutex<()>>,
     history: history::History,
     /// Held while a checkpoint is written. It is the size of the last one.
     checkpointing: Mutex<u64>,
@@ -49,6 +54,23 @@ impl Store {
         self.log.start(tasks);
         tasks.spawn(self.clone().keep_flushing());
         tasks.spawn(self.clone().keep_checkpointing());
+    }
+
+    /// Entries come one at a time.
+    pub async fn apply(self: &Arc<Self>, entry: Entry) -> Result<()> {
+        match &entry.payload {
+            EntryPayload::Normal(batch) if batch.0.len() > APPLIED_IN_PLACE_BYTES => {
+                let (store, drafting) = (self.clone(), self.drafting.clone().lock_owned().await);
+                let apply = move || {
+                    let _drafting = drafting;
+                    store.state.draft(&entry).map(|draft| store.state.adopt(draft))
+                };
+                self.dir.run(apply).await?;
+            }
+            _ => self.state.apply(&entry)?,
+        }
+        self.flush_if_due();
+        Ok(())
     }
 
     /// Starts no more work on files. The directory is free once the work under way has ended.

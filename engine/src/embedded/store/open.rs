@@ -33,6 +33,7 @@ impl Store {
             options,
             dir,
             log: Arc::new(log),
+            drafting: Arc::default(),
             history,
             checkpointing: Mutex::new(bytes),
             checkpointed: AtomicU64::new(image.meta.entries()),

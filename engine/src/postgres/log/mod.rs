@@ -17,7 +17,7 @@ use bucketry_protocol::journal::{self, Origin, Position};
 use bucketry_protocol::record::Record;
 use bucketry_protocol::sql::{Connection, Row};
 use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result};
+use bucketry_protocol::{BucketId, Error, Result};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
@@ -25,6 +25,7 @@ use tokio::time::{Instant, timeout_at};
 pub use self::pump::pump;
 use super::leader::Term;
 use super::records::Stored;
+use crate::leader::gap;
 use crate::{Hold, LogPage, Sieve};
 
 /// A read takes in at most about this much.
@@ -120,10 +121,6 @@ pub async fn end(term: &Term) -> Result<(Position, Vec<(BucketId, Record)>)> {
     Ok((position, records.iter().map(|stored| (stored.bucket, stored.record)).collect()))
 }
 
-fn gap(after: Position, why: &str) -> Error {
-    Error::of(ErrorKind::Gap, format!("the log after position {after} {why}; take a new snapshot"))
-}
-
 pub async fn read(
     term: &Term,
     after: Option<Position>,
@@ -186,7 +183,10 @@ fn sift(rows: &[Row], after: Option<Position>, bytes: usize, sieve: &Sieve) -> R
 }
 
 pub async fn advance_hold(term: &Term, reader: &str, to: Position) -> Result<()> {
-    let sql = "UPDATE bucketry._hold SET lsn = $2, part = $3 WHERE reader = $1 AND (lsn, part) < ($2, $3)";
+    let sql = "
+        UPDATE bucketry._hold SET lsn = reached, part = $3
+        FROM (SELECT least($2, bucketry._position()) AS reached) log
+        WHERE reader = $1 AND (lsn, part) < (reached, $3)";
     let (lsn, part) = columns(to);
     term.session.chores.query(sql, &[&reader, &lsn, &part]).await.map(drop)
 }

@@ -1,16 +1,17 @@
 //! Crashes and restarts of a lone member.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bucketry_engine::embedded::Durability;
 use bucketry_engine::{Access, Scan};
+use bucketry_protocol::space::{Engine, marker_space};
 use bucketry_protocol::tasks::poll_once;
 use bucketry_protocol::{BucketId, ErrorKind, limits};
 use bytes::Bytes;
 
 use super::site::{SPACES, Site, assert_filled, bulky_rows, fill};
-use crate::suite::fixture::{Member, WRITE, everything, id, number, padded_row, row};
+use crate::suite::fixture::{Member, WRITE, everything, id, number, padded_row, row, soon};
 
 type Model = BTreeMap<(BucketId, &'static str), BTreeMap<i64, Bytes>>;
 
@@ -183,4 +184,48 @@ async fn a_transaction_is_refused_if_it_outgrows_a_frame_with_its_before_images(
     }
     assert_eq!(txn.commit().await.unwrap_err().kind(), ErrorKind::LimitExceeded);
     assert!(member.rows(1, "first").await == [large]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn large_transactions_are_seen_whole_and_kept_whole_amid_flushes() {
+    const ROWS: i64 = 300;
+    let site = Site::new().with(|options| {
+        (options.durability, options.checkpoint_bytes) = (Durability::Write, 4 << 20);
+    });
+    let member = Member::source(&site).await;
+    let spaces = SPACES.map(|space| member.space(space));
+    let local = member.space(marker_space(Engine::Disk));
+    let rounds = async || {
+        let mut txn = member.begin(1, Access::Read).await;
+        let mut rounds = BTreeSet::new();
+        for (space, key) in [(&spaces[0], 0), (&spaces[1], ROWS - 1), (&local, 1)] {
+            rounds.insert(txn.get(space, &id(key)).await.unwrap().map(|row| number(&row, "n")));
+        }
+        Vec::from_iter(rounds)
+    };
+    let write = async {
+        for round in 0..12 {
+            let mut txn = member.begin(1, WRITE).await;
+            for (space, key) in spaces.iter().flat_map(|it| (0..ROWS).map(move |key| (it, key))) {
+                txn.write(space, id(key), Some(padded_row(key, round, 4 << 10))).await.unwrap();
+            }
+            txn.write(&local, id(1), Some(row(1, round))).await.unwrap();
+            txn.commit().await.unwrap();
+        }
+    };
+    let read = async {
+        loop {
+            assert_eq!(rounds().await.len(), 1, "a read saw a part of a transaction");
+            tokio::task::yield_now().await;
+        }
+    };
+    tokio::select! { () = soon(write) => {}, () = read => {} }
+    assert_eq!(rounds().await, [Some(11)]);
+
+    let expected = Vec::from_iter((0..ROWS).map(|key| padded_row(key, 11, 4 << 10)));
+    member.engine.shutdown().await.unwrap();
+    let member = Member::reopen(&site, "rs1").await;
+    for space in SPACES {
+        assert!(member.rows(1, space).await == expected, "{space} differs");
+    }
 }
