@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use bucketry::{
     Abort, Backup, Batch, Credentials, ErrorKind, Feed, FieldType, Role, Router, Space,
@@ -201,4 +202,47 @@ async fn a_damaged_or_incomplete_backup_is_refused_by_file_name() {
     let foreign = std::fs::read(other.path().join("rows-000001")).unwrap();
     assert_eq!(refused(&dir.path().join("rows-000001"), Some(foreign)).await, ErrorKind::Corrupt);
     assert_eq!(Backup::open(dir.path()).await.unwrap().rows(), 10);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_view_whose_base_is_newer_than_the_backup_is_left_out() {
+    let lab = Lab::builder().replicasets(1).start().await;
+    let kv = lab.load("kv", 0..10).await;
+    lab.admin().create_space(Space::memory("late").key("id", FieldType::Int)).await.unwrap();
+    build(&lab, by_value("late"), "by_value").await;
+    let dir = tempfile::tempdir().unwrap();
+    Backup::take(lab.router(), dir.path()).await.unwrap();
+
+    // As if the space had been created between the backup's last row and its look at the catalog.
+    let path = dir.path().join("manifest");
+    let mut file = std::fs::read(&path).unwrap();
+    let rmpv::Value::Map(mut manifest) = rmpv::decode::read_value(&mut &file[8..]).unwrap() else {
+        panic!("a manifest is a map")
+    };
+    match manifest.iter_mut().find(|(name, _)| name.as_str() == Some("tallies")) {
+        Some((_, rmpv::Value::Map(tallies))) => drop(tallies.pop()),
+        other => panic!("{other:?}"),
+    }
+    file.truncate(8);
+    rmpv::encode::write_value(&mut file, &rmpv::Value::Map(manifest)).unwrap();
+    file.extend(crc32c::crc32c(&file).to_be_bytes());
+    std::fs::write(path, file).unwrap();
+
+    let mut new = Lab::builder().empty();
+    let restore = Backup::open(dir.path()).await.unwrap().restore(waiting(&mut new, &["a"]).await);
+    let left_out = restore.run().await.unwrap().left_out;
+    assert_eq!(left_out, [r#"view "by_value": its base is newer than the backup"#]);
+    assert_eq!(rows(&new.new_router().await, "kv").await, kv);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_waits_for_silent_members_as_long_as_it_is_told() {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/1/backup");
+    let members = [("rs1", [silent.local_addr().unwrap().to_string()])];
+    let restore = Backup::open(sample).await.unwrap().restore(members);
+    let began = tokio::time::Instant::now();
+    let error = restore.timeout(Duration::from_secs(100)).run().await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unavailable);
+    assert!((90..=101).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use bucketry::{
-    Batch, ErrorKind, FieldType, LocalCopy, Router, Space, Value, View, ViewFunction, ViewState,
-    ViewStatus, Views,
+    Batch, ErrorKind, FieldType, LocalCopy, Page, Router, Space, Value, View, ViewFunction,
+    ViewState, ViewStatus, Views,
 };
 use bucketry_protocol::journal::{Op, OpWriter, Ops};
 use bucketry_protocol::rpc::{Fence, LoadCursor, ReadRows, WriteRows};
@@ -323,6 +323,19 @@ async fn a_failed_build_names_its_row_and_leaves_the_old_version_serving_and_cur
     .await;
     assert_eq!(views.verify("by_value").await.unwrap_err().kind(), ErrorKind::NoSuchProcedure);
     assert_eq!(views.with_function(words).verify("by_value").await.unwrap().rows, 8);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_select_from_the_start_of_a_view_gives_none_of_its_bookkeeping() {
+    let lab = Lab::builder().replicasets(1).buckets(1).start().await;
+    lab.load("kv", 0..10).await;
+    let version = status(&build(&lab, by_value("kv"), "by_value").await).await.version;
+    let config = lab.new_router().await.inner().config();
+    let space = &config.space(version).unwrap().name;
+    for options in [json!({}), json!({"ge": []}), json!({"eq": []})] {
+        let page: Page<Value> = lab.router().call_ro(1, "select", (space, &options)).await.unwrap();
+        assert_eq!(page.rows.len(), 10, "{options}");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -312,3 +312,31 @@ impl Log {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use openraft::storage::IOFlushed;
+    use openraft::testing::{blank_ent, membership_ent};
+
+    use crate::embedded::raft::Types;
+    use crate::embedded::store::Store;
+    use crate::embedded::{Disk, Durability, Options};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_change_of_members_survives_a_power_cut_behind_unsynced_segments() {
+        let (dir, disk) = (tempfile::tempdir().unwrap(), Disk::simulated());
+        let (durability, segment_bytes) = (Durability::Write, 1);
+        let options =
+            Options { durability, segment_bytes, disk: disk.clone(), ..Options::new(dir.path()) };
+        let store = Store::open(options.clone()).await.unwrap();
+        let members = membership_ent::<Types>(1, 1, 4, vec![[1, 2].into()]);
+        let last = Some(members.log_id);
+        for entry in (0..4).map(|index| blank_ent::<Types>(1, 1, index)).chain([members]) {
+            store.log.append([entry], IOFlushed::noop());
+            store.log.write_some(1).unwrap();
+        }
+        store.close();
+        disk.lose_unsynced().unwrap();
+        assert_eq!(Store::open(options).await.unwrap().log.last(), last);
+    }
+}
