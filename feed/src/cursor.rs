@@ -5,15 +5,14 @@ use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use bucketry_protocol::msgpack::Reader;
-use bucketry_protocol::{Error, ErrorKind, Result, limits, value};
+use bucketry_protocol::{Error, ErrorKind, Result, value};
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::envelope::Envelope;
 use crate::merge::State;
 
-const MAGIC: &[u8; 4] = b"BKcu";
-const FORMAT: u32 = 1;
+const ENVELOPE: Envelope = Envelope { magic: *b"BKcu", version: 1 };
 
 /// A place in a cluster's feed: everything up to here has been given, and nothing after.
 ///
@@ -26,24 +25,13 @@ pub struct Cursor(pub(crate) State);
 impl Cursor {
     /// The stored form, which has a version and a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = [*MAGIC, FORMAT.to_be_bytes()].concat();
         // A state holds only numbers, strings and collections of them, which always encode.
-        let encoded = value::encode_into(&mut bytes, &self.0);
-        debug_assert!(encoded.is_ok());
-        let checksum = crc32c::crc32c(&bytes);
-        bytes.extend_from_slice(&checksum.to_be_bytes());
-        bytes
+        ENVELOPE.seal(&self.0).map(|(bytes, _)| bytes).unwrap_or_default()
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) gave.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let (content, checksum) = bytes.split_last_chunk().ok_or_else(malformed)?;
-        let mut reader = Reader::new(content.strip_prefix(MAGIC).ok_or_else(malformed)?);
-        limits::check_format("the cursor", reader.u32().map_err(|_| malformed())?, FORMAT)?;
-        if crc32c::crc32c(content) != u32::from_be_bytes(*checksum) {
-            return Err(malformed());
-        }
-        Self::from_unchecked_body(reader.rest())
+        Self::from_unchecked_body(ENVELOPE.open("the cursor", bytes, malformed)?.0)
     }
 
     /// What lies behind the checksum, for fuzzers.
@@ -97,7 +85,7 @@ impl<'de> Deserialize<'de> for Cursor {
         // Serde's buffering, as in untagged enums, does not keep `is_human_readable`.
         let bytes = Bytes::deserialize(deserializer)?;
         let cursor = match str::from_utf8(&bytes) {
-            Ok(text) if !bytes.starts_with(MAGIC) => text.parse(),
+            Ok(text) if !bytes.starts_with(&ENVELOPE.magic) => text.parse(),
             _ => Self::from_bytes(&bytes),
         };
         cursor.map_err(de::Error::custom)

@@ -7,6 +7,7 @@
 mod backup;
 mod bulk;
 mod cursor;
+mod envelope;
 mod event;
 mod local;
 mod merge;

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use bucketry_protocol::config::Config;
 use bucketry_protocol::hash::{BucketHash, Hasher};
-use bucketry_protocol::msgpack::{Reader, Token};
-use bucketry_protocol::space::{Field, Purpose, SpaceDef};
+use bucketry_protocol::space::{Field, Purpose, SpaceDef, read_key};
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, key, limits};
 
 use crate::view::mapper::unwrap_row;
@@ -60,22 +59,11 @@ impl Source {
 
     /// The bucket and stored form of an encoded key, or unless `whole`, of its first few parts.
     pub fn locate(&self, encoded: &[u8], whole: bool) -> Result<(BucketId, Vec<u8>)> {
-        let mut reader = Reader::new(encoded);
-        let given = if matches!(reader.peek()?, Token::Array(_)) { reader.array()? } else { 1 };
         let least = match whole {
             true => self.key.len(),
             false => self.space.shard_parts().max().map_or(0, |last| last + 1),
         };
-        if !(least..=self.key.len()).contains(&(given as usize)) {
-            let names: Vec<_> = self.key.iter().map(|field| field.name.as_str()).collect();
-            return Err(Error::invalid(format!(
-                "the key of {} is ({}), but {given} parts were given; give the first {least}",
-                self.name,
-                names.join(", ")
-            )));
-        }
-        let parts = self.key.iter().take(given as usize).map(|field| field.accept(reader.token()?));
-        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let parts = read_key(encoded, &self.key, least, || format!("the key of {}", self.name))?;
         let mut hasher = Hasher::new(BucketHash::Mpcrc32);
         let mut hashed = self.space.shard_parts().filter_map(|part| parts.get(part));
         hashed.try_for_each(|part| hasher.add(*part))?;

@@ -2,9 +2,9 @@
 
 use bucketry_protocol::call::Mode;
 use bucketry_protocol::hash::{BucketHash, Hasher};
-use bucketry_protocol::msgpack::{self, NIL, Reader, Token, Write};
+use bucketry_protocol::msgpack::{self, NIL, Write};
 use bucketry_protocol::rows::{Page, Select, Update};
-use bucketry_protocol::space::{Space, SpaceDef};
+use bucketry_protocol::space::{Space, SpaceDef, read_key};
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, value};
 use bytes::Bytes;
 use futures::Stream;
@@ -45,19 +45,11 @@ impl By<'_> {
 /// Checks the key first: one of another shape would select from the wrong bucket, silently.
 fn hash_shard_key(space: &SpaceDef, key: &[u8]) -> Result<Hasher> {
     let fields: Vec<_> = space.shard_parts().filter_map(|part| space.key.get(part)).collect();
-    let mut reader = Reader::new(key);
-    let parts = if matches!(reader.peek()?, Token::Array(_)) { reader.array()? } else { 1 };
-    if parts as usize != fields.len() {
-        let names: Vec<_> = fields.iter().map(|field| field.name.as_str()).collect();
-        return Err(Error::invalid(format!(
-            "the shard key of space {:?} is ({}), but {parts} parts were given; \
-             give one for each field",
-            space.name,
-            names.join(", ")
-        )));
-    }
+    let what = || format!("the shard key of space {:?}", space.name);
     let mut hasher = Hasher::new(BucketHash::Mpcrc32);
-    fields.iter().try_for_each(|field| hasher.add(field.accept(reader.token()?)?))?;
+    read_key(key, &fields, fields.len(), what)?
+        .into_iter()
+        .try_for_each(|part| hasher.add(part))?;
     Ok(hasher)
 }
 

@@ -90,7 +90,10 @@ impl ServerBuilder {
         };
         let listener = TcpListener::bind(&self.listen).await.map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
-        let routes = super::routes_behind(self.source, self.open || address.ip().is_loopback());
+        let routes = super::routes_behind(
+            self.source,
+            self.open || address.ip().to_canonical().is_loopback(),
+        );
         let tasks = OwnedTasks::default();
         tasks.spawn(accept(listener, tls, routes, tasks.clone()));
         Ok(Server { address: address.to_string(), _tasks: tasks })

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketry_protocol::access::{Role, User};
-use bucketry_protocol::config::{CATALOG_FORMAT, Config, Setup, not_found};
+use bucketry_protocol::config::{CATALOG_FORMAT, Config, Setup};
 use bucketry_protocol::rpc::{GetSetup, HoldReport, Lead, Report, Sizes};
-use bucketry_protocol::{CATALOG_BUCKET, Error, Result};
+use bucketry_protocol::{CATALOG_BUCKET, Result};
 
 use crate::logs::LONGEST_WAIT;
 use crate::member::Member;
@@ -83,20 +83,5 @@ impl Term {
             sizes: sizes.map(|(bucket, size)| (bucket, size.rows, size.bytes)).collect(),
             holds: holds.collect(),
         })
-    }
-
-    pub(crate) async fn promote(&self, address: &str) -> Result<()> {
-        let setup = self.member.setup();
-        let members = &setup.config.replicaset_named(&self.member.name)?.members;
-        if !members.iter().any(|member| member == address) {
-            return Err(not_found("member", address, members.iter().map(String::as_str)));
-        }
-        if !self.leader.voters().iter().any(|voter| voter == address) {
-            return Err(Error::unavailable(format!("{address} is still joining; try again")));
-        }
-        if address == self.member.address {
-            return Ok(());
-        }
-        self.leader.step_down_for(address).await
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketry_engine::{Change, Leader};
+use bucketry_protocol::config::not_found;
 use bucketry_protocol::record::{BucketState, Record};
 use bucketry_protocol::rpc::Fence;
 use bucketry_protocol::tasks::Tasks;
@@ -67,6 +68,22 @@ impl Term {
         self.tasks.cancel();
         self.member.state.owned.send_if_modified(|owned| !std::mem::take(owned).is_empty());
         self.member.state.catalog_lead.send_if_modified(|lead| lead.take().is_some());
+    }
+
+    /// Ends the term in favour of another member.
+    pub(crate) async fn promote(&self, address: &str) -> Result<()> {
+        let setup = self.member.setup();
+        let members = &setup.config.replicaset_named(&self.member.name)?.members;
+        if !members.iter().any(|member| member == address) {
+            return Err(not_found("member", address, members.iter().map(String::as_str)));
+        }
+        if !self.leader.voters().iter().any(|voter| voter == address) {
+            return Err(Error::unavailable(format!("{address} is still joining; try again")));
+        }
+        if address == self.member.address {
+            return Ok(());
+        }
+        self.leader.step_down_for(address).await
     }
 
     /// Runs `work` to its end even if the caller leaves, unless the term ends first.

@@ -181,9 +181,9 @@ impl Open {
             Err(error) => self.session.explain(error),
         };
         let Some(old) = &table.attached else { return Err(error) };
-        if error.kind() == ErrorKind::SchemaMismatch
-            || error.to_string() == table.changed().to_string()
-        {
+        // `Table::changed` is the only `Busy` that does not come from the server.
+        let is_changed = error.kind() == ErrorKind::Busy && error.sql_state().is_none();
+        if is_changed || error.kind() == ErrorKind::SchemaMismatch {
             let now = self.session.reload(None).await?.table(&table.space)?;
             if now.attached.as_ref().is_some_and(|now| now.shape != old.shape) {
                 return Err(table.changed());

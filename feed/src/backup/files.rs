@@ -1,4 +1,4 @@
-//! A backup's files. Each is `BKbk`, a format version, a MessagePack body and a CRC-32C of all that.
+//! A backup's files.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -7,18 +7,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bucketry_protocol::config::Config;
-use bucketry_protocol::msgpack::Reader;
 use bucketry_protocol::space::SpaceDef;
-use bucketry_protocol::{Error, ErrorKind, Result, SpaceId, limits, value};
+use bucketry_protocol::{Error, ErrorKind, Result, SpaceId, value};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Change;
 use crate::bulk::Transactions;
+use crate::envelope::Envelope;
 use crate::support::blocking;
 
-const MAGIC: &[u8; 4] = b"BKbk";
-const FORMAT: u32 = 1;
+const ENVELOPE: Envelope = Envelope { magic: *b"BKbk", version: 1 };
 const MANIFEST: &str = "manifest";
 const DRAFT: &str = "manifest.draft";
 
@@ -147,10 +146,7 @@ fn failed(doing: &str, path: &Path, cause: io::Error) -> Error {
 
 /// Returns the file's size and checksum.
 fn write(path: &Path, body: &impl Serialize) -> Result<(u64, u32)> {
-    let mut bytes = [*MAGIC, FORMAT.to_be_bytes()].concat();
-    value::encode_into(&mut bytes, body)?;
-    let checksum = crc32c::crc32c(&bytes);
-    bytes.extend_from_slice(&checksum.to_be_bytes());
+    let (bytes, checksum) = ENVELOPE.seal(body)?;
     let mut options = File::options();
     // It holds every row, and the hashes of passwords.
     #[cfg(unix)]
@@ -173,16 +169,10 @@ fn read<T: DeserializeOwned>(path: &Path, expected: Option<u32>) -> Result<T> {
         _ => failed("read", path, cause),
     })?;
     let damaged = || refuse("is damaged");
-    let (content, checksum) = bytes.split_last_chunk().ok_or_else(damaged)?;
-    let mut reader = Reader::new(content.strip_prefix(MAGIC).ok_or_else(damaged)?);
-    let format = reader.u32().map_err(|_| damaged())?;
-    limits::check_format(format!("backup file {}", path.display()), format, FORMAT)?;
-    let checksum = u32::from_be_bytes(*checksum);
-    if crc32c::crc32c(content) != checksum {
-        return Err(damaged());
-    }
+    let (body, checksum) =
+        ENVELOPE.open(format!("backup file {}", path.display()), &bytes, damaged)?;
     if expected.is_some_and(|expected| expected != checksum) {
         return Err(refuse("does not belong to this backup"));
     }
-    value::decode(reader.rest()).map_err(|_| damaged())
+    value::decode(body).map_err(|_| damaged())
 }

@@ -50,15 +50,16 @@ impl Drop for Ticket<'_> {
     }
 }
 
+pub(super) fn moving(bucket: BucketId) -> Error {
+    Error::of(ErrorKind::Busy, format!("bucket {bucket} is moving; try again"))
+}
+
 impl Board {
     pub(super) fn enter(&self, bucket: BucketId, to: ReplicasetId) -> Result<Ticket<'_>> {
         let last_error = self.failures.lock().get(&bucket).map(|failure| failure.error.to_string());
         let mut all = self.running.lock();
         if all.contains_key(&bucket) {
-            return Err(Error::of(
-                ErrorKind::Busy,
-                format!("bucket {bucket} is moving; try again"),
-            ));
+            return Err(moving(bucket));
         }
         let (phase, is_retry) = ("preparing".to_owned(), last_error.is_some());
         let report =

@@ -180,7 +180,7 @@ impl Term {
             None if rules::conclusion((from, theirs), (to, own)).is_none() => return Ok(None),
             None => (own, self.confirm(bucket, Some(own)).await?),
         };
-        committed.then_some(Some(reply)).ok_or_else(|| super::send::moving(bucket))
+        committed.then_some(Some(reply)).ok_or_else(|| super::board::moving(bucket))
     }
 
     async fn conclude(

@@ -9,7 +9,8 @@ use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, Result};
 use futures::future::join_all;
 
 use super::SendBuckets;
-use super::send::{Route, moving};
+use super::board::moving;
+use super::send::Route;
 use crate::term::Term;
 
 impl Term {

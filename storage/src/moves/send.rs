@@ -11,7 +11,7 @@ use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result};
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::board::Running;
+use super::board::{Running, moving};
 use super::copy::Copy;
 use super::courtesy::Step;
 use super::receive::GATE_TURN;
@@ -75,10 +75,6 @@ impl Route {
         let span = tracing::info_span!("move", bucket, sending.generation, to = self.target.name);
         this.run(active).instrument(span).await
     }
-}
-
-pub(super) fn moving(bucket: BucketId) -> Error {
-    Error::of(ErrorKind::Busy, format!("bucket {bucket} is moving; try again"))
 }
 
 #[derive(Clone)]

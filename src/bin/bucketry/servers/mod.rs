@@ -164,7 +164,7 @@ async fn check_exposure(listen: &str, serving: &Serving, locked: bool, lock: &st
     for address in std::iter::once(listen).chain(serving.http.as_deref()) {
         let mut resolved = tokio::net::lookup_host(address).await.into_iter().flatten();
         anyhow::ensure!(
-            resolved.all(|address| address.ip().is_loopback()),
+            resolved.all(|address| address.ip().to_canonical().is_loopback()),
             "{address} is beyond loopback, where anyone who can connect could do everything; give \
              credentials with {lock}, or pass --allow-open-access"
         );

@@ -104,10 +104,10 @@ async fn event(
     }
     match (event, format) {
         (Event::Change(change), FeedFormat::Json) => {
-            change_line(&change, schemas.of(change.space()).await, out)?;
+            change_line(&change, schemas.of(change.space()).await?, out)?;
         }
         (Event::Change(change), FeedFormat::Debezium) => {
-            envelope(&change, schemas.of(change.space()).await, out)?;
+            envelope(&change, schemas.of(change.space()).await?, out)?;
         }
         (Event::CreateSpace { space, .. }, FeedFormat::Json) => {
             plain(

@@ -32,7 +32,7 @@ async fn transaction(
     put(out, ",\"ops\":[");
     for (at, op) in txn.ops().enumerate() {
         let op = op?;
-        let schema = schemas.of(op.space()).await;
+        let schema = schemas.of(op.space()).await?;
         plain(op.space(), put(out, if at == 0 { "{\"space\":" } else { ",{\"space\":" }))?;
         write!(out, ",\"engine\":\"{}\",\"op\":\"{}\"", op.engine(), op.kind())?;
         if let Some(bucket) = op.bucket() {

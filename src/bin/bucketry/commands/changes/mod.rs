@@ -5,7 +5,7 @@ mod log;
 
 use std::collections::BTreeMap;
 
-use bucketry::Router;
+use bucketry::{ErrorKind, Router};
 pub use feed::{feed, named_feeds};
 pub use log::log;
 
@@ -23,12 +23,18 @@ impl<'a> Schemas<'a> {
         Self { router, known: BTreeMap::new() }
     }
 
-    async fn of(&mut self, name: &str) -> &Schema {
+    /// A space that is local or has been dropped has an empty one.
+    async fn of(&mut self, name: &str) -> bucketry::Result<&Schema> {
         if !self.known.contains_key(name) {
-            let space = self.router.space(name).declaration().await;
-            self.known.insert(name.to_owned(), space.as_ref().map(schema).unwrap_or_default());
+            let found = match self.router.space(name).declaration().await {
+                Err(error) if error.is_transient() || error.kind() == ErrorKind::Timeout => {
+                    return Err(error);
+                }
+                space => space.as_ref().map(schema).unwrap_or_default(),
+            };
+            self.known.insert(name.to_owned(), found);
         }
-        &self.known[name]
+        Ok(&self.known[name])
     }
 }
 

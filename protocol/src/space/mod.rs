@@ -1,13 +1,17 @@
-//! Spaces: how they are declared, and how a row yields its key, bucket and index entries.
+//! Spaces, and how a row yields its key, bucket and index entries.
 
+mod declaration;
+
+use std::borrow::Borrow;
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 use crate::hash::{BucketHash, Hasher};
-use crate::msgpack::{self, Reader, Token, UUID_EXTENSION, Write};
-use crate::{BucketId, Error, Result, SpaceId, Value, key, limits};
+use crate::msgpack::{self, Reader, Token, UUID_EXTENSION};
+use crate::{BucketId, Error, Result, SpaceId, key, limits};
+pub use declaration::Space;
 
 /// The type of a key or index field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -268,49 +272,66 @@ impl SpaceDef {
                 found.type_name()
             )));
         }
-        self.key_from(|field| match field.in_row(row)? {
-            Token::Nil => Err(Error::invalid(format!(
-                "the row has no value for key field {:?} of space {:?}; add one",
-                field.name, self.name
-            ))),
-            value => Ok(value),
-        })
-    }
-
-    /// Reads a key as callers give it: an array, or the bare value when it has one part.
-    pub fn key_of_argument<'a>(&'a self, argument: &'a [u8]) -> Result<Key<'a>> {
-        let mut reader = Reader::new(argument);
-        let parts = if matches!(reader.peek()?, Token::Array(_)) { reader.array()? } else { 1 };
-        if parts as usize != self.key.len() {
-            let names: Vec<_> = self.key.iter().map(|field| field.name.as_str()).collect();
-            return Err(Error::invalid(format!(
-                "the key of space {:?} is ({}), but {parts} parts were given; give one for each field",
-                self.name,
-                names.join(", ")
-            )));
-        }
-        self.key_from(|_| reader.token())
-    }
-
-    fn key_from<'a>(
-        &'a self,
-        mut value_of: impl FnMut(&Field) -> Result<Token<'a>>,
-    ) -> Result<Key<'a>> {
         let mut parts = Vec::with_capacity(self.key.len());
-        let mut size = 0;
         for field in &self.key {
-            let part = field.accept(value_of(field)?)?;
-            size += match part {
-                Token::Str(bytes) | Token::Bin(bytes) | Token::Ext(_, bytes) => bytes.len(),
-                _ => 8,
-            };
-            parts.push(part);
+            parts.push(match field.in_row(row)? {
+                Token::Nil => {
+                    return Err(Error::invalid(format!(
+                        "the row has no value for key field {:?} of space {:?}; add one",
+                        field.name, self.name
+                    )));
+                }
+                value => field.accept(value)?,
+            });
         }
+        self.key_from(parts)
+    }
+
+    pub fn key_of_argument<'a>(&'a self, argument: &'a [u8]) -> Result<Key<'a>> {
+        let what = || format!("the key of space {:?}", self.name);
+        self.key_from(read_key(argument, &self.key, self.key.len(), what)?)
+    }
+
+    fn key_from<'a>(&'a self, parts: Vec<Token<'a>>) -> Result<Key<'a>> {
+        let size = |part: &Token| match part {
+            Token::Str(bytes) | Token::Bin(bytes) | Token::Ext(_, bytes) => bytes.len(),
+            _ => 8,
+        };
         // A view's key holds its own key and the stored key of its base row.
         let keys = if self.purpose == Purpose::View { 4 } else { 1 };
-        limits::check_size("key", size, keys * limits::KEY_BYTES)?;
+        limits::check_size("key", parts.iter().map(size).sum(), keys * limits::KEY_BYTES)?;
         Ok(Key { space: self, parts })
     }
+}
+
+/// Reads the values of at least the first `least` of `fields`, as callers give them: an array, or
+/// the bare value when there is one.
+pub fn read_key<'a>(
+    encoded: &'a [u8],
+    fields: &[impl Borrow<Field>],
+    least: usize,
+    what: impl FnOnce() -> String,
+) -> Result<Vec<Token<'a>>> {
+    let mut reader = Reader::new(encoded);
+    let given =
+        if matches!(reader.peek()?, Token::Array(_)) { reader.array()? as usize } else { 1 };
+    if !(least..=fields.len()).contains(&given) {
+        let names: Vec<_> = fields.iter().map(|field| field.borrow().name.as_str()).collect();
+        let remedy = match least < fields.len() {
+            true => format!("give the first {least} or more"),
+            false => "give one for each field".to_owned(),
+        };
+        return Err(Error::invalid(format!(
+            "{} is ({}), but {given} parts were given; {remedy}",
+            what(),
+            names.join(", ")
+        )));
+    }
+    let mut parts = Vec::with_capacity(given);
+    for field in &fields[..given] {
+        parts.push(field.borrow().accept(reader.token()?)?);
+    }
+    Ok(parts)
 }
 
 fn first_repeat<'a>(mut names: impl Iterator<Item = &'a String>) -> Option<&'a String> {
@@ -333,124 +354,5 @@ impl Key<'_> {
         let mut hasher = Hasher::new(BucketHash::Mpcrc32);
         self.space.shard_parts().try_for_each(|part| hasher.add(self.parts[part]))?;
         Ok(hasher.bucket(bucket_count))
-    }
-}
-
-/// The declaration of a space: a named set of rows with a typed key.
-///
-/// Rows are maps with named fields. Only key and index fields have declared types.
-#[derive(Clone, Debug, Eq)]
-#[must_use]
-pub struct Space(SpaceDef);
-
-/// A declaration equals the space that it created, whatever id the catalog gave that.
-impl PartialEq for Space {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.name == other.0.name && self.0.same_shape(&other.0)
-    }
-}
-
-impl Space {
-    /// A space held in memory. In a PostgreSQL cluster it becomes a table.
-    pub fn memory(name: impl Into<String>) -> Self {
-        Self(SpaceDef::new(name, Engine::Memory, Purpose::Sharded))
-    }
-
-    /// A space held on disk. In a PostgreSQL cluster it becomes a table.
-    pub fn disk(name: impl Into<String>) -> Self {
-        Self(SpaceDef::new(name, Engine::Disk, Purpose::Sharded))
-    }
-
-    /// Adds a field to the key.
-    pub fn key(mut self, field: impl Into<String>, kind: FieldType) -> Self {
-        self.0.key.push(Field::new(field, kind));
-        self
-    }
-
-    /// Names the key fields that decide a row's bucket; by default, all of them.
-    pub fn shard_key(mut self, fields: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.0.shard_key = fields.into_iter().map(Into::into).collect();
-        self
-    }
-
-    /// Adds a non-unique index, scoped to the bucket. A row may lack an indexed field.
-    pub fn index(
-        mut self,
-        name: impl Into<String>,
-        fields: impl IntoIterator<Item = (impl Into<String>, FieldType)>,
-    ) -> Self {
-        let fields = fields.into_iter().map(|(name, kind)| Field::new(name, kind)).collect();
-        self.0.indexes.push(Index { name: name.into(), fields });
-        self
-    }
-
-    /// Keeps the space on its replicaset: it has no buckets and never moves.
-    pub fn local(mut self) -> Self {
-        self.0.purpose = Purpose::Local;
-        self
-    }
-
-    /// Lets a send trigger rewrite the rows as they move. Feeds do not report such a rewrite, so
-    /// views and local copies refuse the space.
-    pub fn rewritable(mut self) -> Self {
-        self.0.rewritable = true;
-        self
-    }
-
-    /// The space's name.
-    pub fn name(&self) -> &str {
-        &self.0.name
-    }
-
-    /// Where the space keeps its rows.
-    pub fn engine(&self) -> Engine {
-        self.0.engine
-    }
-
-    /// The key's fields, in order.
-    pub fn key_fields(&self) -> impl Iterator<Item = (&str, FieldType)> {
-        self.0.key.iter().map(|field| (field.name.as_str(), field.kind))
-    }
-
-    /// The key fields that decide a row's bucket, in the order that they are hashed.
-    pub fn shard_key_fields(&self) -> impl Iterator<Item = &str> {
-        self.0.shard_parts().map(|part| self.0.key[part].name.as_str())
-    }
-
-    /// The secondary indexes, each with its name and its fields.
-    pub fn indexes(&self) -> impl Iterator<Item = (&str, impl Iterator<Item = (&str, FieldType)>)> {
-        self.0.indexes.iter().map(|index| {
-            (
-                index.name.as_str(),
-                index.fields.iter().map(|field| (field.name.as_str(), field.kind)),
-            )
-        })
-    }
-
-    /// Checks the declaration, as creating the space would.
-    #[doc(hidden)]
-    pub fn validate(&self) -> Result<()> {
-        self.0.validate()
-    }
-
-    /// Checks a row as a write would, and returns its bucket and its key as an array.
-    ///
-    /// A bulk loader uses this to group rows into batches.
-    #[doc(hidden)]
-    pub fn locate(&self, row: &Value, bucket_count: u32) -> Result<(BucketId, Value)> {
-        let key = self.0.check_row(row.as_msgpack())?;
-        let mut array = Vec::with_capacity(32);
-        key.parts.iter().fold(array.array(key.parts.len()), |array, part| array.token(*part));
-        Ok((key.bucket(bucket_count.max(1))?, Value::trusted(array)))
-    }
-
-    #[doc(hidden)]
-    pub fn from_def(def: SpaceDef) -> Self {
-        Self(def)
-    }
-
-    #[doc(hidden)]
-    pub fn into_def(self) -> SpaceDef {
-        self.0
     }
 }
