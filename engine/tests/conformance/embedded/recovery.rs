@@ -1,6 +1,6 @@
 //! Crashes and restarts of a lone member.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bucketry_engine::embedded::Durability;
@@ -9,6 +9,7 @@ use bucketry_protocol::space::{Engine, marker_space};
 use bucketry_protocol::tasks::poll_once;
 use bucketry_protocol::{BucketId, ErrorKind, limits};
 use bytes::Bytes;
+use futures::future::join;
 
 use super::site::{SPACES, Site, assert_filled, bulky_rows, fill};
 use crate::suite::fixture::{Member, WRITE, everything, id, number, padded_row, row, soon};
@@ -188,44 +189,46 @@ async fn a_transaction_is_refused_if_it_outgrows_a_frame_with_its_before_images(
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn large_transactions_are_seen_whole_and_kept_whole_amid_flushes() {
-    const ROWS: i64 = 300;
+    const ROWS: i64 = 600;
+    const ROUNDS: i64 = 6;
     let site = Site::new().with(|options| {
         (options.durability, options.checkpoint_bytes) = (Durability::Write, 4 << 20);
     });
     let member = Member::source(&site).await;
-    let spaces = SPACES.map(|space| member.space(space));
-    let local = member.space(marker_space(Engine::Disk));
-    let rounds = async || {
-        let mut txn = member.begin(1, Access::Read).await;
-        let mut rounds = BTreeSet::new();
-        for (space, key) in [(&spaces[0], 0), (&spaces[1], ROWS - 1), (&local, 1)] {
-            rounds.insert(txn.get(space, &id(key)).await.unwrap().map(|row| number(&row, "n")));
-        }
-        Vec::from_iter(rounds)
-    };
-    let write = async {
-        for round in 0..12 {
-            let mut txn = member.begin(1, WRITE).await;
-            for (space, key) in spaces.iter().flat_map(|it| (0..ROWS).map(move |key| (it, key))) {
-                txn.write(space, id(key), Some(padded_row(key, round, 4 << 10))).await.unwrap();
+    let (spaces, local) =
+        (SPACES.map(|it| member.space(it)), member.space(marker_space(Engine::Disk)));
+    let large = |key| padded_row(key, key, 2 << 10);
+    // Each bucket's entry is applied while the other's sets a flush going.
+    let write = async |bucket: BucketId| {
+        for round in 0..ROUNDS {
+            let mut txn = member.begin(bucket, WRITE).await;
+            for key in round * ROWS..(round + 1) * ROWS {
+                for space in &spaces {
+                    txn.write(space, id(key), Some(large(key))).await.unwrap();
+                }
             }
-            txn.write(&local, id(1), Some(row(1, round))).await.unwrap();
+            txn.write(&local, id(bucket.into()), Some(row(0, round + 1))).await.unwrap();
             txn.commit().await.unwrap();
         }
     };
     let read = async {
-        loop {
-            assert_eq!(rounds().await.len(), 1, "a read saw a part of a transaction");
+        for bucket in [1, 2].into_iter().cycle() {
+            let mut txn = member.begin(bucket, Access::Read).await;
+            let done = txn.get(&local, &id(bucket.into())).await.unwrap();
+            let done = done.map_or(0, |row| number(&row, "n"));
+            for (space, round) in spaces.iter().flat_map(|it| (0..ROUNDS).map(move |n| (it, n))) {
+                let found = txn.get(space, &id(round * ROWS)).await.unwrap();
+                assert_eq!(found.is_some(), round < done, "{} in round {round}", space.name);
+            }
             tokio::task::yield_now().await;
         }
     };
-    tokio::select! { () = soon(write) => {}, () = read => {} }
-    assert_eq!(rounds().await, [Some(11)]);
+    tokio::select! { _ = soon(join(write(1), write(2))) => {}, () = read => {} }
 
-    let expected = Vec::from_iter((0..ROWS).map(|key| padded_row(key, 11, 4 << 10)));
     member.engine.shutdown().await.unwrap();
     let member = Member::reopen(&site, "rs1").await;
-    for space in SPACES {
-        assert!(member.rows(1, space).await == expected, "{space} differs");
+    let expected = Vec::from_iter((0..ROUNDS * ROWS).map(large));
+    for (bucket, space) in [1, 2].into_iter().flat_map(|bucket| SPACES.map(|it| (bucket, it))) {
+        assert!(member.rows(bucket, space).await == expected, "{space} of {bucket} differs");
     }
 }

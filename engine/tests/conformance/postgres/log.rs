@@ -63,6 +63,23 @@ async fn a_huge_commit_comes_in_parts() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn the_rows_that_a_chunk_deletes_do_not_swell_its_transaction() {
+    let Some(lab) = Databases::on(15) else { return };
+    let (source, target) = tokio::join!(Member::source(&lab), Member::start(&lab, 2));
+    source.put(1, "first", 1, 1).await;
+    target.start_receiving(1).await;
+    let mut outgoing = source.start_sending(1).await;
+    target.receive(1, outgoing.as_mut(), 1 << 20).await;
+    let copied = target.log_end().await;
+    source.write(1, "first", &[(1, None)]).await;
+    target.receive(1, outgoing.as_mut(), 1 << 20).await;
+
+    let ops = target.log(Some(copied)).await.into_iter().flat_map(|txn| txn.ops);
+    let of_rows = Vec::from_iter(ops.filter(|op| op.0 == "first"));
+    assert_eq!(of_rows, [("first".into(), id(1), None, None)]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_lost_slot_is_a_gap_and_an_idle_one_advances() {
     let Some(lab) = Databases::on(15) else { return };
     let mut site = Site::start(&lab, 1).await;

@@ -95,23 +95,6 @@ pub async fn a_marker_is_first_in_move_transactions(lab: &dyn Lab) {
     }
 }
 
-pub async fn a_chunk_that_deletes_large_rows_stays_one_marked_transaction(lab: &dyn Lab) {
-    let (source, target) = tokio::join!(Member::source(lab), Member::start(lab, 2));
-    let rows = Vec::from_iter((0..20).map(|id| (id, Some(padded_row(id, 0, 1 << 20)))));
-    source.write(1, "first", &rows).await;
-    target.start_receiving(1).await;
-    let mut outgoing = source.start_sending(1).await;
-    target.receive(1, outgoing.as_mut(), 1 << 20).await;
-    let copied = target.log_end().await;
-    source.write(1, "first", &Vec::from_iter((0..20).map(|id| (id, None)))).await;
-    target.receive(1, outgoing.as_mut(), 64 << 20).await;
-
-    assert!(target.rows(1, "first").await.is_empty());
-    let log = target.log(Some(copied)).await;
-    let firsts = Vec::from_iter(log.iter().filter_map(|txn| Some(&*txn.ops.first()?.0)));
-    assert_eq!(firsts, [marker_space(target.space("first").engine)]);
-}
-
 pub async fn readers_resume_from_any_position(lab: &dyn Lab) {
     let member = Member::source(lab).await;
     for n in 0..6 {

@@ -52,7 +52,6 @@ macro_rules! run_on {
             log::the_log_gives_changes_in_order_with_both_images,
             log::notes_take_their_place_among_the_changes,
             log::a_marker_is_first_in_move_transactions,
-            log::a_chunk_that_deletes_large_rows_stays_one_marked_transaction,
             log::readers_resume_from_any_position,
             log::a_waiting_reader_gets_the_next_commit,
             log::a_position_beyond_the_log_is_a_gap,
