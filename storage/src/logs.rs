@@ -1,6 +1,7 @@
 //! Serving the log to raw readers and feeds.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bucketry_protocol::access::{Role, require};
@@ -31,15 +32,21 @@ impl Term {
         if let Some(after) = after.filter(|_| era != 0) {
             self.leader.check_era(era, after).await?;
         }
+        let has_traffic = Arc::new(AtomicBool::new(false));
+        let traffic = has_traffic.clone();
         let sieve = Arc::new(move |page: &mut Vec<u8>, position, txn: &[u8]| match &sift {
             Sift::Raw { markers } => sift_raw(page, position, txn, markers),
             Sift::Changes { spaces, buckets } => {
+                if !traffic.load(Relaxed) && !is_bookkeeping(&Txn::parse(txn)?)? {
+                    traffic.store(true, Relaxed);
+                }
                 sift_changes(page, position, txn, spaces.as_deref(), buckets.as_ref())
             }
         });
         let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
         let read = self.leader.read_log(after, bytes.clamp(1, PAGE_BYTES), wait, sieve).await?;
-        Ok(LogSlice { page: read.page.into(), through: read.through, era: self.leader.era() })
+        let (era, has_traffic) = (self.leader.era(), has_traffic.load(Relaxed));
+        Ok(LogSlice { page: read.page.into(), through: read.through, era, has_traffic })
     }
 
     pub(crate) async fn advance_hold(&self, hold: AdvanceHold, role: Role) -> Result<()> {
@@ -48,6 +55,12 @@ impl Term {
         }
         self.leader.advance_hold(&hold.feed, hold.to).await
     }
+}
+
+/// What saving a cursor writes, and so must not be a reason to save one.
+fn is_bookkeeping(txn: &Txn) -> Result<bool> {
+    let is_hold = |note| matches!(note, Note::Hold(..));
+    Ok(txn.note()?.map_or(txn.head.bucket == CATALOG_BUCKET, is_hold))
 }
 
 fn without_users(config: &Config) -> Arc<Config> {

@@ -1,13 +1,14 @@
-//! Bugs that seeds have found, each as a story of its own.
+//! Bugs that have been found, each as a story of its own.
 
-use bucketry::{Event, Feed, ReadFrom};
+use bucketry::{Event, Feed, FieldType, ReadFrom, StorageBuilder, View, Views};
+use bucketry_engine::embedded::Disk;
 use futures::TryStreamExt;
 use tokio::time::sleep;
 
 use crate::scene::{BUCKET, SOURCE, Scene, TARGET};
 use crate::stage::{ms, play};
-use crate::support::net::address_of;
-use crate::support::{Row, eventually};
+use crate::support::net::{Net, address_of};
+use crate::support::{Lab, Row, eventually};
 use crate::world::app::TOTAL;
 use crate::world::{Shape, World};
 
@@ -96,5 +97,29 @@ fn a_member_that_is_catching_up_serves_no_read() {
             added = admin.add_member(SOURCE, &address) => added.unwrap(),
             () = read => {}
         }
+    });
+}
+
+#[test]
+fn idle_views_and_feeds_write_nothing_but_still_pass_what_is_not_theirs() {
+    play("an idle cluster", || async {
+        // A world's auditor would keep writing.
+        let quiet_disk = |member: StorageBuilder| member.tune(|it| it.disk = Disk::simulated());
+        let lab = Lab::builder().on(&Net::default()).each(quiet_disk).start().await;
+        let router = lab.router();
+        let views = Views::new(router);
+        views.create(View::new("idle", "kv").key("id", FieldType::Int)).await.unwrap();
+        views.wait("idle").await.unwrap();
+        let mut feed = Feed::builder(router).name("idle").spaces(["docs"]).start().await.unwrap();
+        let mut unread_after = async |seconds: u64| {
+            let read = async { while feed.try_next().await.unwrap().is_some() {} };
+            tokio::time::timeout(ms(seconds * 1000), read).await.unwrap_err();
+            let feeds = router.admin().status().await.unwrap().feeds;
+            feeds.iter().find(|feed| feed.name == "idle").unwrap().unread_bytes
+        };
+        let quiet = unread_after(15).await;
+        assert_eq!(unread_after(20).await, quiet);
+        router.space("kv").replace(Row::new(1, "x".repeat(1 << 20))).await.unwrap();
+        assert!(unread_after(15).await < 1 << 19);
     });
 }

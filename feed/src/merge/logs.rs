@@ -17,6 +17,7 @@ use crate::{Change, ChangeKind, Event, Stamp};
 pub(super) struct Input {
     page: Bytes,
     through: Option<Position>,
+    has_traffic: bool,
     /// The hand-over at which the log last had to wait.
     hold: Option<(BucketId, Record)>,
     pub changed_ms: u64,
@@ -29,6 +30,7 @@ impl Input {
 
     pub fn fill(&mut self, slice: LogSlice) {
         (self.page, self.through) = (slice.page, Some(slice.through));
+        self.has_traffic = slice.has_traffic;
     }
 }
 
@@ -116,6 +118,7 @@ impl Merge {
         let Some((position, encoded)) = journal::read_page(&page).next().transpose()? else {
             input.through = None;
             input.page = Bytes::new();
+            self.passed.traffic += u64::from(input.has_traffic);
             let place = self.state.logs.entry(log).or_default();
             place.position = place.position.max(through);
             return Ok(Step::Moved);
@@ -189,7 +192,7 @@ impl Merge {
             self.state.meet(record.peer);
             self.state.floors.raise(bucket, record.generation);
         }
-        self.records_read += 1;
+        self.passed.records += 1;
         Ok(None)
     }
 

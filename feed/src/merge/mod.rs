@@ -57,6 +57,15 @@ struct Rows {
     next: Option<(SpaceId, Bytes)>,
 }
 
+/// Counts what a merge has passed without an event, which can make its cursor worth saving.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Passed {
+    /// Grows as buckets move. A replicaset's removal waits for saved cursors to pass its moves.
+    pub records: u64,
+    /// Grows as the logs do, but not by the saving of cursors.
+    pub traffic: u64,
+}
+
 pub(crate) struct Merge {
     state: State,
     /// Whether logs are read beyond the last goal.
@@ -68,7 +77,7 @@ pub(crate) struct Merge {
     open: Open,
     requested: BTreeSet<BucketId>,
     pages: VecDeque<Rows>,
-    records_read: u64,
+    passed: Passed,
 }
 
 impl Merge {
@@ -82,7 +91,7 @@ impl Merge {
             open: Open::default(),
             requested: BTreeSet::new(),
             pages: VecDeque::new(),
-            records_read: 0,
+            passed: Passed::default(),
         }
     }
 
@@ -95,9 +104,8 @@ impl Merge {
         self.state.last_event = name;
     }
 
-    /// Grows as buckets move. A replicaset's removal waits for saved cursors to pass its moves.
-    pub fn records_read(&self) -> u64 {
-        self.records_read
+    pub fn passed(&self) -> Passed {
+        self.passed
     }
 
     /// By log, when the last change that it gave was made.
@@ -232,7 +240,9 @@ impl Merge {
         self.state.logs.get(&log).map_or(0, |place| place.era)
     }
 
-    pub fn offer_slice(&mut self, log: ReplicasetId, slice: LogSlice) {
+    pub fn offer_slice(&mut self, log: ReplicasetId, mut slice: LogSlice) {
+        // A new leader may have lost the last save to a power cut.
+        slice.has_traffic |= slice.era != self.era_of(log);
         self.state.logs.entry(log).and_modify(|place| place.era = slice.era);
         self.inputs.entry(log).or_default().fill(slice);
     }

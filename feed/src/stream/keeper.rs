@@ -1,6 +1,6 @@
 //! A cursor that lives in the catalog, and the holds that keep its history.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use bucketry_protocol::rpc::{AdvanceHold, CursorRow, Fence, LoadCursor, SaveCursor};
@@ -10,9 +10,10 @@ use bucketry_router::Router;
 use bytes::Bytes;
 use futures::future::join_all;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::Cursor;
-use crate::merge::Positions;
+use crate::merge::{Passed, Positions};
 
 /// An empty row that every save includes, so that one write shuts out all earlier writers.
 const CLAIM: u32 = 0;
@@ -23,6 +24,8 @@ const NOTE: u32 = 2;
 const HOLD_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often a cursor is saved that has only passed other people's transactions.
 pub(crate) const IDLE_SAVE: Duration = Duration::from_secs(5);
+/// The same for one that has only passed the saving of cursors.
+const QUIET_SAVE: Duration = Duration::from_secs(3600);
 
 /// A feed's rows in the catalog.
 pub(crate) struct Kept(Vec<CursorRow>);
@@ -58,15 +61,23 @@ pub(crate) struct Keeper {
     /// Raises each save's fence, so that one that arrives late cannot undo the next.
     saves: AtomicU64,
     held: Mutex<Positions>,
+    /// The last save has taken effect, in the catalog and in every hold.
+    is_settled: AtomicBool,
 }
 
 impl Keeper {
     /// Shuts out earlier writers, and then reads what they left.
     pub async fn claim(router: &Router, feed: &str, claim: Fence) -> Result<(Self, Kept)> {
-        let (saves, held) = Default::default();
-        let keeper = Self { router: router.clone(), feed: feed.to_owned(), claim, saves, held };
+        let (saves, held, is_settled) = Default::default();
+        let keeper =
+            Self { router: router.clone(), feed: feed.to_owned(), claim, saves, held, is_settled };
         keeper.send(&keeper.prepare(None, [])).await?;
         Ok((keeper, Kept::load(router, feed).await?))
+    }
+
+    /// Whether an idle feed should save, given when it last did and what it had passed by then.
+    pub fn is_stale(&self, (at, then): (Instant, Passed), now: Passed) -> bool {
+        then != now || !self.is_settled.load(Ordering::Relaxed) || at.elapsed() >= QUIET_SAVE
     }
 
     /// Saves take effect in the order that they were prepared, or are refused.
@@ -75,6 +86,7 @@ impl Keeper {
         cursor: Option<&Cursor>,
         notes: impl IntoIterator<Item = (ReplicasetId, Vec<u8>)>,
     ) -> SaveCursor {
+        self.is_settled.store(false, Ordering::Relaxed);
         let count = self.claim.2 + self.saves.fetch_add(1, Ordering::Relaxed);
         let fence = Fence(self.claim.0, self.claim.1, count);
         let row = |replicaset, part, data| CursorRow { replicaset, part, fence, data };
@@ -102,10 +114,13 @@ impl Keeper {
         let advance = async |(log, to)| {
             let advance = AdvanceHold { feed: self.feed.clone(), to };
             let is_behind = self.held.lock().get(&log).is_none_or(|held| *held < to);
-            if is_behind && routing.to_replicaset(log, &advance, deadline).await.is_ok() {
+            if is_behind {
+                routing.to_replicaset(log, &advance, deadline).await.ok()?;
                 self.held.lock().insert(log, to);
             }
+            Some(())
         };
-        join_all(saved.into_iter().map(advance)).await;
+        let advanced = join_all(saved.into_iter().map(advance)).await;
+        self.is_settled.store(advanced.iter().all(Option::is_some), Ordering::Relaxed);
     }
 }

@@ -15,7 +15,7 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 use super::fetch::is_passing;
 use super::keeper::{IDLE_SAVE, Keeper, Kept};
 use crate::Cursor;
-use crate::merge::{Merge, Positions};
+use crate::merge::{Merge, Passed};
 
 /// The least time between two saves that the consumer did not ask for.
 const REST: Duration = Duration::from_millis(100);
@@ -24,8 +24,8 @@ pub(super) struct Named {
     keeper: Arc<Keeper>,
     /// An event has been given since the last acknowledgement.
     pub unacknowledged: bool,
-    /// The positions and the count of records, as of the last save.
-    saved: (Positions, u64),
+    /// As of the last save.
+    saved: (Instant, Passed),
     timer: Interval,
     saving: Option<JoinHandle<Option<Result<()>>>>,
 }
@@ -57,13 +57,13 @@ impl Named {
         let (keeper, kept) = Keeper::claim(router, name, fence).await?;
         let mut timer = tokio::time::interval_at(Instant::now() + IDLE_SAVE, IDLE_SAVE);
         timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (keeper, saved) = (Arc::new(keeper), Default::default());
+        let (keeper, saved) = (Arc::new(keeper), (Instant::now(), Passed::default()));
         Ok((Self { keeper, unacknowledged: false, saved, timer, saving: None }, kept.cursor()?))
     }
 
     fn save(&mut self, merge: &Merge) -> impl Future<Output = Result<()>> + use<> {
         let positions = merge.state().positions();
-        self.saved = (positions.clone(), merge.records_read());
+        self.saved = (Instant::now(), merge.passed());
         let keeper = self.keeper.clone();
         let save = keeper.prepare(Some(&Cursor(merge.state().clone())), []);
         async move {
@@ -88,18 +88,18 @@ impl Named {
             if let Some(saving) = &mut self.saving {
                 let Poll::Ready(outcome) = saving.poll_unpin(cx) else { return Ok(()) };
                 self.saving = None;
-                match outcome.ok().flatten() {
-                    Some(Err(error)) if is_passing(&error) => self.saved.0.clear(),
-                    Some(Err(error)) => return Err(error),
-                    _ => {}
+                if let Ok(Some(Err(error))) = outcome
+                    && !is_passing(&error)
+                {
+                    return Err(error);
                 }
             }
             let mut ticked = false;
             while self.timer.poll_tick(cx).is_ready() {
                 ticked = true;
             }
-            let is_due = merge.records_read() != self.saved.1
-                || ticked && merge.state().positions() != self.saved.0;
+            let is_due = merge.passed().records != self.saved.1.records
+                || ticked && self.keeper.is_stale(self.saved, merge.passed());
             if self.unacknowledged || !is_due {
                 return Ok(());
             }

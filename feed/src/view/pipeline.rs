@@ -35,7 +35,6 @@ struct Checkpoint {
     cursor: Cursor,
     progress: Progress,
     caught_up: bool,
-    records_read: u64,
     change_times: BTreeMap<ReplicasetId, u64>,
     written_ms: u64,
 }
@@ -83,44 +82,32 @@ impl Pipeline<'_> {
     ) -> Result<Infallible> {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut due, mut last) = (false, (Instant::now(), 0));
+        let (mut due, mut last) = (false, (Instant::now(), feed.merge().passed()));
         loop {
             let is_full = window.writes.bytes() >= WINDOW_BYTES;
             tokio::select! {
-                            biased;
-                            _ = asked.recv(), if due || is_full => {
-                                let checkpoint = window.checkpoint(&feed);
-                                (due, last) = (false, (Instant::now(), checkpoint.records_read));
-                                let writes = std::mem::take(&mut window.writes);
-                                windows.send((writes, checkpoint)).await.map_err(|_| stopped())?;
-                            }
-                            _ = ticks.tick() => {
-                                let merge = feed.merge();
-                                due |= merge.state().is_scanning()
-                                    || window.writes.bytes() > 0
-                                    || merge.records_read() != last.1
-                                    || last.0.elapsed() >= IDLE_SAVE;
-                            }
-                            event = feed.next(), if !is_full => {
-                                let ready = std::iter::from_fn(|| feed.next().now_or_never());
-                                let mut taken = 0;
-                                for event in std::iter::once(event).chain(ready).take(BURST) {
-                                    match event.ok_or_else(stopped)?? {
-            Event::Change(change) => window.apply(&self.mapper, &change),
-            // A base space cannot be dropped, so there is no other event.
-            event => window.caught_up |= event == Event::CaughtUp,
+                biased;
+                _ = asked.recv(), if due || is_full => {
+                    (due, last) = (false, (Instant::now(), feed.merge().passed()));
+                    let handed = (std::mem::take(&mut window.writes), window.checkpoint(&feed));
+                    windows.send(handed).await.map_err(|_| stopped())?;
+                }
+                _ = ticks.tick() => {
+                    let passed = feed.merge().passed();
+                    due |= feed.merge().state().is_scanning()
+                        || window.writes.bytes() > 0
+                        || passed.records != last.1.records
+                        || last.0.elapsed() >= IDLE_SAVE && self.keeper.is_stale(last, passed);
+                }
+                event = feed.next(), if !is_full => {
+                    let ready = std::iter::from_fn(|| feed.next().now_or_never());
+                    let taken = window.take(&self.mapper, std::iter::once(event).chain(ready))?;
+                    due |= !feed.merge().state().is_scanning();
+                    if taken == BURST {
+                        tokio::task::yield_now().await;
+                    }
+                }
             }
-                                    taken += 1;
-                                    if window.writes.bytes() >= WINDOW_BYTES {
-                                        break;
-                                    }
-                                }
-                                due |= !feed.merge().state().is_scanning();
-                                if taken == BURST {
-                                    tokio::task::yield_now().await;
-                                }
-                            }
-                        }
         }
     }
 
@@ -191,6 +178,27 @@ impl Pipeline<'_> {
 }
 
 impl Window {
+    /// Takes a burst of events at most, and says how many it took.
+    fn take(
+        &mut self,
+        mapper: &Mapper,
+        events: impl Iterator<Item = Option<Result<Event>>>,
+    ) -> Result<usize> {
+        let mut taken = 0;
+        for event in events.take(BURST) {
+            match event.ok_or_else(stopped)?? {
+                Event::Change(change) => self.apply(mapper, &change),
+                // A base space cannot be dropped, so there is no other event.
+                event => self.caught_up |= event == Event::CaughtUp,
+            }
+            taken += 1;
+            if self.writes.bytes() >= WINDOW_BYTES {
+                break;
+            }
+        }
+        Ok(taken)
+    }
+
     fn apply(&mut self, mapper: &Mapper, change: &Change) {
         let map = |row: Option<&Value>| {
             row.map_or(Ok(Vec::new()), |row| mapper.map(&change.key, row.as_msgpack()))
@@ -220,7 +228,6 @@ impl Window {
             cursor: feed.cursor(),
             progress: self.progress.clone(),
             caught_up: self.caught_up,
-            records_read: feed.merge().records_read(),
             change_times: feed.merge().change_times(),
             written_ms: 0,
         }

@@ -58,6 +58,8 @@ pub struct LogSlice {
     /// Where to go on from. It can advance with an empty page.
     pub through: Position,
     pub era: u64,
+    /// For `Sift::Changes`: it passed more than readers' own bookkeeping, sifted out or not.
+    pub has_traffic: bool,
 }
 
 /// A bitmap of bucket ids.

@@ -263,7 +263,7 @@ impl World {
             journal::push_to_page(&mut page, *position, txn);
             through = Some(*position);
         }
-        through.map(|through| LogSlice { page: page.into(), through, era: 0 })
+        through.map(|through| LogSlice { page: page.into(), through, era: 0, has_traffic: true })
     }
 
     /// `None` between the two halves of a hand-over.
