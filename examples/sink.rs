@@ -11,7 +11,7 @@ use futures::TryStreamExt;
 async fn main() -> bucketry::Result<()> {
     let address = std::env::args().nth(1).unwrap_or("127.0.0.1:3311".into());
     let router = Router::connect([address]).await?;
-    // A sink that outlives its process stores `feed.cursor()` with its rows, and resumes from it.
+    // A sink that outlives its process names its feed, and stores `feed.cursor()` with its rows.
     let mut feed = Feed::builder(&router).snapshot().start().await?;
     let mut sink = HashMap::new();
     while let Some(event) = feed.try_next().await? {

@@ -48,6 +48,17 @@ pub fn check_name(what: &str, name: &str) -> Result<()> {
     Ok(())
 }
 
+/// The form of an address that can be dialled.
+pub fn check_address(address: &str) -> Result<()> {
+    let is_host = |host: &str| (1..256).contains(&host.len()) && !host.contains(['/', ',', ' ']);
+    match address.rsplit_once(':') {
+        Some((host, port)) if is_host(host) && port.parse::<std::num::NonZeroU16>().is_ok() => {
+            Ok(())
+        }
+        _ => Err(Error::invalid(format!("{address:?} is not an address; write it as HOST:PORT"))),
+    }
+}
+
 /// Refuses stored data that a later release wrote.
 pub fn check_format(what: impl std::fmt::Display, found: u32, supported: u32) -> Result<()> {
     if found <= supported {

@@ -42,7 +42,7 @@ impl Pieces {
     }
 }
 
-/// Which of a bucket's rows to read, in the order of the key or of an index.
+/// Which rows to read, in the order of the key or of an index.
 ///
 /// A bound is one value, or a tuple of the first few fields' values, and stands for all the rows
 /// that start with it. Setting an option again replaces it.
@@ -104,6 +104,11 @@ impl Select {
     /// Goes on behind an earlier page, given its [`next`](Page::next).
     pub fn after(self, continuation: &str) -> Self {
         self.with("after", continuation)
+    }
+
+    #[doc(hidden)]
+    pub fn of_shard_key(self, key: impl Serialize) -> Self {
+        self.with("shard_key", key)
     }
 
     #[doc(hidden)]

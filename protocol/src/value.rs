@@ -1,6 +1,6 @@
 //! Between serde types and MessagePack bytes.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::fmt;
 use std::str::FromStr;
 
@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::msgpack::{self, NIL, Reader, Token, UUID_EXTENSION};
-use crate::{Error, Result, limits};
+use crate::{Error, ErrorKind, Result, limits};
 
 /// Room for the arrays and maps that a call wraps around a row.
 const DECODE_DEPTH: usize = limits::NESTING + 8;
@@ -28,23 +28,30 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
     decoder.set_max_depth(DECODE_DEPTH);
-    T::deserialize(&mut decoder).map_err(|cause| match cause {
-        rmp_serde::decode::Error::DepthLimitExceeded => limits::too_deep(),
-        _ => Error::invalid(format!(
-            "cannot read the value as {}: {cause}",
-            std::any::type_name::<T>()
-        )),
+    T::deserialize(&mut decoder).map_err(|cause| {
+        let cause = match cause {
+            rmp_serde::decode::Error::DepthLimitExceeded => return limits::too_deep(),
+            rmp_serde::decode::Error::TypeMismatch(found) => {
+                // With zeros behind it, any marker reads as a token of its type.
+                let sample = [&[found.to_u8()][..], &[0; 32]].concat();
+                let found = Reader::new(&sample).token().map_or("a value", |it| it.type_name());
+                format!("{found} stands where another type belongs")
+            }
+            cause => cause.to_string(),
+        };
+        Error::invalid(format!("cannot read the value as {}: {cause}", short_name::<T>()))
     })
 }
 
-/// Like [`decode`], but a [`Value`] gets the exact bytes. They are copied, since a slice would keep a
-/// whole receive buffer alive.
+/// Like [`decode`], but a [`Value`] gets the exact bytes, and `()` stands for anything. The bytes
+/// are copied, since a slice would keep a whole receive buffer alive.
 pub fn decode_exact<T: DeserializeOwned + 'static>(encoded: &[u8]) -> Result<T> {
     let mut decoded: Option<T> = None;
     if let Some(decoded) = (&mut decoded as &mut dyn Any).downcast_mut::<Option<Value>>() {
         *decoded = Some(Value::trusted(encoded.to_vec()));
     }
-    decoded.map_or_else(|| decode(encoded), Ok)
+    let is_discarded = TypeId::of::<T>() == TypeId::of::<()>();
+    decoded.map_or_else(|| decode(if is_discarded { &[NIL] } else { encoded }), Ok)
 }
 
 /// Encodes a procedure's arguments: a tuple, or `()` for none.
@@ -60,13 +67,34 @@ pub fn encode_arguments<T: Serialize>(arguments: &T) -> Result<Vec<u8>> {
     }
 }
 
-pub fn decode_arguments<T: DeserializeOwned>(array: &[u8]) -> Result<T> {
-    decode(array)
-        .or_else(|error| match Reader::new(array).token()? {
-            Token::Array(0) => decode(&[NIL]).map_err(|_| error),
-            _ => Err(error),
-        })
-        .map_err(|error| error.within("bad arguments"))
+pub fn decode_arguments<T: DeserializeOwned>(procedure: &str, array: &[u8]) -> Result<T> {
+    let error = match decode(array) {
+        Ok(arguments) => return Ok(arguments),
+        Err(error) if error.kind() == ErrorKind::InvalidInput => error,
+        Err(error) => return Err(error),
+    };
+    let type_of = |item: Result<&[u8]>| Ok(Reader::new(item?).token()?.type_name());
+    let given = msgpack::items(array)?.take(20).map(type_of).collect::<Result<Vec<_>>>()?;
+    if given.is_empty()
+        && let Ok(none) = decode(&[NIL])
+    {
+        return Ok(none);
+    }
+    let taken = short_name::<T>();
+    let remedy = match taken.starts_with('(') {
+        true => error.to_string(),
+        false => format!("declare a tuple, such as `(x,): ({taken},)`"),
+    };
+    let given = given.join(", ");
+    Err(Error::invalid(format!(
+        "bad arguments: {procedure:?} takes {taken}, but was given ({given}); {remedy}"
+    )))
+}
+
+/// As it is written in code that imports its types.
+fn short_name<T>() -> String {
+    let words = std::any::type_name::<T>().split_inclusive(['(', '<', '[', ',', ' ']);
+    words.filter_map(|word| word.rsplit("::").next()).collect()
 }
 
 /// A row, key or other value, kept as the MessagePack bytes that it is stored as.

@@ -56,6 +56,7 @@ impl LogBuilder {
 
     /// Leaves out the transactions whose first operation is in `space`, where a trigger of your
     /// own writes its markers. The member decodes nothing else of them, and does not send them.
+    /// Call it once for each such space.
     pub fn skip_marked_by(mut self, space: impl Into<String>) -> Self {
         self.markers.push(space.into());
         self

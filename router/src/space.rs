@@ -4,7 +4,7 @@ use bucketry_protocol::call::Mode;
 use bucketry_protocol::hash::{BucketHash, Hasher};
 use bucketry_protocol::msgpack::{self, NIL, Write};
 use bucketry_protocol::rows::{Page, Select, Update};
-use bucketry_protocol::space::{Space, SpaceDef, read_key};
+use bucketry_protocol::space::{Space, SpaceDef};
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, value};
 use bytes::Bytes;
 use futures::Stream;
@@ -37,20 +37,13 @@ impl By<'_> {
         match self {
             Self::Key(key) => space.key_of_argument(key)?.bucket(bucket_count),
             Self::Row(row) => space.key_of_row(row)?.bucket(bucket_count),
-            Self::ShardKey(key) => Ok(hash_shard_key(space, key)?.bucket(bucket_count)),
+            Self::ShardKey(key) => {
+                let mut hasher = Hasher::new(BucketHash::Mpcrc32);
+                space.read_shard_key(key)?.into_iter().try_for_each(|part| hasher.add(part))?;
+                Ok(hasher.bucket(bucket_count))
+            }
         }
     }
-}
-
-/// Checks the key first: one of another shape would select from the wrong bucket, silently.
-fn hash_shard_key(space: &SpaceDef, key: &[u8]) -> Result<Hasher> {
-    let fields: Vec<_> = space.shard_parts().filter_map(|part| space.key.get(part)).collect();
-    let what = || format!("the shard key of space {:?}", space.name);
-    let mut hasher = Hasher::new(BucketHash::Mpcrc32);
-    read_key(key, &fields, fields.len(), what)?
-        .into_iter()
-        .try_for_each(|part| hasher.add(part))?;
-    Ok(hasher)
 }
 
 impl SpaceHandle {
@@ -106,16 +99,18 @@ impl SpaceHandle {
         self.call(Mode::Write, "delete", &arguments, By::Key(&arguments[at..])).await.map(drop)
     }
 
-    /// Rows in order from the bucket of `shard_key`.
+    /// The rows that have this shard key, in order.
     ///
-    /// Other shard keys share that bucket, so bound the selection, as with [`Select::eq`].
+    /// Bounds begin with the first field of the key or index, also where that is the shard key.
+    /// If the order does not begin with the shard key, the member reads past the rows of other
+    /// shard keys in the bucket.
     pub async fn select<T: DeserializeOwned + 'static>(
         &self,
         shard_key: impl Serialize,
         select: &Select,
     ) -> Result<Page<T>> {
         let (key, mut arguments) = (value::encode(&shard_key)?, Vec::new());
-        select.write(arguments.array(2).str(&self.name))?;
+        select.clone().of_shard_key(&shard_key).write(arguments.array(2).str(&self.name))?;
         let page = self.call(Mode::Read, "select", &arguments, By::ShardKey(&key)).await?;
         let field = |name| Ok::<_, Error>(msgpack::field(&page, name)?.unwrap_or(&[NIL]));
         let rows = msgpack::items(field("rows")?)?.map(|row| decode(row?));

@@ -45,6 +45,9 @@ impl StorageBuilder {
 
     /// Where to listen, as `HOST:PORT`; by default `127.0.0.1:3311`. Beyond loopback it needs a
     /// [`secret`](Self::secret), or [`allow_open_access`](Self::allow_open_access).
+    ///
+    /// The cluster knows a member by its address, so it must come back on the same one. Port 0
+    /// takes any free port, which suits only a member that is never restarted.
     pub fn listen(mut self, address: impl Into<String>) -> Self {
         self.options.listen = address.into();
         self
@@ -129,6 +132,7 @@ impl StorageBuilder {
 
     /// Adds a function, which views name with [`View::function`](crate::View::function).
     pub fn view_function(mut self, function: ViewFunction) -> Self {
+        self.options.view_functions.push(function.id().clone());
         self.view_functions.push(function);
         self
     }

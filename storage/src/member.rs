@@ -34,6 +34,8 @@ pub(crate) struct Member {
     pub door: Door,
     pub neighbours: Arc<Neighbours>,
     pub procedures: Procedures,
+    /// The names of its procedures and view functions, for reports.
+    pub functions: BTreeSet<String>,
     pub triggers: Triggers,
     /// The spaces that the application's code asks for.
     pub declared: Vec<SpaceDef>,
@@ -73,6 +75,20 @@ impl Member {
             "the member at {address} is not initialized; take it in with `bucketry init {name}={address}` or `replicaset add`"
         );
         Error::of(ErrorKind::NotInitialized, message)
+    }
+
+    /// No error, since a listed address may lead here under another name.
+    pub(crate) fn warn_if_unlisted(&self) {
+        let setup = self.setup();
+        if let Some(own) = setup.config.replicaset(setup.replicaset)
+            && !own.members.contains(&self.address)
+        {
+            let (address, name, listed) = (&self.address, &self.name, own.members.join(", "));
+            tracing::warn!(
+                "this member is at {address}, but the cluster looks for {name} at {listed}; \
+                 listen there, or advertise the address that leads here"
+            );
+        }
     }
 
     pub(crate) fn default_kind(&self) -> space::Engine {

@@ -40,6 +40,8 @@ pub struct Options {
     pub allow_open_access: bool,
     pub spaces: Vec<SpaceDef>,
     pub procedures: Vec<Procedure>,
+    /// By name and version. The member only reports them.
+    pub view_functions: Vec<(String, u32)>,
     pub triggers: Vec<Trigger>,
     pub trigger_timeout: Duration,
     pub markers: bool,
@@ -57,6 +59,7 @@ impl Options {
             allow_open_access: false,
             spaces: Vec::new(),
             procedures: Vec::new(),
+            view_functions: Vec::new(),
             triggers: Vec::new(),
             trigger_timeout: Duration::from_secs(5),
             markers: false,
@@ -75,6 +78,9 @@ impl Node {
         limits::check_name("replicaset", &options.replicaset)?;
         options.spaces.iter().try_for_each(SpaceDef::validate)?;
         let procedures = Procedures::new(options.procedures)?;
+        let own = procedures.names().map(|name| format!("procedure {name:?}"));
+        let of_view = |(name, version): &_| format!("view function {name:?} version {version}");
+        let functions = own.chain(options.view_functions.iter().map(of_view)).collect();
         let marker = options.markers.then(marker_trigger);
         let triggers = marker.into_iter().chain(options.triggers);
         let triggers = Triggers::new(triggers, options.trigger_timeout)?;
@@ -100,6 +106,7 @@ impl Node {
             door,
             neighbours,
             procedures,
+            functions,
             triggers,
             declared,
             state: Default::default(),
@@ -112,6 +119,7 @@ impl Node {
         member.spawn(Member::follow_role);
         let declaring = member.spawn(Member::declare_spaces);
         if member.setup().is_initialized() {
+            member.warn_if_unlisted();
             tokio::time::timeout(DECLARING, declaring).await.ok();
         }
         Ok(node)

@@ -44,6 +44,7 @@ impl Member {
             format: CATALOG_FORMAT,
             engine: self.default_kind().to_string(),
             triggers: self.triggers.names(),
+            functions: self.functions.clone(),
             alerts,
             counters: self.counters.by_name(),
             lead,

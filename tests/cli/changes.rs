@@ -42,6 +42,7 @@ fn the_log_shows_a_move_behind_its_marker_and_can_skip_it() {
     );
     assert_eq!(moved, &put);
     assert_eq!(cluster.ok(&format!("log {to} --skip-marked")).stdout, "");
+    assert_eq!(cluster.ok(&format!("log {to} --skip-marked-by a,_rebalancing_memory")).stdout, "");
 
     let source = cluster.ok(&format!("log {from}")).json_lines();
     assert!(source.is_sorted_by(|a, b| numbers(&a["position"]) < numbers(&b["position"])));

@@ -89,6 +89,13 @@ fn a_view_finds_rows_by_another_key() {
     cluster.run("view get whole NA").fails(1, &["\"whole\"", "names"]);
     cluster.run("view status whole").fails(1, &["\"whole\"", "names"]);
 
+    cluster.ok("view create typo --from kv --key cuontry");
+    assert!(cluster.ok("view wait typo").stderr.contains("no row of kv is in view typo"));
+    let version = || cluster.ok("view list names --json").json()[0]["version"].as_u64();
+    let before = version();
+    cluster.ok("view rebuild names");
+    assert!(version() > before);
+
     cluster.run("view create unfit --from kv --key country:int");
     assert_eq!(cluster.ok("view status unfit --json").json()[0]["name"], "unfit");
 }

@@ -7,7 +7,7 @@ use bucketry::FieldType::{Int, String as Text};
 use bucketry::{Abort, Batch, Error, ErrorKind, Page, Select, Space, Txn, Update, Value};
 use serde_json::{Value as Json, json};
 
-use crate::support::{Lab, Row};
+use crate::support::{Lab, LabBuilder, Row};
 
 /// One bucket, so that any keys can meet in a transaction.
 async fn one_bucket() -> Lab {
@@ -177,7 +177,10 @@ async fn select_pages_through_bounds_and_indexes_in_both_directions() {
     let ids = async |select: Select| {
         let (mut ids, mut select) = (Vec::new(), select.limit(3));
         loop {
-            let page: Page<Json> = lab.router().space("orders").select(1, &select).await.unwrap();
+            let mut options = Vec::new();
+            select.write(&mut options).unwrap();
+            let arguments = ("orders", Value::from_msgpack(options).unwrap());
+            let page: Page<Json> = lab.router().call_ro(1, "select", arguments).await.unwrap();
             assert!(!page.rows.is_empty() || ids.is_empty(), "a continuation led to an empty page");
             ids.extend(page.rows.iter().map(|row| row["id"].as_u64().unwrap()));
             let Some(next) = page.next else { return ids };
@@ -193,6 +196,52 @@ async fn select_pages_through_bounds_and_indexes_in_both_directions() {
     assert_eq!(ids(Select::new().ge(2).lt(1)).await, [0; 0]);
     assert_eq!(ids(Select::new().index("by_state").eq(("paid", 0))).await, [3, 5, 7, 9]);
     assert_eq!(ids(Select::new().index("by_state").lt("open")).await, [1]);
+}
+
+pub async fn a_select_by_shard_key_gives_no_row_of_another(plan: LabBuilder) {
+    let orders = Space::disk("orders").key("id", Int).key("account", Int).shard_key(["account"]);
+    let orders = orders.index("by_account", [("account", Int)]).index("by_day", [("day", Int)]);
+    let lab = plan.replicasets(1).buckets(1).start().await;
+    lab.admin().create_space(orders).await.unwrap();
+    // More than one scan's worth of other rows lies between two of account 7.
+    let order = |id: u64| json!({"id": id, "account": 7 + id % 1100, "day": id % 3});
+    let batch = (0..4000).fold(Batch::new(), |batch, id| batch.insert("orders", order(id)));
+    lab.router().batch(1, &batch).await.unwrap();
+    let pages = async |account, select: Select| {
+        let (mut pages, mut select) = (Vec::new(), select.limit(2));
+        loop {
+            let page = lab.router().space("orders").select::<Json>(account, &select).await.unwrap();
+            pages.push(Vec::from_iter(page.rows.iter().map(|row| row["id"].as_u64().unwrap())));
+            let Some(next) = page.next else { return pages };
+            select = select.after(&next);
+        }
+    };
+    let by = |index| Select::new().index(index);
+    assert_eq!(pages(7, Select::new()).await, [[0, 1100], [2200, 3300]]);
+    assert_eq!(pages(7, Select::new().lt(3300).descending()).await, [vec![2200, 1100], vec![0]]);
+    assert_eq!(pages(7, by("by_account").descending()).await, [[3300, 2200], [1100, 0]]);
+    assert_eq!(pages(7, by("by_day")).await, [[0, 3300], [2200, 1100]]);
+    assert_eq!(pages(7, by("by_account").eq(8)).await, [[0; 0]]);
+    assert_eq!(pages(6, Select::new()).await, [[0; 0]]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_select_by_shard_key_gives_only_its_rows_in_any_order() {
+    a_select_by_shard_key_gives_no_row_of_another(Lab::builder()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn wrong_arguments_name_the_procedure_and_both_types_and_a_result_can_be_discarded() {
+    let bare = async |_: Txn, id: u64| Ok(id);
+    let lab = Lab::builder().replicasets(1).buckets(1);
+    let lab = lab.each(move |it| it.procedure("bare", bare).procedure("both", write_both));
+    let (lab, invalid) = (lab.start().await, ErrorKind::InvalidInput);
+    let router = lab.router();
+    let expected = r#""both" takes (u64, String), but was given (a string, an int)"#;
+    assert_refused(router.call_rw::<u64>(1, "both", ("x", 1)).await, invalid, expected);
+    assert_refused(router.call_rw::<u64>(1, "bare", (7,)).await, invalid, "declare a tuple");
+    router.call_rw::<()>(1, "both", (1, "commit")).await.unwrap();
+    assert_eq!(router.space("kv").count().await.unwrap(), 1);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -130,3 +130,11 @@ async fn connecting_to_a_waiting_member_suggests_init_and_init_can_be_repeated()
     }
     assert_eq!(connecting.await.unwrap().unwrap().bucket_count(), 3000);
 }
+
+#[tokio::test]
+async fn what_cannot_be_an_address_is_refused_without_a_wait() {
+    for address in ["http://127.0.0.1:1", "127.0.0.1:1,127.0.0.1:2", "127.0.0.1", ""] {
+        let error = Router::connect([address]).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidInput, "{error}");
+    }
+}

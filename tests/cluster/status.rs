@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use bucketry::{BucketEvent, ProblemKind, Status};
+use bucketry::{Abort, BucketEvent, ProblemKind, Status, Txn, ViewFunction};
 use serde_json::json;
 
-use crate::support::Lab;
+use crate::support::{Lab, Row};
 
 fn codes(status: &Status) -> Vec<&str> {
     status.alerts.iter().map(|alert| &*alert.code).collect()
@@ -68,4 +68,20 @@ async fn triggers_that_differ_between_members_are_an_alert() {
     lab.await_alert("triggers_differ", "audit").await;
     lab.storage("rs2", 0).remove_trigger("audit");
     assert_eq!(lab.admin().status().await.unwrap().alerts, []);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_member_that_lacks_a_procedure_or_a_view_function_is_named() {
+    let same = |row: Row| Ok::<_, Abort>(Some(row));
+    let lab = Lab::builder().each_by_name(move |member, replicaset, _| match replicaset {
+        "rs1" => member.procedure("ping", async |_: Txn, (): ()| Ok(())),
+        _ => member.view_function(ViewFunction::new("same", 2, same)),
+    });
+    let lab = lab.start().await;
+    let [first, second] = ["rs1", "rs2"].map(|name| lab.address(name, 0));
+    lab.await_alert("functions_differ", &format!("{second} lacks: procedure \"ping\"")).await;
+    lab.await_alert("functions_differ", &format!("{first} lacks: view function \"same\"")).await;
+    let last = lab.router().bucket_count();
+    let error = lab.router().call_ro::<()>(last, "ping", ()).await.unwrap_err();
+    assert!(error.to_string().ends_with(&second), "{error}");
 }

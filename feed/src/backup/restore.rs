@@ -190,8 +190,7 @@ impl Restore<'_> {
     async fn create_space(&self, old: &SpaceDef) -> Result<Arc<SpaceDef>> {
         let edit = match &old.table {
             Some(table) => {
-                let shard_key = old.shard_parts().filter_map(|part| old.key.get(part));
-                let shard_key = shard_key.map(|field| field.name.clone()).collect();
+                let shard_key = old.shard_fields().map(|field| field.name.clone()).collect();
                 Edit::AttachTable { table: table.clone(), shard_key }
             }
             None => {

@@ -165,7 +165,8 @@ fn end_of_removed(
     after: Position,
 ) -> Option<Result<Option<LogSlice>>> {
     let removed = config.removed.iter().find(|removed| removed.id == log)?;
-    let gap = || Error::of(ErrorKind::Gap, "it was removed before the feed had read its changes");
+    let why = "it was removed before this cursor had passed its last move, which only a feed with a name prevents";
+    let gap = || Error::of(ErrorKind::Gap, why);
     Some(if after >= removed.handed_over { Ok(None) } else { Err(gap()) })
 }
 

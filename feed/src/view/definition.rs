@@ -81,6 +81,11 @@ impl ViewFunction {
         Self { id: (name.into(), version), map: Arc::new(map) }
     }
 
+    #[doc(hidden)]
+    pub fn id(&self) -> &(String, u32) {
+        &self.id
+    }
+
     pub(crate) fn run(&self, row: &[u8]) -> Result<Vec<Vec<u8>>> {
         guarded(|| (self.map)(row))
     }

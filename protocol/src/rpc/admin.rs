@@ -1,6 +1,6 @@
 //! Watching and steering members and moves.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +37,8 @@ pub struct Report {
     /// Its default kind of space, which tells engines apart.
     pub engine: String,
     pub triggers: Vec<String>,
+    /// Its procedures and view functions, as an alert would name them.
+    pub functions: BTreeSet<String>,
     pub alerts: Vec<Alert>,
     /// Since the process started.
     pub counters: BTreeMap<String, u64>,

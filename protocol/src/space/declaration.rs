@@ -82,7 +82,7 @@ impl Space {
 
     /// The key fields that decide a row's bucket, in the order that they are hashed.
     pub fn shard_key_fields(&self) -> impl Iterator<Item = &str> {
-        self.0.shard_parts().map(|part| self.0.key[part].name.as_str())
+        self.0.shard_fields().map(|field| field.name.as_str())
     }
 
     /// The secondary indexes, each with its name and its fields.

@@ -101,7 +101,7 @@ impl Field {
             (FieldType::Bytes, Token::Bin(bytes) | Token::Str(bytes)) => Ok(Token::Bin(bytes)),
             (FieldType::Uuid, Token::Ext(UUID_EXTENSION, bytes)) if bytes.len() == 16 => Ok(value),
             _ => Err(Error::invalid(format!(
-                "field {:?} holds {}; give it a value of type {}",
+                "field {:?} holds {}, but is declared with type {}; give it such a value",
                 self.name,
                 value.type_name(),
                 self.kind
@@ -246,6 +246,17 @@ impl SpaceDef {
         )
     }
 
+    pub fn shard_fields(&self) -> impl Iterator<Item = &Field> {
+        self.shard_parts().filter_map(|part| self.key.get(part))
+    }
+
+    pub fn read_shard_key<'a>(&self, encoded: &'a [u8]) -> Result<Vec<Token<'a>>> {
+        let fields: Vec<_> = self.shard_fields().collect();
+        read_key(encoded, &fields, fields.len(), || {
+            format!("the shard key of space {:?}", self.name)
+        })
+    }
+
     /// Checks a whole row, and returns its key.
     pub fn check_row<'a>(&'a self, row: &'a [u8]) -> Result<Key<'a>> {
         // A view's row is wrapped in a map that holds its keys.
@@ -345,14 +356,18 @@ pub struct Key<'a> {
     parts: Vec<Token<'a>>,
 }
 
-impl Key<'_> {
+impl<'a> Key<'a> {
     pub fn stored(&self) -> Vec<u8> {
         key::of(&self.parts)
     }
 
+    pub fn shard_key(&self) -> impl Iterator<Item = Token<'a>> {
+        self.space.shard_parts().map(|part| self.parts[part])
+    }
+
     pub fn bucket(&self, bucket_count: u32) -> Result<BucketId> {
         let mut hasher = Hasher::new(BucketHash::Mpcrc32);
-        self.space.shard_parts().try_for_each(|part| hasher.add(self.parts[part]))?;
+        self.shard_key().try_for_each(|part| hasher.add(part))?;
         Ok(hasher.bucket(bucket_count))
     }
 }

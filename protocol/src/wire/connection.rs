@@ -364,7 +364,7 @@ async fn connect(
             ),
         ),
         io::ErrorKind::InvalidInput => {
-            Error::invalid(format!("{address:?} is not an address: {cause}; give HOST:PORT"))
+            Error::invalid(format!("{address:?} is not an address; write it as HOST:PORT"))
         }
         _ => unreachable(address, cause),
     };

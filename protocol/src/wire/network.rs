@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 
 use super::Tls;
-use crate::{Error, Result};
+use crate::{Error, Result, limits};
 
 pub type ReadHalf = Box<dyn AsyncRead + Send + Unpin>;
 pub type WriteHalf = Box<dyn AsyncWrite + Send + Unpin>;
@@ -87,6 +87,8 @@ fn halves(stream: TcpStream) -> io::Result<Socket> {
 #[async_trait]
 impl Network for Tcp {
     async fn connect(&self, address: &str) -> io::Result<Socket> {
+        // A URL or a list would pass for a host that cannot be found just now.
+        limits::check_address(address).map_err(|_| io::ErrorKind::InvalidInput)?;
         halves(TcpStream::connect(address).await?)
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bucketry_protocol::Result;
 use bucketry_protocol::alert::Alert;
-use bucketry_protocol::rpc::{Lead, Outlook};
+use bucketry_protocol::rpc::{Lead, Outlook, Setback};
 
 use super::check::Problem;
 use super::name_of;
@@ -35,6 +35,7 @@ pub(super) fn of(
         }));
     }
     alerts.extend(differing_triggers(survey));
+    alerts.extend(missing_functions(survey));
     match outlook {
         Some(Ok(outlook)) => {
             // The rebalancer passes on some of what the members have said already.
@@ -72,7 +73,7 @@ fn of_members(site: &Site) -> Vec<Alert> {
             Err(error) => alerts.push(Alert::new(
                 "member_down",
                 format!("{address} of {name} does not answer: {error}"),
-                "start it again, or replace it with `bucketry member add` and `member remove`",
+                "start it again at that address, or replace it with `bucketry member add` and `member remove`",
             )),
             Ok(report) => {
                 alerts.extend(report.alerts.iter().map(|alert| {
@@ -93,7 +94,9 @@ fn of_members(site: &Site) -> Vec<Alert> {
 }
 
 fn setbacks(source: &str, lead: &Lead) -> impl Iterator<Item = Alert> {
-    let by_cause = lead.setbacks.iter().map(|s| ((s.vetoed, &s.cause), s.bucket));
+    // With its number in the cause, each bucket would have an alert of its own.
+    let common = |s: &Setback| s.cause.replace(&format!(" of bucket {} ", s.bucket), " ");
+    let by_cause = lead.setbacks.iter().map(move |s| ((s.vetoed, common(s)), s.bucket));
     group(by_cause).map(move |((vetoed, cause), buckets)| {
         let cause = format!("{} could not leave {source}: {cause}", buckets.named());
         match vetoed {
@@ -139,6 +142,22 @@ fn differing_triggers(survey: &Survey) -> Option<Alert> {
             "triggers_differ",
             format!("members run different triggers: {}", lists.collect::<Vec<_>>().join("; ")),
             "register the same triggers in the same order on every member",
+        )
+    })
+}
+
+fn missing_functions(survey: &Survey) -> impl Iterator<Item = Alert> {
+    let all: BTreeSet<_> = survey.answers().flat_map(|(_, report)| &report.functions).collect();
+    let mut members: BTreeMap<Vec<&str>, Vec<&str>> = BTreeMap::new();
+    for (address, report) in survey.answers() {
+        let missing = all.iter().filter(|name| !report.functions.contains(**name));
+        members.entry(missing.map(|name| name.as_str()).collect()).or_default().push(address);
+    }
+    members.into_iter().filter(|(missing, _)| !missing.is_empty()).map(|(missing, at)| {
+        Alert::new(
+            "functions_differ",
+            format!("other members have what {} lacks: {}", at.join(", "), missing.join(", ")),
+            "run the same program on every member; calls and views that need these fail there",
         )
     })
 }

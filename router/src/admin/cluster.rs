@@ -97,7 +97,7 @@ impl ClusterBuilder {
         let outcome = persist(deadline, || attempt(&dialer, &self.request, deadline)).await;
         outcome.map_err(|error| match error.is_transient() {
             true => Error::unavailable(format!(
-                "cannot form the cluster: {error}; start every member, then repeat `init`"
+                "cannot form the cluster: {error}; start every member, then try again"
             )),
             false => error,
         })

@@ -35,10 +35,7 @@ pub(super) async fn call(
         }
         _ => By::Key(subject),
     };
-    match name {
-        "select" => write_without_shard_key(arguments.str(space), subject)?,
-        _ => given.iter().for_each(|argument| _ = arguments.raw(argument)),
-    }
+    given.iter().for_each(|argument| _ = arguments.raw(argument));
     router.space(space).call(mode, name, &arguments, by).await
 }
 
@@ -69,7 +66,7 @@ fn shard_key_of(space: &SpaceDef, options: &[u8]) -> Result<Vec<u8>> {
     };
     let mut key = Vec::new();
     key.array(space.shard_parts().count());
-    for wanted in space.shard_parts().filter_map(|part| space.key.get(part)) {
+    for wanted in space.shard_fields() {
         let at = fields.iter().position(|field| field.name == wanted.name);
         key.raw(at.and_then(|at| values.get(at)).ok_or_else(|| {
             Error::invalid(format!(
@@ -80,16 +77,6 @@ fn shard_key_of(space: &SpaceDef, options: &[u8]) -> Result<Vec<u8>> {
         })?);
     }
     Ok(key)
-}
-
-fn write_without_shard_key(out: &mut Vec<u8>, options: &[u8]) -> Result<()> {
-    let kept = || {
-        let entries = msgpack::entries(options)?.map_while(Result::ok);
-        Ok::<_, Error>(entries.filter(|(name, _)| !msgpack::is_str(name, "shard_key")))
-    };
-    out.map(kept()?.count());
-    kept()?.for_each(|(name, value)| _ = out.raw(name).raw(value));
-    Ok(())
 }
 
 /// A page of a whole space, in the shape of `select`'s.

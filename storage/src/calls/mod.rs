@@ -65,7 +65,7 @@ impl Member {
         } else {
             setup.config.check_bucket(call.bucket)?;
         }
-        let procedure = self.procedures.find(call.procedure)?;
+        let procedure = self.procedures.find(call.procedure, &self.address)?;
         let deadline = deadline(call.extras.timeout);
         let mut backoff = Backoff::from_millis(1, 50);
         loop {

@@ -30,8 +30,9 @@ impl Procedure {
         T: Serialize,
         F: Future<Output = Result<T, Abort>> + Send + 'static,
     {
+        let own_name = name.clone();
         let body = move |txn, arguments: &[u8]| {
-            let running = body(txn, value::decode_arguments(arguments)?);
+            let running = body(txn, value::decode_arguments(&own_name, arguments)?);
             Ok(running.map(|result| value::encode(&result.map_err(Abort::into_error)?)).boxed())
         };
         Self { name, body: Box::new(body) }
@@ -77,12 +78,18 @@ impl Procedures {
         Ok(Self(by_name))
     }
 
-    pub(crate) fn find(&self, name: &str) -> Result<Found<'_>> {
+    pub(crate) fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
+    }
+
+    pub(crate) fn find(&self, name: &str, address: &str) -> Result<Found<'_>> {
         let own = || self.0.get(name).map(Found::Own);
         Builtin::named(name).map(Found::Builtin).or_else(own).ok_or_else(|| {
             let builtins = Builtin::ALL.iter().map(|(name, _)| *name);
             let known = self.0.keys().map(String::as_str).chain(builtins);
-            not_found("procedure", name, known).as_kind(ErrorKind::NoSuchProcedure)
+            let missing = not_found("procedure", name, known);
+            let message = format!("{missing} If not, register it on every member, also {address}");
+            Error::of(ErrorKind::NoSuchProcedure, message)
         })
     }
 }

@@ -164,13 +164,13 @@ impl Scope {
 
     pub(crate) async fn select(&mut self, space: &str, options: &[u8]) -> Result<Page<Bytes>> {
         let space = self.readable(space)?;
-        let mut scan = select::plan(&space, options)?;
-        let from_the_start = [Bound::Unbounded, Bound::Included(Vec::new())].contains(&scan.lower);
+        let mut plan = select::plan(&space, options)?;
+        let lower = &mut plan.scan.lower;
+        let from_the_start = [Bound::Unbounded, Bound::Included(Vec::new())].contains(lower);
         if space.purpose == Purpose::View && from_the_start {
-            scan.lower = Bound::Excluded(key::RESERVED.to_vec());
+            *lower = Bound::Excluded(key::RESERVED.to_vec());
         }
-        let entries = self.txn.scan(&space, &scan).await?;
-        Ok(select::page(&scan, entries))
+        plan.run(&mut *self.txn, &space).await
     }
 
     pub(crate) async fn count(&mut self, space: &str) -> Result<u64> {

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
+use std::sync::Arc;
 
-use bucketry_engine::{Entry, Scan};
+use bucketry_engine::{Entry, Scan, Txn};
 use bucketry_protocol::config::not_found;
 use bucketry_protocol::msgpack::{self, NIL, Reader, Token};
 use bucketry_protocol::rows::Page;
@@ -11,11 +12,18 @@ use bucketry_protocol::space::{Field, SpaceDef};
 use bucketry_protocol::{Error, ErrorKind, Result, key, limits};
 use bytes::Bytes;
 
-const OPTIONS: [&str; 9] = ["index", "eq", "ge", "gt", "le", "lt", "descending", "limit", "after"];
+const OPTIONS: [&str; 10] =
+    ["index", "eq", "ge", "gt", "le", "lt", "descending", "limit", "after", "shard_key"];
 const DEFAULT_ROWS: usize = 1000;
 
-/// The scan asks for one row more than the limit, to learn whether another page follows.
-pub(super) fn plan(space: &SpaceDef, options: &[u8]) -> Result<Scan> {
+pub(super) struct Plan<'a> {
+    /// It asks for one row more than the limit, to learn whether another page follows.
+    pub scan: Scan,
+    /// Of the only rows that are wanted, where the scan's bounds cannot say so.
+    shard_key: Option<Vec<Token<'a>>>,
+}
+
+pub(super) fn plan<'a>(space: &SpaceDef, options: &'a [u8]) -> Result<Plan<'a>> {
     let options = named(options)?;
     let option = |name| options.get(name).map(|value| Reader::new(value));
     let index = option("index").map(|mut name| find_index(space, name.str()?)).transpose()?;
@@ -30,22 +38,66 @@ pub(super) fn plan(space: &SpaceDef, options: &[u8]) -> Result<Scan> {
     let after = option("after").map(|mut after| resume(after.str()?)).transpose()?;
     let (behind, ahead) = if descending { (None, after) } else { (after, None) };
     let eq = prefix("eq")?.map(Included);
-    let lower = [eq.clone(), prefix("ge")?.map(Included), prefix("gt")?.map(Excluded)];
-    let upper = [eq, prefix("le")?.map(Included), prefix("lt")?.map(Excluded)];
+    let shard_key = options.get("shard_key").map(|key| space.read_shard_key(key)).transpose()?;
+    let own = shard_key.as_deref().and_then(|values| own_prefix(space, indexed, values));
+    let (shard_key, own) = (shard_key.filter(|_| own.is_none()), own.map(Included));
+    let lower = [own.clone(), eq.clone(), prefix("ge")?.map(Included), prefix("gt")?.map(Excluded)];
+    let upper = [own, eq, prefix("le")?.map(Included), prefix("lt")?.map(Excluded)];
     let lower = lower.into_iter().flatten().chain(behind.map(Excluded));
     let upper = upper.into_iter().flatten().chain(ahead.map(Excluded));
-    Ok(Scan {
+    let scan = Scan {
         index,
         lower: lower.max_by_key(|bound| edge(bound, false)).unwrap_or(Unbounded),
         upper: upper.min_by_key(|bound| edge(bound, true)).unwrap_or(Unbounded),
         descending,
         rows: rows.saturating_add(1),
         bytes: limits::ROW_BYTES,
-    })
+    };
+    Ok(Plan { scan, shard_key })
 }
 
-pub(super) fn page(scan: &Scan, mut entries: Vec<Entry>) -> Page<Bytes> {
-    let bytes: usize = entries.iter().map(|entry| entry.key.len() + entry.row.len()).sum();
+/// What the rows of a shard key begin with, if its fields come first in the scan's order.
+fn own_prefix(space: &SpaceDef, indexed: &[Field], values: &[Token]) -> Option<Vec<u8>> {
+    let named = || space.shard_fields().zip(values);
+    let first = indexed.iter().chain(&space.key).take(values.len());
+    let value_of = |field: &Field| named().find(|(own, _)| own.name == field.name).map(|it| *it.1);
+    let covers = named().all(|(own, _)| first.clone().any(|field| field.name == own.name));
+    first.map(value_of).collect::<Option<Vec<_>>>().filter(|_| covers).map(|parts| key::of(&parts))
+}
+
+impl Plan<'_> {
+    pub async fn run(self, txn: &mut dyn Txn, space: &Arc<SpaceDef>) -> Result<Page<Bytes>> {
+        let Self { scan, shard_key } = self;
+        let Some(shard_key) = shard_key else {
+            return Ok(page(&scan, txn.scan(space, &scan).await?));
+        };
+        let mut rest = Scan { rows: scan.rows.max(DEFAULT_ROWS), ..scan.clone() };
+        let (mut own, mut bytes) = (Vec::new(), 0);
+        loop {
+            let entries = txn.scan(space, &rest).await?;
+            let Some(last) = entries.last() else { return Ok(page(&scan, own)) };
+            *if rest.descending { &mut rest.upper } else { &mut rest.lower } =
+                Excluded(last.key.to_vec());
+            for entry in entries {
+                if space.key_of_row(&entry.row)?.shard_key().eq(shard_key.iter().copied()) {
+                    bytes += size(own.push_mut(entry));
+                    if own.len() == scan.rows || bytes >= scan.bytes {
+                        return Ok(page(&scan, own));
+                    }
+                }
+            }
+            // Others may have any number of rows in the bucket.
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+fn size(entry: &Entry) -> usize {
+    entry.key.len() + entry.row.len()
+}
+
+fn page(scan: &Scan, mut entries: Vec<Entry>) -> Page<Bytes> {
+    let bytes: usize = entries.iter().map(size).sum();
     let more = entries.len() == scan.rows || bytes >= scan.bytes;
     entries.truncate(scan.rows - 1);
     // Text, because Lua cannot send bytes back.
@@ -75,7 +127,13 @@ fn named(options: &[u8]) -> Result<BTreeMap<&str, &[u8]>> {
 
 fn find_index(space: &SpaceDef, name: &str) -> Result<usize> {
     let names = || space.indexes.iter().map(|index| index.name.as_str());
-    let missing = || not_found("index", name, names()).as_kind(ErrorKind::InvalidInput);
+    let missing = || match space.indexes.is_empty() {
+        true => Error::invalid(format!(
+            "space {:?} has no index, and cannot gain one; look rows up through a view",
+            space.name
+        )),
+        false => not_found("index", name, names()).as_kind(ErrorKind::InvalidInput),
+    };
     names().position(|known| known == name).ok_or_else(missing)
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bucketry_protocol::access::{CLUSTER_USER, GUEST, Role, User};
 use bucketry_protocol::config::{Config, Phase, Replicaset, not_found};
 use bucketry_protocol::rpc::Edit;
-use bucketry_protocol::space::{Engine, Purpose, SpaceDef};
+use bucketry_protocol::space::{Engine, Field, Purpose, SpaceDef};
 use bucketry_protocol::{Error, ErrorKind, Result, limits};
 use bytes::Bytes;
 
@@ -126,12 +126,7 @@ pub(super) fn add_replicaset(
 }
 
 fn add_member(config: &mut Config, name: &str, address: &str) -> Result<()> {
-    let port = address.rsplit_once(':').filter(|(host, _)| !host.is_empty() && host.len() < 256);
-    if port.is_none_or(|(_, port)| port.parse::<std::num::NonZeroU16>().is_err()) {
-        return Err(Error::invalid(format!(
-            "{address:?} is not an address; write it as HOST:PORT"
-        )));
-    }
+    limits::check_address(address)?;
     match config.replicasets.iter().find(|known| known.members.iter().any(|m| m == address)) {
         Some(known) if known.name == name => return Ok(()),
         Some(known) => {
@@ -173,27 +168,34 @@ pub(super) fn on_engine(space: &SpaceDef, kinds: &[Engine]) -> SpaceDef {
     SpaceDef { engine: held.copied().unwrap_or(space.engine), ..space.clone() }
 }
 
+/// All that two declarations can differ in, in words.
+fn aspects(space: &SpaceDef) -> [String; 6] {
+    let typed = |fields: &[Field]| {
+        Vec::from_iter(fields.iter().map(|it| format!("{}:{}", it.name, it.kind))).join(",")
+    };
+    let shard_key: Vec<_> = space.shard_fields().map(|field| field.name.as_str()).collect();
+    let indexes = space.indexes.iter().map(|it| format!("{}={}", it.name, typed(&it.fields)));
+    [
+        format!("engine {}", space.engine),
+        format!("key {}", typed(&space.key)),
+        format!("shard key {}", shard_key.join(",")),
+        format!("indexes [{}]", Vec::from_iter(indexes).join(" ")),
+        format!("{} rows", if space.is_local() { "local" } else { "sharded" }),
+        format!("rewriting {}", if space.rewritable { "on" } else { "off" }),
+    ]
+}
+
 pub(super) fn check_alike(declared: &SpaceDef, known: &SpaceDef) -> Result<()> {
     if declared.same_shape(known) {
         return Ok(());
     }
-    let describe = |space: &SpaceDef| {
-        let key: Vec<_> = space.key.iter().map(|f| format!("{}:{}", f.name, f.kind)).collect();
-        let shard: Vec<_> = space.shard_parts().map(|part| &space.key[part].name).collect();
-        let indexes: Vec<_> =
-            space.indexes.iter().map(|index| (&index.name, &index.fields)).collect();
-        let local = if space.is_local() { "local " } else { "" };
-        let rewritable = if space.rewritable { "rewritable " } else { "" };
-        format!(
-            "a {local}{rewritable}{} space with key {key:?}, shard key {shard:?} and indexes {indexes:?}",
-            space.engine
-        )
-    };
+    let differing = aspects(known).into_iter().zip(aspects(declared)).filter(|(a, b)| a != b);
+    let (has, asked): (Vec<_>, Vec<_>) = differing.unzip();
     let message = format!(
-        "{:?} already exists as {}, and is declared as {}; declare it alike, or under another name",
+        "{:?} already exists with {}, but is declared with {}; declare it alike, or under another name",
         known.name,
-        describe(known),
-        describe(declared)
+        has.join(" and "),
+        asked.join(" and ")
     );
     Err(Error::of(ErrorKind::SchemaMismatch, message))
 }

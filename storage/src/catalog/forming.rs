@@ -90,7 +90,7 @@ impl Member {
         let foreign = "belongs to another cluster, or has another secret";
         let refuse = |why: &str| {
             Error::blocked(format!(
-                "the member at {address} {why}; check the address, or start it anew"
+                "the member at {address} {why}; check the address, or start it anew with no data"
             ))
         };
         let met = peer.rpc(&Hello {}, deadline_in(MEETING)).await.map_err(|error| {

@@ -8,7 +8,7 @@ use futures::TryStreamExt;
 
 use super::Databases;
 use crate::support::{Row, Writers};
-use crate::{feed, views};
+use crate::{feed, procedures, views};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn feeds_survive_growth_a_drain_and_crashes() {
@@ -26,6 +26,12 @@ async fn feeds_survive_opposite_and_aborted_moves_without_markers() {
 async fn a_view_equals_a_recomputation() {
     let Some(databases) = Databases::on(15) else { return };
     views::regions_by_country_equal_a_recomputation(databases.plan()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_select_by_shard_key_gives_only_its_rows_in_any_order() {
+    let Some(databases) = Databases::on(15) else { return };
+    procedures::a_select_by_shard_key_gives_no_row_of_another(databases.plan()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -118,6 +118,9 @@ pub enum ClientCommand {
         /// Leave out the transactions that begin with a move's marker
         #[arg(long)]
         skip_marked: bool,
+        /// Leave out the transactions that begin in these spaces, where your own triggers write
+        #[arg(long, value_name = "SPACE[,SPACE]", value_delimiter = ',')]
+        skip_marked_by: Vec<String>,
     },
     /// Print the cluster's user changes as JSON Lines
     #[command(after_help = examples::FEED)]

@@ -217,6 +217,7 @@ pub enum ViewCommand {
     /// Return once a view reflects every earlier write
     Wait { name: String },
     /// Show the state, progress and lag of the views
+    #[command(visible_alias = "list")]
     Status { name: Option<String> },
     /// Print the rows with a view key as JSON Lines
     Get {
@@ -234,6 +235,8 @@ pub enum ViewCommand {
         #[arg(long)]
         repair: bool,
     },
+    /// Build a view afresh beside the old rows, and return once the new ones serve
+    Rebuild { name: String },
     /// Remove a view
     Drop { name: String },
 }

@@ -27,12 +27,20 @@ pub async fn backup(dir: &Path, access: &Access, printer: Printer) -> Result<()>
 
 pub async fn restore(
     dir: &Path,
-    replicasets: Vec<Replicaset>,
+    mut replicasets: Vec<Replicaset>,
     access: &Access,
     printer: Printer,
 ) -> Result<()> {
     let backup = busy("checking the backup", Backup::open(dir)).await?;
-    let replicasets = if replicasets.is_empty() { backup.replicasets() } else { replicasets };
+    if replicasets.is_empty() {
+        replicasets = backup.replicasets();
+        let named = replicasets.iter().map(|(name, at)| format!("{name}={}", at.join(",")));
+        output::note(format!(
+            "restoring onto the backup's own addresses, {}; for others, give NAME=ADDR after the \
+             directory, not --cluster",
+            Vec::from_iter(named).join(" ")
+        ));
+    }
     let mut restore = backup.restore(replicasets).timeout(access.timeout);
     restore = given(restore, access.credentials(), |restore, login| restore.credentials(login));
     restore = given(restore, access.tls.clone(), |restore, tls| restore.tls(tls));

@@ -38,8 +38,8 @@ pub async fn run(command: Command, access: &Access, printer: Printer) -> Result<
         Command::Export { space } => rows::export(&space, access).await,
         Command::Bucket(command) => buckets::bucket(command, access, printer).await,
         Command::Rebalance(command) => buckets::rebalance(command, access, printer).await,
-        Command::Log { replicaset, follow, skip_marked } => {
-            changes::log(&replicaset, follow, skip_marked, access).await
+        Command::Log { replicaset, follow, skip_marked, skip_marked_by } => {
+            changes::log(&replicaset, follow, skip_marked, skip_marked_by, access).await
         }
         Command::Feed(Feed { command: Some(command), .. }) => {
             changes::named_feeds(command, access, printer).await

@@ -22,7 +22,12 @@ pub async fn run(command: ViewCommand, access: &Access, printer: Printer) -> Res
         }
         ViewCommand::Wait { name } => {
             with_progress(&views, &name, views.wait(&name)).await?;
+            note_if_empty(&router, &views, &name).await.ok();
             printer.done(format!("view {name} is up to date"))
+        }
+        ViewCommand::Rebuild { name } => {
+            with_progress(&views, &name, views.rebuild(&name)).await?;
+            printer.done(format!("rebuilt view {name}"))
         }
         ViewCommand::Status { name } => status(&views, name, printer).await,
         ViewCommand::Get { name, key } => {
@@ -48,6 +53,17 @@ async fn schema(router: &Router, views: &Views, name: &str) -> Result<Schema> {
         return Ok(Schema::default());
     };
     Ok(spaces::schema(&router.space(view.base).declaration().await?))
+}
+
+/// Rows that lack the key are left out, so a misspelt field makes a view that is sound but empty.
+async fn note_if_empty(router: &Router, views: &Views, name: &str) -> Result<()> {
+    let view = views.status().await?.into_iter().rfind(|view| view.name == name);
+    if let Some(ViewStatus { base, rows_written: 0, .. }) = view
+        && router.space(&base).count().await? > 0
+    {
+        output::note(format!("no row of {base} is in view {name}; check the fields of its key"));
+    }
+    Ok(())
 }
 
 async fn with_progress(

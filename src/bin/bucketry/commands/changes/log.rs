@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use bucketry::LogTransaction;
+use bucketry::{LogBuilder, LogTransaction};
 use futures::StreamExt;
 
 use super::{Schemas, put};
@@ -12,9 +12,15 @@ use crate::formats::to_json::{self, plain};
 use crate::output;
 use crate::signals::Stop;
 
-pub async fn log(replicaset: &str, follow: bool, skip_marked: bool, access: &Access) -> Result<()> {
+pub async fn log(
+    replicaset: &str,
+    follow: bool,
+    skip_marked: bool,
+    markers: Vec<String>,
+    access: &Access,
+) -> Result<()> {
     let router = access.connect().await?;
-    let mut builder = router.log(replicaset);
+    let mut builder = markers.into_iter().fold(router.log(replicaset), LogBuilder::skip_marked_by);
     builder = if follow { builder.follow() } else { builder };
     builder = if skip_marked { builder.skip_marked() } else { builder };
     let (transactions, mut schemas) = (builder.start().await?, Schemas::new(&router));
