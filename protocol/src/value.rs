@@ -81,13 +81,13 @@ pub fn decode_arguments<T: DeserializeOwned>(procedure: &str, array: &[u8]) -> R
         return Ok(none);
     }
     let taken = short_name::<T>();
-    let remedy = match taken.starts_with('(') {
-        true => error.to_string(),
-        false => format!("declare a tuple, such as `(x,): ({taken},)`"),
+    let hint = match taken.starts_with('(') {
+        true => String::new(),
+        false => format!("; for one argument, declare a tuple, such as `(x,): ({taken},)`"),
     };
     let given = given.join(", ");
     Err(Error::invalid(format!(
-        "bad arguments: {procedure:?} takes {taken}, but was given ({given}); {remedy}"
+        "bad arguments: {procedure:?} takes {taken}, but was given ({given}): {error}{hint}"
     )))
 }
 

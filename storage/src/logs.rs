@@ -1,7 +1,7 @@
 //! Serving the log to raw readers and feeds.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bucketry_protocol::access::{Role, require};
@@ -32,21 +32,23 @@ impl Term {
         if let Some(after) = after.filter(|_| era != 0) {
             self.leader.check_era(era, after).await?;
         }
-        let has_traffic = Arc::new(AtomicBool::new(false));
-        let traffic = has_traffic.clone();
+        let tally = Arc::new(Tally::default());
+        let counting = tally.clone();
         let sieve = Arc::new(move |page: &mut Vec<u8>, position, txn: &[u8]| match &sift {
             Sift::Raw { markers } => sift_raw(page, position, txn, markers),
             Sift::Changes { spaces, buckets } => {
-                if !traffic.load(Relaxed) && !is_bookkeeping(&Txn::parse(txn)?)? {
-                    traffic.store(true, Relaxed);
-                }
-                sift_changes(page, position, txn, spaces.as_deref(), buckets.as_ref())
+                sift_changes(page, position, txn, spaces.as_deref(), buckets.as_ref(), &counting)
             }
         });
         let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
         let read = self.leader.read_log(after, bytes.clamp(1, PAGE_BYTES), wait, sieve).await?;
-        let (era, has_traffic) = (self.leader.era(), has_traffic.load(Relaxed));
-        Ok(LogSlice { page: read.page.into(), through: read.through, era, has_traffic })
+        Ok(LogSlice {
+            page: read.page.into(),
+            through: read.through,
+            era: self.leader.era(),
+            has_traffic: tally.has_traffic.load(Relaxed),
+            bookkeeping_bytes: tally.bookkeeping_bytes.load(Relaxed),
+        })
     }
 
     pub(crate) async fn advance_hold(&self, hold: AdvanceHold, role: Role) -> Result<()> {
@@ -57,10 +59,11 @@ impl Term {
     }
 }
 
-/// What saving a cursor writes, and so must not be a reason to save one.
-fn is_bookkeeping(txn: &Txn) -> Result<bool> {
-    let is_hold = |note| matches!(note, Note::Hold(..));
-    Ok(txn.note()?.map_or(txn.head.bucket == CATALOG_BUCKET, is_hold))
+/// Keeps apart what saving a cursor writes, which alone must be no reason to save one.
+#[derive(Default)]
+struct Tally {
+    has_traffic: AtomicBool,
+    bookkeeping_bytes: AtomicU64,
 }
 
 fn without_users(config: &Config) -> Arc<Config> {
@@ -90,9 +93,16 @@ fn sift_changes(
     bytes: &[u8],
     spaces: Option<&[String]>,
     buckets: Option<&BucketSet>,
+    tally: &Tally,
 ) -> Result<()> {
     let txn = Txn::parse(bytes)?;
-    let wanted = match (txn.note()?, txn.head.origin, spaces) {
+    let note = txn.note()?;
+    if let (Some(Note::Hold(..)), _) | (None, CATALOG_BUCKET) = (&note, txn.head.bucket) {
+        tally.bookkeeping_bytes.fetch_add(bytes.len() as u64, Relaxed);
+        return Ok(());
+    }
+    tally.has_traffic.store(true, Relaxed);
+    let wanted = match (note, txn.head.origin, spaces) {
         (Some(Note::Setup(setup)), ..) => {
             let setup = Setup { config: without_users(&setup.config), ..Setup::clone(&setup) };
             let mut redacted = Vec::new();

@@ -223,6 +223,10 @@ pub async fn a_select_by_shard_key_gives_no_row_of_another(plan: LabBuilder) {
     assert_eq!(pages(7, by("by_day")).await, [[0, 3300], [2200, 1100]]);
     assert_eq!(pages(7, by("by_account").eq(8)).await, [[0; 0]]);
     assert_eq!(pages(6, Select::new()).await, [[0; 0]]);
+
+    lab.admin().create_space(Space::disk("names").key("name", Text)).await.unwrap();
+    let long = lab.router().space("names").select::<Json>("x".repeat(70_000), &Select::new()).await;
+    assert_refused(long, ErrorKind::LimitExceeded, "shard key");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -2,6 +2,7 @@
 
 use bucketry::{Event, Feed, FieldType, ReadFrom, StorageBuilder, View, Views};
 use bucketry_engine::embedded::Disk;
+use bucketry_protocol::rpc::{CursorRow, Fence, SaveCursor};
 use futures::TryStreamExt;
 use tokio::time::sleep;
 
@@ -121,5 +122,18 @@ fn idle_views_and_feeds_write_nothing_but_still_pass_what_is_not_theirs() {
         assert_eq!(unread_after(20).await, quiet);
         router.space("kv").replace(Row::new(1, "x".repeat(1 << 20))).await.unwrap();
         assert!(unread_after(15).await < 1 << 19);
+
+        let name = "another".to_owned();
+        drop(Feed::builder(router).name(&name).start().await.unwrap());
+        unread_after(15).await;
+        let (fence, data) = (Fence(9, 0, 0), vec![1; 1 << 19].into());
+        let save = SaveCursor {
+            feed: name,
+            rows: vec![CursorRow { replicaset: 0, part: 9, fence, data }],
+        };
+        for _ in 0..4 {
+            router.inner().to_owner(0, &save, router.deadline()).await.unwrap();
+        }
+        assert!(unread_after(15).await < 1 << 20);
     });
 }

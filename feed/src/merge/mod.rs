@@ -33,6 +33,8 @@ pub(crate) const GAP_REMEDY: &str = "take a new snapshot, after dropping the fee
 const SCANS: usize = 16;
 /// How many scanned buckets a cursor remembers before the merge checks if the logs passed them.
 const SCANS_AHEAD: usize = 128;
+/// How much saving of cursors is worth a save, so that the log can be trimmed.
+const BOOKKEEPING_BYTES: u64 = 1 << 20;
 
 /// Log ends that the merge wants to pass.
 #[derive(Debug)]
@@ -62,7 +64,7 @@ struct Rows {
 pub(crate) struct Passed {
     /// Grows as buckets move. A replicaset's removal waits for saved cursors to pass its moves.
     pub records: u64,
-    /// Grows as the logs do, but not by the saving of cursors.
+    /// Grows as the logs do, but by the saving of cursors only once that adds up.
     pub traffic: u64,
 }
 
@@ -78,6 +80,8 @@ pub(crate) struct Merge {
     requested: BTreeSet<BucketId>,
     pages: VecDeque<Rows>,
     passed: Passed,
+    /// Since it last counted as traffic.
+    bookkeeping_bytes: u64,
 }
 
 impl Merge {
@@ -92,6 +96,7 @@ impl Merge {
             requested: BTreeSet::new(),
             pages: VecDeque::new(),
             passed: Passed::default(),
+            bookkeeping_bytes: 0,
         }
     }
 
@@ -241,8 +246,10 @@ impl Merge {
     }
 
     pub fn offer_slice(&mut self, log: ReplicasetId, mut slice: LogSlice) {
+        let bytes = self.bookkeeping_bytes.saturating_add(slice.bookkeeping_bytes);
+        self.bookkeeping_bytes = bytes % BOOKKEEPING_BYTES;
         // A new leader may have lost the last save to a power cut.
-        slice.has_traffic |= slice.era != self.era_of(log);
+        slice.has_traffic |= bytes >= BOOKKEEPING_BYTES || slice.era != self.era_of(log);
         self.state.logs.entry(log).and_modify(|place| place.era = slice.era);
         self.inputs.entry(log).or_default().fill(slice);
     }

@@ -10,7 +10,6 @@ use bucketry_router::Router;
 use bytes::Bytes;
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 use crate::Cursor;
 use crate::merge::{Passed, Positions};
@@ -24,8 +23,6 @@ const NOTE: u32 = 2;
 const HOLD_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often a cursor is saved that has only passed other people's transactions.
 pub(crate) const IDLE_SAVE: Duration = Duration::from_secs(5);
-/// The same for one that has only passed the saving of cursors.
-const QUIET_SAVE: Duration = Duration::from_secs(3600);
 
 /// A feed's rows in the catalog.
 pub(crate) struct Kept(Vec<CursorRow>);
@@ -75,9 +72,9 @@ impl Keeper {
         Ok((keeper, Kept::load(router, feed).await?))
     }
 
-    /// Whether an idle feed should save, given when it last did and what it had passed by then.
-    pub fn is_stale(&self, (at, then): (Instant, Passed), now: Passed) -> bool {
-        then != now || !self.is_settled.load(Ordering::Relaxed) || at.elapsed() >= QUIET_SAVE
+    /// Whether an idle feed should save, given what it had passed when it last did.
+    pub fn is_stale(&self, then: Passed, now: Passed) -> bool {
+        then != now || !self.is_settled.load(Ordering::Relaxed)
     }
 
     /// Saves take effect in the order that they were prepared, or are refused.

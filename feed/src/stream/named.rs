@@ -25,7 +25,7 @@ pub(super) struct Named {
     /// An event has been given since the last acknowledgement.
     pub unacknowledged: bool,
     /// As of the last save.
-    saved: (Instant, Passed),
+    saved: Passed,
     timer: Interval,
     saving: Option<JoinHandle<Option<Result<()>>>>,
 }
@@ -57,13 +57,13 @@ impl Named {
         let (keeper, kept) = Keeper::claim(router, name, fence).await?;
         let mut timer = tokio::time::interval_at(Instant::now() + IDLE_SAVE, IDLE_SAVE);
         timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (keeper, saved) = (Arc::new(keeper), (Instant::now(), Passed::default()));
+        let (keeper, saved) = (Arc::new(keeper), Passed::default());
         Ok((Self { keeper, unacknowledged: false, saved, timer, saving: None }, kept.cursor()?))
     }
 
     fn save(&mut self, merge: &Merge) -> impl Future<Output = Result<()>> + use<> {
         let positions = merge.state().positions();
-        self.saved = (Instant::now(), merge.passed());
+        self.saved = merge.passed();
         let keeper = self.keeper.clone();
         let save = keeper.prepare(Some(&Cursor(merge.state().clone())), []);
         async move {
@@ -98,7 +98,7 @@ impl Named {
             while self.timer.poll_tick(cx).is_ready() {
                 ticked = true;
             }
-            let is_due = merge.passed().records != self.saved.1.records
+            let is_due = merge.passed().records != self.saved.records
                 || ticked && self.keeper.is_stale(self.saved, merge.passed());
             if self.unacknowledged || !is_due {
                 return Ok(());

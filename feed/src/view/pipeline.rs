@@ -83,26 +83,31 @@ impl Pipeline<'_> {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut due, mut last) = (false, (Instant::now(), feed.merge().passed()));
+        // A window with events reports a lag, which only one more save sets back to 0.
+        let (mut has_events, mut reported_lag) = (false, false);
         loop {
             let is_full = window.writes.bytes() >= WINDOW_BYTES;
             tokio::select! {
                 biased;
                 _ = asked.recv(), if due || is_full => {
                     (due, last) = (false, (Instant::now(), feed.merge().passed()));
+                    reported_lag = std::mem::take(&mut has_events);
                     let handed = (std::mem::take(&mut window.writes), window.checkpoint(&feed));
                     windows.send(handed).await.map_err(|_| stopped())?;
                 }
                 _ = ticks.tick() => {
                     let passed = feed.merge().passed();
+                    let is_stale = reported_lag || self.keeper.is_stale(last.1, passed);
                     due |= feed.merge().state().is_scanning()
                         || window.writes.bytes() > 0
                         || passed.records != last.1.records
-                        || last.0.elapsed() >= IDLE_SAVE && self.keeper.is_stale(last, passed);
+                        || last.0.elapsed() >= IDLE_SAVE && is_stale;
                 }
                 event = feed.next(), if !is_full => {
                     let ready = std::iter::from_fn(|| feed.next().now_or_never());
                     let taken = window.take(&self.mapper, std::iter::once(event).chain(ready))?;
                     due |= !feed.merge().state().is_scanning();
+                    has_events = true;
                     if taken == BURST {
                         tokio::task::yield_now().await;
                     }

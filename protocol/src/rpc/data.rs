@@ -58,8 +58,10 @@ pub struct LogSlice {
     /// Where to go on from. It can advance with an empty page.
     pub through: Position,
     pub era: u64,
-    /// For `Sift::Changes`: it passed more than readers' own bookkeeping, sifted out or not.
+    /// For `Sift::Changes`: it passed more than the saving of cursors, sifted out or not.
     pub has_traffic: bool,
+    /// How much of the saving of cursors it passed.
+    pub bookkeeping_bytes: u64,
 }
 
 /// A bitmap of bucket ids.

@@ -257,6 +257,11 @@ impl SpaceDef {
         })
     }
 
+    /// It leaves the rest of the key unchecked, since plain SQL can write one beyond the limit.
+    pub fn shard_key_of_row<'a>(&self, row: &'a [u8]) -> Result<Vec<Token<'a>>> {
+        self.shard_fields().map(|field| field.accept(field.in_row(row)?)).collect()
+    }
+
     /// Checks a whole row, and returns its key.
     pub fn check_row<'a>(&'a self, row: &'a [u8]) -> Result<Key<'a>> {
         // A view's row is wrapped in a map that holds its keys.
@@ -356,18 +361,14 @@ pub struct Key<'a> {
     parts: Vec<Token<'a>>,
 }
 
-impl<'a> Key<'a> {
+impl Key<'_> {
     pub fn stored(&self) -> Vec<u8> {
         key::of(&self.parts)
     }
 
-    pub fn shard_key(&self) -> impl Iterator<Item = Token<'a>> {
-        self.space.shard_parts().map(|part| self.parts[part])
-    }
-
     pub fn bucket(&self, bucket_count: u32) -> Result<BucketId> {
         let mut hasher = Hasher::new(BucketHash::Mpcrc32);
-        self.shard_key().try_for_each(|part| hasher.add(part))?;
+        self.space.shard_parts().try_for_each(|part| hasher.add(self.parts[part]))?;
         Ok(hasher.bucket(bucket_count))
     }
 }

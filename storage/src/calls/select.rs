@@ -15,6 +15,7 @@ use bytes::Bytes;
 const OPTIONS: [&str; 10] =
     ["index", "eq", "ge", "gt", "le", "lt", "descending", "limit", "after", "shard_key"];
 const DEFAULT_ROWS: usize = 1000;
+const BOUND_BYTES: usize = 16 * limits::KEY_BYTES;
 
 pub(super) struct Plan<'a> {
     /// It asks for one row more than the limit, to learn whether another page follows.
@@ -40,6 +41,7 @@ pub(super) fn plan<'a>(space: &SpaceDef, options: &'a [u8]) -> Result<Plan<'a>> 
     let eq = prefix("eq")?.map(Included);
     let shard_key = options.get("shard_key").map(|key| space.read_shard_key(key)).transpose()?;
     let own = shard_key.as_deref().and_then(|values| own_prefix(space, indexed, values));
+    limits::check_size("shard key", own.as_ref().map_or(0, Vec::len), BOUND_BYTES)?;
     let (shard_key, own) = (shard_key.filter(|_| own.is_none()), own.map(Included));
     let lower = [own.clone(), eq.clone(), prefix("ge")?.map(Included), prefix("gt")?.map(Excluded)];
     let upper = [own, eq, prefix("le")?.map(Included), prefix("lt")?.map(Excluded)];
@@ -79,7 +81,7 @@ impl Plan<'_> {
             *if rest.descending { &mut rest.upper } else { &mut rest.lower } =
                 Excluded(last.key.to_vec());
             for entry in entries {
-                if space.key_of_row(&entry.row)?.shard_key().eq(shard_key.iter().copied()) {
+                if space.shard_key_of_row(&entry.row)? == shard_key {
                     bytes += size(own.push_mut(entry));
                     if own.len() == scan.rows || bytes >= scan.bytes {
                         return Ok(page(&scan, own));
@@ -149,7 +151,7 @@ fn prefix(mut bound: Reader<'_>, indexed: &[Field], key: &[Field]) -> Result<Vec
             value => key::push(&mut stored, field.accept(value)?),
         }
     }
-    limits::check_size("bound", stored.len(), 16 * limits::KEY_BYTES).map(|()| stored)
+    limits::check_size("bound", stored.len(), BOUND_BYTES).map(|()| stored)
 }
 
 fn resume(continuation: &str) -> Result<Vec<u8>> {

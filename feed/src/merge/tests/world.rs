@@ -263,7 +263,13 @@ impl World {
             journal::push_to_page(&mut page, *position, txn);
             through = Some(*position);
         }
-        through.map(|through| LogSlice { page: page.into(), through, era: 0, has_traffic: true })
+        through.map(|through| LogSlice {
+            page: page.into(),
+            through,
+            era: 0,
+            has_traffic: true,
+            bookkeeping_bytes: 0,
+        })
     }
 
     /// `None` between the two halves of a hand-over.
