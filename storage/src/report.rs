@@ -48,6 +48,7 @@ impl Member {
             alerts,
             counters: self.counters.by_name(),
             lead,
+            follows: self.term().err().and_then(|refusal| refusal.redirect().map(str::to_owned)),
         })
     }
 }

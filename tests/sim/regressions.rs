@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use crate::scene::{BUCKET, SOURCE, Scene, TARGET};
 use crate::stage::{ms, play};
-use crate::support::net::{Net, address_of};
+use crate::support::net::{Fate, Net, address_of};
 use crate::support::{Lab, Row, eventually};
 use crate::world::app::TOTAL;
 use crate::world::{Shape, World};
@@ -135,5 +135,22 @@ fn idle_views_and_feeds_write_nothing_but_still_pass_what_is_not_theirs() {
             router.inner().to_owner(0, &save, router.deadline()).await.unwrap();
         }
         assert!(unread_after(15).await < 1 << 20);
+    });
+}
+
+/// The catalog no longer lists it, so only its followers can say where it is.
+#[test]
+fn a_leader_that_missed_its_own_removal_is_told_later_and_hands_over() {
+    play("an unlisted leader", || async {
+        let mut world = World::start(Shape::of(3)).await;
+        let leader = world.leader(SOURCE).await;
+        world.net.rule(|message| {
+            let is_news = message.is_request("push") && message.to.starts_with(SOURCE);
+            is_news.then_some(Fate::Lose(Default::default()))
+        });
+        let hasty = world.router("operator", 5000).await;
+        hasty.admin().remove_member(&address_of(&leader)).await.unwrap_err();
+        world.calm().await;
+        world.finish().await;
     });
 }

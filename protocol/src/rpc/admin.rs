@@ -44,6 +44,8 @@ pub struct Report {
     pub counters: BTreeMap<String, u64>,
     /// Present if this member leads.
     pub lead: Option<Lead>,
+    /// Otherwise the leader's address, if it is known.
+    pub follows: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

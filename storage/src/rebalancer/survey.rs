@@ -36,9 +36,10 @@ impl Member {
     ) -> Result<Report> {
         let (dialer, deadline) = (self.neighbours.dialer(), deadline_in(REPORT_PATIENCE));
         let cluster = self.engine.enrolment().map(|own| own.cluster.clone());
-        let ask = |address| async move { dialer.peer(address).rpc(get, deadline).await };
+        let ask = |address: String| async move { dialer.peer(&address).rpc(get, deadline).await };
         let mut answers: FuturesUnordered<_> =
-            replicaset.members.iter().map(|at| ask(at)).collect();
+            replicaset.members.iter().cloned().map(ask).collect();
+        let mut has_followed = false;
         let mut failure = Error::unavailable("it has no leader");
         while let Some(answer) = answers.next().await {
             match answer {
@@ -50,6 +51,13 @@ impl Member {
                     );
                 }
                 Ok(report) if report.lead.is_some() => return Ok(report),
+                // A member that was removed leads on until it hears of that.
+                Ok(Report { follows: Some(leader), .. })
+                    if !has_followed && !replicaset.members.contains(&leader) =>
+                {
+                    has_followed = true;
+                    answers.push(ask(leader));
+                }
                 Ok(_) => {}
                 Err(error) => failure = error,
             }
