@@ -57,6 +57,9 @@ impl LuaCluster {
         for instance in [1, 0, 2] {
             self.ask(instance, "app.configure", (&sharding, BUCKETS)).await;
         }
+        for master in [first_master, 2] {
+            self.ask(master, "app.await_sync", ()).await;
+        }
     }
 
     async fn ask(&self, instance: usize, function: &str, arguments: impl Serialize) -> Json {

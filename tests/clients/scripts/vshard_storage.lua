@@ -36,6 +36,14 @@ function app.configure(sharding, bucket_count)
     return true
 end
 
+-- A new master moves no bucket until it has heard from its replicas.
+function app.await_sync()
+    while vshard.storage.internal.is_bucket_in_sync == false do
+        require('fiber').sleep(0.01)
+    end
+    return true
+end
+
 function app.bump(key, bucket_id)
     box.space.counters:upsert({key, bucket_id, 1}, {{'+', 3, 1}})
     return box.space.counters:get(key).count
