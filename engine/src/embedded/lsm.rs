@@ -32,7 +32,8 @@ const ID_BYTES: usize = size_of::<TableId>();
 const SWEEP_STEP: usize = 16_384;
 pub const FOLDER_PREFIX: &str = "tables-";
 
-/// A snapshot from a peer is built up in a folder of a new generation.
+/// A snapshot from a peer is built up in a folder of a new generation, as is a second attempt at
+/// the first tree.
 pub fn folder(dir: &Dir, generation: u64) -> PathBuf {
     dir.path.join(format!("{FOLDER_PREFIX}{generation}"))
 }
@@ -84,14 +85,17 @@ impl Lsm {
     /// Creates the tree if it is absent. Fails with `Blocked` while anything holds an earlier one.
     pub fn open(dir: &Dir, generation: u64, cache_bytes: u64) -> Result<Arc<Self>> {
         let path = folder(dir, generation);
+        // A new tree that cannot be finished goes again.
+        let is_new = !path.try_exists().map_err(failed("open", &path))?;
+        let folder = Folder { path, is_disposable: AtomicBool::new(is_new) };
         let open = || {
-            let database = Database::builder(&path).cache_size(cache_bytes).open()?;
+            let database = Database::builder(&folder.path).cache_size(cache_bytes).open()?;
             let options = || KeyspaceCreateOptions::default().max_memtable_size(32 << 20);
             Ok((database.keyspace("rows", options)?, database))
         };
-        let (rows, database) = open().map_err(|cause| error(&path, "open", cause))?;
+        let (rows, database) = open().map_err(|cause| error(&folder.path, "open", cause))?;
         dir.disk.sync_dir(&dir.path).map_err(failed("sync", &dir.path))?;
-        let folder = Folder { path, is_disposable: AtomicBool::new(false) };
+        folder.is_disposable.store(false, Ordering::Relaxed);
         Ok(Arc::new(Self { rows, database, generation, folder }))
     }
 

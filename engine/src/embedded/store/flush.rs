@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bucketry_protocol::Result;
 
-use super::{Store, UPKEEP_INTERVAL};
+use super::{Store, UPKEEP_INTERVAL, new_generation};
 use crate::embedded::checkpoint::Tables;
 use crate::embedded::disk::{Fault, failed, private_file};
 use crate::embedded::lsm::{self, Lsm};
@@ -114,8 +114,12 @@ impl Store {
         flusher: &mut Flusher,
         write: impl FnOnce(&Lsm) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (store, generation) = (self.clone(), flusher.tables.generation);
         let is_poisoned = std::mem::replace(&mut flusher.is_poisoned, true);
+        if is_poisoned && flusher.tables.entries == 0 && self.state.base.load().is_none() {
+            // fjall can neither open nor finish a tree that it has half made.
+            flusher.tables.generation = new_generation();
+        }
+        let (store, generation) = (self.clone(), flusher.tables.generation);
         let work = move || {
             let lsm = store.working_lsm(generation, is_poisoned)?;
             let admitted = store.dir.disk.admit(Fault::Tables);

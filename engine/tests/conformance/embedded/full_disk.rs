@@ -82,6 +82,25 @@ async fn while_flushes_fail_only_disk_spaces_refuse_writes() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_first_flush_gets_past_a_tree_that_a_full_disk_left_half_made() {
+    // Where fjall stops if it cannot size its journal, or cannot write its version.
+    for left in [&["lock", "0.jnl"][..], &["lock", "0.jnl", "version"]] {
+        let site = Site::simulated().cramped();
+        let member = Member::source(&site).await;
+        let tree = site.dir("rs1").join("tables-0");
+        std::fs::create_dir(&tree).unwrap();
+        left.iter().for_each(|file| std::fs::write(tree.join(file), []).unwrap());
+        for n in 0..100 {
+            until(async || try_put(&member, "second", n).await.is_ok()).await;
+        }
+        fill(&member, &["first"], 0..100).await;
+        until(async || site.log_start("rs1") > 0 && alerts(&member).is_empty()).await;
+        drop(member);
+        assert_filled(&Member::reopen(&site, "rs1").await, 0..100).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_space_made_anew_while_checkpoints_fail_stalls_nothing_and_stays_empty() {
     for (fault, crashes_early) in
         [(Fault::Checkpoint, false), (Fault::Checkpoint, true), (Fault::Tables, false)]
