@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
 use bucketry_engine::{Engine, Leader, Role};
 use bucketry_protocol::alert::Alert;
@@ -15,6 +14,7 @@ use bucketry_protocol::{BucketId, Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::calls::Procedures;
@@ -103,18 +103,17 @@ impl Member {
         })
     }
 
-    /// Waits until this member leads, or another is known to.
-    pub(crate) async fn term_within(&self, limit: Duration) -> Result<Arc<Term>> {
-        if self.term().is_err_and(|refusal| refusal.redirect().is_none()) {
-            let (mut terms, mut roles) = (self.state.term.subscribe(), self.engine.role().clone());
-            tokio::select! {
-                biased;
-                _ = terms.wait_for(Option::is_some) => {}
-                _ = roles.wait_for(|role| matches!(role, Role::Follower(Some(_)))) => {}
-                () = tokio::time::sleep(limit) => {}
-            }
+    /// Waits until this member begins a term, or another is known to lead.
+    pub(crate) async fn next_leader(&self, until: Instant) {
+        let (mut terms, mut roles) = (self.state.term.subscribe(), self.engine.role().clone());
+        let number = |term: &Option<Arc<Term>>| term.as_ref().map(|term| term.leader.term());
+        let ending = number(&terms.borrow());
+        tokio::select! {
+            biased;
+            _ = terms.wait_for(|term| number(term) > ending) => {}
+            _ = roles.wait_for(|role| matches!(role, Role::Follower(Some(_)))) => {}
+            () = tokio::time::sleep_until(until) => {}
         }
-        self.term()
     }
 
     /// The term of a leader whose replicaset is part of a cluster.

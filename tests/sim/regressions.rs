@@ -65,6 +65,39 @@ fn a_call_that_sees_an_uncommitted_record_waits_for_it() {
     });
 }
 
+/// Told of no leader, vshard's router can sleep until its timeout.
+#[test]
+fn a_stock_router_is_told_who_leads_after_a_switch_over() {
+    play("a stock router", || async {
+        let scene = Scene::start(3).await;
+        let (admin, heir) = (scene.world.lab.admin(), address_of("rs2-1"));
+        admin.promote_member(&address_of("rs2-0")).await.unwrap();
+        // A writer keeps the leader draining, so that calls meet every stage of the hand-over.
+        let client = scene.client.clone();
+        let writer = tokio::spawn(async move { client.swap(client.keys[1], 30).await });
+        sleep(ms(10)).await;
+        let mut knocks = Vec::new();
+        let knock = async {
+            loop {
+                knocks.push(scene.knock(SOURCE));
+                sleep(ms(1)).await;
+            }
+        };
+        tokio::select! {
+            promoted = admin.promote_member(&heir) => promoted.unwrap(),
+            () = knock => {}
+        }
+        let outcomes = futures::future::try_join_all(knocks).await.unwrap();
+        let refusals: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
+        assert!(!refusals.is_empty());
+        for refusal in refusals {
+            assert_eq!(refusal.redirect(), Some(&*heir), "{refusal}");
+        }
+        writer.await.unwrap();
+        scene.finish().await;
+    });
+}
+
 #[test]
 fn a_founder_that_loses_power_without_fsync_remembers_who_has_joined() {
     play("founder", || async {

@@ -45,10 +45,24 @@ pub(crate) fn deadline(timeout: Option<Duration>) -> Instant {
     deadline_in(timeout - (timeout / 10).min(Duration::from_millis(200)))
 }
 
+fn names_no_leader(refusal: &Error) -> bool {
+    refusal.kind() == ErrorKind::NotLeader && refusal.redirect().is_none()
+}
+
 impl Member {
     /// Runs a procedure and returns its encoded result.
     pub(crate) async fn run_call(&self, call: Call<'_>, role: Option<Role>) -> Result<Bytes> {
-        let outcome = self.try_call(call, role).await;
+        // A stock router that is told of no leader may not come back, so its call waits for one.
+        let mut parked_until = call.extras.timeout.is_none().then(|| deadline_in(PARKING));
+        let outcome = loop {
+            let outcome = self.try_call(call, role).await;
+            match parked_until.take() {
+                Some(until) if outcome.as_ref().is_err_and(names_no_leader) => {
+                    self.next_leader(until).await;
+                }
+                _ => break outcome,
+            }
+        };
         self.counters.count_call(call.mode, outcome.as_ref().err());
         outcome.map_err(|error| self.unless_behind(error, call.extras.version))
     }
@@ -94,8 +108,6 @@ impl Member {
                 let txn = self.engine.read_stale(call.bucket).await?;
                 return self.check_owned(call.bucket, txn.record()).map(|()| txn);
             }
-            // A stock router does not come back, so it is worth a wait for the election.
-            Err(_) if call.extras.timeout.is_none() => self.term_within(PARKING).await?,
             Err(error) => return Err(error),
         };
         let access =

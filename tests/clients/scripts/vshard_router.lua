@@ -21,6 +21,13 @@ local function configure()
         end
     end
     router.cfg({sharding = sharding, bucket_count = bucket_count, box_cfg_mode = 'manual'})
+    -- vshard does not wake the calls that wait for a master if it learns of one from a refusal.
+    fiber.create(function()
+        while true do
+            for _, replicaset in pairs(router.routeall()) do replicaset.master_cond:broadcast() end
+            fiber.sleep(0.1)
+        end
+    end)
 end
 
 local function call(method, id, name, ...)
@@ -59,7 +66,10 @@ local function bump_all(expected)
         workers[id]:set_joinable(true)
     end
     return function()
-        for _, worker in ipairs(workers) do assert(worker:join()) end
+        for _, worker in ipairs(workers) do
+            local ok, err = worker:join()
+            assert(ok, tostring(err))
+        end
     end
 end
 
