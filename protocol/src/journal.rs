@@ -66,6 +66,13 @@ pub enum Origin {
     System = 3,
 }
 
+impl Origin {
+    /// Whether the rows are copies of what users wrote in other transactions.
+    pub fn repeats_writes(self) -> bool {
+        matches!(self, Self::View | Self::Move)
+    }
+}
+
 /// What a transaction does besides changing rows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -48,15 +48,15 @@ impl LogBuilder {
         self
     }
 
-    /// Leaves out the transactions that the built-in marker trigger has marked.
+    /// Leaves out moves and the upkeep of views, so that each write of a user comes once. That
+    /// includes moves which were logged without a marker.
     pub fn skip_marked(self) -> Self {
         let spaces = [Engine::Memory, Engine::Disk, Engine::Postgres].map(marker_space);
         spaces.into_iter().fold(self, Self::skip_marked_by)
     }
 
-    /// Leaves out the transactions whose first operation is in `space`, where a trigger of your
-    /// own writes its markers. The member decodes nothing else of them, and does not send them.
-    /// Call it once for each such space.
+    /// Like [`skip_marked`](Self::skip_marked), and also leaves out any other transaction whose
+    /// first operation is in `space`. Call it once for each such space.
     pub fn skip_marked_by(mut self, space: impl Into<String>) -> Self {
         self.markers.push(space.into());
         self
@@ -133,6 +133,10 @@ impl LogReader {
                 break;
             }
             let Txn { head, ops, .. } = Txn::parse(encoded)?;
+            // A member that has yet to be upgraded skips by the markers alone.
+            if !self.markers.is_empty() && head.origin.repeats_writes() {
+                continue;
+            }
             let ops = slice.page.slice_ref(ops);
             self.ready.push_back(LogTransaction { position, head, ops });
         }

@@ -122,11 +122,16 @@ impl StorageBuilder {
         self
     }
 
-    /// Adds the built-in trigger `markers` ahead of the others, and its `_rebalancing_*` spaces.
-    /// It begins every move transaction with a marker row, by which a
-    /// [log reader can skip it](crate::LogBuilder::skip_marked).
+    /// Has the built-in trigger `markers` begin every move transaction with a row in a
+    /// `_rebalancing_*` space, ahead of the other triggers. This is the default.
     pub fn markers(mut self) -> Self {
         self.options.markers = true;
+        self
+    }
+
+    /// Leaves out the [`markers`](Self::markers) trigger and its spaces.
+    pub fn without_markers(mut self) -> Self {
+        self.options.markers = false;
         self
     }
 

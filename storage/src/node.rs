@@ -62,7 +62,7 @@ impl Options {
             view_functions: Vec::new(),
             triggers: Vec::new(),
             trigger_timeout: Duration::from_secs(5),
-            markers: false,
+            markers: true,
         }
     }
 }

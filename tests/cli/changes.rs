@@ -58,7 +58,7 @@ fn the_log_shows_a_move_behind_its_marker_and_can_skip_it() {
 }
 
 #[test]
-fn without_markers_a_move_is_not_skipped() {
+fn without_markers_a_move_is_unmarked_and_still_skipped() {
     let cluster = Cluster::start(
         &[1, 1],
         8,
@@ -67,7 +67,10 @@ fn without_markers_a_move_is_not_skipped() {
     cluster.ok("space create kv --key id:int");
     cluster.ok(r#"put kv {"id":1}"#);
     let (_, _, to) = move_key_1(&cluster);
-    assert_eq!(cluster.ok(&format!("log {to} --skip-marked")).json()["ops"][0]["space"], "kv");
+    assert_eq!(cluster.ok(&format!("log {to}")).json()["ops"][0]["space"], "kv");
+    for flag in ["--skip-marked", "--skip-marked-by misspelt"] {
+        assert_eq!(cluster.ok(&format!("log {to} {flag}")).stdout, "");
+    }
 }
 
 #[test]

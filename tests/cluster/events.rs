@@ -174,7 +174,7 @@ async fn triggers_write_in_the_order_they_were_added_and_can_come_and_go() {
         ["b a kv", "a kv"]
     );
     let reader = lab.router().log("rs2").skip_marked_by("b").start().await.unwrap();
-    assert_eq!(reader.count().await, 1);
+    assert_eq!(reader.count().await, 0);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -208,9 +208,12 @@ async fn a_send_trigger_rewrites_only_a_rewritable_space_and_never_a_key() {
     lab.load("legacy", ids.clone()).await;
     let kv = lab.load("kv", ids.clone()).await;
     let source = lab.storage("rs1", 0);
-    for (space, shift, refusal) in
-        [("kv", 0, Some("not rewritable")), ("legacy", 1, Some("key")), ("legacy", 0, None)]
-    {
+    for (space, shift, refusal) in [
+        ("kv", 0, Some("not rewritable")),
+        ("legcay", 0, Some("no space named")),
+        ("legacy", 1, Some("key")),
+        ("legacy", 0, None),
+    ] {
         let rewrite = move |event: BucketEvent| async move {
             match event.kind() {
                 BucketEventKind::DataSend => {

@@ -1,12 +1,15 @@
 //! The raw log reader.
 
+use std::collections::BTreeMap;
+
 use bucketry::{
     BucketEvent, Engine, ErrorKind, FieldType, LogBuilder, LogOpKind, LogTransaction, Position,
-    Space,
+    Space, StorageBuilder,
 };
 use futures::TryStreamExt;
 
-use crate::support::{Lab, Row, within};
+use crate::support::{Lab, LabBuilder, Row, within};
+use crate::views;
 
 async fn read(log: LogBuilder) -> Vec<LogTransaction> {
     within("the log's end", log.start().await.unwrap().try_collect()).await.unwrap()
@@ -112,8 +115,43 @@ async fn a_users_own_markers_hide_a_move_too() {
     let lab = lab.each(move |node| node.space(moves()).on_bucket_event(mark)).start().await;
     let written = move_then_write(&lab).await;
     let target = lab.router().log("rs2");
-    assert_eq!(ids(&read(target.clone().skip_marked()).await).len(), 51);
+    assert_eq!(ids(&read(target.clone()).await).len(), 51);
     assert_eq!(ids(&read(target.skip_marked_by("moves")).await), [written]);
+}
+
+pub async fn a_skipping_reader_gets_user_writes_only(plan: LabBuilder) {
+    let unmarked_rs2 = |member: StorageBuilder, replicaset: &str, _| match replicaset {
+        "rs2" => member.without_markers(),
+        _ => member,
+    };
+    let lab = plan.buckets(4).each_by_name(unmarked_rs2).start().await;
+    assert_eq!(lab.storage("rs1", 0).triggers(), ["markers"]);
+    assert!(lab.storage("rs2", 0).triggers().is_empty());
+    lab.load("docs", lab.ids_in(1).take(5)).await;
+    move_then_write(&lab).await;
+    views::build(&lab, views::by_value("kv"), "by_value").await;
+
+    let rows = async |skip: &dyn Fn(LogBuilder) -> LogBuilder| {
+        let mut counts = BTreeMap::new();
+        for replicaset in ["rs1", "rs2"] {
+            let log = read(skip(lab.router().log(replicaset))).await;
+            for op in log.iter().flat_map(LogTransaction::ops) {
+                *counts.entry(op.unwrap().space().to_owned()).or_insert(0) += 1;
+            }
+        }
+        counts
+    };
+    let written = BTreeMap::from([("docs".to_owned(), 5), ("kv".to_owned(), 51)]);
+    assert!(rows(&|log| log).await["kv"] > 100);
+    assert_eq!(rows(&LogBuilder::skip_marked).await, written);
+    for space in ["_rebalancing_memory", "_rebalancnig_disk"] {
+        assert_eq!(rows(&|log| log.skip_marked_by(space)).await, written, "{space}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn skipping_hides_moves_and_views_whatever_markers_were_written_or_named() {
+    a_skipping_reader_gets_user_writes_only(Lab::builder()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

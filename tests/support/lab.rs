@@ -178,7 +178,7 @@ impl Lab {
             .tune(|options| options.segment_bytes = 1 << 20)
             .space(Space::memory("kv").key("id", FieldType::Int))
             .space(Space::disk("docs").key("id", FieldType::Int));
-        let builder = if self.plan.markers { builder.markers() } else { builder };
+        let builder = if self.plan.markers { builder } else { builder.without_markers() };
         self.plan.customize.iter().fold(builder, |builder, each| each(builder, replicaset, number))
     }
 

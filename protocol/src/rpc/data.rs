@@ -44,7 +44,8 @@ rpc!(ReadLog => LogSlice, "read_log", Read, true);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Sift {
-    /// Transactions with operations, unless the first is in one of the `markers` spaces.
+    /// Transactions with operations. Given any `markers`, neither moves, nor the upkeep of views,
+    /// nor those whose first operation is in one of these spaces.
     Raw { markers: Vec<String> },
     /// `Note::Setup` without users; and for the `buckets`, `Note::Record` and whole transactions
     /// that change one of the `spaces` and are not of a move. Without names, any user's space.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use bucketry_protocol::config::Setup;
 use bucketry_protocol::journal::{Op, OpWriter, Ops};
 use bucketry_protocol::record::BucketState;
 use bucketry_protocol::space::SpaceDef;
@@ -66,8 +67,16 @@ pub(crate) struct Subject {
 #[derive(Clone)]
 pub(crate) enum Detail {
     None,
-    Rows { txn: Txn, spaces: Vec<Arc<SpaceDef>>, outgoing: Option<Arc<Mutex<Bytes>>> },
-    States { old: Option<BucketState>, new: BucketState },
+    Rows {
+        txn: Txn,
+        setup: Arc<Setup>,
+        spaces: Vec<Arc<SpaceDef>>,
+        outgoing: Option<Arc<Mutex<Bytes>>>,
+    },
+    States {
+        old: Option<BucketState>,
+        new: BucketState,
+    },
 }
 
 impl BucketEvent {
@@ -130,17 +139,19 @@ impl BucketEvent {
     }
 
     /// In `bucket_data_send_txn`, passes this chunk's rows of `space` through `change`; the target
-    /// stores what comes out. The space must be [rewritable](bucketry_protocol::space::Space::rewritable),
-    /// and keys must stay as they are. If the chunk has no such rows, nothing happens.
+    /// stores what comes out. The space must exist and be
+    /// [rewritable](bucketry_protocol::space::Space::rewritable), and keys must stay as they are.
+    /// If the chunk has no such rows, nothing happens.
     pub fn rewrite<T: DeserializeOwned, U: Serialize>(
         &self,
         space: &str,
         mut change: impl FnMut(T) -> Result<U, Abort>,
     ) -> Result<(), Abort> {
-        let Detail::Rows { spaces, outgoing: Some(outgoing), .. } = &self.detail else {
+        let Detail::Rows { setup, spaces, outgoing: Some(outgoing), .. } = &self.detail else {
             let message = format!("{} cannot rewrite rows; do it in the send event", self.kind);
             return Err(Error::invalid(message).into());
         };
+        setup.space_named(space)?;
         let Some(space) = spaces.iter().find(|known| known.name == space) else { return Ok(()) };
         if !space.rewritable {
             let message = format!("space {:?} is not rewritable; declare it so", space.name);

@@ -161,8 +161,8 @@ impl Triggers {
         event: TxnEvent<'_>,
     ) -> Result<Box<dyn EngineTxn>> {
         let TxnEvent { kind, subject, setup, engine, spaces, outgoing } = event;
-        let scope = Scope::new(txn, setup, subject.bucket, Rights::Trigger(engine));
-        let fire = |txn| self.fire(kind, subject, Detail::Rows { txn, spaces, outgoing });
+        let scope = Scope::new(txn, setup.clone(), subject.bucket, Rights::Trigger(engine));
+        let fire = |txn| self.fire(kind, subject, Detail::Rows { txn, setup, spaces, outgoing });
         let (scope, fired) = Txn::lend(scope, engine, fire).await;
         fired.map(|()| scope.into_txn())
     }

@@ -8,7 +8,7 @@ use futures::TryStreamExt;
 
 use super::Databases;
 use crate::support::{Row, Writers};
-use crate::{feed, procedures, views};
+use crate::{feed, log, procedures, views};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn feeds_survive_growth_a_drain_and_crashes() {
@@ -26,6 +26,12 @@ async fn feeds_survive_opposite_and_aborted_moves_without_markers() {
 async fn a_view_equals_a_recomputation() {
     let Some(databases) = Databases::on(15) else { return };
     views::regions_by_country_equal_a_recomputation(databases.plan()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn skipping_hides_moves_and_views_whatever_markers_were_written_or_named() {
+    let Some(databases) = Databases::on(15) else { return };
+    log::a_skipping_reader_gets_user_writes_only(databases.plan()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

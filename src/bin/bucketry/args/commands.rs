@@ -115,10 +115,10 @@ pub enum ClientCommand {
         /// Go on with new transactions
         #[arg(long)]
         follow: bool,
-        /// Leave out the transactions that begin with a move's marker
+        /// Leave out moves and the upkeep of views
         #[arg(long)]
         skip_marked: bool,
-        /// Leave out the transactions that begin in these spaces, where your own triggers write
+        /// Leave out those, and also the transactions that begin in these spaces
         #[arg(long, value_name = "SPACE[,SPACE]", value_delimiter = ',')]
         skip_marked_by: Vec<String>,
     },

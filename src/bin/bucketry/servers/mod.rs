@@ -57,7 +57,7 @@ pub async fn storage(flags: args::Storage, mut access: Access) -> Result<()> {
     builder = given(builder, flags.durability, StorageBuilder::durability);
     builder = given(builder, log_retention, StorageBuilder::log_retention);
     builder = given(builder, disk_cache, StorageBuilder::disk_cache);
-    builder = if flags.no_markers { builder } else { builder.markers() };
+    builder = if flags.no_markers { builder.without_markers() } else { builder };
     builder = if flags.serving.allow_open_access { builder.allow_open_access() } else { builder };
     let storage = builder.start().await?;
 
