@@ -11,8 +11,10 @@ mod leader;
 mod member;
 #[cfg(feature = "postgres")]
 pub mod postgres;
+mod safeguards;
 mod txn;
 
 pub use leader::{BucketSize, Change, Hold, Leader, LogPage, Outgoing, Sieve};
 pub use member::{Engine, Enrolment, Peers, Role};
+pub use safeguards::Safeguards;
 pub use txn::{Access, Entry, Scan, Txn};

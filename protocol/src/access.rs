@@ -69,6 +69,11 @@ impl Secret {
         Ok(Self(random::<24>()?.iter().map(|byte| format!("{byte:02x}")).collect()))
     }
 
+    /// Whether it has the form that [`random`](Self::random) gives. One that lacks it was chosen.
+    pub fn looks_generated(&self) -> bool {
+        self.0.len() == 48 && self.0.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    }
+
     pub fn expose(&self) -> &str {
         &self.0
     }

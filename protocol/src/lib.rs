@@ -13,6 +13,7 @@ pub mod journal;
 pub mod key;
 pub mod limits;
 pub mod msgpack;
+pub mod private;
 pub mod record;
 pub mod rows;
 pub mod rpc;

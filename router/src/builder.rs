@@ -88,6 +88,13 @@ impl RouterBuilder {
         self
     }
 
+    /// Connects beyond loopback without [TLS](Self::tls). Whoever is on the network can then read
+    /// and change the traffic.
+    pub fn allow_plaintext(mut self) -> Self {
+        self.link.allow_plaintext = true;
+        self
+    }
+
     /// How long connecting, and then each call with all its retries, may take; by default 30 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
@@ -96,7 +103,7 @@ impl RouterBuilder {
 
     #[doc(hidden)]
     pub fn link(mut self, link: Link) -> Self {
-        self.link = Link { tls: link.tls.or(self.link.tls), ..link };
+        self.link = self.link.merge(link);
         self
     }
 

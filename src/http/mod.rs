@@ -42,7 +42,8 @@ const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 
 
 /// The routes, to merge or nest into an application's axum router.
 ///
-/// They are open to anyone who can reach them while the cluster has neither users nor a secret.
+/// They ask for a login once the cluster has users, or any member has a secret. TLS is up to the
+/// server that they are mounted in.
 ///
 /// ```no_run
 /// # async fn example(router: bucketry::Router) {

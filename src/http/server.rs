@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketry_protocol::tasks::{OwnedTasks, Tasks};
+use bucketry_protocol::wire::Link;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -38,6 +39,7 @@ pub struct ServerBuilder {
     listen: String,
     tls: Option<Tls>,
     open: bool,
+    allow_plaintext: bool,
 }
 
 impl Server {
@@ -48,6 +50,7 @@ impl Server {
             listen: "127.0.0.1:0".into(),
             tls: None,
             open: false,
+            allow_plaintext: false,
         }
     }
 
@@ -64,7 +67,8 @@ impl std::fmt::Debug for Server {
 }
 
 impl ServerBuilder {
-    /// Listens here. Beyond loopback a login is needed even while the cluster has no users.
+    /// Listens here. Beyond loopback it needs [TLS](Self::tls), and asks for a login even while the
+    /// cluster has no users.
     pub fn listen(self, address: impl Into<String>) -> Self {
         Self { listen: address.into(), ..self }
     }
@@ -74,6 +78,11 @@ impl ServerBuilder {
         Self { tls: Some(tls), ..self }
     }
 
+    /// Serves beyond loopback without TLS. Passwords then cross the network in the clear.
+    pub fn allow_plaintext(self) -> Self {
+        Self { allow_plaintext: true, ..self }
+    }
+
     /// Lets guests in from beyond loopback too, while the cluster has no users.
     pub fn allow_open_access(self) -> Self {
         Self { open: true, ..self }
@@ -81,7 +90,9 @@ impl ServerBuilder {
 
     /// Returns once the server listens.
     pub async fn start(self) -> Result<Server> {
-        let tls = self.tls.map(|tls| tls.server_config().map(TlsAcceptor::from)).transpose()?;
+        let link = Link { tls: self.tls, allow_plaintext: self.allow_plaintext, ..Link::default() };
+        link.check_listen(&self.listen).await?;
+        let tls = link.tls.map(|tls| tls.server_config().map(TlsAcceptor::from)).transpose()?;
         let cannot_listen = |cause| {
             Error::io(
                 format!("listen on {}", self.listen),

@@ -8,7 +8,8 @@ use bucketry_protocol::access::{Identity, Login};
 use bucketry_protocol::rpc::{GetReport, GetSetup, Rpc, Sizes, VerifyLogin};
 use bucketry_protocol::tasks::deadline_in;
 use bucketry_protocol::wire::Dialer;
-use futures::{StreamExt, stream};
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
 
@@ -66,13 +67,21 @@ impl Source {
         config.replicasets.iter().flat_map(|replicaset| replicaset.members.clone()).collect()
     }
 
+    fn answers<'a, R: Rpc + Sync>(
+        &self,
+        dialer: &Dialer,
+        request: &'a R,
+    ) -> BoxStream<'a, Result<R::Reply>> {
+        let peers = self.members().into_iter().map(|address| dialer.peer(&address));
+        stream::iter(peers.collect::<Vec<_>>())
+            .map(move |peer| async move { peer.rpc(request, deadline_in(PATIENCE)).await })
+            .buffer_unordered(MEMBERS_AT_ONCE)
+            .boxed()
+    }
+
     /// The first answer that any member gives, be it a refusal.
     async fn ask<R: Rpc + Sync>(&self, dialer: &Dialer, request: &R) -> Result<R::Reply> {
-        let peers = self.members().into_iter().map(|address| dialer.peer(&address));
-        let mut answers = stream::iter(peers.collect::<Vec<_>>())
-            .map(|peer| async move { peer.rpc(request, deadline_in(PATIENCE)).await })
-            .buffer_unordered(MEMBERS_AT_ONCE)
-            .boxed();
+        let mut answers = self.answers(dialer, request);
         let mut last = Error::unavailable("the cluster has no members");
         while let Some(answer) = answers.next().await {
             match answer {
@@ -85,13 +94,26 @@ impl Source {
         Err(last)
     }
 
-    /// True while the cluster has neither users nor a secret.
+    /// True while the cluster has neither users nor a secret. The routes show the whole cluster
+    /// with the source's rights, so one member that is open does not speak for one that is locked.
     pub(super) async fn welcomes_guests(&self) -> Result<bool> {
-        match self.ask(&self.guest, &GetSetup { known: u64::MAX, wait_ms: 0 }).await {
-            Err(error) if error.kind() == ErrorKind::AccessDenied => Ok(false),
-            Err(error) if error.kind() != ErrorKind::NotInitialized => Err(error),
-            _ => Ok(true),
+        if self.router.get().is_some_and(|router| !router.inner().config().users.is_empty()) {
+            return Ok(false);
         }
+        let request = GetSetup { known: u64::MAX, wait_ms: 0 };
+        let mut answers = self.answers(&self.guest, &request);
+        let mut verdict = Err(Error::unavailable("the cluster has no members"));
+        while let Some(answer) = answers.next().await {
+            match answer.map_err(|error| (error.kind(), error)) {
+                Err((ErrorKind::AccessDenied, _)) => return Ok(false),
+                Err((ErrorKind::NotInitialized, _)) if self.own_member.is_some() => {
+                    return Ok(true);
+                }
+                Err((_, error)) => verdict = verdict.or(Err(error)),
+                Ok(_) => verdict = Ok(true),
+            }
+        }
+        verdict
     }
 
     pub(super) async fn verify(&self, login: Login) -> Result<Identity> {

@@ -7,8 +7,8 @@ use bucketry_protocol::{Error, ErrorKind, Result};
 use crate::member::Member;
 
 pub(crate) struct Door {
-    /// Without one, a guest has every right for as long as the cluster has no user.
     secret: Option<Secret>,
+    allow_open: bool,
 }
 
 impl Door {
@@ -27,7 +27,8 @@ impl Door {
             );
             return Err(Error::of(ErrorKind::AccessDenied, message));
         }
-        Ok(Self { secret })
+        link.check_listen(listen).await?;
+        Ok(Self { secret, allow_open })
     }
 
     pub(crate) fn secret(&self) -> Option<&Secret> {
@@ -57,9 +58,16 @@ impl Member {
         }
     }
 
+    /// Whether a guest has every right for as long as the cluster has no user. A member that was
+    /// started without the secret of a locked cluster learns it when it joins, and is locked too.
+    fn is_open(&self) -> bool {
+        let is_unlocked = || self.engine.enrolment().is_none_or(|own| own.secret.looks_generated());
+        self.door.secret.is_none() && (self.door.allow_open || is_unlocked())
+    }
+
     pub(crate) fn role_of(&self, identity: &Identity) -> Option<Role> {
         let setup = self.engine.setup().borrow();
-        let role = identity.role(&setup.config.users, self.door.secret.is_none())?;
+        let role = identity.role(&setup.config.users, self.is_open())?;
         // Until it has the config, an enrolled member cannot know that guests are welcome.
         let unsure = *identity == Identity::Guest
             && !setup.is_initialized()

@@ -103,3 +103,28 @@ fn a_closed_pipe_ends_a_command_quietly() {
         assert_eq!((child.wait().unwrap().code(), &*complaint), (Some(0), ""), "{line}");
     }
 }
+
+/// The master side of a terminal reads the echo of what is written to it.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_command_that_destroys_data_asks_on_a_terminal_only() {
+    use std::io::Write;
+
+    let cluster = cluster_with_kv(1);
+    let terminal = || std::fs::File::options().read(true).write(true).open("/dev/ptmx").unwrap();
+    let answered = |line: &str, answer: &str| {
+        let mut input = terminal();
+        writeln!(input, "{answer}").unwrap();
+        let mut command = cluster.command(&line.split(' ').collect::<Vec<_>>());
+        command.stdin(input).stderr(terminal()).stdout(Stdio::null()).status().unwrap().code()
+    };
+    for (line, answer, code) in
+        [("space drop kv", "", 1), ("space drop kv", "y", 0), ("space drop kv --yes", "n", 0)]
+    {
+        cluster.ok("space create kv --key id:int");
+        assert_eq!(answered(line, answer), Some(code), "{line}: {answer}");
+        assert_eq!(cluster.run("count kv").status.success(), code == 1);
+    }
+    cluster.ok("space create kv --key id:int");
+    assert_eq!(cluster.ok("space drop kv").stderr, "");
+}

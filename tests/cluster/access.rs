@@ -21,7 +21,7 @@ fn member() -> Credentials {
 }
 
 fn socket(tls: Option<&Tls>) -> Link {
-    Link { always_socket: true, tls: tls.cloned(), network: None }
+    Link { always_socket: true, tls: tls.cloned(), ..Link::default() }
 }
 
 fn dial(address: &str, link: Link, credentials: Option<Credentials>) -> Arc<Peer> {
@@ -138,6 +138,11 @@ async fn a_secret_shuts_out_guests_and_members_that_lack_it() {
 
 /// For a client without a certificate, and for a member.
 fn certificates(host: &str) -> (Tls, Tls) {
+    let (client, server) = certificates_of_server(host);
+    (client, server.require_member_certificates())
+}
+
+fn certificates_of_server(host: &str) -> (Tls, Tls) {
     let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
@@ -150,7 +155,7 @@ fn certificates(host: &str) -> (Tls, Tls) {
     let client = Tls::trusting(save("ca", ca.pem()).unwrap()).unwrap();
     let (cert, key) =
         (save("cert", cert.pem()).unwrap(), save("key", key.serialize_pem()).unwrap());
-    (client.clone(), client.with_certificate(cert, key).unwrap().require_member_certificates())
+    (client.clone(), client.with_certificate(cert, key).unwrap())
 }
 
 #[tokio::test]
@@ -187,7 +192,7 @@ struct Outside;
 #[async_trait::async_trait]
 impl Network for Outside {
     async fn connect(&self, _: &str) -> io::Result<Socket> {
-        Err(io::ErrorKind::ConnectionRefused.into())
+        Err(io::Error::other("it tried to dial"))
     }
 
     async fn listen(&self, _: &str) -> io::Result<Box<dyn Acceptor>> {
@@ -199,10 +204,96 @@ impl Network for Outside {
     }
 }
 
+fn outside() -> Link {
+    Link { network: Some(Arc::new(Outside)), ..Link::default() }
+}
+
+#[tokio::test]
+async fn beyond_loopback_nothing_is_bound_or_dialled_without_tls_unless_it_is_declined() {
+    let lab = Lab::builder().replicasets(1).start().await;
+    let (own, tls) = (lab.storage("rs1", 0).router().await.unwrap(), certificates("db.invalid").1);
+    let (address, soon) = ("db.invalid:1", std::time::Duration::from_millis(200));
+    let storage = || {
+        Storage::builder("rs2")
+            .dir(lab.dir("rs2", 0))
+            .listen(address)
+            .secret(SECRET)
+            .link(outside())
+    };
+    let gateway = || Gateway::builder(&own).listen(address).link(outside());
+    let router = || Router::builder([address]).link(outside());
+    let cluster = || Cluster::builder([("rs1", [address])]).link(outside());
+    for refusal in [
+        storage().start().await.unwrap_err(),
+        gateway().start().await.unwrap_err(),
+        router().connect().await.unwrap_err(),
+        cluster().init().await.unwrap_err(),
+    ] {
+        assert_eq!(refusal.kind(), ErrorKind::AccessDenied);
+        assert!(refusal.to_string().contains("allow_plaintext"), "{refusal}");
+    }
+    for allowed in [
+        storage().tls(tls.clone()).start().await.unwrap_err(),
+        gateway().tls(tls.clone()).start().await.unwrap_err(),
+        gateway().allow_plaintext().start().await.unwrap_err(),
+        router().tls(tls).timeout(soon).connect().await.unwrap_err(),
+        router().allow_plaintext().timeout(soon).connect().await.unwrap_err(),
+        cluster().allow_plaintext().timeout(soon).init().await.unwrap_err(),
+    ] {
+        assert!(!allowed.to_string().contains("without TLS"), "{allowed}");
+        assert_ne!(allowed.kind(), ErrorKind::AccessDenied, "{allowed}");
+    }
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn what_the_library_stores_is_closed_to_other_users() {
+    let lab = Lab::builder().replicasets(1).start().await;
+    let copy = bucketry::LocalCopy::space(lab.router(), "kv").dir(lab.dir("copy", 0));
+    let _copy = copy.subscribe().await.unwrap();
+    bucketry::Backup::take(lab.router(), lab.dir("backup", 0)).await.unwrap();
+    for name in ["rs1", "copy", "backup"] {
+        let mut open = crate::support::modes::open_to_others(&lab.dir(name, 0));
+        // The LSM tree adds files under the application's umask, in a directory that is closed.
+        open.retain(|path| !path.contains("/keyspaces/"));
+        assert_eq!(open, [""; 0], "{name}");
+    }
+}
+
+#[cfg(feature = "http")]
+#[tokio::test]
+async fn mounted_routes_ask_for_a_login_if_any_member_is_locked() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let lab = Lab::builder().each_by_name(|member, replicaset, _| match replicaset {
+        "rs2" => member.secret(SECRET),
+        _ => member,
+    });
+    let mut lab = lab.empty();
+    let mut members = Vec::new();
+    for name in ["rs2", "rs1"] {
+        members.push((name, lab.start_replicaset(name).await));
+    }
+    Cluster::builder(members).bucket_count(4).credentials(member()).init().await.unwrap();
+    lab.stop("rs1", 0).await;
+    let _open = lab.member_builder("rs1", 0).allow_open_access().start().await.unwrap();
+    let router = lab.storage("rs2", 0).router().await.unwrap();
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(axum::serve(listener, bucketry::http::routes::<()>(&router)).into_future());
+    for path in ["/", "/status.json", "/metrics"].repeat(5) {
+        let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).await.unwrap();
+        assert!(answer.starts_with("HTTP/1.0 401"), "{answer}");
+    }
+}
+
 #[tokio::test]
 async fn beyond_loopback_a_server_binds_only_with_credentials_or_when_told_to() {
     let lab = Lab::builder().replicasets(1).start().await;
-    let outside = || Link { network: Some(Arc::new(Outside)), ..Link::default() };
+    let outside = || Link { allow_plaintext: true, ..outside() };
     let storage =
         || Storage::builder("rs2").dir(lab.dir("rs2", 0)).listen("db.invalid:1").link(outside());
     let gateway = |router| Gateway::builder(&router).listen("db.invalid:1").link(outside());

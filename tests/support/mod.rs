@@ -3,6 +3,8 @@
 //! Each program includes it as `pub mod support`, since each uses only some of it.
 
 mod lab;
+#[cfg(unix)]
+pub mod modes;
 pub mod net;
 mod rows;
 mod sink;

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_protocol::private::private_dir;
+pub(super) use bucketry_protocol::private::private_file;
 use bucketry_protocol::tasks::{Backoff, deadline_in};
 use bucketry_protocol::{Error, ErrorKind, Result};
 use futures::FutureExt;
@@ -124,7 +126,8 @@ impl Dir {
     pub async fn lock(path: PathBuf, disk: Disk) -> Result<Arc<Self>> {
         let (root, seam) = (path.clone(), disk.clone());
         let create = move || {
-            fs::create_dir_all(root.join("log"))?;
+            private_dir(&root, is_ours)?;
+            private_dir(&root.join("log"), |_| true)?;
             let root = root.canonicalize()?;
             seam.sync_dir(&root)?;
             // A parent that cannot be read is one that this call did not change.
@@ -148,6 +151,11 @@ impl Dir {
             }
         }
         Ok(Arc::new(Self { path, disk, lock: Mutex::new(Some(Arc::new(file))) }))
+    }
+
+    /// For a file beside those of an open engine, which holds the lock.
+    pub fn locked_elsewhere(options: &super::Options) -> Self {
+        Self { path: options.dir.clone(), disk: options.disk.clone(), lock: Mutex::default() }
     }
 
     pub async fn run<T: Send + 'static>(
@@ -199,13 +207,10 @@ impl Dir {
     }
 }
 
-/// Options that create a file which only its owner can read.
-pub(super) fn private_file() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.create(true).write(true);
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    options
+/// Whether an entry of a member's directory is the engine's.
+fn is_ours(name: &str) -> bool {
+    ["log", "lock", "enrolment", "manifest", "checkpoint", "safeguards"].contains(&name)
+        || ["history-", super::lsm::FOLDER_PREFIX].iter().any(|prefix| name.starts_with(prefix))
 }
 
 fn closed() -> Error {

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bucketry_protocol::msgpack::Reader;
+use bucketry_protocol::private::private_dir;
 use bucketry_protocol::{Error, ErrorKind, Result, limits};
 use bytes::Bytes;
 use fjall::{
@@ -94,6 +95,7 @@ impl Lsm {
             Ok((database.keyspace("rows", options)?, database))
         };
         let (rows, database) = open().map_err(|cause| error(&folder.path, "open", cause))?;
+        private_dir(&folder.path, |_| true).map_err(failed("open", &folder.path))?;
         dir.disk.sync_dir(&dir.path).map_err(failed("sync", &dir.path))?;
         folder.is_disposable.store(false, Ordering::Relaxed);
         Ok(Arc::new(Self { rows, database, generation, folder }))

@@ -15,6 +15,7 @@ mod options;
 mod per_bucket;
 mod raft;
 mod read;
+pub mod safeguards;
 mod session;
 mod state;
 mod store;

@@ -14,6 +14,7 @@ mod log;
 mod outgoing;
 mod records;
 mod rows;
+pub mod safeguards;
 mod schema;
 mod session;
 mod sizes;

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bucketry_protocol::config::Config;
+use bucketry_protocol::private::{private_dir, private_file};
 use bucketry_protocol::space::SpaceDef;
 use bucketry_protocol::{Error, ErrorKind, Result, SpaceId, value};
 use serde::de::DeserializeOwned;
@@ -91,14 +92,13 @@ impl Files {
     pub async fn create(dir: &Path) -> Result<Self> {
         let dir = dir.to_owned();
         blocking(move || {
-            let entries = fs::create_dir_all(&dir).and_then(|()| fs::read_dir(&dir));
-            match entries.map_err(|cause| failed("create", &dir, cause))?.next() {
-                None => Ok(Self(dir)),
-                Some(_) => Err(Error::of(
-                    ErrorKind::AlreadyExists,
-                    format!("{} is not empty; back up into a new directory", dir.display()),
-                )),
+            if fs::read_dir(&dir).is_ok_and(|mut entries| entries.next().is_some()) {
+                let message =
+                    format!("{} is not empty; back up into a new directory", dir.display());
+                return Err(Error::of(ErrorKind::AlreadyExists, message));
             }
+            private_dir(&dir, |_| false).map_err(|cause| failed("create", &dir, cause))?;
+            Ok(Self(dir))
         })
         .await
     }
@@ -147,11 +147,7 @@ fn failed(doing: &str, path: &Path, cause: io::Error) -> Error {
 /// Returns the file's size and checksum.
 fn write(path: &Path, body: &impl Serialize) -> Result<(u64, u32)> {
     let (bytes, checksum) = ENVELOPE.seal(body)?;
-    let mut options = File::options();
-    // It holds every row, and the hashes of passwords.
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    let written = options.write(true).create_new(true).open(path).and_then(|mut file| {
+    let written = private_file().create_new(true).open(path).and_then(|mut file| {
         file.write_all(&bytes)?;
         file.sync_all()
     });

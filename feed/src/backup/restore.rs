@@ -42,12 +42,20 @@ pub struct RestoreBuilder {
     replicasets: Vec<(String, Vec<String>)>,
     credentials: Option<Credentials>,
     tls: Option<Tls>,
+    allow_plaintext: bool,
     timeout: Option<Duration>,
 }
 
 impl RestoreBuilder {
     pub(super) fn new(backup: Backup, replicasets: Vec<(String, Vec<String>)>) -> Self {
-        Self { backup, replicasets, credentials: None, tls: None, timeout: None }
+        Self {
+            backup,
+            replicasets,
+            credentials: None,
+            tls: None,
+            allow_plaintext: false,
+            timeout: None,
+        }
     }
 
     /// Logs in to the members: as the user `cluster`, if they were started with a secret.
@@ -59,6 +67,13 @@ impl RestoreBuilder {
     /// Encrypts every connection.
     pub fn tls(mut self, tls: Tls) -> Self {
         self.tls = Some(tls);
+        self
+    }
+
+    /// Connects beyond loopback without [TLS](Self::tls). Whoever is on the network can then read
+    /// and change the traffic.
+    pub fn allow_plaintext(mut self) -> Self {
+        self.allow_plaintext = true;
         self
     }
 
@@ -99,6 +114,9 @@ impl RestoreBuilder {
         }
         if let Some(tls) = &self.tls {
             (cluster, router) = (cluster.tls(tls.clone()), router.tls(tls.clone()));
+        }
+        if self.allow_plaintext {
+            (cluster, router) = (cluster.allow_plaintext(), router.allow_plaintext());
         }
         if let Some(timeout) = self.timeout {
             (cluster, router) = (cluster.timeout(timeout), router.timeout(timeout));

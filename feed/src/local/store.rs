@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_protocol::private::private_dir;
 use bucketry_protocol::rpc::BucketSet;
 use bucketry_protocol::tasks::{Backoff, deadline_in};
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, SpaceId, key, limits, value};
@@ -127,6 +128,17 @@ fn disk_key(bucket: BucketId, key: &[u8]) -> Vec<u8> {
     [&bucket.to_be_bytes(), key].concat()
 }
 
+/// Copies of several spaces and views may share the directory above `path`.
+fn open_private(path: &Path) -> fjall::Result<Database> {
+    let is_copy = |name: &str| name.starts_with("space-") || name.starts_with("view-");
+    if let Some(shared) = path.parent().filter(|shared| !shared.as_os_str().is_empty()) {
+        private_dir(shared, is_copy)?;
+    }
+    let database = Database::builder(path).worker_threads(1).open()?;
+    private_dir(path, |_| true)?;
+    Ok(database)
+}
+
 /// The builds of one copy.
 pub(super) struct Directory {
     path: PathBuf,
@@ -139,7 +151,7 @@ impl Directory {
         let (mut backoff, deadline) = (Backoff::from_millis(5, 100), deadline_in(LOCK_PATIENCE));
         loop {
             let (mut directory, at) = (Self { path: path.into(), database: None }, path.to_owned());
-            match blocking(move || Ok(Database::builder(at).worker_threads(1).open())).await? {
+            match blocking(move || Ok(open_private(&at))).await? {
                 Ok(database) => {
                     directory.database = Some(database);
                     return Ok(Arc::new(directory));

@@ -168,7 +168,11 @@ fn error_of(cause: &tokio_postgres::Error) -> Error {
         true => ErrorKind::InvalidInput,
         false => ErrorKind::Unavailable,
     };
-    Error::of(kind, cause.source().map_or_else(|| own.clone(), |inner| format!("{own}: {inner}")))
+    let mut text = cause.source().map_or_else(|| own.clone(), |inner| format!("{own}: {inner}"));
+    if text.ends_with("server does not support TLS") {
+        text += "; turn on `ssl` there, or decline TLS with sslmode=disable in the URL";
+    }
+    Error::of(kind, text)
 }
 
 /// The error for one that the server sent.

@@ -120,7 +120,8 @@ impl Database {
         let given = PLACE.into_iter().chain(DRIVER).map(|name| (name, self.get(name)));
         let mode = match self.get("sslmode") {
             "disable" => "disable",
-            "" | "allow" | "prefer" => "prefer",
+            "allow" | "prefer" => "prefer",
+            "" if self.get("host").split(',').all(is_this_machine) => "prefer",
             _ => "require",
         };
         let text =
@@ -152,6 +153,12 @@ impl fmt::Display for Database {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "PostgreSQL at {} port {}", self.get("host"), self.get("port"))
     }
+}
+
+/// A Unix socket or loopback, where a connection needs no TLS.
+fn is_this_machine(host: &str) -> bool {
+    let is_loopback = |ip: std::net::IpAddr| ip.to_canonical().is_loopback();
+    host.starts_with('/') || host == "localhost" || host.parse().is_ok_and(is_loopback)
 }
 
 fn known() -> Vec<&'static str> {
@@ -245,6 +252,24 @@ mod tests {
             let last = database.servers().last().unwrap();
             assert_eq!(last.to_string(), "PostgreSQL at ::1 port 5432");
         }
+    }
+
+    #[tokio::test]
+    async fn a_server_on_another_machine_needs_tls_unless_the_url_declines_it() {
+        use tokio_postgres::config::SslMode::{Disable, Prefer, Require};
+        let mode = |database: Database| database.config().unwrap().get_ssl_mode();
+        for (text, expected) in [
+            ("postgres://app@db1/shop", Require),
+            ("postgres://app@127.0.0.1,db2/shop", Require),
+            ("postgres://app@db1/shop?sslmode=prefer", Prefer),
+            ("postgres://app@db1/shop?sslmode=disable", Disable),
+            ("postgres://app@localhost,127.0.0.2,[::1]/shop", Prefer),
+            ("host=/run/postgresql user=app", Prefer),
+        ] {
+            assert_eq!(mode(Database::parse(text).await.unwrap()), expected, "{text}");
+        }
+        let local = Database::parse("user=app").await.unwrap();
+        assert_eq!(mode(local.at("host=db1").unwrap()), Require);
     }
 
     #[tokio::test]

@@ -368,6 +368,7 @@ async fn connect(
         }
         _ => unreachable(address, cause),
     };
+    link.check_dial(address).await?;
     let mut socket = link.network().connect(address).await.map_err(failed)?;
     if let Some(tls) = &link.tls {
         socket = tls.connect(address, socket).await.map_err(failed)?;

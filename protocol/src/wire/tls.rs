@@ -58,6 +58,11 @@ impl Tls {
         Self { certified_members: true, ..self }
     }
 
+    #[doc(hidden)]
+    pub fn requires_member_certificates(&self) -> bool {
+        self.certified_members
+    }
+
     fn assemble(
         roots: Arc<RootCertStore>,
         own: Option<Arc<CertifiedKey>>,

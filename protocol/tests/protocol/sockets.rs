@@ -16,7 +16,7 @@ async fn serve(link: &Link, limits: Limits) -> (String, Arc<Toy>, Server) {
 }
 
 fn over(tls: Option<&Tls>) -> Link {
-    Link { tls: tls.cloned(), always_socket: true, network: None }
+    Link { tls: tls.cloned(), always_socket: true, ..Link::default() }
 }
 
 fn dial(link: Link, address: &str) -> Arc<Peer> {

@@ -78,6 +78,13 @@ impl ClusterBuilder {
         self
     }
 
+    /// Connects beyond loopback without [TLS](Self::tls). Whoever is on the network can then read
+    /// and change the traffic.
+    pub fn allow_plaintext(mut self) -> Self {
+        self.link.allow_plaintext = true;
+        self
+    }
+
     /// How long to wait for members that are starting; by default 30 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
@@ -86,7 +93,7 @@ impl ClusterBuilder {
 
     #[doc(hidden)]
     pub fn link(mut self, link: Link) -> Self {
-        self.link = Link { tls: link.tls.or(self.link.tls), ..link };
+        self.link = self.link.merge(link);
         self
     }
 

@@ -81,6 +81,13 @@ impl GatewayBuilder {
         self
     }
 
+    /// Listens beyond loopback without [TLS](Self::tls). Whoever is on the network can then read
+    /// and change the clients' traffic.
+    pub fn allow_plaintext(mut self) -> Self {
+        self.link.allow_plaintext = true;
+        self
+    }
+
     /// How many connections and calls to take on at once.
     pub fn limits(self, limits: Limits) -> Self {
         Self { limits, ..self }
@@ -107,7 +114,7 @@ impl GatewayBuilder {
 
     #[doc(hidden)]
     pub fn link(self, link: Link) -> Self {
-        Self { link: Link { tls: link.tls.or(self.link.tls), ..link }, ..self }
+        Self { link: self.link.merge(link), ..self }
     }
 
     /// Returns once the gateway listens.
@@ -123,6 +130,7 @@ impl GatewayBuilder {
             );
             return Err(Error::of(ErrorKind::AccessDenied, message));
         }
+        self.link.check_listen(&self.address).await?;
         let listener = match self.listener {
             Some(listener) => listener,
             None => Listener::bind(&self.address, &self.link).await?,

@@ -1,13 +1,14 @@
 //! Where the cluster is, and how to be let in. Secrets come from files or the environment only,
 //! since every user of a machine can read a process's arguments.
 
-use std::io::{BufRead, IsTerminal, Read};
+use std::io::{BufRead, IsTerminal, Read, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bucketry::{Credentials, Router, RouterBuilder, Tls};
 use bucketry_protocol::access::CLUSTER_USER;
+use bucketry_protocol::wire::Link;
 
 use crate::args::{Global, NewPassword};
 use crate::output::{self, usage};
@@ -19,6 +20,8 @@ pub struct Access {
     pub timeout: Duration,
     pub secret: Option<String>,
     pub tls: Option<Tls>,
+    pub allow_plaintext: bool,
+    yes: bool,
     user: Option<String>,
     password: Option<String>,
 }
@@ -34,6 +37,8 @@ impl Access {
         Ok(Self {
             tls: tls(&global)?,
             secret: secret(global.secret_file.as_deref(), "BUCKETRY_SECRET")?,
+            allow_plaintext: global.allow_plaintext,
+            yes: global.yes,
             addresses: global.cluster.0,
             timeout: global.timeout,
             user: global.user,
@@ -47,10 +52,13 @@ impl Access {
         user.or(member).map(|(name, password)| Credentials::new(name, password))
     }
 
+    pub fn link(&self) -> Link {
+        Link { tls: self.tls.clone(), allow_plaintext: self.allow_plaintext, ..Link::default() }
+    }
+
     pub fn router(&self) -> RouterBuilder {
-        let mut builder = Router::builder(self.addresses.clone()).timeout(self.timeout);
-        builder = given(builder, self.credentials(), |builder, login| builder.credentials(login));
-        given(builder, self.tls.clone(), |builder, tls| builder.tls(tls))
+        let builder = Router::builder(self.addresses.clone()).timeout(self.timeout);
+        given(builder.link(self.link()), self.credentials(), RouterBuilder::credentials)
     }
 
     pub async fn connect(&self) -> Result<Router> {
@@ -66,6 +74,20 @@ impl Access {
         }
         output::note(format!("waiting up to {:?} for {awaited}", self.timeout));
         work.await
+    }
+
+    /// Asks a person before data is destroyed. A script, which has no terminal, is not asked.
+    pub fn confirm(&self, question: &str) -> Result<()> {
+        let (input, mut prompt) = (std::io::stdin(), std::io::stderr());
+        if self.yes || !input.is_terminal() || !prompt.is_terminal() {
+            return Ok(());
+        }
+        write!(prompt, "{question} [y/N] ")?;
+        let mut answer = String::new();
+        input.read_line(&mut answer)?;
+        let agrees = matches!(answer.trim().to_lowercase().as_str(), "y" | "yes");
+        ensure!(agrees, "nothing was changed; answer y, or pass --yes");
+        Ok(())
     }
 
     /// Without `--user`, a password that was given can only be the new one.
@@ -94,6 +116,11 @@ pub fn given<B, T>(builder: B, value: Option<T>, set: impl FnOnce(B, T) -> B) ->
         Some(value) => set(builder, value),
         None => builder,
     }
+}
+
+/// Applies a builder's setter that takes no value, if `on`.
+pub fn when<B>(builder: B, on: bool, set: impl FnOnce(B) -> B) -> B {
+    if on { set(builder) } else { builder }
 }
 
 fn tls(global: &Global) -> Result<Option<Tls>> {

@@ -30,6 +30,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    // The LSM tree creates its files with the process's mask, inside directories that are private.
+    #[cfg(unix)]
+    rustix::process::umask(rustix::fs::Mode::RWXG | rustix::fs::Mode::RWXO);
     let outcome = start_logging(&cli.command).and_then(|()| {
         let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(run(cli));
@@ -50,7 +53,7 @@ fn main() -> ExitCode {
 
 async fn run(Cli { command, global }: Cli) -> Result<()> {
     let printer = Printer { json: global.json };
-    let access = || Access::new(global);
+    let access = || Access::new(global.clone());
     match command {
         Command::Demo(demo) => demo::run(demo, printer).await,
         Command::Dev(dev) => servers::dev(dev, access()?).await,

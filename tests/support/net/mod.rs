@@ -114,7 +114,7 @@ impl Net {
     pub fn link(&self, host: &str) -> Link {
         let life = self.state().lives.entry(host.to_owned()).or_default().clone();
         let end = pipe::End { net: self.clone(), host: host.to_owned(), life };
-        Link { network: Some(Arc::new(end)), tls: None, always_socket: true }
+        Link { network: Some(Arc::new(end)), always_socket: true, ..Link::default() }
     }
 
     /// Nothing more leaves or reaches the host, and its peers see their connections close.

@@ -57,4 +57,11 @@ pub struct Global {
     /// The PEM key of that certificate
     #[arg(long, global = true, env = "BUCKETRY_TLS_KEY", value_name = "FILE")]
     pub tls_key: Option<PathBuf>,
+    /// Listen and connect beyond loopback without TLS
+    #[arg(long, global = true, env = "BUCKETRY_ALLOW_PLAINTEXT")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    pub allow_plaintext: bool,
+    /// Do not ask before destroying data
+    #[arg(long, short, global = true)]
+    pub yes: bool,
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use bucketry::Backup;
 use serde_json::json;
 
-use crate::access::{Access, given};
+use crate::access::{Access, given, when};
 use crate::args::Replicaset;
 use crate::output::{self, Printer, busy, counted};
 
@@ -44,6 +44,7 @@ pub async fn restore(
     let mut restore = backup.restore(replicasets).timeout(access.timeout);
     restore = given(restore, access.credentials(), |restore, login| restore.credentials(login));
     restore = given(restore, access.tls.clone(), |restore, tls| restore.tls(tls));
+    restore = when(restore, access.allow_plaintext, |restore| restore.allow_plaintext());
     let restored = busy("restoring", restore.run()).await?;
     restored.left_out.iter().for_each(|what| output::note(format!("left out: {what}")));
     printer.result(

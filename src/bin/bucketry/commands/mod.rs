@@ -13,7 +13,7 @@ mod views;
 use anyhow::Result;
 
 use crate::access::Access;
-use crate::args::{ClientCommand as Command, Feed};
+use crate::args::{ClientCommand as Command, Feed, FeedCommand, SpaceCommand, ViewCommand};
 use crate::output::Printer;
 pub use backup::restore;
 pub use buckets::track;
@@ -22,6 +22,9 @@ pub use topology::{form, init};
 
 /// Each command checks its arguments as far as it can before it connects.
 pub async fn run(command: Command, access: &Access, printer: Printer) -> Result<()> {
+    if let Some(question) = question(&command) {
+        access.confirm(&question)?;
+    }
     match command {
         Command::Status => status::status(access, printer).await,
         Command::Check { repair, dry_run } => status::check(repair, dry_run, access, printer).await,
@@ -49,4 +52,21 @@ pub async fn run(command: Command, access: &Access, printer: Printer) -> Result<
         Command::User(command) => users::run(command, access, printer).await,
         Command::Backup { dir } => backup::backup(&dir, access, printer).await,
     }
+}
+
+/// What to ask before a command that destroys data.
+fn question(command: &Command) -> Option<String> {
+    Some(match command {
+        Command::Space(SpaceCommand::Drop { name }) => {
+            format!("Drop the space {name}, with all its rows?")
+        }
+        Command::View(ViewCommand::Drop { name }) => format!("Drop the view {name}?"),
+        Command::Feed(Feed { command: Some(FeedCommand::Drop { name }), .. }) => {
+            format!("Drop the feed {name}, with the changes that it has not read?")
+        }
+        Command::Check { repair: true, dry_run: false } => {
+            "A repair can delete rows; --dry-run says which. Repair?".to_owned()
+        }
+        _ => return None,
+    })
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use bucketry::{Cluster, ClusterBuilder};
 
-use crate::access::{Access, given};
+use crate::access::{Access, given, when};
 use crate::args::{MemberCommand, Replicaset, ReplicasetCommand};
 use crate::output::{Printer, busy};
 
@@ -16,6 +16,7 @@ pub async fn form(
     builder = given(builder, buckets, ClusterBuilder::bucket_count);
     builder = given(builder, access.credentials(), ClusterBuilder::credentials);
     builder = given(builder, access.tls.clone(), ClusterBuilder::tls);
+    builder = when(builder, access.allow_plaintext, ClusterBuilder::allow_plaintext);
     Ok(builder.init().await?)
 }
 
