@@ -1,6 +1,6 @@
 //! Bucket ids, as vshard computes them.
 
-use crate::msgpack::{Reader, Token, UUID_EXTENSION, Write};
+use crate::msgpack::{Reader, Token, UUID_EXTENSION, Write, whole};
 use crate::value::Uuid;
 use crate::{BucketId, Error, Result};
 
@@ -44,8 +44,8 @@ impl Hasher {
             (Token::Ext(tag, bytes), _) if tag != UUID_EXTENSION || bytes.len() != 16 => {
                 return Err(unfit(part));
             }
-            (Token::Float(n), BucketHash::Mpcrc32) if is_whole(n) => {
-                self.add(Token::Int(n as i128))?
+            (Token::Float(n), BucketHash::Mpcrc32) if let Some(n) = whole(n) => {
+                self.add(Token::Int(n))?
             }
             (Token::Int(n @ 0..), BucketHash::Mpcrc32) => {
                 let mut encoded = std::io::Cursor::new([0; 9]);
@@ -77,10 +77,6 @@ fn unfit(part: Token<'_>) -> Error {
         "{} cannot be part of a shard key; use ints, strings, bytes, bools or uuids",
         part.type_name()
     ))
-}
-
-fn is_whole(n: f64) -> bool {
-    n.fract() == 0.0 && (-(2f64.powi(63))..2f64.powi(64)).contains(&n)
 }
 
 /// What Lua's `tostring` gives.

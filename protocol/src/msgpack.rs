@@ -47,6 +47,11 @@ impl Token<'_> {
     }
 }
 
+/// The value of a float without a fraction, if MessagePack has such an int.
+pub fn whole(n: f64) -> Option<i128> {
+    (n.fract() == 0.0 && (-(2f64.powi(63))..2f64.powi(64)).contains(&n)).then_some(n as i128)
+}
+
 /// A cursor over bytes that may be hostile: every read is checked.
 #[derive(Clone, Copy)]
 pub struct Reader<'a>(&'a [u8]);

@@ -39,6 +39,16 @@ pub fn python(script: &str) -> Option<Command> {
     Some(command)
 }
 
+pub fn node(script: &str) -> Option<Command> {
+    let installed = scripts().join("node_modules/tarantool-driver").exists();
+    if std::env::var_os("BUCKETRY_TEST_PYTHON").is_none() && !installed {
+        return left_out("Node.js, and `npm ci` in tests/clients/scripts");
+    }
+    let mut command = Command::new("node");
+    command.arg(scripts().join(script));
+    Some(command)
+}
+
 pub fn lua(script: &str) -> Option<Command> {
     if std::env::var_os("BUCKETRY_TEST_PYTHON").is_none() && !runs("tarantool", &["--version"]) {
         return left_out("the program `tarantool`");

@@ -13,13 +13,14 @@ use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::message::ReplyForm;
 use super::server::{Answer, panicked};
 
 /// What a call's answer needs to be sent.
 #[derive(Clone, Copy)]
 pub struct Stub {
     pub sync: u64,
-    pub vshard: bool,
+    pub form: ReplyForm,
     /// Of its arguments.
     pub size: usize,
 }

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use serde::Deserialize;
 
+use super::call_16;
 use super::frame::{self, Frame};
 use super::inbox::{Arrival, Inbox};
 use crate::msgpack::{self, Reader, Token, Write};
@@ -10,6 +11,7 @@ use crate::{Error, ErrorKind, Result, call, limits, value};
 
 const OK: u32 = 0;
 const SELECT: u32 = 1;
+const CALL_16: u32 = 6;
 const AUTH: u32 = 7;
 const CALL: u32 = 10;
 const PING: u32 = 64;
@@ -45,13 +47,22 @@ pub const NO_VALUES: &[u8] = &[0x90];
 /// What a frame may hold beside a function's name and arguments, or beside its results.
 pub const ENVELOPE_BYTES: usize = 32;
 
+/// How a call is to be answered.
+#[derive(Clone, Copy, Default)]
+pub struct ReplyForm {
+    /// The caller may be a vshard router, which errors steer.
+    pub vshard: bool,
+    /// The values go out as [tuples](call_16::tuples).
+    pub tuples: bool,
+}
+
 /// What a client asks of a server.
 pub enum Ask {
     Ping,
     Id,
     Auth { user: String, scramble: Bytes },
     Select { space: u32 },
-    Call { function: Bytes, arguments: Bytes },
+    Call { function: Bytes, arguments: Bytes, form: ReplyForm },
     Watch,
     Unknown,
 }
@@ -60,14 +71,17 @@ impl Ask {
     pub fn parse(frame: &Frame) -> Result<Self> {
         let body = &frame.body;
         Ok(match frame.kind {
-            CALL => {
+            CALL | CALL_16 => {
                 let [function, arguments] = pick(body, [FUNCTION, TUPLE])?;
                 let function = Reader::new(required(function, "function name")?).str()?;
                 let arguments = match arguments.map(call::arguments_or_none).transpose()? {
                     None | Some(NO_VALUES) => Bytes::from_static(NO_VALUES),
                     Some(arguments) => body.slice_ref(arguments),
                 };
-                Self::Call { function: body.slice_ref(function.as_bytes()), arguments }
+                let tuples = frame.kind == CALL_16;
+                let arguments = if tuples { call_16::arguments(arguments)? } else { arguments };
+                let form = ReplyForm { vshard: function.starts_with("vshard.storage."), tuples };
+                Self::Call { function: body.slice_ref(function.as_bytes()), arguments, form }
             }
             AUTH => {
                 let [user, proof] = pick(body, [USER, TUPLE])?;

@@ -1,5 +1,6 @@
 //! Tarantool's binary protocol: both ends of a connection.
 
+mod call_16;
 mod connection;
 mod dialer;
 mod frame;

@@ -46,4 +46,10 @@ pub trait Service: Send + Sync + 'static {
     fn is_brief(&self, _arguments: &[u8]) -> bool {
         false
     }
+
+    /// Whether clients may be told unasked why their connection ends. That tells a router which of
+    /// its calls did not run, but npm's `tarantool-driver` throws on a reply to no request.
+    fn sends_farewells(&self) -> bool {
+        true
+    }
 }

@@ -14,10 +14,10 @@ use tokio::time::{Instant, sleep, timeout};
 use super::frame::{self, FAREWELL, Frame};
 use super::inbox::{Arrival, Inbox};
 use super::lane::{Lane, Stub};
-use super::message::{self, Ask, ENVELOPE_BYTES};
+use super::message::{self, Ask, ENVELOPE_BYTES, ReplyForm};
 use super::outbox::{FULL_BYTES, Outbox};
 use super::server::{Answer, Host, Started, new_caller};
-use super::{Caller, ReadHalf, Request, Socket};
+use super::{Caller, ReadHalf, Request, Socket, call_16};
 use crate::access::{self, GUEST, Identity, Login, Secret};
 use crate::call::STORAGE_CALL;
 use crate::limits::{self, FRAME_BYTES, LOGIN_FRAME_BYTES};
@@ -89,17 +89,20 @@ struct Replies {
 
 impl Replies {
     /// Returns the bytes that the client has yet to take.
-    fn answer(&self, sync: u64, vshard: bool, answer: Answer) -> usize {
+    fn answer(&self, sync: u64, form: ReplyForm, mut answer: Answer) -> usize {
+        if form.tuples {
+            answer = answer.and_then(|values| call_16::tuples(&values));
+        }
         let answer = answer.and_then(|values| self.check_reply(values.len()).map(|()| values));
         self.outbox.push(|out| match &answer {
             Ok(values) => message::write_values(out, sync, values),
-            Err(error) => message::write_failed_call(out, sync, vshard, error),
+            Err(error) => message::write_failed_call(out, sync, form.vshard, error),
         })
     }
 
     /// Answers a call that had to wait, and says whether others still do.
-    fn end(&self, Stub { sync, vshard, size }: Stub, answer: Answer) -> bool {
-        self.answer(sync, vshard, answer);
+    fn end(&self, Stub { sync, form, size }: Stub, answer: Answer) -> bool {
+        self.answer(sync, form, answer);
         self.bytes.fetch_sub(size, SeqCst);
         self.calls.fetch_sub(1, SeqCst) > 1
     }
@@ -221,7 +224,7 @@ impl Session {
                 Some(Arrival::Refused { length, sync }) => {
                     let refusal = refuse_frame(length);
                     let sync = sync.ok_or_else(|| refusal.clone())?;
-                    self.replies.answer(sync, false, Err(refusal))
+                    self.replies.answer(sync, ReplyForm::default(), Err(refusal))
                 }
             };
             if unsent > LOGIN_UNREAD_BYTES {
@@ -240,8 +243,8 @@ impl Session {
     async fn handle(&mut self, frame: Frame) -> Result<usize> {
         let sync = frame.sync;
         let (code, error) = match Ask::parse(&frame) {
-            Ok(Ask::Call { function, arguments }) => {
-                return Ok(self.call(sync, function, arguments).await);
+            Ok(Ask::Call { function, arguments, form }) => {
+                return Ok(self.call(sync, form, function, arguments).await);
             }
             Ok(Ask::Auth { user, scramble }) => match self.log_in(user, scramble).await {
                 Ok(()) => return Ok(self.push(|out| message::write_done(out, sync))),
@@ -289,20 +292,26 @@ impl Session {
         Ok(())
     }
 
-    async fn call(&mut self, sync: u64, function: Bytes, arguments: Bytes) -> usize {
-        let (vshard, size) = (function.starts_with(b"vshard.storage."), arguments.len());
+    async fn call(
+        &mut self,
+        sync: u64,
+        form: ReplyForm,
+        function: Bytes,
+        arguments: Bytes,
+    ) -> usize {
+        let size = arguments.len();
         if let Err(busy) = self.wait_for_turn().await {
-            return self.replies.answer(sync, vshard, Err(busy));
+            return self.replies.answer(sync, form, Err(busy));
         }
         let of_bucket = (function == STORAGE_CALL).then(|| arguments.clone());
         let request = Request { caller: self.caller.clone(), function, arguments };
         let call = match self.host.start(request) {
-            Started::Done(answer) => return self.replies.answer(sync, vshard, answer),
+            Started::Done(answer) => return self.replies.answer(sync, form, answer),
             Started::Pending(call) => call,
         };
         self.replies.calls.fetch_add(1, SeqCst);
         self.replies.bytes.fetch_add(size, SeqCst);
-        let stub = Stub { sync, vshard, size };
+        let stub = Stub { sync, form, size };
         if of_bucket.is_some_and(|arguments| self.host.service.is_brief(&arguments)) {
             self.host.finish_in(&self.replies.lane, call, stub);
         } else {
@@ -335,10 +344,14 @@ impl Session {
 
     /// Answers every call that ran, then tells the client that no other did.
     async fn part(&mut self, reason: &Error) -> Option<()> {
-        let replies = &self.replies;
+        let replies = self.replies.clone();
         replies.outbox.send(false);
         timeout(LOGIN_TIME, replies.until(Replies::is_idle)).await.ok()?;
-        replies.outbox.push(|out| message::write_failed_call(out, FAREWELL, false, reason));
+        if reason.is_transient() && !self.host.service.sends_farewells() {
+            drop(timeout(LINGER, self.refuse_requests(reason)).await);
+        } else {
+            replies.outbox.push(|out| message::write_failed_call(out, FAREWELL, false, reason));
+        }
         replies.outbox.send(false);
         timeout(LOGIN_TIME, replies.outbox.below(1)).await.ok()?;
         let mut write = replies.outbox.close()?;
@@ -347,6 +360,22 @@ impl Session {
             tokio::io::copy(&mut self.read, &mut tokio::io::sink()).await
         };
         timeout(LINGER, linger).await.ok()?.ok().map(drop)
+    }
+
+    /// Answers each request with `reason`, until the client leaves or stops reading.
+    async fn refuse_requests(&mut self, reason: &Error) -> Option<()> {
+        loop {
+            while let Some(arrival) = self.inbox.next(|length| length <= LOGIN_FRAME_BYTES).ok()? {
+                let sync = match arrival {
+                    Arrival::Frame(frame) => frame.sync,
+                    Arrival::Refused { sync, .. } => sync?,
+                };
+                let unsent = self.push(|out| message::write_failed_call(out, sync, false, reason));
+                (unsent <= LOGIN_UNREAD_BYTES).then_some(())?;
+            }
+            self.replies.outbox.send(false);
+            self.inbox.fill(&mut self.read).await.then_some(())?;
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bucketry_protocol::access::{Identity, Login, Role, require};
 use bucketry_protocol::call::{Place, write_result};
+use bucketry_protocol::msgpack::Write;
 use bucketry_protocol::rpc::VerifyLogin;
 use bucketry_protocol::tasks::deadline_in;
 use bucketry_protocol::wire::{Request, Service};
@@ -69,6 +70,12 @@ impl Service for Door {
         Box::pin(async move {
             let function = str::from_utf8(&request.function).unwrap_or_default();
             let role = require(self.role(&request.caller.identity), Role::Read, function)?;
+            if function == "box.info" {
+                // Connection pools choose servers by this, and every gateway takes writes.
+                let mut info = Vec::new();
+                info.array(1).map(2).str("status").str("running").str("ro").bool(false);
+                return Ok(info);
+            }
             let result = match Function::named(function)?.job(&request.arguments) {
                 Ok(job) => {
                     require(Some(role), job.role(), function)?;
@@ -78,6 +85,10 @@ impl Service for Door {
             };
             Ok(write_result(result.as_deref(), Place::default()))
         })
+    }
+
+    fn sends_farewells(&self) -> bool {
+        false
     }
 }
 

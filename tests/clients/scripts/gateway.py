@@ -88,6 +88,15 @@ class Gateway(unittest.TestCase):
                 self.assertEqual(error["kind"], kind)
                 self.assertIn(hint, error["message"])
 
+    def test_a_connection_pool_finds_the_gateway_writable(self) -> None:
+        pool = tarantool.ConnectionPool(
+            [{"host": HOST, "port": int(PORT)}], user="writer", password="writer-password"
+        )
+        self.addCleanup(pool.close)
+        pool.call("bucketry.replace", "kv", {"id": 2}, mode=tarantool.Mode.RW)
+        for mode in (tarantool.Mode.ANY, tarantool.Mode.PREFER_RO, tarantool.Mode.PREFER_RW):
+            self.assertEqual(pool.call("bucketry.get", "kv", 2, mode=mode).data, [{"id": 2}])
+
     def test_the_door_is_locked(self) -> None:
         with self.assertRaisesRegex(tarantool.Error, "wrong user name or password"):
             connect("writer", "wrong")
