@@ -5,12 +5,15 @@ use std::time::Duration;
 
 #[cfg(feature = "embedded")]
 use bucketry_engine::embedded;
+#[cfg(feature = "postgres")]
+use bucketry_engine::postgres;
 use bucketry_protocol::access::Secret;
 use bucketry_protocol::wire::Link;
 use bucketry_storage::{Node, OpenEngine, Options, Procedure, Trigger};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::safeguards::Start;
 use crate::{Abort, BucketEvent, Error, Limits, Result, Space, Storage, Tls, Txn, ViewFunction};
 
 /// The options of a [`Storage`]. Give every member of a cluster the same spaces, procedures and
@@ -44,9 +47,9 @@ impl StorageBuilder {
     }
 
     /// Where to listen, as `HOST:PORT`; by default `127.0.0.1:3311`. Beyond loopback it needs a
-    /// [`secret`](Self::secret), or [`allow_open_access`](Self::allow_open_access).
+    /// [`secret`](Self::secret) and [`tls`](Self::tls).
     ///
-    /// The cluster knows a member by its address, so it must come back on the same one. Port 0
+    /// The cluster knows a member by its address, so a restart on another one is refused. Port 0
     /// takes any free port, which suits only a member that is never restarted.
     pub fn listen(mut self, address: impl Into<String>) -> Self {
         self.options.listen = address.into();
@@ -143,22 +146,29 @@ impl StorageBuilder {
     }
 
     /// The password of the user `cluster`, by which members know each other. It must be the same
-    /// on all of them. With a secret, guests have no rights.
+    /// on all of them. With a secret, guests have no rights, and a restart without it is refused.
     pub fn secret(mut self, secret: impl Into<String>) -> Self {
         self.options.secret = Some(Secret::new(secret));
         self
     }
 
-    /// Lets the member listen beyond loopback without a secret. Until the cluster has a user,
-    /// anyone who can reach it may then do anything.
+    /// Lets a member without a secret listen beyond loopback, or restart on data that had one. Until
+    /// the cluster has a user, anyone who can reach it may then do anything.
     pub fn allow_open_access(mut self) -> Self {
         self.options.allow_open_access = true;
         self
     }
 
-    /// Encrypts every connection, in and out.
+    /// Encrypts every connection, in and out. A restart without it is then refused.
     pub fn tls(mut self, tls: Tls) -> Self {
         self.options.link.tls = Some(tls);
+        self
+    }
+
+    /// Lets the member listen and connect beyond loopback without [TLS](Self::tls), or restart with
+    /// less of it than before. Whoever is on the network can read and change traffic without TLS.
+    pub fn allow_plaintext(mut self) -> Self {
+        self.options.link.allow_plaintext = true;
         self
     }
 
@@ -170,7 +180,7 @@ impl StorageBuilder {
 
     #[doc(hidden)]
     pub fn link(mut self, link: Link) -> Self {
-        self.options.link = Link { tls: link.tls.or(self.options.link.tls), ..link };
+        self.options.link = self.options.link.merge(link);
         self
     }
 
@@ -183,6 +193,7 @@ impl StorageBuilder {
     }
 
     fn engine(&self) -> Result<OpenEngine> {
+        let start = Start::new(&self.options);
         match &self.backend {
             Backend::Unset => Err(Error::invalid(
                 "the member has no place for its data; call `dir` or `postgres`",
@@ -190,14 +201,28 @@ impl StorageBuilder {
             #[cfg(feature = "embedded")]
             Backend::Embedded => {
                 let options = self.embedded.clone();
-                Ok(Box::new(|peers, _| Box::pin(embedded::open(options, peers))))
+                Ok(Box::new(|peers, address| {
+                    Box::pin(async move {
+                        let engine = embedded::open(options.clone(), peers).await?;
+                        let last = embedded::safeguards::load(&options).await?;
+                        if let Some(now) = start.follow(last, &*engine, Some(address))? {
+                            embedded::safeguards::store(&options, now).await?;
+                        }
+                        Ok(engine)
+                    })
+                }))
             }
             #[cfg(feature = "postgres")]
             Backend::Postgres(url) => {
                 let (url, replicaset) = (url.clone(), self.options.replicaset.clone());
                 Ok(Box::new(|_, address| {
                     Box::pin(async move {
-                        bucketry_engine::postgres::open(url.expose(), &replicaset, &address).await
+                        let engine = postgres::open(url.expose(), &replicaset, &address).await?;
+                        let last = postgres::safeguards::load(url.expose()).await?;
+                        if let Some(now) = start.follow(last, &*engine, None)? {
+                            postgres::safeguards::store(url.expose(), now).await?;
+                        }
+                        Ok(engine)
                     })
                 }))
             }

@@ -1,6 +1,7 @@
 //! A running member.
 
 mod builder;
+mod safeguards;
 mod views;
 
 use std::collections::BTreeSet;

@@ -9,7 +9,7 @@ use serde_json::json;
 use tokio_rustls::rustls::{self, ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
 use crate::http::{connect, get, page_address, request};
-use crate::processes::{Cluster, Process, bucketry, run};
+use crate::processes::{Cluster, Member, Process, bucketry, run};
 
 #[test]
 fn the_first_user_locks_guests_out_of_commands_and_routes() {
@@ -61,8 +61,65 @@ fn a_server_without_credentials_does_not_listen_beyond_loopback() {
     }
 }
 
+/// `0.0.0.0` is not loopback. With the port of a member, it cannot be bound, and leads to that member.
+#[cfg(target_os = "linux")]
+#[test]
+fn beyond_loopback_servers_and_commands_need_tls_unless_it_is_declined() {
+    let dir = tempfile::tempdir().unwrap();
+    certify(dir.path());
+    let command = |line: &str| {
+        let mut command = bucketry(&line.split_whitespace().collect::<Vec<_>>());
+        command.current_dir(dir.path()).env("BUCKETRY_SECRET", "between members");
+        command
+    };
+    let mut member =
+        Process::spawn(&mut command("storage --replicaset rs1 --dir rs1 --listen 127.0.0.1:0"));
+    let address = member.ready();
+    let outside = address.replace("127.0.0.1", "0.0.0.0");
+    let refusal = ["beyond loopback", "--tls-ca", "--allow-plaintext"];
+    run(&mut command(&format!("init rs1={outside} --buckets 4"))).fails(1, &refusal);
+    run(&mut command(&format!("init rs1={address} --buckets 4"))).ok();
+    let status = format!("status --cluster {outside}");
+    run(&mut command(&status)).fails(1, &refusal);
+    run(command(&status).env("BUCKETRY_ALLOW_PLAINTEXT", "1")).ok();
+
+    for line in [
+        format!("storage --replicaset rs2 --listen {outside} --dir new"),
+        format!("storage --replicaset rs2 --listen 127.0.0.1:0 --http {outside} --dir new"),
+        format!("dev --listen {outside} --dir new"),
+        format!("gateway --listen {outside} --cluster {address}"),
+    ] {
+        run(&mut command(&line)).fails(1, &refusal);
+        assert!(!dir.path().join("new").exists());
+        for flags in ["--allow-plaintext", "--tls-ca ca.pem --tls-cert cert.pem --tls-key key.pem"]
+        {
+            run(&mut command(&format!("{line} {flags}"))).fails(1, &["cannot listen on", &outside]);
+            fs::remove_dir_all(dir.path().join("new")).ok();
+        }
+    }
+}
+
+#[test]
+fn a_member_that_joins_a_locked_cluster_without_its_secret_is_locked_too() {
+    let mut cluster = Cluster::empty(&["--http", "127.0.0.1:0"]);
+    let secret = cluster.file("secret", "between members").display().to_string();
+    let first = Member::start("rs1", &cluster.member_dir(0), &["--secret-file", &secret]);
+    cluster.members.push(first);
+    cluster.ok(&format!("init rs1={} --buckets 4 --secret-file secret", cluster.addresses()[0]));
+    let second = cluster.spawn("rs2", 1);
+    cluster.ok(&format!("replicaset add {second} --secret-file secret"));
+    for _ in 0..2 {
+        let newcomer = &cluster.members[1];
+        assert_eq!(get(&page_address(&newcomer.process), "/status.json").0, 401);
+        cluster
+            .run(&format!("space list --cluster {}", newcomer.address))
+            .fails(1, &["access denied"]);
+        cluster.members[1].restart();
+    }
+}
+
 /// Writes `ca.pem`, and `cert.pem` and `key.pem` for 127.0.0.1. Returns a client that trusts them.
-fn certify(dir: &Path) -> Arc<ClientConfig> {
+pub fn certify(dir: &Path) -> Arc<ClientConfig> {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();

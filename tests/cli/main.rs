@@ -13,6 +13,7 @@ mod page;
 mod parsers;
 #[path = "../support/processes.rs"]
 pub mod processes;
+mod restarts;
 mod rows;
 mod servers;
 mod story;

@@ -4,7 +4,8 @@ use std::io;
 use std::sync::Arc;
 
 use bucketry::{
-    Cluster, Credentials, Error, ErrorKind, Gateway, Result, Role, Router, Storage, Tls,
+    Cluster, Credentials, Error, ErrorKind, Gateway, Result, Role, Router, Storage, StorageBuilder,
+    Tls,
 };
 use bucketry_protocol::call::read_result;
 use bucketry_protocol::tasks::deadline_in;
@@ -234,6 +235,7 @@ async fn beyond_loopback_nothing_is_bound_or_dialled_without_tls_unless_it_is_de
     }
     for allowed in [
         storage().tls(tls.clone()).start().await.unwrap_err(),
+        storage().allow_plaintext().start().await.unwrap_err(),
         gateway().tls(tls.clone()).start().await.unwrap_err(),
         gateway().allow_plaintext().start().await.unwrap_err(),
         router().tls(tls).timeout(soon).connect().await.unwrap_err(),
@@ -243,6 +245,37 @@ async fn beyond_loopback_nothing_is_bound_or_dialled_without_tls_unless_it_is_de
         assert!(!allowed.to_string().contains("without TLS"), "{allowed}");
         assert_ne!(allowed.kind(), ErrorKind::AccessDenied, "{allowed}");
     }
+}
+
+/// `member` describes a member on the same data each time, with neither a secret nor TLS.
+pub async fn a_restart_is_less_safe_only_by_name(member: impl Fn() -> StorageBuilder) {
+    let plain = certificates_of_server("127.0.0.1").1;
+    let strict = plain.clone().require_member_certificates();
+    let start = async |builder: StorageBuilder| builder.start().await?.shutdown().await;
+    let refused = async |builder, remedy: &str| {
+        let refusal = start(builder).await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::AccessDenied);
+        assert!(refusal.to_string().contains(remedy), "{refusal}");
+    };
+    start(member().secret(SECRET).tls(strict.clone())).await.unwrap();
+    refused(member().tls(strict.clone()), "allow_open_access").await;
+    refused(member().secret(SECRET), "--no-tls,").await;
+    refused(member().secret(SECRET).tls(plain), "require_member_certificates").await;
+    start(member().secret(SECRET).tls(strict)).await.unwrap();
+    start(member().secret(SECRET).allow_plaintext()).await.unwrap();
+    refused(member().allow_plaintext(), "allow_open_access").await;
+    start(member().allow_open_access()).await.unwrap();
+    start(member()).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_member_restarts_without_its_secret_or_tls_only_when_told_to() {
+    let lab = Lab::builder().empty();
+    a_restart_is_less_safe_only_by_name(|| lab.member_builder("rs1", 0)).await;
+
+    let sample = "tests/fixtures/2/servers/safeguards";
+    std::fs::copy(sample, lab.dir("rs1", 0).join("safeguards")).unwrap();
+    assert!(is_denied(&lab.member_builder("rs1", 0).start().await));
 }
 
 #[cfg(unix)]

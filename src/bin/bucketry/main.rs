@@ -56,8 +56,8 @@ async fn run(Cli { command, global }: Cli) -> Result<()> {
     let access = || Access::new(global.clone());
     match command {
         Command::Demo(demo) => demo::run(demo, printer).await,
-        Command::Dev(dev) => servers::dev(dev, access()?).await,
-        Command::Storage(storage) => servers::storage(storage, access()?).await,
+        Command::Dev(dev) => servers::dev(dev, global).await,
+        Command::Storage(storage) => servers::storage(storage, global).await,
         Command::Gateway(gateway) => servers::gateway(gateway, access()?).await,
         Command::Init { replicasets, buckets } => {
             commands::init(replicasets, buckets, &access()?, printer).await
@@ -97,7 +97,8 @@ fn hint(error: &anyhow::Error) -> Option<&'static str> {
         ErrorKind::NoSuchSpace => {
             "`bucketry space list` shows the spaces, and `bucketry space create` makes one"
         }
-        ErrorKind::AccessDenied => {
+        // A refusal that names its own flags is not about a login.
+        ErrorKind::AccessDenied if !error.to_string().contains("(--") => {
             "log in with --user and --password-file, or BUCKETRY_USER and BUCKETRY_PASSWORD"
         }
         ErrorKind::Gap => "`bucketry feed drop NAME` and then --snapshot start a named feed anew",

@@ -59,3 +59,10 @@ impl Databases {
         lab
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_member_restarts_without_its_secret_or_tls_only_when_told_to() {
+    let Some(databases) = Databases::on(15) else { return };
+    let lab = databases.plan().empty();
+    crate::access::a_restart_is_less_safe_only_by_name(|| lab.member_builder("rs1", 0)).await;
+}

@@ -9,7 +9,7 @@ use super::values;
 
 #[derive(Args)]
 pub struct Dev {
-    /// Where the cluster keeps its data and its addresses
+    /// Where the cluster keeps its data, its addresses and its settings
     #[arg(long)]
     pub dir: PathBuf,
     /// How many replicasets; a higher number than last time adds some [default: 2]
@@ -27,12 +27,8 @@ pub struct Dev {
     /// The gateway's address [default: port 3301, or a free port with --listen]
     #[arg(long, value_name = "ADDR", value_parser = values::address)]
     pub gateway: Option<String>,
-    /// Serve metrics, a health probe and the status page here
-    #[arg(long, value_name = "ADDR", value_parser = values::address)]
-    pub http: Option<String>,
-    /// `fsync` survives a power cut, `write` only a crash of the process
-    #[arg(long, value_name = "fsync|write", default_value = "fsync")]
-    pub durability: Durability,
+    #[command(flatten)]
+    pub kept: Kept,
 }
 
 #[derive(Args)]
@@ -49,16 +45,13 @@ pub struct Storage {
     #[arg(long, value_name = "ADDR", value_parser = values::address)]
     pub advertise: Option<String>,
     #[command(flatten)]
-    pub serving: Serving,
-    /// Keep the data in this directory, which also remembers the replicaset, addresses and sizes
+    pub kept: Kept,
+    /// Keep the data in this directory, which also remembers every setting
     #[arg(long, group = "store")]
     pub dir: Option<PathBuf>,
     /// Keep the data in this PostgreSQL database; put its password in PGPASSWORD
     #[arg(long, value_name = "URL", group = "store")]
     pub postgres: Option<String>,
-    /// `fsync` survives a power cut, `write` only a crash of the process [default: fsync]
-    #[arg(long, value_name = "fsync|write")]
-    pub durability: Option<Durability>,
     /// How much of the log stays readable [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = values::size, conflicts_with = "postgres")]
     pub log_retention: Option<u64>,
@@ -68,9 +61,34 @@ pub struct Storage {
     /// Do not mark the transactions of moves in the log
     #[arg(long)]
     pub no_markers: bool,
+    /// Mark them again, after --no-markers
+    #[arg(long, conflicts_with = "no_markers")]
+    pub markers: bool,
     /// Accept another member only if it shows a certificate that --tls-ca has signed
     #[arg(long)]
     pub tls_verify_members: bool,
+    /// Stop asking other members for certificates
+    #[arg(long, conflicts_with = "tls_verify_members")]
+    pub no_tls_verify_members: bool,
+}
+
+// The flags that change what `storage` and `dev` remember.
+#[derive(Args)]
+pub struct Kept {
+    #[command(flatten)]
+    pub serving: Serving,
+    /// `fsync` survives a power cut, `write` only a crash of the process [default: fsync]
+    #[arg(long, value_name = "fsync|write")]
+    pub durability: Option<Durability>,
+    /// Stop serving HTTP
+    #[arg(long, conflicts_with = "http")]
+    pub no_http: bool,
+    /// Forget the secret, and let guests in while the cluster has no users
+    #[arg(long)]
+    pub no_secret: bool,
+    /// Forget the TLS settings, and send rows in the clear
+    #[arg(long)]
+    pub no_tls: bool,
 }
 
 #[derive(Args)]

@@ -3,15 +3,18 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use bucketry::Storage;
+use bucketry::{GatewayBuilder, Storage};
+use bucketry_protocol::private::private_dir;
 use serde::{Deserialize, Serialize};
 
 use super::saved;
-use crate::access::Access;
-use crate::args::{Dev, Serving};
+use super::settings::Settings;
+use crate::access::{Access, when};
+use crate::args::{Dev, Global};
 use crate::output::{self, usage};
 use crate::signals::Stop;
 
+const FILE: &str = "dev.json";
 const FIRST_PORT: usize = 3311;
 const GATEWAY_PORT: usize = 3301;
 const ANY_PORT: &str = "127.0.0.1:0";
@@ -23,24 +26,35 @@ struct Layout {
     /// How many of those have been taken into the cluster.
     joined: usize,
     gateway: Option<String>,
+    #[serde(default)]
+    settings: Settings,
 }
 
-pub async fn dev(flags: Dev, access: Access) -> Result<()> {
+pub async fn dev(flags: Dev, global: Global) -> Result<()> {
     let stop = Stop::on_signal()?;
-    let file = flags.dir.join("dev.json");
+    let file = flags.dir.join(FILE);
     let mut layout: Layout = saved::load(&file)?.unwrap_or_default();
-    let serving = Serving { http: flags.http.clone(), allow_open_access: false };
+    let access = layout.settings.update(&flags.kept, global)?;
+    let (serving, is_locked) = (layout.settings.serving(), access.secret.is_some());
     for address in [&flags.listen, &flags.gateway].map(|a| a.as_deref().unwrap_or(ANY_PORT)) {
-        super::check_exposure(address, &serving, access.secret.is_some(), "--secret-file").await?;
+        super::check_exposure(address, &serving, &access, is_locked, "--secret-file").await?;
     }
+    let unusable = || format!("cannot use the directory {}", flags.dir.display());
+    private_dir(&flags.dir, is_ours).with_context(unusable)?;
     let mut members = Vec::new();
     let run = async {
         start_members(&flags, &access, &mut layout, &mut members).await?;
         saved::save(&file, &layout)?;
-        serve(&flags, &access, &serving, layout, &members, &file).await
+        serve(&flags, &access, layout, &members, &file).await
     };
     let outcome = stop.or(run).await;
     outcome.and(super::shut_down(members).await)
+}
+
+/// Whether an entry of the directory is the layout, or a member's directory such as `rs2-1`.
+fn is_ours(name: &str) -> bool {
+    let numbers = name.strip_prefix("rs").and_then(|rest| rest.split_once('-'));
+    name == FILE || numbers.is_some_and(|(a, b)| a.parse::<u8>().and(b.parse::<u8>()).is_ok())
 }
 
 fn name(at: usize) -> String {
@@ -93,8 +107,8 @@ async fn start_members(
             let listen = (addresses.get(member).cloned().or(asked))
                 .unwrap_or_else(|| fresh_address(flags, FIRST_PORT + started.len()));
             let dir = flags.dir.join(format!("{}-{}", name(at), member + 1));
-            let builder = super::member(&name(at), &listen, access).dir(dir).markers();
-            let storage = builder.durability(flags.durability).start().await?;
+            let builder = layout.settings.member(&name(at), &listen, access)?;
+            let storage = builder.dir(dir).start().await?;
             if member == addresses.len() {
                 addresses.push(storage.address().to_owned());
             }
@@ -107,7 +121,6 @@ async fn start_members(
 async fn serve(
     flags: &Dev,
     access: &Access,
-    serving: &Serving,
     mut layout: Layout,
     members: &[Storage],
     file: &Path,
@@ -125,9 +138,9 @@ async fn serve(
     }
     let listen = saved::address(flags.gateway.clone(), layout.gateway.take())
         .unwrap_or_else(|| fresh_address(flags, GATEWAY_PORT));
-    let builder = super::gateway_builder(&router, &listen, access);
+    let builder = super::gateway_builder(&router, &listen, &layout.settings.serving(), access);
     let gateway =
-        if access.secret.is_none() { builder.admit_guests() } else { builder }.start().await?;
+        when(builder, access.secret.is_none(), GatewayBuilder::admit_guests).start().await?;
     (layout.joined, layout.gateway) = (named.len(), Some(gateway.address().to_owned()));
     saved::save(file, &layout)?;
 
@@ -135,7 +148,8 @@ async fn serve(
         output::note(format!("{name} {}", addresses.join(",")));
     }
     output::note(format!("gateway {}", gateway.address()));
-    let _http = super::start_http(first, serving, access).await?;
+    let _http = layout.settings.start_http(first, access).await?;
+    saved::save(file, &layout)?;
     if first.address() != format!("127.0.0.1:{FIRST_PORT}") {
         output::note(format!("for other commands: export BUCKETRY_CLUSTER={}", first.address()));
     }

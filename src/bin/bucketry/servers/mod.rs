@@ -2,92 +2,39 @@
 
 mod dev;
 mod saved;
+mod settings;
+mod storage;
 
 use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::Result;
-use bucketry::{ErrorKind, Gateway, GatewayBuilder, Router, Storage, StorageBuilder, http};
-use bucketry_protocol::wire::{Link, Listener};
-use serde::{Deserialize, Serialize};
+use bucketry::{ErrorKind, Gateway, GatewayBuilder, Router, Storage, http};
+use bucketry_protocol::wire::Listener;
 
-use crate::access::{Access, given};
+use crate::access::{Access, given, when};
 use crate::args::{self, Serving};
-use crate::output::{self, usage};
+use crate::output;
 use crate::signals::Stop;
 pub use dev::dev;
+pub use storage::storage;
 
 const PROBE: Duration = Duration::from_millis(300);
-
-#[derive(Serialize, Deserialize)]
-struct Member {
-    replicaset: String,
-    address: String,
-    advertise: Option<String>,
-    log_retention: Option<u64>,
-    disk_cache: Option<u64>,
-}
-
-pub async fn storage(flags: args::Storage, mut access: Access) -> Result<()> {
-    let stop = Stop::on_signal()?;
-    let file = flags.dir.as_ref().map(|dir| dir.join("member.json"));
-    let known: Option<Member> = file.as_deref().map(saved::load).transpose()?.flatten();
-    let advertise = flags.advertise.or_else(|| known.as_ref()?.advertise.clone());
-    let log_retention = flags.log_retention.or_else(|| known.as_ref()?.log_retention);
-    let disk_cache = flags.disk_cache.or_else(|| known.as_ref()?.disk_cache);
-    let (known_name, known_address) = known.map(|known| (known.replicaset, known.address)).unzip();
-    let (Some(replicaset), Some(listen)) =
-        (flags.replicaset.or(known_name), saved::address(flags.listen, known_address))
-    else {
-        return Err(usage("a new member needs --replicaset NAME and --listen ADDR"));
-    };
-    if flags.tls_verify_members {
-        let tls = access.tls.ok_or_else(|| usage("--tls-verify-members needs --tls-ca"))?;
-        access.tls = Some(tls.require_member_certificates());
-    }
-    if flags.postgres.is_some() && flags.durability.is_some() {
-        output::note("--durability has no effect on PostgreSQL, whose own settings decide");
-    }
-    check_exposure(&listen, &flags.serving, access.secret.is_some(), "--secret-file").await?;
-
-    let mut builder = member(&replicaset, &listen, &access);
-    builder = given(builder, advertise.clone(), StorageBuilder::advertise);
-    builder = given(builder, flags.dir, StorageBuilder::dir);
-    builder = given(builder, flags.postgres, StorageBuilder::postgres);
-    builder = given(builder, flags.durability, StorageBuilder::durability);
-    builder = given(builder, log_retention, StorageBuilder::log_retention);
-    builder = given(builder, disk_cache, StorageBuilder::disk_cache);
-    builder = if flags.no_markers { builder.without_markers() } else { builder };
-    builder = if flags.serving.allow_open_access { builder.allow_open_access() } else { builder };
-    let storage = builder.start().await?;
-
-    let serve = async {
-        let address = if advertise.is_some() { listen } else { storage.address().to_owned() };
-        let member = Member { replicaset, address, advertise, log_retention, disk_cache };
-        file.as_deref().map_or(Ok(()), |file| saved::save(file, &member))?;
-        let _http = start_http(&storage, &flags.serving, &access).await?;
-        announce(storage.address())?;
-        std::future::pending().await
-    };
-    let outcome = stop.or(serve).await;
-    outcome.and(shut_down([storage]).await)
-}
 
 pub async fn gateway(flags: args::Gateway, access: Access) -> Result<()> {
     let stop = Stop::on_signal()?;
     let has_login = access.credentials().is_some();
-    check_exposure(&flags.listen, &flags.serving, has_login, "--user or --secret-file").await?;
-    let link = Link { tls: access.tls.clone(), ..Link::default() };
-    let listener = Listener::bind(&flags.listen, &link).await?;
+    check_exposure(&flags.listen, &flags.serving, &access, has_login, "--user or --secret-file")
+        .await?;
+    let listener = Listener::bind(&flags.listen, &access.link()).await?;
     let (address, announced) = (listener.address().to_owned(), Cell::new(false));
     let ready = || if announced.replace(true) { Ok(()) } else { announce(&address) };
     let router = tokio::select! {
         router = connect_once_initialized(&access, ready) => router?,
         () = stop.asked() => return Ok(()),
     };
-    let mut builder = gateway_builder(&router, &flags.listen, &access).listener(listener);
-    builder = if flags.serving.allow_open_access { builder.allow_open_access() } else { builder };
-    let gateway = builder.start().await?;
+    let builder = gateway_builder(&router, &flags.listen, &flags.serving, &access);
+    let gateway = builder.listener(listener).start().await?;
     let _http = start_http(&router, &flags.serving, &access).await?;
     ready()?;
     stop.asked().await;
@@ -130,15 +77,14 @@ pub async fn shut_down(members: impl IntoIterator<Item = Storage>) -> Result<()>
     Ok(outcomes.into_iter().collect::<Result<(), _>>()?)
 }
 
-fn member(replicaset: &str, listen: &str, access: &Access) -> StorageBuilder {
-    let builder = Storage::builder(replicaset).listen(listen);
-    let builder = given(builder, access.secret.clone(), StorageBuilder::secret);
-    given(builder, access.tls.clone(), StorageBuilder::tls)
-}
-
-fn gateway_builder(router: &Router, listen: &str, access: &Access) -> GatewayBuilder {
-    let builder = Gateway::builder(router).listen(listen);
-    given(builder, access.tls.clone(), GatewayBuilder::tls)
+fn gateway_builder(
+    router: &Router,
+    listen: &str,
+    serving: &Serving,
+    access: &Access,
+) -> GatewayBuilder {
+    let builder = Gateway::builder(router).listen(listen).link(access.link());
+    when(builder, serving.allow_open_access, GatewayBuilder::allow_open_access)
 }
 
 async fn start_http(
@@ -149,25 +95,30 @@ async fn start_http(
     let Some(listen) = &serving.http else { return Ok(None) };
     let builder = http::Server::builder(source).listen(listen);
     let builder = given(builder, access.tls.clone(), |builder, tls| builder.tls(tls));
-    let builder = if serving.allow_open_access { builder.allow_open_access() } else { builder };
+    let builder = when(builder, serving.allow_open_access, http::ServerBuilder::allow_open_access);
+    let builder = when(builder, access.allow_plaintext, http::ServerBuilder::allow_plaintext);
     let server = builder.start().await?;
     let scheme = if access.tls.is_some() { "https" } else { "http" };
     output::note(format!("status page {scheme}://{}/", server.address()));
     Ok(Some(server))
 }
 
-/// Refuses in terms of flags what the library would refuse in terms of its builders.
-async fn check_exposure(listen: &str, serving: &Serving, locked: bool, lock: &str) -> Result<()> {
-    if locked || serving.allow_open_access {
-        return Ok(());
-    }
+/// Refuses, before anything is created or bound, what the library's builders would refuse later.
+async fn check_exposure(
+    listen: &str,
+    serving: &Serving,
+    access: &Access,
+    locked: bool,
+    lock: &str,
+) -> Result<()> {
+    let link = access.link();
     for address in std::iter::once(listen).chain(serving.http.as_deref()) {
-        let mut resolved = tokio::net::lookup_host(address).await.into_iter().flatten();
         anyhow::ensure!(
-            resolved.all(|address| address.ip().to_canonical().is_loopback()),
+            locked || serving.allow_open_access || link.is_loopback(address).await?,
             "{address} is beyond loopback, where anyone who can connect could do everything; give \
              credentials with {lock}, or pass --allow-open-access"
         );
+        link.check_listen(address).await?;
     }
     Ok(())
 }

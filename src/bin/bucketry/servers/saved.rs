@@ -1,13 +1,14 @@
-//! The small files in which servers remember their addresses.
+//! The small files in which servers remember their addresses and settings.
 
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use bucketry_protocol::private::{make_private, private_file};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -22,6 +23,7 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         text => text.with_context(|| format!("cannot read {name}"))?,
     };
+    make_private(path).with_context(|| format!("cannot close {name} to other users"))?;
     let damaged = || format!("{name} is damaged; mend it or restore it");
     let Versioned::<serde_json::Value> { format, content } =
         serde_json::from_slice(&text).with_context(damaged)?;
@@ -41,7 +43,9 @@ pub fn save(path: &Path, content: &impl Serialize) -> Result<()> {
     }
     let write = || {
         let draft = path.with_extension("new");
-        let mut file = std::fs::File::create(&draft)?;
+        // A draft that a crash left may be open to others.
+        std::fs::remove_file(&draft).ok();
+        let mut file = private_file().create_new(true).open(&draft)?;
         file.write_all(&text)?;
         file.sync_all()?;
         std::fs::rename(&draft, path)?;
