@@ -3,14 +3,15 @@
 //! ```text
 //! table:u64 key   an entry of a table
 //! FF 00           format:u32 entries:u64    how much of the log the tree reflects
+//! FF 00 00        bytes:u64                 swept and not yet compacted away; 0 if absent
 //! FF 01 table:u64                           a dropped table whose entries are yet to be deleted
 //! ```
 //!
 //! Everything here blocks.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use bucketry_protocol::msgpack::Reader;
 use bucketry_protocol::private::private_dir;
@@ -19,6 +20,7 @@ use bytes::Bytes;
 use fjall::{
     Database, Keyspace, KeyspaceCreateOptions, OwnedWriteBatch, PersistMode, Readable, Slice,
 };
+use parking_lot::Mutex;
 
 use super::disk::{Dir, corrupt, failed};
 use super::state::Flush;
@@ -27,6 +29,7 @@ use super::state::table::{END, TableId};
 
 const FORMAT: u32 = 1;
 const PROGRESS: &[u8] = &[0xff, 0];
+const GARBAGE: &[u8] = &[0xff, 0, 0];
 const DROPPED: &[u8] = &[0xff, 1];
 const ID_BYTES: usize = size_of::<TableId>();
 /// How many entries one step of a sweep deletes.
@@ -65,6 +68,9 @@ pub struct Lsm {
     rows: Keyspace,
     database: Database,
     pub generation: u64,
+    garbage: AtomicU64,
+    /// Held by each snapshot, so that it can be told when those up to some moment have gone.
+    epoch: Mutex<Arc<()>>,
     /// Last, so that it is dropped once the files are closed.
     folder: Folder,
 }
@@ -90,15 +96,21 @@ impl Lsm {
         let is_new = !path.try_exists().map_err(failed("open", &path))?;
         let folder = Folder { path, is_disposable: AtomicBool::new(is_new) };
         let open = || {
-            let database = Database::builder(&folder.path).cache_size(cache_bytes).open()?;
+            // Left to itself, fjall keeps up to 900 files open.
+            let files = (limits::open_files() / 16).clamp(10, 900);
+            let builder = Database::builder(&folder.path).cache_size(cache_bytes);
+            let database = builder.max_cached_files(Some(files)).open()?;
             let options = || KeyspaceCreateOptions::default().max_memtable_size(32 << 20);
-            Ok((database.keyspace("rows", options)?, database))
+            let rows = database.keyspace("rows", options)?;
+            Ok((rows.get(GARBAGE)?, rows, database))
         };
-        let (rows, database) = open().map_err(|cause| error(&folder.path, "open", cause))?;
+        let (garbage, rows, database) =
+            open().map_err(|cause| error(&folder.path, "open", cause))?;
         private_dir(&folder.path, |_| true).map_err(failed("open", &folder.path))?;
         dir.disk.sync_dir(&dir.path).map_err(failed("sync", &dir.path))?;
         folder.is_disposable.store(false, Ordering::Relaxed);
-        Ok(Arc::new(Self { rows, database, generation, folder }))
+        let garbage = garbage.map_or(Ok(0), |bytes| Reader::new(&bytes).u64())?.into();
+        Ok(Arc::new(Self { rows, database, generation, garbage, epoch: Mutex::default(), folder }))
     }
 
     /// Whether its files go when its last reader does.
@@ -123,7 +135,12 @@ impl Lsm {
             limits::check_format(self.folder.path.display(), reader.u32()?, FORMAT)?;
             entries = reader.u64()?;
         }
-        Ok(Arc::new(Base { snapshot, entries, lsm: self.clone() }))
+        Ok(Arc::new(Base {
+            snapshot,
+            entries,
+            _epoch: self.epoch.lock().clone(),
+            lsm: self.clone(),
+        }))
     }
 
     /// Whole or not at all.
@@ -142,6 +159,7 @@ impl Lsm {
     /// on from, if any are left.
     pub fn sweep(&self, from: &[u8]) -> Result<Option<Vec<u8>>> {
         let (snapshot, mut batch) = (self.database.snapshot(), self.batch());
+        let mut garbage = self.garbage();
         let first = joined(DROPPED, from.get(..ID_BYTES).unwrap_or_default());
         for mark in snapshot.range(&self.rows, first..) {
             let mark = mark.key().map_err(self.failed("read"))?;
@@ -149,16 +167,49 @@ impl Lsm {
             for entry in
                 snapshot.range(&self.rows, Slice::from(from.max(table))..joined(table, END))
             {
-                let key = entry.key().map_err(self.failed("read"))?;
+                let (key, value) = entry.into_inner().map_err(self.failed("read"))?;
+                garbage += (key.len() + value.len()) as u64;
                 batch.writes.remove(&self.rows, key.clone());
                 if batch.writes.len() >= SWEEP_STEP {
-                    return batch.commit().map(|()| Some(successor(&key)));
+                    return batch.commit_with_garbage(garbage).map(|()| Some(successor(&key)));
                 }
             }
             batch.writes.remove(&self.rows, mark.clone());
         }
         // Tables before `from` may have been dropped since the sweep began.
-        batch.commit().map(|()| (!from.is_empty()).then(Vec::new))
+        batch.commit_with_garbage(garbage).map(|()| (!from.is_empty()).then(Vec::new))
+    }
+
+    /// The size of the entries that sweeps have deleted since the last compaction.
+    pub fn garbage(&self) -> u64 {
+        self.garbage.load(Ordering::Relaxed)
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.rows.disk_space()
+    }
+
+    /// Takes `freed` off the garbage, in a write that makes later snapshots newer than all before.
+    /// Returns what the earlier snapshots hold, and the garbage that is left.
+    pub fn end_epoch(&self, freed: u64) -> Result<(Weak<()>, u64)> {
+        self.batch().commit_with_garbage(self.garbage().saturating_sub(freed))?;
+        Ok((Arc::downgrade(&std::mem::take(&mut *self.epoch.lock())), self.garbage()))
+    }
+
+    /// Has the writes so far put in a file, and removes the files that no snapshot needs.
+    pub fn seal_memtable(&self) -> Result<()> {
+        self.rows.rotate_memtable().map(drop).map_err(self.failed("write"))
+    }
+
+    pub fn is_writing_memtables(&self) -> Result<bool> {
+        // This fails once the writing has, which would otherwise be waited for without end.
+        self.database.persist(PersistMode::Buffer).map_err(self.failed("write"))?;
+        Ok(self.rows.sealed_memtable_count() > 0)
+    }
+
+    /// Rewrites the tree's files without the deleted entries.
+    pub fn compact(&self) -> Result<()> {
+        self.rows.major_compact().map_err(self.failed("compact"))
     }
 }
 
@@ -180,6 +231,12 @@ impl Batch<'_> {
         self.writes.commit().map_err(self.lsm.failed("write"))
     }
 
+    fn commit_with_garbage(mut self, bytes: u64) -> Result<()> {
+        let lsm = self.lsm;
+        self.writes.insert(&lsm.rows, GARBAGE, bytes.to_be_bytes());
+        self.commit().map(|()| lsm.garbage.store(bytes, Ordering::Relaxed))
+    }
+
     /// Commits, and makes durable that the tree reflects this many entries.
     pub fn commit_as(mut self, entries: u64) -> Result<()> {
         let progress = joined(&FORMAT.to_be_bytes(), &entries.to_be_bytes());
@@ -194,6 +251,7 @@ pub struct Base {
     snapshot: fjall::Snapshot,
     /// How many log entries it reflects.
     pub entries: u64,
+    _epoch: Arc<()>,
     pub lsm: Arc<Lsm>,
 }
 

@@ -1,9 +1,12 @@
 //! Moving the changes of disk spaces from memory into the LSM tree, and sweeping dropped tables.
 
-use std::io::Write;
-use std::sync::Arc;
+mod compact;
 
-use bucketry_protocol::Result;
+use std::io::Write;
+use std::sync::{Arc, Weak};
+
+use bucketry_protocol::{Error, Result};
+use tokio::sync::Notify;
 
 use super::{Store, UPKEEP_INTERVAL, new_generation};
 use crate::embedded::checkpoint::Tables;
@@ -58,11 +61,34 @@ impl Store {
     }
 
     pub(super) async fn keep_flushing(self: Arc<Self>) -> Result<()> {
+        let idle = Notify::new();
+        tokio::select! {
+            biased;
+            ended = self.keep_tending(&idle) => ended,
+            ended = self.keep_compacting(&idle) => ended,
+        }
+    }
+
+    async fn keep_tending(self: &Arc<Self>, idle: &Notify) -> Result<()> {
         loop {
             if !self.flush_trouble.insist(&self.dir, || self.tend()).await? {
+                idle.notify_one();
                 drop(tokio::time::timeout(4 * UPKEEP_INTERVAL, self.wake_flusher.notified()).await);
             }
         }
+    }
+
+    /// Runs a write that changes no row, between two flushes. Returns the tree too.
+    async fn amend<T: Send + 'static>(
+        self: &Arc<Self>,
+        write: impl FnOnce(&Lsm) -> Result<T> + Send + 'static,
+    ) -> Result<(Weak<Lsm>, T)> {
+        let flusher = &mut *self.flusher.lock().await;
+        let tree = || self.state.base.load().as_ref().map(|base| Arc::downgrade(&base.lsm));
+        let closed = || Error::unavailable("the tree is not open");
+        tree().ok_or_else(closed)?;
+        let written = self.write_lsm(flusher, write).await?;
+        Ok((tree().ok_or_else(closed)?, written))
     }
 
     /// Takes the most pressing step, and returns whether there was one.

@@ -1,6 +1,7 @@
 //! The embedded engine: the common suite, and the promises that are its own.
 
 mod damage;
+mod disk_space;
 mod full_disk;
 mod recovery;
 mod replicas;
