@@ -1,16 +1,17 @@
 //! A server for the routes alone.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bucketry_protocol::tasks::{OwnedTasks, Tasks};
-use bucketry_protocol::wire::Link;
+use bucketry_protocol::wire::{Admission, Admitted, Link, OVERFLOW_TIME, Usage};
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
@@ -117,13 +118,12 @@ async fn accept(
     routes: axum::Router,
     tasks: Tasks,
 ) {
-    let room = Arc::new(Semaphore::new(CONNECTIONS));
-    while let Ok(place) = room.clone().acquire_owned().await {
+    let admission = Admission::new(CONNECTIONS);
+    loop {
         match listener.accept().await {
             Ok((stream, _)) => {
-                let connection =
-                    timeout(CONNECTION_TIME, greet(stream, tls.clone(), routes.clone()));
-                tasks.spawn(async move { drop((connection.await, place)) });
+                let admitted = admission.enter().await;
+                tasks.spawn(serve(stream, admitted, tls.clone(), routes.clone()));
             }
             Err(cause) => {
                 tracing::warn!(%cause, "cannot accept an HTTP connection");
@@ -133,20 +133,40 @@ async fn accept(
     }
 }
 
-async fn greet(stream: TcpStream, tls: Option<TlsAcceptor>, routes: axum::Router) {
-    let Some(tls) = tls else { return answer(stream, routes).await };
-    if let Ok(Ok(stream)) = timeout(GREETING_TIME, tls.accept(stream)).await {
-        answer(stream, routes).await;
-    }
+async fn serve(
+    stream: TcpStream,
+    admitted: Admitted,
+    tls: Option<TlsAcceptor>,
+    routes: axum::Router,
+) {
+    // A probe is answered even while every slot is in use.
+    let time = if admitted.find_slot().await { CONNECTION_TIME } else { OVERFLOW_TIME };
+    let usage = admitted.usage();
+    let connection = async {
+        let Some(tls) = tls else { return answer(stream, routes, usage.clone()).await };
+        if let Ok(Ok(stream)) = timeout(GREETING_TIME, tls.accept(stream)).await {
+            answer(stream, routes, usage.clone()).await;
+        }
+    };
+    usage.evicted.run_until_cancelled(timeout(time, connection)).await;
 }
 
-async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, routes: axum::Router) {
+async fn answer(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    routes: axum::Router,
+    usage: Arc<Usage>,
+) {
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
+        usage.calls.fetch_add(1, Ordering::SeqCst);
+        routes.call(request)
+    });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(GREETING_TIME)
         .max_buf_size(HEADER_BYTES)
         .keep_alive(false)
-        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
+        .serve_connection(TokioIo::new(stream), service);
     if let Err(cause) = connection.await {
         tracing::debug!(%cause, "an HTTP connection failed");
     }

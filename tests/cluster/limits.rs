@@ -140,7 +140,7 @@ async fn an_overloaded_member_takes_only_its_limit_and_routers_wait() {
 }
 
 #[tokio::test]
-async fn a_full_gateway_says_so_and_recovers() {
+async fn a_full_gateway_closes_an_idle_connection_for_a_new_one_and_sends_it_nothing() {
     let lab = Lab::builder().replicasets(1).start().await;
     let gateway = Gateway::builder(lab.router()).listen("127.0.0.1:0");
     let gateway = gateway.limits(Limits::default().connections(1)).start().await.unwrap();
@@ -149,7 +149,6 @@ async fn a_full_gateway_says_so_and_recovers() {
     let peer =
         Dialer::new(Link { always_socket: true, ..Link::default() }, None).peer(gateway.address());
     let count = || peer.call("vshard.router.bucket_count", &[0x90], deadline_in(PATIENCE));
-    assert_eq!(count().await.unwrap_err().kind(), ErrorKind::Busy);
-    drop(idle);
-    eventually("a free seat", async || count().await.ok()).await;
+    count().await.unwrap();
+    assert_eq!(within("the end", idle.read_to_end(&mut Vec::new())).await.unwrap(), 0);
 }

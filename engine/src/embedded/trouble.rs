@@ -1,5 +1,6 @@
 //! A failure that lasts: it is an alert until the work that failed succeeds.
 
+use std::io;
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
@@ -9,7 +10,16 @@ use bucketry_protocol::{Error, Result};
 
 use super::disk::Dir;
 
-const REMEDY: &str = "free space on the disk, or repair it; the member retries by itself";
+/// `ENFILE` and `EMFILE`, which have no `io::ErrorKind`.
+const OUT_OF_FILES: [i32; 2] = [23, 24];
+
+fn remedy(cause: &Error) -> &'static str {
+    let is = |code| cause.to_string().contains(&io::Error::from_raw_os_error(code).to_string());
+    match cfg!(unix) && OUT_OF_FILES.into_iter().any(is) {
+        true => "raise the limit on open files (ulimit -n); the member retries by itself",
+        false => "free space on the disk, or repair it; the member retries by itself",
+    }
+}
 
 pub struct Trouble {
     code: &'static str,
@@ -49,12 +59,15 @@ impl Trouble {
 
     pub fn check(&self) -> Result<()> {
         match &*self.cause.load() {
-            Some(cause) => Err(Error::of(cause.kind(), format!("{cause}; {REMEDY}"))),
+            Some(cause) => Err(Error::of(cause.kind(), format!("{cause}; {}", remedy(cause)))),
             None => Ok(()),
         }
     }
 
     pub fn alert(&self) -> Option<Alert> {
-        self.cause.load().as_ref().map(|cause| Alert::new(self.code, cause.to_string(), REMEDY))
+        self.cause
+            .load()
+            .as_ref()
+            .map(|cause| Alert::new(self.code, cause.to_string(), remedy(cause)))
     }
 }

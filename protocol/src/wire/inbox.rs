@@ -39,6 +39,21 @@ impl Inbox {
         from.read_buf(&mut self.buffer).await.is_ok_and(|count| count > 0)
     }
 
+    /// The length of the frame at the front and what it lacks, once it has filled one read.
+    pub fn large_frame(&self) -> Option<(usize, usize)> {
+        let is_large = self.missing > 0 && self.buffer.len() >= READ_BYTES;
+        is_large.then(|| (self.buffer.len() + self.missing, self.missing))
+    }
+
+    /// Drops the unfinished frame at the front, and its other bytes as they come. Returns its sync.
+    /// Nothing may have been read since [`next`](Self::next) found it unfinished.
+    pub fn skip_frame(&mut self) -> Option<u64> {
+        let start = std::mem::take(&mut self.buffer);
+        self.to_skip = std::mem::take(&mut self.missing);
+        let (width, _) = frame::length(&start).ok()??;
+        frame::sync_of(&start[width..])
+    }
+
     /// The next frame, if all of it is here. `accepts` judges its length beforehand.
     pub fn next(&mut self, accepts: impl FnOnce(usize) -> bool) -> Result<Option<Arrival>> {
         let skipped = self.to_skip.min(self.buffer.len());
@@ -57,7 +72,7 @@ impl Inbox {
         }
         self.buffer.advance(width);
         let bytes = self.buffer.split_to(length).freeze();
-        if length > 8 * READ_BYTES {
+        if length > 2 * READ_BYTES {
             // Otherwise an idle connection would keep its largest frame's memory.
             self.buffer = self.buffer[..].into();
         }

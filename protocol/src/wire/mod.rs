@@ -1,5 +1,7 @@
 //! Tarantool's binary protocol: both ends of a connection.
 
+mod admission;
+mod budget;
 mod call_16;
 mod connection;
 mod dialer;
@@ -11,11 +13,14 @@ mod message;
 mod network;
 mod outbox;
 mod replicaset;
+mod replies;
+mod requests;
 mod server;
 mod service;
 mod session;
 pub(crate) mod tls;
 
+pub use admission::{Admission, Admitted, OVERFLOW_TIME, Usage};
 pub use dialer::{Credentials, Dialer, Peer};
 pub use message::parse_frames;
 pub use network::{Acceptor, Link, Network, ReadHalf, Socket, WriteHalf};

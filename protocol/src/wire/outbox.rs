@@ -2,13 +2,15 @@
 
 use std::io;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::WriteHalf;
 
@@ -16,13 +18,17 @@ use super::WriteHalf;
 pub const FULL_BYTES: usize = 4 << 20;
 /// A peer that takes no byte for this long is given up.
 const STALL: Duration = Duration::from_secs(60);
+/// The buffers' memory that is kept between writes, and once nothing is left to write.
 const KEPT_BYTES: usize = 2 << 20;
+const IDLE_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Outbox {
     state: Mutex<State>,
     work: Notify,
     written: Notify,
+    /// The unsent bytes of this outbox and of others.
+    total: Option<Arc<AtomicUsize>>,
 }
 
 #[derive(Default)]
@@ -32,6 +38,8 @@ struct State {
     pen: Option<Pen>,
     /// Queued, or taken and not yet flushed.
     unsent: usize,
+    /// When the write that is under way began, if it could not be made at once.
+    writing_since: Option<Instant>,
     closed: bool,
 }
 
@@ -43,6 +51,14 @@ struct Pen {
 }
 
 impl Outbox {
+    pub fn counted_in(total: Arc<AtomicUsize>) -> Self {
+        Self { total: Some(total), ..Self::default() }
+    }
+
+    fn uncount(&self, bytes: usize) {
+        self.total.iter().for_each(|total| _ = total.fetch_sub(bytes, SeqCst));
+    }
+
     pub fn open(&self, sink: WriteHalf) {
         self.state.lock().pen = Some(Pen { sink, batch: Vec::new(), done: 0 });
     }
@@ -50,7 +66,8 @@ impl Outbox {
     /// Drops the socket and all that is unsent, now and later.
     pub fn close(&self) -> Option<WriteHalf> {
         let closed = State { closed: true, ..State::default() };
-        let pen = std::mem::replace(&mut *self.state.lock(), closed).pen;
+        let State { pen, unsent, .. } = std::mem::replace(&mut *self.state.lock(), closed);
+        self.uncount(unsent);
         self.written.notify_waiters();
         pen.map(|pen| pen.sink)
     }
@@ -59,13 +76,24 @@ impl Outbox {
         self.state.lock().unsent
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.state.lock().closed
+    }
+
+    /// How long the peer has taken over the write that is under way.
+    pub fn blocked_for(&self) -> Duration {
+        self.state.lock().writing_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
     /// Queues frames for the next [`send`](Self::send), and returns the unsent bytes.
     pub fn push(&self, write: impl FnOnce(&mut Vec<u8>)) -> usize {
         let mut state = self.state.lock();
         if !state.closed {
             let before = state.queued.len();
             write(&mut state.queued);
-            state.unsent += state.queued.len() - before;
+            let added = state.queued.len() - before;
+            state.unsent += added;
+            self.total.iter().for_each(|total| _ = total.fetch_add(added, SeqCst));
         }
         state.unsent
     }
@@ -95,6 +123,7 @@ impl Outbox {
             self.work.notified().await;
             tokio::task::yield_now().await;
             let Some(mut pen) = self.take() else { continue };
+            self.state.lock().writing_since = Some(Instant::now());
             if let Err(cause) = pen.finish().await {
                 self.close();
                 return cause;
@@ -137,9 +166,14 @@ impl Outbox {
         if state.closed {
             return;
         }
-        state.pen = Some(pen);
         state.unsent -= sent;
+        self.uncount(sent);
         let more = state.unsent > 0;
+        if !more {
+            pen.batch.shrink_to(IDLE_BYTES);
+            state.queued.shrink_to(IDLE_BYTES);
+        }
+        (state.pen, state.writing_since) = (Some(pen), None);
         drop(state);
         if more {
             self.work.notify_one();

@@ -16,16 +16,16 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::lane::{Lane, Stub};
+use super::replies::Unread;
+use super::requests::Requests;
 use super::tls::TlsServer;
-use super::{Acceptor, Caller, Link, Request, Service, Tls, local, session};
+use super::{Acceptor, Admission, Caller, Link, Request, Service, Tls, local, session};
 use crate::access::Identity;
 use crate::tasks::{Tasks, poll_once};
 use crate::{Error, ErrorKind, Result};
 
 /// How long calls in flight may take to end once a server stops.
 const DRAIN: Duration = Duration::from_secs(5);
-/// How many connections over the limit are told so at a time; more are just closed.
-const REFUSALS: usize = 64;
 /// Calls outlive their connections, so the whole server has a limit too.
 const ALL_CALLS: usize = 1 << 16;
 
@@ -43,7 +43,9 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// The most open connections: 1,024 by default, and at least 1. Others are refused as busy.
+    /// The most open connections: 1,024 by default, and at least 1. All servers of a process
+    /// together also take at most half of its limit on open files. Beyond either, a new connection
+    /// replaces an idle one, or is refused as busy.
     #[must_use]
     pub fn connections(self, most: usize) -> Self {
         Self { connections: most.clamp(1, Semaphore::MAX_PERMITS), ..self }
@@ -91,7 +93,14 @@ impl Listener {
     }
 
     pub fn serve(self, service: Arc<dyn Service>, limits: Limits) -> Server {
+        let admission = match self.link.network {
+            None => Admission::new(limits.connections),
+            Some(_) => Admission::without_files(limits.connections),
+        };
         let host = Arc::new(Host {
+            admission,
+            requests: Requests::default(),
+            unread: Arc::default(),
             address: self.address,
             service,
             limits,
@@ -133,6 +142,9 @@ pub(super) struct Host {
     pub address: String,
     pub service: Arc<dyn Service>,
     pub limits: Limits,
+    pub admission: Admission,
+    pub requests: Requests,
+    pub unread: Arc<Unread>,
     pub link: Link,
     pub tls: Option<TlsServer>,
     runtime: Handle,
@@ -225,8 +237,6 @@ pub(super) fn new_caller(identity: Identity, certified: bool) -> Arc<Caller> {
 }
 
 async fn accept(host: Arc<Host>, mut acceptor: Box<dyn Acceptor>) {
-    let seats = Arc::new(Semaphore::new(host.limits.connections));
-    let refusals = Arc::new(Semaphore::new(REFUSALS));
     while let Some(accepted) = host.stop.run_until_cancelled(acceptor.accept()).await {
         let socket = match accepted {
             Ok(socket) => socket,
@@ -237,11 +247,12 @@ async fn accept(host: Arc<Host>, mut acceptor: Box<dyn Acceptor>) {
                 continue;
             }
         };
-        let seat = seats.clone().try_acquire_owned();
-        let refusal = seat.is_err().then(|| host.busy("connections", host.limits.connections));
-        if let Ok(permit) = seat.or_else(|_| refusals.clone().try_acquire_owned()) {
-            let session = session::serve(host.clone(), socket, refusal);
-            host.tasks.spawn(host.work.track_future(session.map(move |_| drop(permit))));
+        if let Some(admitted) = host.stop.run_until_cancelled(host.admission.enter()).await {
+            host.tasks.spawn(host.work.track_future(session::serve(
+                host.clone(),
+                socket,
+                admitted,
+            )));
         }
     }
 }

@@ -47,6 +47,17 @@ pub trait Service: Send + Sync + 'static {
         false
     }
 
+    /// Whether this identity gets a connection when all slots are taken.
+    fn has_priority(&self, identity: &Identity) -> bool {
+        *identity == Identity::Member
+    }
+
+    /// Whether calls go on over connections that all clients share. A client then has few calls in
+    /// flight until its replies turn out short, or long ones would hold up everybody's.
+    fn forwards_calls(&self) -> bool {
+        false
+    }
+
     /// Whether clients may be told unasked why their connection ends. That tells a router which of
     /// its calls did not run, but npm's `tarantool-driver` throws on a reply to no request.
     fn sends_farewells(&self) -> bool {

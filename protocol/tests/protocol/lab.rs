@@ -85,7 +85,7 @@ impl Acceptor for Door {
     }
 }
 
-/// Admits the user `ann` alone.
+/// Admits `ann`, who counts as a member, and the user `bob`.
 pub struct Toy {
     /// The arguments of the calls, as they were first polled.
     pub seen: Mutex<Vec<Bytes>>,
@@ -95,6 +95,7 @@ pub struct Toy {
     pub started: watch::Sender<usize>,
     pub ended: watch::Sender<usize>,
     pub leads: AtomicBool,
+    pub forwards: AtomicBool,
     pub redirect: Mutex<Option<String>>,
 }
 
@@ -107,6 +108,7 @@ impl Toy {
             started: watch::Sender::new(0),
             ended: watch::Sender::new(0),
             leads: AtomicBool::new(false),
+            forwards: AtomicBool::new(false),
             redirect: Mutex::default(),
         })
     }
@@ -146,12 +148,21 @@ impl Toy {
 
 impl Service for Toy {
     fn login(self: Arc<Self>, login: Login) -> BoxFuture<'static, Result<Identity>> {
-        let known = login.user == "ann" && login.proves(&Secret::new("open sesame").hash());
-        std::future::ready(known.then_some(Identity::Member).ok_or_else(|| login.refusal())).boxed()
+        let identity = match login.user.as_str() {
+            "ann" => Some(Identity::Member),
+            "bob" => Some(Identity::User { name: login.user.clone(), since: 1 }),
+            _ => None,
+        };
+        let known = identity.filter(|_| login.proves(&Secret::new("open sesame").hash()));
+        std::future::ready(known.ok_or_else(|| login.refusal())).boxed()
     }
 
     fn admits(&self, identity: &Identity) -> bool {
-        *identity == Identity::Member
+        *identity != Identity::Guest
+    }
+
+    fn forwards_calls(&self) -> bool {
+        self.forwards.load(SeqCst)
     }
 
     fn call(self: Arc<Self>, request: Request) -> BoxFuture<'static, Result<Vec<u8>>> {
@@ -183,6 +194,13 @@ impl Lab {
 
     pub fn peer(&self, address: &str) -> Arc<Peer> {
         Dialer::new(self.link(), ann()).peer(address)
+    }
+
+    /// A connection of the user `bob`.
+    pub async fn client(&self, address: &str) -> Raw {
+        let mut raw = self.raw(address).await;
+        assert_eq!(raw.log_in("bob", "open sesame").await.code, 0);
+        raw
     }
 
     pub async fn raw(&self, address: &str) -> Raw {
@@ -233,7 +251,7 @@ impl Raw {
     pub async fn reply(&mut self) -> Option<Reply> {
         assert_eq!(self.socket.read.read_u8().await.ok()?, 0xce);
         let mut bytes = vec![0; self.socket.read.read_u32().await.unwrap() as usize];
-        self.socket.read.read_exact(&mut bytes).await.unwrap();
+        self.socket.read.read_exact(&mut bytes).await.ok()?;
         let (header, body): (BTreeMap<u8, u64>, _) =
             value::decode(&[&[0x92][..], &bytes].concat()).unwrap();
         assert_eq!(header[&5], 1);

@@ -8,3 +8,4 @@ mod lab;
 mod leaders;
 mod server;
 mod sockets;
+mod totals;

@@ -109,21 +109,6 @@ async fn another_protocol_is_told_so_and_closed() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_connection_over_the_limit_is_refused_until_a_seat_is_free() {
-    let lab = Lab::default();
-    let _server = lab.serve("a:1", Limits::default().connections(1)).await;
-    let (first, second) = (lab.peer("a:1"), lab.peer("a:1"));
-    call(&first, "echo", ()).await.unwrap();
-    let refusal = call(&second, "echo", ()).await.unwrap_err();
-    assert_eq!(refusal.kind(), ErrorKind::Busy);
-    assert!(refusal.to_string().contains("limit of 1 connections"), "{refusal}");
-    drop(first);
-    while call(&second, "echo", ()).await.is_err() {
-        tokio::task::yield_now().await;
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn calls_over_the_limit_wait_their_turn() {
     let lab = Lab::default();
     let (toy, _server) = lab.serve("a:1", Limits::default().calls_in_flight(4)).await;
@@ -196,22 +181,6 @@ async fn calls_that_outlive_their_connections_are_bounded_too() {
     let mut raw = lab.raw("a:1").await;
     let refusal = raw.ask(&call_frame(2, "wait", ()).repeat(1025)).await;
     assert!(refusal.message().contains("limit of 66560 calls in flight"), "{refusal:?}");
-}
-
-#[tokio::test(start_paused = true)]
-async fn replies_that_pile_up_unread_are_cut_short() {
-    let lab = Lab::default();
-    let (toy, _server) = lab.serve("a:1", Limits::default()).await;
-    let mut raw = lab.raw("a:1").await;
-    raw.log_in("ann", "open sesame").await;
-    raw.send(&call_frame(2, "zeros_later", (32 << 20,)).repeat(10)).await;
-    toy.has_started(10).await;
-    toy.gate.add_permits(10);
-    toy.ended.subscribe().wait_for(|ended| *ended == 10).await.unwrap();
-    for _ in 0..8 {
-        assert_eq!(raw.reply().await.unwrap().code, 0);
-    }
-    assert!(raw.reply().await.unwrap().message().contains("256 MiB of replies are unread"));
 }
 
 #[tokio::test(start_paused = true)]

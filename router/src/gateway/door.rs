@@ -87,6 +87,10 @@ impl Service for Door {
         })
     }
 
+    fn forwards_calls(&self) -> bool {
+        true
+    }
+
     fn sends_farewells(&self) -> bool {
         false
     }

@@ -3,6 +3,7 @@
 
 mod ledger;
 mod network;
+mod open_files;
 #[path = "../../../engine/tests/conformance/postgres/server.rs"]
 pub mod server;
 mod stage;
