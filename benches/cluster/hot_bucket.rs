@@ -62,7 +62,7 @@ pub async fn run(report: &mut Report, count: u64) -> Result<()> {
 
 /// How many of the rows below `written` hold `text`.
 async fn kept(space: &SpaceHandle, written: u64, text: &str) -> Result<u64> {
-    let (mut select, mut kept) = (Select::new().lt((GROUP, written)), 0);
+    let (mut select, mut kept) = (Select::new().lt(written).limit(1000), 0);
     loop {
         let page = space.select::<Row<String>>(GROUP, &select).await?;
         kept += page.rows.iter().filter(|row| row.value == text).count() as u64;

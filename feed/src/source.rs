@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bucketry_protocol::config::Config;
 use bucketry_protocol::hash::{BucketHash, Hasher};
-use bucketry_protocol::space::{Field, Purpose, SpaceDef, read_key};
+use bucketry_protocol::space::{Field, Purpose, SpaceDef, canonical_key, read_key};
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, key, limits};
 
 use crate::view::mapper::unwrap_row;
@@ -63,7 +63,8 @@ impl Source {
             true => self.key.len(),
             false => self.space.shard_parts().max().map_or(0, |last| last + 1),
         };
-        let parts = read_key(encoded, &self.key, least, || format!("the key of {}", self.name))?;
+        let encoded = canonical_key(encoded, &self.key);
+        let parts = read_key(&encoded, &self.key, least, || format!("the key of {}", self.name))?;
         let mut hasher = Hasher::new(BucketHash::Mpcrc32);
         let mut hashed = self.space.shard_parts().filter_map(|part| parts.get(part));
         hashed.try_for_each(|part| hasher.add(*part))?;

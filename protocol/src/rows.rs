@@ -1,9 +1,11 @@
 //! The arguments and results of the built-in `select`, `update` and `batch`.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use crate::msgpack::Write;
-use crate::{Result, Value, value};
+use crate::msgpack::{self, NIL, Reader, Write};
+use crate::{Error, Result, Value, value};
 
 /// Encoded pieces, counted. The first that cannot be encoded fails the call that they go into.
 #[derive(Clone, Debug)]
@@ -42,16 +44,36 @@ impl Pieces {
     }
 }
 
+/// The encoded values in a map of options, by name. Nil stands for an absent map or value.
+pub fn read_options<'a>(map: &'a [u8], known: &[&str]) -> Result<BTreeMap<&'a str, &'a [u8]>> {
+    let mut by_name = BTreeMap::new();
+    if map == [NIL] {
+        return Ok(by_name);
+    }
+    for entry in msgpack::entries(map)? {
+        let (name, value) = entry?;
+        let name = Reader::new(name).str()?;
+        if !known.contains(&name) {
+            let known = known.join(", ");
+            return Err(Error::invalid(format!("there is no option {name:?}; use {known}")));
+        }
+        by_name.insert(name, value);
+    }
+    by_name.retain(|_, value| *value != [NIL]);
+    Ok(by_name)
+}
+
 /// Which rows to read, in the order of the key or of an index.
 ///
 /// A bound is one value, or a tuple of the first few fields' values, and stands for all the rows
-/// that start with it. Setting an option again replaces it.
+/// that start with it. Once the shard key is given, bounds leave out its fields. Setting an option
+/// again replaces it.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Select(Pieces);
 
 impl Select {
-    /// The first 1,000 rows in the order of the key.
+    /// Every row, in the order of the key. More than 64 MiB of them is `LimitExceeded`.
     pub fn new() -> Self {
         Self::default()
     }
@@ -66,9 +88,13 @@ impl Select {
         self.with("index", name)
     }
 
-    /// Only rows that start with `prefix`.
+    /// Only rows that start with `prefix`. In an index, `None` finds the rows that lack the field.
     pub fn eq(self, prefix: impl Serialize) -> Self {
-        self.with("eq", prefix)
+        // A bare nil would mean that there is no bound.
+        match value::encode(&prefix).as_deref() {
+            Ok([NIL]) => self.with("eq", [prefix]),
+            _ => self.with("eq", prefix),
+        }
     }
 
     /// Only rows at or above `bound`.
@@ -96,19 +122,25 @@ impl Select {
         self.with("descending", true)
     }
 
-    /// At most this many rows. A page also ends once it holds 16 MiB.
+    /// A page of at most this many rows. One that a router asks for also ends once it holds 16 MiB.
     pub fn limit(self, rows: usize) -> Self {
         self.with("limit", rows)
     }
 
-    /// Goes on behind an earlier page, given its [`next`](Page::next).
+    /// Goes on behind an earlier page of the same space, shard key, index and direction, given its
+    /// [`next`](Page::next).
     pub fn after(self, continuation: &str) -> Self {
         self.with("after", continuation)
     }
 
-    #[doc(hidden)]
-    pub fn of_shard_key(self, key: impl Serialize) -> Self {
+    /// In a procedure, only the rows with this shard key.
+    pub fn shard_key(self, key: impl Serialize) -> Self {
         self.with("shard_key", key)
+    }
+
+    /// In a procedure, the rows of all the shard keys in its bucket.
+    pub fn whole_bucket(self) -> Self {
+        self.with("whole_bucket", true)
     }
 
     #[doc(hidden)]
@@ -155,7 +187,8 @@ impl Update {
         self
     }
 
-    /// Adds a number to a field. An absent field counts as 0.
+    /// Adds to an int, a float or a decimal, which keeps its type. A decimal may be text, such as
+    /// `"10.50"`, and null counts as 0. It fails if the row lacks the field, or the sum does not fit.
     pub fn add(mut self, field: &str, amount: impl Serialize) -> Self {
         self.add.entry(field, amount);
         self

@@ -1,6 +1,8 @@
 //! Between serde types and MessagePack bytes.
 
 use std::any::{Any, TypeId};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
@@ -8,7 +10,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
-use crate::msgpack::{self, NIL, Reader, Token, UUID_EXTENSION};
+use crate::msgpack::{self, NIL, Reader, Token, UUID_EXTENSION, Write};
 use crate::{Error, ErrorKind, Result, limits};
 
 /// Room for the arrays and maps that a call wraps around a row.
@@ -25,7 +27,66 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
     Ok(out)
 }
 
+/// A `uuid::Uuid` reads only plain bytes, so a value that does not decode with its uuids as they
+/// are stored gets a second try with them as bytes.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    decode_as_stored(bytes).or_else(|error| {
+        let (plain, uuids) = uuids_to_bytes(bytes).ok_or(error)?;
+        let _outer = PlainUuids(PLAIN_UUIDS.replace(uuids));
+        decode_as_stored(&plain)
+    })
+}
+
+thread_local! {
+    /// The uuids that [`decode`] is giving as bytes, which a [`Value`] among them turns back.
+    static PLAIN_UUIDS: RefCell<BTreeSet<[u8; 16]>> = const { RefCell::new(BTreeSet::new()) };
+}
+
+/// Puts the earlier set back, also after a panic.
+struct PlainUuids(BTreeSet<[u8; 16]>);
+
+impl Drop for PlainUuids {
+    fn drop(&mut self) {
+        PLAIN_UUIDS.set(std::mem::take(&mut self.0));
+    }
+}
+
+/// `None` if the value holds no uuid.
+fn uuids_to_bytes(encoded: &[u8]) -> Option<(Vec<u8>, BTreeSet<[u8; 16]>)> {
+    let mut uuids = BTreeSet::new();
+    let plain = replace_tokens(encoded, |token| {
+        let Token::Ext(UUID_EXTENSION, bytes) = token else { return None };
+        uuids.insert(bytes.try_into().ok()?);
+        Some(Token::Bin(bytes))
+    })?;
+    Some((plain, uuids))
+}
+
+fn bytes_to_uuids(encoded: &[u8], uuids: &BTreeSet<[u8; 16]>) -> Option<Vec<u8>> {
+    uuids.first()?;
+    replace_tokens(encoded, |token| match token {
+        Token::Bin(bytes) if uuids.contains(bytes) => Some(Token::Ext(UUID_EXTENSION, bytes)),
+        _ => None,
+    })
+}
+
+/// `None` if nothing was replaced, or the bytes are malformed.
+fn replace_tokens<'a>(
+    encoded: &'a [u8],
+    mut replacement: impl FnMut(Token<'a>) -> Option<Token<'a>>,
+) -> Option<Vec<u8>> {
+    let (mut reader, mut out, mut uncopied) = (Reader::new(encoded), Vec::new(), encoded);
+    while !reader.rest().is_empty() {
+        let before = &uncopied[..uncopied.len() - reader.rest().len()];
+        if let Some(token) = replacement(reader.token().ok()?) {
+            out.raw(before).token(token);
+            uncopied = reader.rest();
+        }
+    }
+    (!out.is_empty()).then(|| [&out, uncopied].concat())
+}
+
+fn decode_as_stored<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
     decoder.set_max_depth(DECODE_DEPTH);
     T::deserialize(&mut decoder).map_err(|cause| {
@@ -52,6 +113,11 @@ pub fn decode_exact<T: DeserializeOwned + 'static>(encoded: &[u8]) -> Result<T> 
     }
     let is_discarded = TypeId::of::<T>() == TypeId::of::<()>();
     decoded.map_or_else(|| decode(if is_discarded { &[NIL] } else { encoded }), Ok)
+}
+
+/// The bytes in an array of ints from 0 to 255, which is how serde writes a `Vec<u8>`.
+pub fn byte_array(reader: &mut Reader<'_>) -> Option<Vec<u8>> {
+    (0..reader.array().ok()?).map(|_| reader.uint().ok()).collect()
 }
 
 /// Encodes a procedure's arguments: a tuple, or `()` for none.
@@ -155,13 +221,18 @@ impl Serialize for Value {
 
 impl<'de> Deserialize<'de> for Value {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::new(&rmpv::Value::deserialize(deserializer)?).map_err(de::Error::custom)
+        let value = encode(&rmpv::Value::deserialize(deserializer)?).map_err(de::Error::custom)?;
+        let restored = PLAIN_UUIDS.with_borrow(|uuids| bytes_to_uuids(&value, uuids));
+        Ok(Self::trusted(restored.unwrap_or(value)))
     }
 }
 
 /// The value of a `uuid` field: MessagePack extension 2, as Tarantool sends and hashes it.
 ///
 /// In JSON and other readable formats it is the usual hyphenated text.
+///
+/// A `uuid::Uuid` can read any uuid, and is stored as one in key fields, index fields and `uuid`
+/// columns. This type is stored as one in any field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Uuid([u8; 16]);
 
@@ -213,7 +284,7 @@ impl<'de> Deserialize<'de> for Uuid {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let wrong = || de::Error::custom("expected a uuid");
         match rmpv::Value::deserialize(deserializer)? {
-            rmpv::Value::Ext(UUID_EXTENSION, bytes) => {
+            rmpv::Value::Ext(UUID_EXTENSION, bytes) | rmpv::Value::Binary(bytes) => {
                 bytes.try_into().map(Self).map_err(|_| wrong())
             }
             rmpv::Value::String(text) => {

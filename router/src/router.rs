@@ -9,6 +9,7 @@ use bucketry_protocol::access::Role;
 use bucketry_protocol::call::{Call, Extras, Mode};
 use bucketry_protocol::msgpack::Write;
 use bucketry_protocol::rows::Batch;
+use bucketry_protocol::space::encode_shard_key;
 use bucketry_protocol::tasks::deadline_in;
 use bucketry_protocol::wire::Dialer;
 use bucketry_protocol::{BucketId, Result, value};
@@ -116,10 +117,9 @@ impl Router {
 
     /// The bucket of a shard key: one value, or a tuple of its fields' values.
     ///
-    /// It goes by how the value serializes. So give a `uuid` field as Bucketry's own `Uuid`, and a
-    /// `bytes` field as `bytes::Bytes` or through `serde_bytes`.
+    /// A `uuid::Uuid` counts as a `uuid`, and a `Vec<u8>` or `[u8; N]` as `bytes`.
     pub fn bucket_id<K: Serialize + ?Sized>(&self, key: &K) -> Result<BucketId> {
-        self.routing.bucket_of(&value::encode(key)?)
+        self.routing.bucket_of(&encode_shard_key(key)?)
     }
 
     /// Runs a procedure in one transaction on a bucket. `arguments` is a tuple, or `()`.

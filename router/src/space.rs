@@ -1,10 +1,11 @@
 //! The built-in procedures on one space, with the bucket worked out from the key.
 
+use std::borrow::Cow;
+
 use bucketry_protocol::call::Mode;
-use bucketry_protocol::hash::{BucketHash, Hasher};
 use bucketry_protocol::msgpack::{self, NIL, Write};
 use bucketry_protocol::rows::{Page, Select, Update};
-use bucketry_protocol::space::{Space, SpaceDef};
+use bucketry_protocol::space::{Bounds, Query, Space, SpaceDef, canonical_key};
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, value};
 use bytes::Bytes;
 use futures::Stream;
@@ -29,21 +30,31 @@ pub struct SpaceHandle {
 pub(crate) enum By<'a> {
     Key(&'a [u8]),
     Row(&'a [u8]),
-    ShardKey(&'a [u8]),
+    /// The options of a select, as a member takes them.
+    Options(&'a [u8]),
 }
 
 impl By<'_> {
     fn bucket(self, space: &SpaceDef, bucket_count: u32) -> Result<BucketId> {
         match self {
-            Self::Key(key) => space.key_of_argument(key)?.bucket(bucket_count),
-            Self::Row(row) => space.key_of_row(row)?.bucket(bucket_count),
-            Self::ShardKey(key) => {
-                let mut hasher = Hasher::new(BucketHash::Mpcrc32);
-                space.read_shard_key(key)?.into_iter().try_for_each(|part| hasher.add(part))?;
-                Ok(hasher.bucket(bucket_count))
+            Self::Key(key) => {
+                space.key_of_argument(&canonical_key(key, &space.key))?.bucket(bucket_count)
+            }
+            Self::Row(row) => space.key_of_row(&space.canonical_row(row))?.bucket(bucket_count),
+            Self::Options(options) => {
+                let query = Query::parse(space, options, Bounds::IncludeShardKey)?;
+                query.bucket(bucket_count)?.ok_or_else(|| {
+                    Error::invalid("only a call to one bucket can read all of it; give `shard_key`")
+                })
             }
         }
     }
+}
+
+/// A user's options of `select`, as a member takes them.
+pub(crate) fn member_options(space: &SpaceDef, options: &[u8]) -> Result<Vec<u8>> {
+    let mut written = Vec::new();
+    Query::parse(space, options, Bounds::OmitShardKey)?.write(&mut written).map(|()| written)
 }
 
 impl SpaceHandle {
@@ -99,19 +110,19 @@ impl SpaceHandle {
         self.call(Mode::Write, "delete", &arguments, By::Key(&arguments[at..])).await.map(drop)
     }
 
-    /// The rows that have this shard key, in order.
+    /// The rows that have this shard key, in order: all of them, unless `select` has a limit.
     ///
-    /// Bounds begin with the first field of the key or index, also where that is the shard key.
-    /// If the order does not begin with the shard key, the member reads past the rows of other
+    /// Bounds leave out the shard key's fields: with the key `(account, id)`, `lt(3)` bounds the
+    /// id. If the order does not begin with the shard key, the member reads past the rows of other
     /// shard keys in the bucket.
     pub async fn select<T: DeserializeOwned + 'static>(
         &self,
         shard_key: impl Serialize,
         select: &Select,
     ) -> Result<Page<T>> {
-        let (key, mut arguments) = (value::encode(&shard_key)?, Vec::new());
-        select.clone().of_shard_key(&shard_key).write(arguments.array(2).str(&self.name))?;
-        let page = self.call(Mode::Read, "select", &arguments, By::ShardKey(&key)).await?;
+        let mut options = Vec::new();
+        select.clone().shard_key(shard_key).write(&mut options)?;
+        let page = self.select_encoded(&options).await?;
         let field = |name| Ok::<_, Error>(msgpack::field(&page, name)?.unwrap_or(&[NIL]));
         let rows = msgpack::items(field("rows")?)?.map(|row| decode(row?));
         Ok(Page::new(rows.collect::<Result<_>>()?, value::decode(field("next")?)?))
@@ -157,18 +168,41 @@ impl SpaceHandle {
         Ok((arguments, at))
     }
 
-    pub(crate) async fn call(
+    pub(crate) async fn select_encoded(&self, options: &[u8]) -> Result<Bytes> {
+        self.call_prepared(Mode::Read, "select", |space, bucket_count| {
+            let (options, mut arguments) = (member_options(space, options)?, Vec::new());
+            arguments.array(2).str(&self.name).raw(&options);
+            Ok((By::Options(&options).bucket(space, bucket_count)?, arguments.into()))
+        })
+        .await
+    }
+
+    pub(crate) fn call<'a>(
+        &'a self,
+        mode: Mode,
+        name: &'a str,
+        arguments: &'a [u8],
+        by: By<'a>,
+    ) -> impl Future<Output = Result<Bytes>> + Send + 'a {
+        self.call_prepared(mode, name, move |space, bucket_count| {
+            Ok((by.bucket(space, bucket_count)?, arguments.into()))
+        })
+    }
+
+    /// `prepare` gets the space and the number of buckets, and gives the bucket and the arguments.
+    async fn call_prepared<'a>(
         &self,
         mode: Mode,
         name: &str,
-        arguments: &[u8],
-        by: By<'_>,
+        prepare: impl Fn(&SpaceDef, u32) -> Result<(BucketId, Cow<'a, [u8]>)>,
     ) -> Result<Bytes> {
         let (routing, deadline) = (self.router.inner(), self.router.deadline());
         loop {
             let space = routing.space(&self.name, deadline).await?;
-            let outcome = match by.bucket(&space, routing.bucket_count()) {
-                Ok(bucket) => self.router.call(bucket, mode, name, arguments, deadline).await,
+            let outcome = match prepare(&space, routing.bucket_count()) {
+                Ok((bucket, arguments)) => {
+                    self.router.call(bucket, mode, name, &arguments, deadline).await
+                }
                 Err(error) => Err(error),
             };
             if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::InvalidInput) {
@@ -195,7 +229,9 @@ mod tests {
         let space = Space::disk("orders").key("id", FieldType::Int).key("account", FieldType::Int);
         let space = space.shard_key(["account"]).into_def();
         let of_key = By::Key(&value::encode(&(1, 7)).unwrap()).bucket(&space, 3000).unwrap();
-        let of = |key: Result<Vec<u8>>| By::ShardKey(&key.unwrap()).bucket(&space, 3000);
+        let of = |key: Result<Vec<u8>>| {
+            By::Options(Vec::new().map(1).str("shard_key").raw(&key?)).bucket(&space, 3000)
+        };
         assert_eq!(of(value::encode(&7)).unwrap(), of_key);
         assert_eq!(of(value::encode(&(7,))).unwrap(), of_key);
         assert!(of(value::encode("7")).unwrap_err().to_string().contains("type int"));

@@ -1,22 +1,19 @@
 //! Procedures, built-in and an application's own.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bucketry::FieldType::{Int, String as Text};
-use bucketry::{Abort, Batch, Error, ErrorKind, Page, Select, Space, Txn, Update, Value};
+use bucketry::FieldType::Int;
+use bucketry::{Abort, Error, ErrorKind, Space, Txn, Update, Value};
 use serde_json::{Value as Json, json};
 
 use crate::support::{Lab, LabBuilder, Row};
 
 /// One bucket, so that any keys can meet in a transaction.
 async fn one_bucket() -> Lab {
-    let orders = Space::memory("orders").key("account", Int).key("id", Int).shard_key(["account"]);
-    let orders = orders.index("by_state", [("state", Text)]);
-    let builder = Lab::builder().replicasets(1).buckets(1).each(move |builder| {
-        builder.space(orders.clone()).procedure("write_both", write_both).procedure("bump", bump)
-    });
-    builder.start().await
+    let builder = Lab::builder().replicasets(1).buckets(1);
+    builder.each(|it| it.procedure("write_both", write_both).procedure("bump", bump)).start().await
 }
 
 async fn write_both(tx: Txn, (id, then): (u64, String)) -> Result<u64, Abort> {
@@ -37,7 +34,7 @@ async fn bump(tx: Txn, (): ()) -> Result<(), Abort> {
     Ok(tx.replace("docs", Row::new(0, old + 1)).await?)
 }
 
-fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Error>, kind: ErrorKind, text: &str) {
+pub fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Error>, kind: ErrorKind, text: &str) {
     let error = outcome.unwrap_err();
     assert!(error.kind() == kind && error.to_string().contains(text), "{error:?}");
 }
@@ -118,7 +115,11 @@ async fn a_bad_call_is_refused_by_name_and_changes_nothing() {
         ("update", json!(["kv", id, {"value": 1}]), InvalidInput, "changes are {set:"),
         ("update", json!(["docs", id, {}]), NotFound, "insert it first"),
         ("select", json!(["kv", {"limt": 1}]), InvalidInput, "no option \"limt\""),
-        ("select", json!(["kv", {"after": "zz"}]), InvalidInput, "continuation"),
+        ("select", json!(["kv", {"eq": id, "after": "zz"}]), InvalidInput, "continuation"),
+        ("select", json!(["kv", {"eq": id, "descending": 1}]), InvalidInput, "descending"),
+        ("select", json!(["kv", {"eq": stranger}]), InvalidInput, "belongs to bucket 2"),
+        ("select", json!(["kv", {"shard_key": id, "whole_bucket": true}]), InvalidInput, "one of"),
+        ("select", json!(["kv", {"shard_key": id, "lt": id + 1}]), InvalidInput, "another value"),
         (
             "batch",
             json!([[["delete", "kv", id], ["insert", "kv", {}]]]),
@@ -145,7 +146,7 @@ async fn update_sets_adds_and_removes_fields() {
         .await
         .unwrap();
     let changes =
-        Update::new().set("name", "a").add("hits", -7).add("ratio", 1).add("new", 2).remove("old");
+        Update::new().set("name", "a").add("hits", -7).add("ratio", 1).set("new", 2).remove("old");
     let row: Json = kv.update(1, &changes).await.unwrap();
     assert_eq!(
         row,
@@ -162,76 +163,57 @@ async fn update_sets_adds_and_removes_fields() {
     assert_eq!(kv.count().await.unwrap(), 0);
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn select_pages_through_bounds_and_indexes_in_both_directions() {
-    let lab = one_bucket().await;
-    let state = |id| if id % 2 == 0 { "open" } else { "paid" };
-    let orders = (0..30).map(|id| json!({"account": id / 10, "id": id, "state": state(id)}));
-    let batch = orders.fold(Batch::new(), |batch, order| batch.insert("orders", order));
-    lab.router().batch(1, &batch).await.unwrap();
-    lab.router()
-        .space("orders")
-        .update::<Value>((0, 1), &Update::new().remove("state"))
-        .await
-        .unwrap();
-    let ids = async |select: Select| {
-        let (mut ids, mut select) = (Vec::new(), select.limit(3));
-        loop {
-            let mut options = Vec::new();
-            select.write(&mut options).unwrap();
-            let arguments = ("orders", Value::from_msgpack(options).unwrap());
-            let page: Page<Json> = lab.router().call_ro(1, "select", arguments).await.unwrap();
-            assert!(!page.rows.is_empty() || ids.is_empty(), "a continuation led to an empty page");
-            ids.extend(page.rows.iter().map(|row| row["id"].as_u64().unwrap()));
-            let Some(next) = page.next else { return ids };
-            select = select.after(&next);
-        }
-    };
-    assert_eq!(ids(Select::new().eq(1)).await, (10..20).collect::<Vec<_>>());
-    assert_eq!(ids(Select::new().eq(1).gt((1, 13)).ge(0)).await, (14..20).collect::<Vec<_>>());
-    assert_eq!(
-        ids(Select::new().gt(0).le((2, 21)).descending()).await,
-        (10..22).rev().collect::<Vec<_>>()
-    );
-    assert_eq!(ids(Select::new().ge(2).lt(1)).await, [0; 0]);
-    assert_eq!(ids(Select::new().index("by_state").eq(("paid", 0))).await, [3, 5, 7, 9]);
-    assert_eq!(ids(Select::new().index("by_state").lt("open")).await, [1]);
-}
-
-pub async fn a_select_by_shard_key_gives_no_row_of_another(plan: LabBuilder) {
-    let orders = Space::disk("orders").key("id", Int).key("account", Int).shard_key(["account"]);
-    let orders = orders.index("by_account", [("account", Int)]).index("by_day", [("day", Int)]);
+pub async fn add_keeps_a_fields_type_or_is_refused(plan: LabBuilder) {
     let lab = plan.replicasets(1).buckets(1).start().await;
-    lab.admin().create_space(orders).await.unwrap();
-    // More than one scan's worth of other rows lies between two of account 7.
-    let order = |id: u64| json!({"id": id, "account": 7 + id % 1100, "day": id % 3});
-    let batch = (0..4000).fold(Batch::new(), |batch, id| batch.insert("orders", order(id)));
-    lab.router().batch(1, &batch).await.unwrap();
-    let pages = async |account, select: Select| {
-        let (mut pages, mut select) = (Vec::new(), select.limit(2));
-        loop {
-            let page = lab.router().space("orders").select::<Json>(account, &select).await.unwrap();
-            pages.push(Vec::from_iter(page.rows.iter().map(|row| row["id"].as_u64().unwrap())));
-            let Some(next) = page.next else { return pages };
-            select = select.after(&next);
-        }
+    let kv = lab.router().space("kv");
+    let add = async |old: &Value, field, amount: &Value| {
+        let row = |n: &Value| BTreeMap::from([("id", Value::new(&1).unwrap()), ("n", n.clone())]);
+        kv.replace(row(old)).await.unwrap();
+        let outcome = kv.update::<()>(1, &Update::new().add(field, amount)).await;
+        let mut now: BTreeMap<String, Value> = kv.get(1).await.unwrap().unwrap();
+        assert!(now.len() == 2 && (outcome.is_ok() || now["n"] == *old), "{now:?}");
+        outcome.map(|()| now.remove("n").unwrap())
     };
-    let by = |index| Select::new().index(index);
-    assert_eq!(pages(7, Select::new()).await, [[0, 1100], [2200, 3300]]);
-    assert_eq!(pages(7, Select::new().lt(3300).descending()).await, [vec![2200, 1100], vec![0]]);
-    assert_eq!(pages(7, by("by_account").descending()).await, [[3300, 2200], [1100, 0]]);
-    assert_eq!(pages(7, by("by_day")).await, [[0, 3300], [2200, 1100]]);
-    assert_eq!(pages(7, by("by_account").eq(8)).await, [[0; 0]]);
-    assert_eq!(pages(6, Select::new()).await, [[0; 0]]);
-
-    lab.admin().create_space(Space::disk("names").key("name", Text)).await.unwrap();
-    let long = lab.router().space("names").select::<Json>("x".repeat(70_000), &Select::new()).await;
-    assert_refused(long, ErrorKind::LimitExceeded, "shard key");
+    let of = |json: Json| Value::new(&json).unwrap();
+    // Tarantool's decimals with two digits on each side of the point.
+    let decimal = |digits: [u8; 3]| Value::from_msgpack([[0xd6, 1, 2], digits].concat()).unwrap();
+    let (price, debt) = (decimal([0x01, 0x05, 0x0c]), decimal([0x02, 0x07, 0x5d]));
+    for (old, amount, sum) in [
+        (of(json!(i64::MAX - 1)), of(json!(1)), of(json!(i64::MAX))),
+        (of(json!(u64::MAX - 1)), of(json!(1)), of(json!(u64::MAX))),
+        (of(json!(5)), of(json!(1e15)), of(json!(1_000_000_000_000_005u64))),
+        (of(json!(0.5)), of(json!(2)), of(json!(2.5))),
+        (of(json!(null)), of(json!(2)), of(json!(2))),
+        (of(json!("0.10")), of(json!(0.2)), of(json!("0.30"))),
+        (of(json!("0.10")), Value::new(&0.2f32).unwrap(), of(json!("0.30"))),
+        (
+            of(json!("12345678901234567890.12")),
+            of(json!("-0.125")),
+            of(json!("12345678901234567889.995")),
+        ),
+        (price.clone(), of(json!(1)), decimal([0x01, 0x15, 0x0c])),
+        (price.clone(), debt, decimal([0x01, 0x02, 0x5d])),
+    ] {
+        assert_eq!(add(&old, "n", &amount).await.unwrap(), sum, "{old:?} + {amount:?}");
+    }
+    for (old, field, amount, cause) in [
+        (json!(i64::MAX), "n", of(json!(1)), "64 bits"),
+        (json!(i64::MIN), "n", of(json!(-1)), "64 bits"),
+        (json!(5), "n", of(json!(0.5)), "whole number"),
+        (json!(5), "n", price, "whole number"),
+        (json!(5), "n", of(json!("1")), "must be numbers"),
+        (json!(5), "m", of(json!(1)), "no field \"m\""),
+        (json!(f64::MAX), "n", of(json!(f64::MAX)), "not finite"),
+        (json!("9".repeat(38)), "n", of(json!(1)), "38 digits"),
+        (json!(true), "n", of(json!(1)), "must be numbers"),
+    ] {
+        assert_refused(add(&of(old), field, &amount).await, ErrorKind::InvalidInput, cause);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_select_by_shard_key_gives_only_its_rows_in_any_order() {
-    a_select_by_shard_key_gives_no_row_of_another(Lab::builder()).await;
+async fn add_is_exact_or_changes_nothing() {
+    add_keeps_a_fields_type_or_is_refused(Lab::builder()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -36,7 +36,7 @@ async fn rows_are_found_by_their_key_with_and_without_a_socket() {
         let stored = orders.get::<Value>((account, 1)).await.unwrap();
         assert_eq!(stored, Value::new(&order(1, 10)).ok());
 
-        let select = Select::new().eq(account).limit(1);
+        let select = Select::new().limit(1);
         let first: Page<Order> = orders.select(account, &select).await.unwrap();
         let second = orders.select(account, &select.after(&first.next.unwrap())).await.unwrap();
         assert_eq!([first.rows, second.rows], [[order(1, 10)], [order(2, 25)]]);

@@ -14,7 +14,13 @@ use tokio::task::JoinSet;
 use crate::support::{Lab, Row, Writers, within};
 
 async fn sum(tx: Txn, (): ()) -> Result<u64, Abort> {
-    Ok(tx.select::<Row>("kv", &Select::new()).await?.rows.iter().map(|row| row.id).sum())
+    Ok(tx
+        .select::<Row>("kv", &Select::new().whole_bucket())
+        .await?
+        .rows
+        .iter()
+        .map(|row| row.id)
+        .sum())
 }
 
 #[derive(Serialize, Deserialize)]
@@ -29,8 +35,10 @@ async fn visit(tx: Txn, (refused,): (Option<BucketId>,)) -> Result<u64, Abort> {
     if refused == Some(tx.bucket()) {
         return Err(Abort::new("not here").with_code(9));
     }
-    let first = tx.select::<Visits>("kv", &Select::new().limit(1)).await?.rows.remove(0);
-    Ok(tx.update::<Visits>("kv", first.id, &Update::new().add("visits", 1)).await?.visits)
+    let first =
+        tx.select::<Visits>("kv", &Select::new().whole_bucket().limit(1)).await?.rows.remove(0);
+    let visited = Update::new().set("visits", first.visits + 1);
+    Ok(tx.update::<Visits>("kv", first.id, &visited).await?.visits)
 }
 
 fn procedures(node: StorageBuilder) -> StorageBuilder {

@@ -114,6 +114,10 @@ impl Kind {
         Ok(Some(match (self, reader.peek()?) {
             (Self::Json, Token::Array(_) | Token::Map(_) | Token::Float(_)) => json(reader)?,
             (Self::Array(item), Token::Array(_)) => item.unpack_array(reader)?,
+            // This is how serde writes a `Vec<u8>`.
+            (Self::Bytes, array @ Token::Array(_)) => {
+                text_of(value::byte_array(reader).as_deref().map_or(array, Token::Bin))?
+            }
             _ => return self.unpack_scalar(reader.token()?),
         }))
     }
@@ -123,6 +127,8 @@ impl Kind {
             (_, Token::Nil) => return Ok(None),
             (Self::Text | Self::Textual, Token::Str(b"")) => String::new(),
             (_, Token::Str(b"")) => return Ok(None),
+            // This is how serde writes a `uuid::Uuid`.
+            (Self::Uuid, Token::Bin(bytes)) => text_of(Token::Ext(UUID_EXTENSION, bytes))?,
             (Self::Bytes, Token::Str(bytes)) if !bytes.starts_with(b"\\x") => {
                 return text_of(Token::Bin(bytes)).map(Some);
             }

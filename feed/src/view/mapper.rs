@@ -108,10 +108,11 @@ impl Mapper {
         let (mut hasher, mut size) = (Hasher::new(BucketHash::Mpcrc32), 0);
         envelope.map(self.space.key.len() + 1);
         for (field, stored) in self.recipe.key.iter().zip(&self.space.key) {
-            let part = match msgpack::field(row, &field.name)? {
+            let value = match msgpack::field(row, &field.name)? {
                 None | Some([NIL]) => return Ok(None),
-                Some(value) => field.accept(Reader::new(value).token()?)?,
+                Some(value) => field.canonical(value),
             };
+            let part = field.accept(Reader::new(&value).token()?)?;
             size += match part {
                 Token::Str(bytes) | Token::Bin(bytes) | Token::Ext(_, bytes) => bytes.len(),
                 _ => 8,

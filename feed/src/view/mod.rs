@@ -139,7 +139,7 @@ impl Views {
     ) -> Result<Vec<T>> {
         source.locate(key.as_msgpack(), true)?;
         let (space, mut rows) = (self.router.space(&source.space.name), Vec::new());
-        let first = Select::new().eq(key).limit(PAGE_ROWS);
+        let first = Select::new().limit(PAGE_ROWS);
         let mut select = first.clone();
         loop {
             let page = space.select::<Value>(key, &select).await?;

@@ -1,6 +1,9 @@
 //! Spaces, and how a row yields its key, bucket and index entries.
 
+mod canonical;
 mod declaration;
+mod query;
+mod shard_key;
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -11,7 +14,10 @@ use serde::{Deserialize, Serialize};
 use crate::hash::{BucketHash, Hasher};
 use crate::msgpack::{self, Reader, Token, UUID_EXTENSION};
 use crate::{BucketId, Error, Result, SpaceId, key, limits};
+pub use canonical::canonical_key;
 pub use declaration::Space;
+pub use query::{Bounds, Query};
+pub use shard_key::encode_shard_key;
 
 /// The type of a key or index field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -22,11 +28,11 @@ pub enum FieldType {
     Int,
     /// Text, ordered by its bytes.
     String,
-    /// Binary data.
+    /// Binary data, such as a `Vec<u8>`.
     Bytes,
     /// `false`, then `true`.
     Bool,
-    /// A UUID: MessagePack extension 2.
+    /// A UUID, such as a `uuid::Uuid`. It is stored as MessagePack extension 2.
     Uuid,
 }
 
@@ -248,13 +254,6 @@ impl SpaceDef {
 
     pub fn shard_fields(&self) -> impl Iterator<Item = &Field> {
         self.shard_parts().filter_map(|part| self.key.get(part))
-    }
-
-    pub fn read_shard_key<'a>(&self, encoded: &'a [u8]) -> Result<Vec<Token<'a>>> {
-        let fields: Vec<_> = self.shard_fields().collect();
-        read_key(encoded, &fields, fields.len(), || {
-            format!("the shard key of space {:?}", self.name)
-        })
     }
 
     /// It leaves the rest of the key unchecked, since plain SQL can write one beyond the limit.

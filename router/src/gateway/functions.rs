@@ -6,6 +6,7 @@ use bucketry_protocol::access::Role;
 use bucketry_protocol::call::{self, Mode};
 use bucketry_protocol::config::not_found;
 use bucketry_protocol::msgpack::{self, NIL, Reader, Token};
+use bucketry_protocol::rows::read_options;
 use bucketry_protocol::{Error, ErrorKind, Result, value};
 use bytes::Bytes;
 
@@ -97,7 +98,11 @@ impl Function {
         for argument in &mut arguments[..count] {
             *argument = next()?;
         }
-        let timeout = option(next()?, "timeout")?.map(|seconds| Reader::new(seconds).number());
+        let options = read_options(next()?, &["timeout"])?;
+        if items.any(|surplus| !matches!(surplus, Ok([NIL]))) {
+            return Err(Error::invalid("there are too many arguments"));
+        }
+        let timeout = options.get("timeout").map(|seconds| Reader::new(seconds).number());
         let timeout = timeout.transpose()?.map(call::seconds);
         let action = match self.action {
             None => {
@@ -110,27 +115,19 @@ impl Function {
     }
 }
 
-/// A field of a map that may be absent. A nil field is absent too.
-pub(super) fn option<'a>(options: &'a [u8], name: &str) -> Result<Option<&'a [u8]>> {
-    match options {
-        [NIL] => Ok(None),
-        _ => Ok(msgpack::field(options, name)?.filter(|value| *value != [NIL])),
-    }
-}
-
 /// Reads `"read"`, `"write"` or `{mode, prefer_replica, balance}`.
 fn call_in_mode(given: &[u8]) -> Result<Action> {
-    let (mode, options) = match Reader::new(given).token()? {
-        Token::Str(_) => (Some(given), &[NIL][..]),
-        _ => (option(given, "mode")?, given),
+    let options = match Reader::new(given).token()? {
+        Token::Str(_) => [("mode", given)].into(),
+        _ => read_options(given, &["mode", "prefer_replica", "balance"])?,
     };
-    let is_set = |name| option(options, name)?.map_or(Ok(false), value::decode::<bool>);
+    let is_set = |name| options.get(name).map_or(Ok(false), |flag| value::decode::<bool>(flag));
     let reads = match (is_set("prefer_replica")?, is_set("balance")?) {
         (true, _) => ReadFrom::Replica,
         (false, true) => ReadFrom::Any,
         (false, false) => ReadFrom::Leader,
     };
-    match mode.map_or(Ok("write"), |mode| Reader::new(mode).str())? {
+    match options.get("mode").map_or(Ok("write"), |mode| Reader::new(mode).str())? {
         "read" => Ok(Action::Call(Mode::Read, reads)),
         "write" => Ok(Action::Call(Mode::Write, ReadFrom::Leader)),
         other => Err(Error::invalid(format!("mode {other:?} is not read or write"))),

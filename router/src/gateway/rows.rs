@@ -2,13 +2,12 @@
 
 use bucketry_protocol::call::Mode;
 use bucketry_protocol::msgpack::{self, NIL, Reader, Token, Write};
-use bucketry_protocol::space::SpaceDef;
+use bucketry_protocol::rows::read_options;
 use bucketry_protocol::{Error, Result, value};
 use bytes::Bytes;
 
-use super::functions::option;
 use crate::Router;
-use crate::space::By;
+use crate::space::{By, member_options};
 
 const SCAN_ROWS: usize = 1000;
 
@@ -19,24 +18,49 @@ pub(super) async fn call(
     name: &str,
     given: &[&[u8]],
 ) -> Result<Bytes> {
-    let (op, space, subject) = match *given {
-        [space, subject, ..] => (name, space, subject),
-        _ => first_op(given.first().copied().unwrap_or(&[NIL]))?,
+    let ops;
+    let (given, (op, space, subject)) = match *given {
+        [space, options] if name == "select" => {
+            return Box::pin(router.space(space_name(space)?).select_encoded(options)).await;
+        }
+        [space, subject, ..] => (given, (name, space, subject)),
+        _ => {
+            ops = Box::pin(member_ops(router, given.first().copied().unwrap_or(&[NIL]))).await?;
+            (&[&ops[..]][..], first_op(&ops)?)
+        }
     };
-    let space = Reader::new(space).str().map_err(|error| error.within("the space's name"))?;
-    let mut arguments = Vec::new();
-    arguments.array(given.len());
-    let found;
     let by = match op {
         "insert" | "replace" => By::Row(subject),
-        "select" => {
-            found = shard_key_of(&*router.inner().space(space, router.deadline()).await?, subject)?;
-            By::ShardKey(&found)
-        }
+        "select" => By::Options(subject),
         _ => By::Key(subject),
     };
-    given.iter().for_each(|argument| _ = arguments.raw(argument));
-    router.space(space).call(mode, name, &arguments, by).await
+    let mut arguments = Vec::new();
+    given.iter().fold(arguments.array(given.len()), |arguments, next| arguments.raw(next));
+    router.space(space_name(space)?).call(mode, name, &arguments, by).await
+}
+
+fn space_name(encoded: &[u8]) -> Result<&str> {
+    Reader::new(encoded).str().map_err(|error| error.within("the space's name"))
+}
+
+/// A batch's operations, with the options of its selects as a member takes them.
+async fn member_ops(router: &Router, ops: &[u8]) -> Result<Vec<u8>> {
+    first_op(ops)?;
+    let mut out = Vec::with_capacity(ops.len());
+    out.array(Reader::new(ops).array()? as usize);
+    for op in msgpack::items(ops)? {
+        let op = op?;
+        let mut reader = Reader::new(op);
+        if reader.token()? == Token::Array(3) && msgpack::is_str(reader.value()?, "select") {
+            let space = router.inner().space(space_name(reader.value()?)?, router.deadline());
+            let space = space.await?;
+            let options = member_options(&space, reader.value()?)?;
+            out.array(3).str("select").str(&space.name).raw(&options);
+        } else {
+            out.raw(op);
+        }
+    }
+    Ok(out)
 }
 
 /// The name, space and first argument of a batch's first operation, which decides its bucket.
@@ -50,70 +74,15 @@ fn first_op(ops: &[u8]) -> Result<(&str, &[u8], &[u8])> {
     Ok((reader.str()?, reader.value()?, reader.value()?))
 }
 
-/// The option `shard_key`, or else the shard key's values in the option `eq`.
-fn shard_key_of(space: &SpaceDef, options: &[u8]) -> Result<Vec<u8>> {
-    if let Some(key) = option(options, "shard_key")? {
-        return Ok(key.to_vec());
-    }
-    let index = option(options, "index")?.map(|name| Reader::new(name).str()).transpose()?;
-    let index = space.indexes.iter().find(|known| Some(&*known.name) == index);
-    let fields = index.map_or(&space.key, |index| &index.fields);
-    let values = match option(options, "eq")? {
-        Some(eq) if Reader::new(eq).array().is_ok() => {
-            msgpack::items(eq)?.take(fields.len()).collect::<Result<_>>()?
-        }
-        eq => Vec::from_iter(eq),
-    };
-    let mut key = Vec::new();
-    key.array(space.shard_parts().count());
-    for wanted in space.shard_fields() {
-        let at = fields.iter().position(|field| field.name == wanted.name);
-        key.raw(at.and_then(|at| values.get(at)).ok_or_else(|| {
-            Error::invalid(format!(
-                "select reads one bucket, and the options do not fix the shard key's field {:?}; \
-                 cover it with `eq`, give `shard_key`, or use bucketry.scan",
-                wanted.name
-            ))
-        })?);
-    }
-    Ok(key)
-}
-
 /// A page of a whole space, in the shape of `select`'s.
 pub(super) async fn scan(router: &Router, space: &str, options: &[u8]) -> Result<Vec<u8>> {
-    let after = option(options, "after")?.map(|after| Reader::new(after).str()).transpose()?;
-    let limit = option(options, "limit")?.map_or(Ok(SCAN_ROWS), |n| Reader::new(n).uint())?;
+    let options = read_options(options, &["limit", "after"]).map_err(|it| it.within("scan"))?;
+    let after = options.get("after").map(|after| Reader::new(after).str()).transpose()?;
+    let limit = options.get("limit").map_or(Ok(SCAN_ROWS), |n| Reader::new(n).uint())?;
     let page = crate::scan::page(router, space, after, limit).await?;
     let mut out = Vec::new();
     out.map(2).str("rows").array(page.rows.len());
     page.rows.iter().for_each(|row| _ = out.raw(row));
     value::encode_into(out.str("next"), &page.next)?;
     Ok(out)
-}
-
-#[cfg(test)]
-mod tests {
-    use bucketry_protocol::space::FieldType::Int;
-    use bucketry_protocol::space::Space;
-
-    use super::*;
-
-    #[test]
-    fn a_select_finds_its_shard_key_or_says_what_is_missing() {
-        let space =
-            Space::memory("orders").key("account", Int).key("id", Int).shard_key(["account"]);
-        let space = space.index("by_day", [("day", Int), ("account", Int)]).into_def();
-        let find = |index: Option<&str>, name, bound: &[u8]| {
-            let mut options = Vec::new();
-            options.map(2).str(name).raw(bound).str("index").raw(&value::encode(&index).unwrap());
-            shard_key_of(&space, &options)
-        };
-        assert_eq!(find(None, "eq", &[7]).unwrap(), [0x91, 7]);
-        assert_eq!(find(None, "eq", &[0x92, 7, 1]).unwrap(), [0x91, 7]);
-        assert_eq!(find(Some("by_day"), "eq", &[0x92, 1, 7]).unwrap(), [0x91, 7]);
-        assert_eq!(find(Some("by_day"), "shard_key", &[7]).unwrap(), [7]);
-        for vague in [find(None, "ge", &[7]), find(Some("by_day"), "eq", &[1])] {
-            assert!(vague.unwrap_err().to_string().contains("field \"account\""));
-        }
-    }
 }

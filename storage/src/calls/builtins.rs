@@ -82,7 +82,7 @@ impl Builtin {
             (Self::Delete, 2) => scope.delete(space, reader.value()?).await.map(done),
             (Self::Select, 1 | 2) => {
                 let options = if count == 2 { reader.value()? } else { &[NIL] };
-                let page = Box::pin(scope.select(space, options)).await?;
+                let page = Box::pin(scope.select_page(space, options)).await?;
                 let mut out = Vec::new();
                 out.map(2).str("rows").array(page.rows.len());
                 page.rows.iter().for_each(|row| out.extend_from_slice(row));

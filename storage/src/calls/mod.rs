@@ -2,6 +2,7 @@
 
 mod abort;
 mod builtins;
+mod decimal;
 mod each;
 mod procedures;
 mod scope;

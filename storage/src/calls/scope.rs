@@ -1,17 +1,17 @@
 //! An engine's transaction behind the checks of rights, rows and keys.
 
-use std::ops::Bound;
 use std::sync::Arc;
 
 use bucketry_engine::Txn;
 use bucketry_protocol::access::{Role, require};
 use bucketry_protocol::config::Setup;
 use bucketry_protocol::rows::Page;
-use bucketry_protocol::space::{Engine, Key, Purpose, SpaceDef};
+use bucketry_protocol::space::{Bounds, Engine, Key, Purpose, Query, SpaceDef, canonical_key};
 use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result, Value, key, limits};
 use bytes::Bytes;
 
-use super::{select, update};
+use super::select::Selection;
+use super::update;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Rights {
@@ -86,17 +86,25 @@ impl Scope {
     }
 
     fn stored(&self, space: &SpaceDef, key: &Key<'_>) -> Result<Vec<u8>> {
-        if matches!(space.purpose, Purpose::Sharded | Purpose::View) {
-            let (home, here) = (key.bucket(self.setup.config.bucket_count)?, self.bucket);
-            if home != here {
-                return Err(Error::invalid(format!(
-                    "key {:?} of space {:?} belongs to bucket {home}, not {here}; call that bucket",
-                    shown(&key.stored()),
-                    space.name
-                )));
-            }
+        let stored = key.stored();
+        self.check_home(space, &stored, key.bucket(self.setup.config.bucket_count)?)?;
+        Ok(stored)
+    }
+
+    fn stored_argument(&self, space: &SpaceDef, key: &[u8]) -> Result<Vec<u8>> {
+        self.stored(space, &space.key_of_argument(&canonical_key(key, &space.key))?)
+    }
+
+    fn check_home(&self, space: &SpaceDef, key: &[u8], home: BucketId) -> Result<()> {
+        let here = self.bucket;
+        if home == here || !matches!(space.purpose, Purpose::Sharded | Purpose::View) {
+            return Ok(());
         }
-        Ok(key.stored())
+        Err(Error::invalid(format!(
+            "key {:?} of space {:?} belongs to bucket {home}, not {here}; call that bucket",
+            shown(key),
+            space.name
+        )))
     }
 
     async fn write(
@@ -113,12 +121,13 @@ impl Scope {
 
     pub(crate) async fn get(&mut self, space: &str, key: &[u8]) -> Result<Option<Bytes>> {
         let space = self.readable(space)?;
-        let key = self.stored(&space, &space.key_of_argument(key)?)?;
+        let key = self.stored_argument(&space, key)?;
         self.txn.get(&space, &key).await
     }
 
     pub(crate) async fn insert(&mut self, space: &str, row: &[u8]) -> Result<()> {
         let space = self.writable(space)?;
+        let row = &*space.canonical_row(row);
         let key = self.stored(&space, &space.check_row(row)?)?;
         if self.txn.get(&space, &key).await?.is_some() {
             let (name, key) = (&space.name, shown(&key));
@@ -130,6 +139,7 @@ impl Scope {
 
     pub(crate) async fn replace(&mut self, space: &str, row: &[u8]) -> Result<()> {
         let space = self.writable(space)?;
+        let row = &*space.canonical_row(row);
         let key = self.stored(&space, &space.check_row(row)?)?;
         self.write(&space, key, Some(Bytes::copy_from_slice(row))).await
     }
@@ -142,35 +152,73 @@ impl Scope {
         changes: &[u8],
     ) -> Result<Bytes> {
         let space = self.writable(space)?;
-        let key = self.stored(&space, &space.key_of_argument(key)?)?;
+        let key = self.stored_argument(&space, key)?;
         let Some(old) = self.txn.get(&space, &key).await? else {
             let (name, key) = (&space.name, shown(&key));
             let message = format!("space {name:?} has no key {key:?} to update; insert it first");
             return Err(Error::of(ErrorKind::NotFound, message));
         };
-        let new = Bytes::from(update::apply(&old, changes)?);
+        let new = Bytes::copy_from_slice(&space.canonical_row(&update::apply(&old, changes)?));
         if space.check_row(&new)?.stored() != key {
             let message = "an update cannot change the key; delete the row and insert another";
             return Err(Error::invalid(message));
         }
-        self.write(&space, key, Some(new.clone())).await.map(|()| new)
+        // An application's table may round a value, or fill in a default.
+        let reread = space.table.is_some().then(|| key.clone());
+        self.write(&space, key, Some(new.clone())).await?;
+        match reread {
+            Some(key) => Ok(self.txn.get(&space, &key).await?.unwrap_or(new)),
+            None => Ok(new),
+        }
     }
 
     pub(crate) async fn delete(&mut self, space: &str, key: &[u8]) -> Result<()> {
         let space = self.writable(space)?;
-        let key = self.stored(&space, &space.key_of_argument(key)?)?;
+        let key = self.stored_argument(&space, key)?;
         self.write(&space, key, None).await
+    }
+
+    fn selection<'a>(
+        &'a mut self,
+        space: &'a Arc<SpaceDef>,
+        options: &[u8],
+        form: Bounds,
+    ) -> Result<Selection<'a>> {
+        let query = Query::parse(space, options, form)?;
+        if let Some((key, home)) =
+            query.shard_key().zip(query.bucket(self.setup.config.bucket_count)?)
+        {
+            self.check_home(space, &key, home)?;
+        }
+        Selection::new(&mut *self.txn, space, self.bucket, &query)
+    }
+
+    /// For a caller on the wire, whose pages must fit in a reply.
+    pub(crate) async fn select_page(&mut self, space: &str, options: &[u8]) -> Result<Page<Bytes>> {
+        let space = self.readable(space)?;
+        self.selection(&space, options, Bounds::IncludeShardKey)?.page(limits::ROW_BYTES).await
     }
 
     pub(crate) async fn select(&mut self, space: &str, options: &[u8]) -> Result<Page<Bytes>> {
         let space = self.readable(space)?;
-        let mut plan = select::plan(&space, options)?;
-        let lower = &mut plan.scan.lower;
-        let from_the_start = [Bound::Unbounded, Bound::Included(Vec::new())].contains(lower);
-        if space.purpose == Purpose::View && from_the_start {
-            *lower = Bound::Excluded(key::RESERVED.to_vec());
+        self.selection(&space, options, Bounds::OmitShardKey)?.page(usize::MAX).await
+    }
+
+    pub(crate) async fn count_selected(&mut self, space: &str, options: &[u8]) -> Result<u64> {
+        let space = self.readable(space)?;
+        self.selection(&space, options, Bounds::OmitShardKey)?.count().await
+    }
+
+    /// Refuses a space in which the bucket's count could be taken for that of one shard key.
+    pub(crate) async fn count_unless_grouped(&mut self, name: &str) -> Result<u64> {
+        let space = self.readable(name)?;
+        if !space.is_local() && space.shard_parts().count() < space.key.len() {
+            return Err(Error::invalid(format!(
+                "count would add up the rows of all shard keys of space {name:?} in the bucket; \
+                 use `count_selected`, with `shard_key` or `whole_bucket`"
+            )));
         }
-        plan.run(&mut *self.txn, &space).await
+        self.count(name).await
     }
 
     pub(crate) async fn count(&mut self, space: &str) -> Result<u64> {

@@ -1,95 +1,116 @@
-//! From the options of `select` to a scan, and from its entries to a page.
+//! From a query to scans, and from their entries to a page.
 
-use std::collections::BTreeMap;
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
 use std::sync::Arc;
 
 use bucketry_engine::{Entry, Scan, Txn};
-use bucketry_protocol::config::not_found;
-use bucketry_protocol::msgpack::{self, NIL, Reader, Token};
 use bucketry_protocol::rows::Page;
-use bucketry_protocol::space::{Field, SpaceDef};
-use bucketry_protocol::{Error, ErrorKind, Result, key, limits};
+use bucketry_protocol::space::{Purpose, Query, SpaceDef};
+use bucketry_protocol::{BucketId, Error, ErrorKind, Result, key, limits};
 use bytes::Bytes;
 
-const OPTIONS: [&str; 10] =
-    ["index", "eq", "ge", "gt", "le", "lt", "descending", "limit", "after", "shard_key"];
-const DEFAULT_ROWS: usize = 1000;
-const BOUND_BYTES: usize = 16 * limits::KEY_BYTES;
+/// Other tasks get a turn between two scans.
+const SCAN_ROWS: usize = 1024;
 
-pub(super) struct Plan<'a> {
-    /// It asks for one row more than the limit, to learn whether another page follows.
-    pub scan: Scan,
+/// The rows that a query selects, read one scan at a time.
+pub(super) struct Selection<'a> {
+    txn: &'a mut dyn Txn,
+    space: &'a Arc<SpaceDef>,
+    limit: Option<usize>,
     /// Of the only rows that are wanted, where the scan's bounds cannot say so.
-    shard_key: Option<Vec<Token<'a>>>,
+    shard_key: Option<Vec<u8>>,
+    /// What this selection's continuations begin with, and those of no other.
+    identity: String,
+    unread: Option<Scan>,
+    read: std::vec::IntoIter<Entry>,
 }
 
-pub(super) fn plan<'a>(space: &SpaceDef, options: &'a [u8]) -> Result<Plan<'a>> {
-    let options = named(options)?;
-    let option = |name| options.get(name).map(|value| Reader::new(value));
-    let index = option("index").map(|mut name| find_index(space, name.str()?)).transpose()?;
-    let indexed = index.map_or(&[][..], |index| &space.indexes[index].fields);
-    let descending = option("descending")
-        .is_some_and(|mut value| value.token().is_ok_and(|value| value == Token::Bool(true)));
-    let rows = option("limit").map_or(Ok(DEFAULT_ROWS), |mut limit| limit.uint())?;
-    if rows == 0 {
-        return Err(Error::invalid("the limit of a select is at least 1"));
+impl<'a> Selection<'a> {
+    pub fn new(
+        txn: &'a mut dyn Txn,
+        space: &'a Arc<SpaceDef>,
+        bucket: BucketId,
+        query: &Query<'_>,
+    ) -> Result<Self> {
+        let identity = identity(space, bucket, query);
+        let after = query.after.map(|after| resume(after, &identity)).transpose()?.map(Excluded);
+        let (behind, ahead) = if query.descending { (None, after) } else { (after, None) };
+        let own = query.shard_key_prefix().map(Included);
+        let shard_key = query.shard_key().filter(|_| own.is_none());
+        let fence = (space.purpose == Purpose::View).then(|| Excluded(key::RESERVED.to_vec()));
+        let included = |name| query.bound(name).map(Included);
+        let excluded = |name| query.bound(name).map(Excluded);
+        let lower = [own.clone(), included("eq"), included("ge"), excluded("gt"), behind, fence];
+        let upper = [own, included("eq"), included("le"), excluded("lt"), ahead];
+        let lower = lower.into_iter().flatten().max_by_key(|bound| edge(bound, false));
+        let upper = upper.into_iter().flatten().min_by_key(|bound| edge(bound, true));
+        // One row more than the limit tells whether another page follows.
+        let wanted = query.limit.filter(|_| shard_key.is_none()).unwrap_or(SCAN_ROWS);
+        let unread = Some(Scan {
+            index: query.index,
+            lower: lower.unwrap_or(Unbounded),
+            upper: upper.unwrap_or(Unbounded),
+            descending: query.descending,
+            rows: wanted.min(SCAN_ROWS) + 1,
+            bytes: limits::ROW_BYTES,
+        });
+        let (limit, read) = (query.limit, Vec::new().into_iter());
+        Ok(Self { txn, space, limit, shard_key, identity, unread, read })
     }
-    let prefix = |name| option(name).map(|bound| prefix(bound, indexed, &space.key)).transpose();
-    let after = option("after").map(|mut after| resume(after.str()?)).transpose()?;
-    let (behind, ahead) = if descending { (None, after) } else { (after, None) };
-    let eq = prefix("eq")?.map(Included);
-    let shard_key = options.get("shard_key").map(|key| space.read_shard_key(key)).transpose()?;
-    let own = shard_key.as_deref().and_then(|values| own_prefix(space, indexed, values));
-    limits::check_size("shard key", own.as_ref().map_or(0, Vec::len), BOUND_BYTES)?;
-    let (shard_key, own) = (shard_key.filter(|_| own.is_none()), own.map(Included));
-    let lower = [own.clone(), eq.clone(), prefix("ge")?.map(Included), prefix("gt")?.map(Excluded)];
-    let upper = [own, eq, prefix("le")?.map(Included), prefix("lt")?.map(Excluded)];
-    let lower = lower.into_iter().flatten().chain(behind.map(Excluded));
-    let upper = upper.into_iter().flatten().chain(ahead.map(Excluded));
-    let scan = Scan {
-        index,
-        lower: lower.max_by_key(|bound| edge(bound, false)).unwrap_or(Unbounded),
-        upper: upper.min_by_key(|bound| edge(bound, true)).unwrap_or(Unbounded),
-        descending,
-        rows: rows.saturating_add(1),
-        bytes: limits::ROW_BYTES,
-    };
-    Ok(Plan { scan, shard_key })
-}
 
-/// What the rows of a shard key begin with, if its fields come first in the scan's order.
-fn own_prefix(space: &SpaceDef, indexed: &[Field], values: &[Token]) -> Option<Vec<u8>> {
-    let named = || space.shard_fields().zip(values);
-    let first = indexed.iter().chain(&space.key).take(values.len());
-    let value_of = |field: &Field| named().find(|(own, _)| own.name == field.name).map(|it| *it.1);
-    let covers = named().all(|(own, _)| first.clone().any(|field| field.name == own.name));
-    first.map(value_of).collect::<Option<Vec<_>>>().filter(|_| covers).map(|parts| key::of(&parts))
-}
-
-impl Plan<'_> {
-    pub async fn run(self, txn: &mut dyn Txn, space: &Arc<SpaceDef>) -> Result<Page<Bytes>> {
-        let Self { scan, shard_key } = self;
-        let Some(shard_key) = shard_key else {
-            return Ok(page(&scan, txn.scan(space, &scan).await?));
+    /// Every row up to the limit, or an error. Only a page that has a limit ends at `page_bytes`.
+    pub async fn page(mut self, page_bytes: usize) -> Result<Page<Bytes>> {
+        let (mut entries, mut bytes) = (Vec::new(), 0);
+        let more = loop {
+            let Some(entry) = self.next().await? else { break false };
+            if self.limit == Some(entries.len()) {
+                break true;
+            }
+            bytes += size(entries.push_mut(entry));
+            if self.limit.is_some() && bytes >= page_bytes {
+                break true;
+            }
+            if bytes > limits::TRANSACTION_BYTES {
+                let message = format!(
+                    "the selected rows of space {:?} are over the limit of {} MiB; read them in \
+                     smaller pages, with `limit` and `after`",
+                    self.space.name,
+                    limits::TRANSACTION_BYTES >> 20
+                );
+                return Err(Error::of(ErrorKind::LimitExceeded, message));
+            }
         };
-        let mut rest = Scan { rows: scan.rows.max(DEFAULT_ROWS), ..scan.clone() };
-        let (mut own, mut bytes) = (Vec::new(), 0);
+        let next = entries.last().filter(|_| more).map(|last| self.identity + &hex(&last.key));
+        Ok(Page::new(entries.into_iter().map(|entry| entry.row).collect(), next))
+    }
+
+    pub async fn count(mut self) -> Result<u64> {
+        let mut count = 0;
+        while self.limit != Some(count) && self.next().await?.is_some() {
+            count += 1;
+        }
+        Ok(count as u64)
+    }
+
+    async fn next(&mut self) -> Result<Option<Entry>> {
         loop {
-            let entries = txn.scan(space, &rest).await?;
-            let Some(last) = entries.last() else { return Ok(page(&scan, own)) };
-            *if rest.descending { &mut rest.upper } else { &mut rest.lower } =
-                Excluded(last.key.to_vec());
-            for entry in entries {
-                if space.shard_key_of_row(&entry.row)? == shard_key {
-                    bytes += size(own.push_mut(entry));
-                    if own.len() == scan.rows || bytes >= scan.bytes {
-                        return Ok(page(&scan, own));
-                    }
+            for entry in &mut self.read {
+                let Some(wanted) = &self.shard_key else { return Ok(Some(entry)) };
+                if key::of(&self.space.shard_key_of_row(&entry.row)?) == *wanted {
+                    return Ok(Some(entry));
                 }
             }
-            // Others may have any number of rows in the bucket.
-            tokio::task::yield_now().await;
+            let Some(mut scan) = self.unread.take() else { return Ok(None) };
+            let entries = self.txn.scan(self.space, &scan).await?;
+            let is_cut_short =
+                entries.len() == scan.rows || entries.iter().map(size).sum::<usize>() >= scan.bytes;
+            if let Some(last) = entries.last().filter(|_| is_cut_short) {
+                *if scan.descending { &mut scan.upper } else { &mut scan.lower } =
+                    Excluded(last.key.to_vec());
+                self.unread = Some(scan);
+                tokio::task::yield_now().await;
+            }
+            self.read = entries.into_iter();
         }
     }
 }
@@ -98,67 +119,33 @@ fn size(entry: &Entry) -> usize {
     entry.key.len() + entry.row.len()
 }
 
-fn page(scan: &Scan, mut entries: Vec<Entry>) -> Page<Bytes> {
-    let bytes: usize = entries.iter().map(size).sum();
-    let more = entries.len() == scan.rows || bytes >= scan.bytes;
-    entries.truncate(scan.rows - 1);
-    // Text, because Lua cannot send bytes back.
-    let hex = |last: &Entry| last.key.iter().map(|byte| format!("{byte:02x}")).collect();
-    let next = entries.last().filter(|_| more).map(hex);
-    Page::new(entries.into_iter().map(|entry| entry.row).collect(), next)
+/// A continuation is text, because Lua cannot send bytes back.
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn named(options: &[u8]) -> Result<BTreeMap<&str, &[u8]>> {
-    let mut by_name = BTreeMap::new();
-    if options == [NIL] {
-        return Ok(by_name);
-    }
-    for entry in msgpack::entries(options).map_err(|error| error.within("select's options"))? {
-        let (name, value) = entry?;
-        let name = Reader::new(name).str()?;
-        if !OPTIONS.contains(&name) {
-            let known = OPTIONS.join(", ");
-            return Err(Error::invalid(format!("select has no option {name:?}; use {known}")));
-        }
-        if value != [NIL] {
-            by_name.insert(name, value);
-        }
-    }
-    Ok(by_name)
-}
-
-fn find_index(space: &SpaceDef, name: &str) -> Result<usize> {
-    let names = || space.indexes.iter().map(|index| index.name.as_str());
-    let missing = || match space.indexes.is_empty() {
-        true => Error::invalid(format!(
-            "space {:?} has no index, and cannot gain one; look rows up through a view",
-            space.name
-        )),
-        false => not_found("index", name, names()).as_kind(ErrorKind::InvalidInput),
+fn identity(space: &SpaceDef, bucket: BucketId, query: &Query<'_>) -> String {
+    let direction = if query.descending { 'd' } else { 'a' };
+    let order = query.index.map_or(0, |index| index + 1);
+    let rows = match query.shard_key() {
+        Some(key) => format!("k{}", hex(&key)),
+        None if space.is_local() => String::new(),
+        None => format!("b{bucket}"),
     };
-    names().position(|known| known == name).ok_or_else(missing)
+    format!("s{}.{direction}{order}.{rows}.", space.id)
 }
 
-fn prefix(mut bound: Reader<'_>, indexed: &[Field], key: &[Field]) -> Result<Vec<u8>> {
-    let parts = if matches!(bound.peek()?, Token::Array(_)) { bound.array()? } else { 1 };
-    let mut fields = indexed.iter().chain(key);
-    let mut stored = Vec::new();
-    for part in 0..parts as usize {
-        let surplus = || Error::invalid("a bound has more parts than there are fields; drop some");
-        let field = fields.next().ok_or_else(surplus)?;
-        match bound.token()? {
-            Token::Nil if part < indexed.len() => key::push(&mut stored, Token::Nil),
-            value => key::push(&mut stored, field.accept(value)?),
-        }
-    }
-    limits::check_size("bound", stored.len(), BOUND_BYTES).map(|()| stored)
-}
-
-fn resume(continuation: &str) -> Result<Vec<u8>> {
-    limits::check_size("continuation", continuation.len(), 32 * limits::KEY_BYTES)?;
+fn resume(continuation: &str, identity: &str) -> Result<Vec<u8>> {
+    let place = continuation.strip_prefix(identity).ok_or_else(|| {
+        Error::invalid(
+            "the continuation is not of this space, shard key, index and direction; pass it to \
+             the select that gave it, or start again",
+        )
+    })?;
+    limits::check_size("continuation", place.len(), 32 * limits::KEY_BYTES)?;
     let byte = |pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok();
-    let stored: Option<Vec<u8>> = continuation.as_bytes().chunks(2).map(byte).collect();
-    let stored = stored.unwrap_or_else(|| vec![key::AFTER]);
+    let stored: Option<Vec<u8>> = place.as_bytes().chunks(2).map(byte).collect();
+    let stored = stored.filter(|key| !key.is_empty()).unwrap_or_else(|| vec![key::AFTER]);
     key::visit(&stored, |_, _| {}).map(|()| stored)
 }
 

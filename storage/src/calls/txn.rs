@@ -94,7 +94,10 @@ impl Txn {
         self.open().await?.delete(space, &key).await
     }
 
-    /// A page of this bucket's rows, which may be of many shard keys.
+    /// Every row that `select` asks for, or an error.
+    ///
+    /// Unless the space is local, `select` names a [shard key](Select::shard_key) of this bucket,
+    /// has bounds that fix one, or asks for the [whole bucket](Select::whole_bucket).
     pub async fn select<T: DeserializeOwned + 'static>(
         &self,
         space: &str,
@@ -107,9 +110,17 @@ impl Txn {
         Ok(Page::new(rows, page.next))
     }
 
-    /// How many rows the space has in this bucket.
+    /// How many rows the space has in this bucket. Where many rows can have one shard key, it is
+    /// refused, and [`count_selected`](Self::count_selected) says which are meant.
     pub async fn count(&self, space: &str) -> Result<u64> {
-        self.open().await?.count(space).await
+        self.open().await?.count_unless_grouped(space).await
+    }
+
+    /// How many rows [`select`](Self::select) would give, whatever their size.
+    pub async fn count_selected(&self, space: &str, select: &Select) -> Result<u64> {
+        let mut options = Vec::new();
+        select.write(&mut options)?;
+        self.open().await?.count_selected(space, &options).await
     }
 
     pub(crate) async fn open(&self) -> Result<MappedMutexGuard<'_, Scope>> {

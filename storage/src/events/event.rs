@@ -163,6 +163,7 @@ impl BucketEvent {
             match op? {
                 (tag, Op::Row { key, before, after: Some(row) }) if tag.id == space.id => {
                     let row = value::encode(&change(value::decode(row)?)?)?;
+                    let row = space.canonical_row(&row);
                     if space.check_row(&row)?.stored() != key {
                         let message = "a rewrite changed a row's key; leave the key fields alone";
                         return Err(Error::invalid(message).into());

@@ -40,6 +40,9 @@ class Gateway(unittest.TestCase):
         }
         self.assertIs(self.call("bucketry.insert", "kv", row), True)
         self.assertEqual(self.call("bucketry.get", "kv", row["id"]), row)
+        changes = {"add": {"price": decimal.Decimal("-2.005")}}
+        updated = self.call("bucketry.update", "kv", row["id"], changes)
+        self.assertEqual(updated["price"], decimal.Decimal("-0.905"))
         self.call("bucketry.delete", "kv", [row["id"]])
         self.assertIsNone(self.call("bucketry.get", "kv", row["id"]))
 
@@ -70,6 +73,10 @@ class Gateway(unittest.TestCase):
             rest = self.call(function, "orders", {**options, "after": first["next"]})
             self.assertEqual((first["rows"], rest["rows"]), (rows[:3], rows[3:]))
             self.assertIsNone(rest["next"])
+        below = {"shard_key": 3, "lt": 3}
+        page = {"rows": rows[:3], "next": None}
+        self.assertEqual(self.call("bucketry.select", "orders", below), page)
+        self.assertEqual(self.call("bucketry.batch", [["select", "orders", below]]), [page])
 
     def test_a_mistake_gets_its_kind_and_a_remedy(self) -> None:
         for kind, hint, function, *arguments in (
@@ -78,6 +85,10 @@ class Gateway(unittest.TestCase):
             ("invalid_input", "space's name", "bucketry.get"),
             ("invalid_input", "one or more", "bucketry.batch", []),
             ("invalid_input", "shard_key", "bucketry.select", "orders", {}),
+            ("invalid_input", '"timeuot"', "bucketry.get", "kv", 1, {"timeuot": 1}),
+            ("invalid_input", '"limt"', "bucketry.scan", "kv", {"limt": 1}),
+            ("invalid_input", '"mod"', "vshard.router.call", 1, {"mod": "read"}, "echo", [1]),
+            ("invalid_input", "too many", "bucketry.count", "kv", {}, {"timeout": 1}),
             ("not_found", "insert it first", "bucketry.update", "kv", 404, {"add": {"n": 1}}),
             ("invalid_input", "no bucket 99999", "vshard.router.callro", 99999, "echo", [1]),
             ("no_such_procedure", "absent", "vshard.router.callrw", 1, "absent"),

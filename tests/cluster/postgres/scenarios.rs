@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use bucketry::{Abort, BucketEvent, BucketEventKind, Engine, FieldType, Space};
+use bucketry::{Abort, BucketEvent, BucketEventKind, Engine, FieldType, Space, Update};
 use futures::TryStreamExt;
 
 use super::Databases;
 use crate::support::{Row, Writers};
-use crate::{feed, log, procedures, views};
+use crate::{feed, key_types, log, procedures, select, views};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn feeds_survive_growth_a_drain_and_crashes() {
@@ -37,7 +37,52 @@ async fn skipping_hides_moves_and_views_whatever_markers_were_written_or_named()
 #[tokio::test(flavor = "multi_thread")]
 async fn a_select_by_shard_key_gives_only_its_rows_in_any_order() {
     let Some(databases) = Databases::on(15) else { return };
-    procedures::a_select_by_shard_key_gives_no_row_of_another(databases.plan()).await;
+    select::a_select_by_shard_key_gives_no_row_of_another(databases.plan()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_select_gives_every_row_of_one_shard_key_or_is_refused() {
+    let Some(databases) = Databases::on(15) else { return };
+    select::selects_give_every_row_of_one_shard_key(databases.plan()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn uuids_and_byte_vectors_work_in_keys_indexes_and_views() {
+    let Some(databases) = Databases::on(15) else { return };
+    key_types::uuids_and_byte_vectors_work_as_keys(databases.plan()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn add_is_exact_or_changes_nothing() {
+    let Some(databases) = Databases::on(15) else { return };
+    procedures::add_keeps_a_fields_type_or_is_refused(databases.plan()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_attached_table_takes_uuids_byte_vectors_and_additions_to_a_numeric() {
+    #[derive(Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+    struct Invoice {
+        id: uuid::Uuid,
+        payer: uuid::Uuid,
+        scan: Vec<u8>,
+        total: String,
+    }
+    let Some(databases) = Databases::on(15) else { return };
+    let lab = databases.plan().replicasets(1).start().await;
+    let table = "
+        CREATE TABLE invoices (bucket_id int, id uuid, payer uuid, scan bytea, total numeric(30, 2), PRIMARY KEY (bucket_id, id));
+        ALTER TABLE invoices REPLICA IDENTITY FULL";
+    databases.psql("rs1", table);
+    lab.admin().attach_table("invoices", ["id"]).await.unwrap();
+    let (invoices, id) = (lab.router().space("invoices"), uuid::Uuid::from_u128(u128::MAX / 7));
+    let invoice = |total: &str| Invoice { id, payer: id, scan: vec![1, 200], total: total.into() };
+    invoices.insert(invoice("12345678901234567890.10")).await.unwrap();
+    let raised: Invoice = invoices.update(id, &Update::new().add("total", 0.206)).await.unwrap();
+    assert_eq!(raised, invoice("12345678901234567890.31"));
+    assert_eq!(
+        databases.psql("rs1", "SELECT concat_ws(' ', bucket_id, payer, scan, total) FROM invoices"),
+        format!("{} {id} \\x01c8 {}", lab.router().bucket_id(&id).unwrap(), raised.total)
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
