@@ -89,8 +89,8 @@ pub use bucketry_router::{
     Admin, BucketInfo, BucketRanges, Check, Cluster, ClusterBuilder, FeedStatus, Gateway,
     GatewayBuilder, LogBuilder, LogOp, LogOpKind, LogReader, LogTransaction, MemberStatus,
     MoveStatus, Plan, PlannedMove, Problem, ProblemKind, Progress, ReadFrom, RebalancerOption,
-    RebalancerStatus, Repair, RepairKind, ReplicasetStatus, Router, RouterBuilder, SpaceHandle,
-    Status, VshardCluster,
+    RebalancerStatus, Recovery, Repair, RepairKind, ReplicasetStatus, Router, RouterBuilder,
+    SpaceHandle, Status, VshardCluster,
 };
 #[cfg(feature = "_storage")]
 pub use bucketry_storage::{Abort, BucketEvent, BucketEventKind, Txn};

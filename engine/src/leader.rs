@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use bucketry_protocol::config::Setup;
 use bucketry_protocol::journal::{Chunk, Position};
 use bucketry_protocol::record::Record;
+use bucketry_protocol::rpc::Comparison;
 use bucketry_protocol::space::SpaceDef;
 use bucketry_protocol::{BucketId, Result};
 use tokio::time::Instant;
@@ -68,6 +69,12 @@ pub trait Leader: Send + Sync + 'static {
 
     /// The addresses of the members that vote, or could take the lead.
     fn voters(&self) -> Vec<String>;
+
+    /// By address, how each member's copy of these buckets compares. One that differs from a
+    /// majority stops serving. It is empty for an engine whose members keep no copies.
+    async fn compare_replicas(&self, _buckets: &[BucketId]) -> Result<Vec<(String, Comparison)>> {
+        Ok(Vec::new())
+    }
 
     /// Lets the calls under way finish, then hands the lead to the member at `address`.
     async fn step_down_for(&self, address: &str) -> Result<()>;

@@ -7,7 +7,8 @@ use bucketry_protocol::access::Secret;
 use bucketry_protocol::alert::Alert;
 use bucketry_protocol::config::Setup;
 use bucketry_protocol::record::Record;
-use bucketry_protocol::{BucketId, Result, space};
+use bucketry_protocol::rpc::Replica;
+use bucketry_protocol::{BucketId, Error, Result, space};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -65,6 +66,22 @@ pub trait Engine: Send + Sync + 'static {
     /// Does nothing on a member that is part of one. Later members follow from
     /// [`Leader::configure`].
     async fn found(&self, address: &str) -> Result<()>;
+
+    /// What this member's own copy of the data says of it, if the engine keeps one for each.
+    fn replica(&self) -> Option<Replica> {
+        None
+    }
+
+    /// Notes that the other replicasets know of nothing later than this one's data.
+    fn confirm_current(&self) {}
+
+    /// Makes this member the only one of its replicaset, known to others as `address`. What only
+    /// the other members had is lost.
+    async fn recover(&self, _address: &str) -> Result<()> {
+        Err(Error::invalid(
+            "this replicaset keeps its data in PostgreSQL, and any one member can lead it; start one, or promote a standby",
+        ))
+    }
 
     /// Reads one committed state of a bucket, record and rows together, on any member that has
     /// caught up once. It may lag.

@@ -10,7 +10,12 @@ use crate::space::{Field, Purpose, SpaceDef};
 use crate::{BucketId, Error, ErrorKind, ReplicasetId, Result, SpaceId};
 
 /// The newest catalog format that this release reads.
-pub const CATALOG_FORMAT: u32 = 1;
+///
+/// A cluster's format is raised once every member reads it. So it also says what members may send
+/// each other, and what they may store where an older release would have to read it.
+pub const CATALOG_FORMAT: u32 = 2;
+/// From this format on, members show each other their histories, and databases show their cluster.
+pub const PROVEN_IDENTITY: u32 = 2;
 
 /// One row, which holds the [`Config`].
 pub const CLUSTER_SPACE: &str = "_cluster";
@@ -138,6 +143,17 @@ pub struct ViewRecipe {
 pub const FIRST_LOCAL_SPACE: SpaceId = 1 << 31;
 
 impl Config {
+    /// Refuses `what` until the catalog has been raised to `format`.
+    pub fn require_format(&self, format: u32, what: &str) -> Result<()> {
+        if self.format >= format {
+            return Ok(());
+        }
+        Err(Error::blocked(format!(
+            "{what} needs catalog format {format}, and the cluster is at {}; upgrade and start every member, and the format is raised by itself",
+            self.format
+        )))
+    }
+
     pub fn replicaset(&self, id: ReplicasetId) -> Option<&Replicaset> {
         self.replicasets.iter().find(|replicaset| replicaset.id == id)
     }

@@ -20,8 +20,8 @@ mod sql;
 
 pub use admin::{
     Admin, BucketInfo, Check, Cluster, ClusterBuilder, FeedStatus, MemberStatus, MoveStatus, Plan,
-    PlannedMove, Problem, ProblemKind, Progress, RebalancerOption, RebalancerStatus, Repair,
-    RepairKind, ReplicasetStatus, Status,
+    PlannedMove, Problem, ProblemKind, Progress, RebalancerOption, RebalancerStatus, Recovery,
+    Repair, RepairKind, ReplicasetStatus, Status,
 };
 pub use builder::{RouterBuilder, VshardCluster};
 pub use gateway::{Gateway, GatewayBuilder};

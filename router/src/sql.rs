@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_protocol::config::{Config, PROVEN_IDENTITY};
 use bucketry_protocol::rpc::{GetBucket, GetDatabase};
 use bucketry_protocol::sql::{Database, Pool, Sql, Transaction};
 use bucketry_protocol::tasks::OwnedTasks;
@@ -43,6 +44,7 @@ impl Pools {
     /// Begins a transaction that keeps the bucket where it is.
     async fn begin(
         &self,
+        config: &Config,
         shard: &Shard,
         bucket: BucketId,
         deadline: Instant,
@@ -54,7 +56,7 @@ impl Pools {
             }
         });
         let transaction = Transaction::new(lease?);
-        match transaction.script(&format!("BEGIN; SELECT bucketry.guard({bucket})")).await {
+        match transaction.script(&guard_script(config, bucket)).await {
             Err(refusal) if refusal.sql_state() == Some("BK001") => {
                 drop(transaction);
                 // The member's refusal says where the bucket went.
@@ -68,6 +70,14 @@ impl Pools {
             begun => begun.map(|_| transaction),
         }
     }
+}
+
+fn guard_script(config: &Config, bucket: BucketId) -> String {
+    if config.format < PROVEN_IDENTITY {
+        return format!("BEGIN; SELECT bucketry.guard({bucket})");
+    }
+    let cluster = config.cluster.replace(|c: char| !c.is_ascii_hexdigit(), "-");
+    format!("BEGIN; SELECT bucketry._guard_in('{cluster}', {bucket})")
 }
 
 /// On a cluster that runs on PostgreSQL.
@@ -109,7 +119,8 @@ impl Router {
             |kind, what| Error::of(kind, format!("the transaction on bucket {bucket} {what}"));
         let attempt = |shard: Arc<Shard>| async move {
             let run = async {
-                let transaction = pools.begin(&shard, bucket, deadline).await?;
+                let transaction =
+                    pools.begin(&self.inner().config(), &shard, bucket, deadline).await?;
                 match work(transaction.sql()).await {
                     Ok(value) => Ok::<_, Error>(Ok((transaction, value))),
                     Err(own) => transaction.rollback().await.map(|()| Err(own)),

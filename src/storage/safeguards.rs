@@ -82,7 +82,8 @@ fn check_address(last: &str, now: &str, engine: &dyn Engine) -> Result<()> {
     let setup = engine.setup().borrow().clone();
     let own = setup.config.replicaset(setup.replicaset);
     let is_listed = |address| own.is_some_and(|own| own.members.iter().any(|at| at == address));
-    if is_listed(now) || !is_listed(last) {
+    // At another member's address it would be a second process with this one's identity.
+    if last == now || !is_listed(last) {
         return Ok(());
     }
     Err(Error::invalid(format!(

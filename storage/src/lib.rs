@@ -18,6 +18,7 @@ mod neighbours;
 mod node;
 mod rebalancer;
 mod report;
+mod rollback;
 mod service;
 mod term;
 mod vshard;

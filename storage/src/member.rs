@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use bucketry_engine::{Engine, Leader, Role};
 use bucketry_protocol::alert::Alert;
 use bucketry_protocol::config::Setup;
-use bucketry_protocol::rpc::Fence;
+use bucketry_protocol::rpc::{Fence, Recover};
 use bucketry_protocol::space::{self, SpaceDef};
 use bucketry_protocol::tasks::{Backoff, Tasks};
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result};
+use bucketry_protocol::{BucketId, Error, ErrorKind, Result, limits};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -23,6 +24,9 @@ use crate::door::Door;
 use crate::events::Triggers;
 use crate::neighbours::Neighbours;
 use crate::term::Term;
+
+/// How long a recovered member is given to start serving.
+const RECOVERING: Duration = Duration::from_secs(10);
 
 pub(crate) struct Member {
     /// Of its replicaset.
@@ -48,12 +52,14 @@ pub(crate) struct Member {
 pub(crate) struct State {
     /// Set once a term has recovered, so nothing is admitted before that.
     term: watch::Sender<Option<Arc<Term>>>,
+    /// Set from the start of a term.
+    recovering: Mutex<Option<Arc<Term>>>,
     pub owned: watch::Sender<BTreeSet<BucketId>>,
     pub catalog_lead: watch::Sender<Option<Fence>>,
     pub courtesy: crate::moves::Courtesy,
     pub has_declared: AtomicBool,
     pub alerts: Mutex<BTreeMap<&'static str, Vec<Alert>>>,
-    /// Held while this member founds a cluster.
+    /// Held while this member founds a cluster, or recovers its replicaset.
     pub founding: tokio::sync::Mutex<()>,
     /// Ends the requests that only wait, so that a shutdown need not wait for them.
     pub closing: CancellationToken,
@@ -71,10 +77,21 @@ impl Member {
 
     pub(crate) fn waiting(&self) -> Error {
         let (address, name) = (&self.address, &self.name);
-        let message = format!(
-            "the member at {address} is not initialized; take it in with `bucketry init {name}={address}` or `replicaset add`"
-        );
+        let message = match self.is_joining() {
+            true => format!(
+                "the member at {address} is joining {name}, and has none of its data yet; wait, or if {name} has lost its majority, run `bucketry replicaset recover {name} ADDR` for a member that has the data"
+            ),
+            false => format!(
+                "the member at {address} is not initialized; form a new cluster with `bucketry init {name}={address}`, or add it to one with `bucketry replicaset add` or `member add`"
+            ),
+        };
         Error::of(ErrorKind::NotInitialized, message)
+    }
+
+    /// Whether another member has enrolled it, as opposed to its having founded the replicaset.
+    pub(crate) fn is_joining(&self) -> bool {
+        self.engine.enrolment().is_some()
+            && self.engine.replica().is_some_and(|own| !own.is_sole_voter)
     }
 
     /// No error, since a listed address may lead here under another name.
@@ -101,6 +118,24 @@ impl Member {
             Role::Follower(leader) => Error::not_leader(leader.clone()),
             Role::Leader(_) => Error::not_leader(None),
         })
+    }
+
+    /// Also a term that does not serve yet, which may need a newer config to do so.
+    pub(crate) fn any_term(&self) -> Result<Arc<Term>> {
+        self.state.recovering.lock().clone().map_or_else(|| self.term(), Ok)
+    }
+
+    /// Makes this member the only one of its replicaset, and returns once it serves.
+    pub(crate) async fn recover(&self, request: Recover) -> Result<()> {
+        self.check_name(&request.replicaset)?;
+        self.ready_setup()?;
+        limits::check_address(&request.address)?;
+        let _founding = self.state.founding.lock().await;
+        tracing::warn!(replicaset = self.name, "becoming the only member");
+        self.engine.recover(&request.address).await?;
+        let mut terms = self.state.term.subscribe();
+        tokio::time::timeout(RECOVERING, terms.wait_for(Option::is_some)).await.ok();
+        self.term().map(drop)
     }
 
     /// Waits until this member begins a term, or another is known to lead.
@@ -156,6 +191,7 @@ impl Member {
     async fn lead(self: &Arc<Self>, leader: Arc<dyn Leader>) {
         let term = Term::new(self.clone(), leader);
         let _office = Office(term.clone());
+        *self.state.recovering.lock() = Some(term.clone());
         let mut backoff = Backoff::from_millis(10, 1000);
         while let Err(error) = term.recover().await {
             let cause = format!("{} leads but cannot start to serve: {error}", self.address);
@@ -168,7 +204,7 @@ impl Member {
         self.set_alerts("recovery", Vec::new());
         tracing::info!(replicaset = self.name, term = term.leader.term(), "leading");
         self.state.term.send_replace(Some(term.clone()));
-        tokio::join!(term.sweep(), term.coordinate_when_owner());
+        tokio::join!(term.sweep(), term.coordinate_when_owner(), term.inform_predecessor());
     }
 }
 
@@ -179,6 +215,7 @@ impl Drop for Office {
     fn drop(&mut self) {
         let member = &self.0.member;
         member.state.term.send_replace(None);
+        member.state.recovering.lock().take();
         member.set_alerts("recovery", Vec::new());
         self.0.end();
     }

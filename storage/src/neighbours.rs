@@ -46,6 +46,10 @@ fn credentials(secret: &Secret) -> Credentials {
     Credentials::new(CLUSTER_USER, secret.expose())
 }
 
+fn starting() -> Error {
+    Error::unavailable("this member is starting")
+}
+
 impl Neighbours {
     pub(crate) fn new(link: Link, secret: Option<Secret>) -> Self {
         Self {
@@ -82,7 +86,11 @@ impl Neighbours {
         limit: Duration,
     ) -> Result<R::Reply> {
         let dialer = self.dialer();
-        let new = || Arc::new(ReplicasetClient::new(dialer, replicaset.members.clone()));
+        let enrolment = self.enrolment().ok_or_else(starting)?;
+        let new = || {
+            let client = ReplicasetClient::new(dialer, replicaset.members.clone());
+            Arc::new(client.expecting(&enrolment.cluster, &replicaset.name))
+        };
         let client = self.clients.lock().entry(replicaset.id).or_insert_with(new).clone();
         if *client.members() != replicaset.members {
             client.set_members(replicaset.members.clone());
@@ -120,7 +128,6 @@ impl Neighbours {
 #[async_trait]
 impl Peers for Neighbours {
     async fn send(&self, address: &str, message: Bytes) -> Result<Bytes> {
-        let starting = || Error::unavailable("this member is starting");
         let enrolment = self.enrolment().ok_or_else(starting)?;
         let (cluster, replicaset) = (enrolment.cluster.clone(), enrolment.replicaset.clone());
         let request = PeerMessage { cluster, replicaset, message };

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketry_protocol::access::{Role, User};
-use bucketry_protocol::config::{CATALOG_FORMAT, Config, Setup};
-use bucketry_protocol::rpc::{GetSetup, HoldReport, Lead, Report, Sizes};
-use bucketry_protocol::{CATALOG_BUCKET, Result};
+use bucketry_protocol::config::{CATALOG_FORMAT, Config, PROVEN_IDENTITY, Setup};
+use bucketry_protocol::rpc::{Comparison, GetSetup, HoldReport, Lead, MemberId, Report, Sizes};
+use bucketry_protocol::{BucketId, CATALOG_BUCKET, Result};
 
 use crate::logs::LONGEST_WAIT;
 use crate::member::Member;
@@ -37,11 +37,12 @@ impl Member {
             alerts.extend(term.moves.janitor.alerts(&self.name));
             lead = term.report(sizes).await.ok();
         }
+        let MemberId { cluster, replicaset, version, format } = self.identify();
         Ok(Report {
-            replicaset: self.name.clone(),
-            cluster: self.engine.enrolment().map(|enrolment| enrolment.cluster.clone()),
-            version: self.setup().config.version,
-            format: CATALOG_FORMAT,
+            replicaset,
+            cluster,
+            version,
+            format,
             engine: self.default_kind().to_string(),
             triggers: self.triggers.names(),
             functions: self.functions.clone(),
@@ -49,7 +50,17 @@ impl Member {
             counters: self.counters.by_name(),
             lead,
             follows: self.term().err().and_then(|refusal| refusal.redirect().map(str::to_owned)),
+            replica: self.engine.replica(),
         })
+    }
+
+    pub(crate) fn identify(&self) -> MemberId {
+        MemberId {
+            cluster: self.engine.enrolment().map(|enrolment| enrolment.cluster.clone()),
+            replicaset: self.name.clone(),
+            version: self.setup().config.version,
+            format: CATALOG_FORMAT,
+        }
     }
 }
 
@@ -63,6 +74,14 @@ pub(crate) fn redacted(config: &Arc<Config>, role: Role) -> Arc<Config> {
 }
 
 impl Term {
+    pub(crate) async fn compare_replicas(
+        &self,
+        buckets: &[BucketId],
+    ) -> Result<Vec<(String, Comparison)>> {
+        self.member.setup().config.require_format(PROVEN_IDENTITY, "comparing replicas")?;
+        self.leader.compare_replicas(buckets).await
+    }
+
     async fn report(&self, sizes: Sizes) -> Result<Lead> {
         let sizes = match sizes {
             Sizes::Omit => Default::default(),

@@ -13,7 +13,7 @@ use futures::future::BoxFuture;
 
 use crate::calls::Builtin;
 use crate::member::Member;
-use crate::{catalog, moves, neighbours};
+use crate::{catalog, moves, neighbours, rollback};
 
 /// The largest arguments of a call that counts as brief.
 const BRIEF_BYTES: usize = 16 << 10;
@@ -67,6 +67,9 @@ impl Member {
         require(role, Role::Read, STORAGE_CALL)?;
         let call = Call::parse(&request.arguments)?;
         self.state.courtesy.note_call();
+        if !call.extras.leader && call.mode == call::Mode::Read && self.term().is_err() {
+            self.check_not_rolled_back()?;
+        }
         let outcome = Member::run_call(&self, call, role).await;
         self.call_reply(&call, outcome)
     }
@@ -75,6 +78,7 @@ impl Member {
         let member = self;
         handlers! { member, role, wire;
             neighbours::PeerMessage => |message| member.peer_message(message).await,
+            rollback::GetRecords => |get| member.records_for(&get),
 
             moves::Greet => |greet| member.term()?.greeted(greet).await,
             moves::Begin => |begin| member.serving_term()?.begin_receiving(begin).await,
@@ -95,12 +99,16 @@ impl Member {
             rpc::WriteRows => |write| member.serving_term()?.write_rows(write).await,
             rpc::CallEach => |each| member.call_each(each, role).await,
             rpc::AuditBucket => |audit| member.serving_term()?.audit(audit.bucket).await,
+            rpc::CompareReplicas => |compare| member.serving_term()?.compare_replicas(&compare.buckets).await,
 
             rpc::GetSetup => |get| member.unless_closing(member.await_setup(get, role)).await,
             rpc::VerifyLogin => |login| member.ready_setup().and_then(|_| member.log_in(&login.0)),
             rpc::GetDatabase => |_| Ok(member.engine.location()),
+            rpc::Identify => |_| Ok(member.identify()),
             rpc::GetReport => |get| member.report(get.sizes).await,
             rpc::Promote => |promote| member.serving_term()?.promote(&promote.address).await,
+            rpc::Recover => |recover| member.recover(recover).await,
+            rpc::ListAlone => |list| member.serving_term()?.list_alone(list).await,
             rpc::Init => |init| member.unless_closing(member.init(init)).await,
             rpc::Edit => |edit| member.serving_term()?.edit(edit, role).await,
             rpc::SaveCursor => |save| member.serving_term()?.save_cursor(save, role).await,
@@ -109,7 +117,7 @@ impl Member {
             catalog::Describe => |ask| member.serving_term()?.leader.describe_table(&ask.table, &ask.shard_key).await,
             catalog::Hello => |_| Ok(member.introduce()),
             catalog::Join => |join| member.join(join).await,
-            catalog::Push => |push| member.term()?.pushed(push).await,
+            catalog::Push => |push| member.any_term()?.pushed(push).await,
             catalog::HandedOver => |_| member.serving_term()?.leader.handed_over().await,
         }
         std::future::ready(Err(no_such_function(&wire.function))).boxed()

@@ -59,6 +59,7 @@ impl Term {
         let abort = |(bucket, old)| Change { bucket, old: Some(old), new: rules::aborted(old) };
         self.transition_all(sending.map(abort).collect()).await?;
         self.adopt(None).await?;
+        self.stop_superseded_buckets().await?;
         self.told.lock().iter().for_each(|(bucket, record)| self.publish(*bucket, record));
         Ok(())
     }

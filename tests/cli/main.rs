@@ -7,6 +7,7 @@ pub mod chaos;
 mod damage;
 mod files;
 mod http;
+mod identity;
 mod manners;
 mod operations;
 mod page;
@@ -19,6 +20,8 @@ mod servers;
 mod story;
 #[path = "../support/mod.rs"]
 pub mod support;
+#[cfg(target_os = "linux")]
+mod upgrade;
 
 use std::path::PathBuf;
 

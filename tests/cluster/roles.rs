@@ -22,14 +22,14 @@ use crate::support::{Lab, PATIENCE};
 
 const ROLES: [Role; 4] = [Role::Admin, Role::Read, Role::Write, Role::Cluster];
 
-const OWN_FUNCTIONS: [(Role, &str); 4] = [
-    (Role::Read, "setup verify_login report outlook bucket audit_bucket"),
+const OWN_FUNCTIONS: [(Role, &str); 5] = [
+    (Role::Read, "identify setup verify_login report outlook bucket audit_bucket compare_replicas"),
     (Role::Read, "log_end read_log read_rows call_each load_cursor"),
     (Role::Write, "edit advance_hold save_cursor database"),
     (Role::Admin, "init hello move_bucket cancel_move pin_bucket repair_bucket promote write_rows"),
+    (Role::Admin, "recover list_alone"),
 ];
-const MEMBERS_FUNCTIONS: &str =
-    "peer join push handed_over send_buckets greet begin store expect compare describe_table";
+const MEMBERS_FUNCTIONS: &str = "peer join push handed_over send_buckets greet begin store expect compare describe_table records";
 
 fn own_functions() -> impl Iterator<Item = (Role, &'static str)> {
     let groups = OWN_FUNCTIONS.into_iter().chain([(Role::Cluster, MEMBERS_FUNCTIONS)]);

@@ -13,6 +13,8 @@ use rustix::process::{Pid, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
+const BINARY: &str = env!("CARGO_BIN_EXE_bucketry");
+
 /// Long enough for a heavily loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -42,7 +44,12 @@ pub fn free_address() -> String {
 
 /// The binary with these arguments, and none of the caller's `BUCKETRY_` settings.
 pub fn bucketry(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_bucketry"));
+    program(Path::new(BINARY), arguments)
+}
+
+/// The same for another release's binary.
+pub fn program(binary: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(binary);
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"BUCKETRY_") && name != "BUCKETRY_LOG" {
             command.env_remove(name);
@@ -186,9 +193,15 @@ impl Member {
     /// Keeps its data in `dir`, unless `flags` has `--postgres`.
     #[track_caller]
     pub fn start(replicaset: &str, dir: &Path, flags: &[&str]) -> Self {
+        Self::start_of(Path::new(BINARY), replicaset, dir, flags)
+    }
+
+    /// Starts another release's binary.
+    #[track_caller]
+    pub fn start_of(binary: &Path, replicaset: &str, dir: &Path, flags: &[&str]) -> Self {
         let listening = |address: &str| {
             let mut command =
-                bucketry(&["storage", "--replicaset", replicaset, "--listen", address]);
+                program(binary, &["storage", "--replicaset", replicaset, "--listen", address]);
             if !flags.contains(&"--postgres") {
                 command.arg("--dir").arg(dir);
             }
@@ -206,6 +219,16 @@ impl Member {
         self.process.kill();
         self.process = Process::spawn(&mut self.command);
         assert_eq!(self.process.ready(), self.address);
+    }
+
+    /// Stops it cleanly, and starts this release with the same flags.
+    #[track_caller]
+    pub fn upgrade(&mut self) {
+        self.process.stop();
+        let mut command = bucketry(&[]);
+        command.args(self.command.get_args());
+        self.command = command;
+        self.restart();
     }
 }
 

@@ -209,7 +209,8 @@ impl Dir {
 
 /// Whether an entry of a member's directory is the engine's.
 fn is_ours(name: &str) -> bool {
-    ["log", "lock", "enrolment", "manifest", "checkpoint", "safeguards"].contains(&name)
+    ["log", "lock", "enrolment", "manifest", "checkpoint", "safeguards", "watermark"]
+        .contains(&name)
         || ["history-", super::lsm::FOLDER_PREFIX].iter().any(|prefix| name.starts_with(prefix))
 }
 
@@ -230,7 +231,7 @@ pub(super) fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 pub(super) fn corrupt(path: &Path, what: impl std::fmt::Display) -> Error {
-    let remedy = "put back an intact copy, empty the directory so that the member copies the rest of its replicaset, or restore a backup";
+    let remedy = "put back an intact copy, or restore a backup; or empty the directory, so that the member copies the rest of its replicaset, which first needs `bucketry replicaset recover` if it is no majority";
     Error::of(ErrorKind::Corrupt, format!("{} {what}; {remedy}", path.display()))
 }
 

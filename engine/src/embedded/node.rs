@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use bucketry_protocol::alert::Alert;
 use bucketry_protocol::config::Setup;
 use bucketry_protocol::record::Record;
+use bucketry_protocol::rpc::{Provenance, Replica};
 use bucketry_protocol::tasks::Tasks;
 use bucketry_protocol::{BucketId, Error, Result, space};
 use bytes::Bytes;
@@ -22,7 +23,9 @@ use super::Options;
 use super::disk::corrupt;
 use super::frame::Format;
 use super::per_bucket::check_bucket;
+use super::raft::lineage::Exclusion;
 use super::raft::network::Links;
+use super::raft::recovery;
 use super::raft::{self, LeaderId, stopped};
 use super::read::ReadTxn;
 use super::session::{Member, Session};
@@ -248,17 +251,52 @@ impl Engine for Node {
         }
     }
 
+    fn replica(&self) -> Option<Replica> {
+        let Member { store, raft, links, .. } = &*self.member;
+        let members = raft.server_metrics().borrow_watched().membership_config.clone();
+        Some(Replica {
+            address: raft::address_of(&members, *raft.node_id()),
+            is_sole_voter: raft::sole_voter(&members) == Some(*raft.node_id()),
+            last_entry: store.log.last().map(|last| (last.leader_id.term, last.index)),
+            provenance: match (links.trust.is_current(), store.log.is_copy()) {
+                (true, _) => Provenance::Current,
+                (false, true) => Provenance::Copied,
+                (false, false) => Provenance::Restarted,
+            },
+        })
+    }
+
+    fn confirm_current(&self) {
+        self.member.links.trust.set_current(&self.member.store, true);
+    }
+
+    async fn recover(&self, address: &str) -> Result<()> {
+        let Member { store, raft, links, .. } = &*self.member;
+        store.log.note_rows_differ(false).await?;
+        // It may have missed hand-overs, which the other replicasets know of.
+        links.trust.set_current(store, false);
+        let is_done = |own: Replica| own.is_sole_voter && own.address.as_deref() == Some(address);
+        if !self.replica().is_some_and(is_done) {
+            raft::seeded(recovery::become_sole_voter(raft, store, address)).await?;
+        }
+        links.trust.set_exclusion(None);
+        self.lead_if_alone().await
+    }
+
     async fn read_stale(&self, bucket: BucketId) -> Result<Box<dyn Txn>> {
         check_bucket(bucket)?;
-        let Member { store, raft, .. } = &*self.member;
+        let Member { store, raft, links, .. } = &*self.member;
         store.dir.check_open()?;
         let txn = store.state.at_rest(|meta| {
             // Until it votes, it replays states from long before it joined.
             let votes = meta.members.voter_ids().any(|id| id == *raft.node_id());
-            votes.then(|| ReadTxn::at_rest(store, bucket, meta))
+            let is_alone = raft::sole_voter(&meta.members).is_some();
+            votes.then(|| (ReadTxn::at_rest(store, bucket, meta), is_alone))
         });
         let joining = || Error::unavailable("this member does not vote yet; ask another");
-        Ok(Box::new(txn.ok_or_else(joining)?))
+        let (txn, is_alone) = txn.ok_or_else(joining)?;
+        links.trust.check_may_serve(store, is_alone)?;
+        Ok(Box::new(txn))
     }
 
     async fn peer_message(&self, message: Bytes) -> Result<Bytes> {
@@ -273,7 +311,8 @@ impl Engine for Node {
         let remedy =
             "restart the member; if it refuses to start, the error names the file at fault";
         let stopped = self.failure().map(|cause| Alert::new("engine_stopped", cause, remedy));
-        self.member.store.alerts().chain(lagging).chain(stopped).collect()
+        let excluded = self.member.links.trust.exclusion().map(Exclusion::alert);
+        self.member.store.alerts().chain(lagging).chain(stopped).chain(excluded).collect()
     }
 
     async fn shutdown(&self) -> Result<()> {

@@ -116,6 +116,12 @@ impl Member {
                 enrolment.replicaset, self.replicaset
             )));
         }
+        if self.enrolment.load().as_ref().is_some_and(|own| own.cluster != enrolment.cluster) {
+            return Err(Error::blocked(format!(
+                "{} now belongs to another cluster; put the replicaset's own database back",
+                self.database
+            )));
+        }
         self.enrolment.store(Some(enrolment.clone()));
         Ok(enrolment)
     }

@@ -1,13 +1,55 @@
 //! Watching and steering members and moves.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::alert::Alert;
+use crate::config::Config;
 use crate::journal::Position;
 use crate::record::Record;
 use crate::{BucketId, ReplicasetId, rpc};
+
+/// To any member: who it is. A client asks this first on each connection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identify {}
+rpc!(Identify => MemberId, "identify", Read, true);
+
+/// A [`Report`] has the same fields.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MemberId {
+    /// Known once it is enrolled.
+    pub cluster: Option<String>,
+    pub replicaset: String,
+    /// Of its config; 0 while it has none.
+    pub version: u64,
+    /// The newest catalog format that it reads.
+    pub format: u32,
+}
+
+/// What a member's own copy of the data says of it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Replica {
+    /// Where its peers know it to be, if it is part of a replicaset.
+    pub address: Option<String>,
+    pub is_sole_voter: bool,
+    /// The term and index of the last entry in its log.
+    pub last_entry: Option<(u64, u64)>,
+    pub provenance: Provenance,
+}
+
+/// What is known of whether a member's data is the latest that its replicaset has had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Provenance {
+    /// The other replicasets have confirmed that to it, or to a leader that it has followed.
+    Current,
+    /// Nothing says otherwise, but a disk can be put back without a trace.
+    Restarted,
+    /// Its files are a copy, which may be an old one.
+    Copied,
+}
 
 /// To any member.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,6 +88,8 @@ pub struct Report {
     pub lead: Option<Lead>,
     /// Otherwise the leader's address, if it is known.
     pub follows: Option<String>,
+    #[serde(default)]
+    pub replica: Option<Replica>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -186,6 +230,40 @@ pub struct AuditBucket {
     pub bucket: BucketId,
 }
 rpc!(AuditBucket => Vec<(String, u64)>, "audit_bucket", Read, true);
+
+/// To a leader: by address, how each member's copy of these buckets compares with the others'.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CompareReplicas {
+    pub buckets: Vec<BucketId>,
+}
+rpc!(CompareReplicas => Vec<(String, Comparison)>, "compare_replicas", Read, true);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Comparison {
+    Same,
+    Differs(Vec<BucketId>),
+    /// It was found to differ earlier, and takes no part.
+    Excluded,
+    /// With the reason why it could not be compared.
+    Unknown(String),
+}
+
+/// To the member at `address`: makes it the only one of its replicaset. Returns once it serves.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recover {
+    pub replicaset: String,
+    pub address: String,
+}
+rpc!(Recover => (), "recover", Admin, true);
+
+/// To the coordinator: lists the member at `address` as the only one of its replicaset.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListAlone {
+    pub replicaset: String,
+    pub address: String,
+}
+rpc!(ListAlone => Arc<Config>, "list_alone", Admin, true);
 
 /// To a leader: settles a bucket after a restore. Returns false if its record is no longer `old`.
 #[derive(Clone, Debug, Serialize, Deserialize)]

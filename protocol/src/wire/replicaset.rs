@@ -11,7 +11,7 @@ use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::dialer::{read_rpc, settle};
+use super::dialer::{Expected, read_rpc, settle};
 use super::{Dialer, Peer};
 use crate::msgpack::{self, Write};
 use crate::rpc::Rpc;
@@ -22,6 +22,8 @@ const OVERDUE: Duration = Duration::from_millis(500);
 
 pub struct ReplicasetClient {
     dialer: Dialer,
+    /// Absent for Lua storages, which cannot say who they are.
+    expected: Option<Expected>,
     members: ArcSwap<Vec<Arc<Peer>>>,
     leader: ArcSwapOption<Peer>,
     /// Overdue calls share one search at a time.
@@ -32,12 +34,30 @@ impl ReplicasetClient {
     pub fn new(dialer: &Dialer, members: Vec<String>) -> Self {
         let client = Self {
             dialer: dialer.clone(),
+            expected: None,
             members: ArcSwap::default(),
             leader: ArcSwapOption::empty(),
             next_search: Mutex::new(Instant::now()),
         };
         client.set_members(members);
         client
+    }
+
+    /// Calls only servers that say that they are members of this replicaset of this cluster.
+    pub fn expecting(self, cluster: &str, replicaset: &str) -> Self {
+        let expected = Expected { cluster: cluster.into(), replicaset: replicaset.into() };
+        Self { expected: Some(expected), ..self }
+    }
+
+    /// One attempt at one of the members, whether or not it leads.
+    pub fn call_member<'a>(
+        &'a self,
+        member: &'a Peer,
+        function: &'a str,
+        arguments: &'a [u8],
+        deadline: Instant,
+    ) -> impl Future<Output = Result<Bytes>> + 'a {
+        member.call_member(self.expected.as_ref(), function, arguments, deadline)
     }
 
     pub fn set_members(&self, members: Vec<String>) {
@@ -74,7 +94,7 @@ impl ReplicasetClient {
         let (mut tried, mut failure) = (Vec::new(), None);
         let mut hint = self.leader.load_full();
         while let Some(peer) = self.choose(hint, &tried) {
-            let call = peer.call(function, arguments, deadline);
+            let call = self.call_member(&peer, function, arguments, deadline);
             let error = match self.watch(&peer, call, repeatable).await.map(&read) {
                 Ok(Err(error)) if points_elsewhere(&error) => error,
                 Ok(outcome) => {
@@ -157,7 +177,7 @@ impl ReplicasetClient {
     /// Whether the member that is followed says that it leads.
     async fn confirm(&self) -> bool {
         match self.leader.load_full() {
-            Some(leader) => leads(leader).await.is_some(),
+            Some(leader) => self.leads(leader).await.is_some(),
             None => false,
         }
     }
@@ -172,7 +192,7 @@ impl ReplicasetClient {
         }
         let members = self.members.load_full();
         let others = members.iter().filter(|peer| !Arc::ptr_eq(peer, suspect)).cloned();
-        let mut answers: FuturesUnordered<_> = others.map(leads).collect();
+        let mut answers: FuturesUnordered<_> = others.map(|peer| self.leads(peer)).collect();
         while let Some(answer) = answers.next().await {
             if answer.is_some() {
                 return answer;
@@ -180,16 +200,17 @@ impl ReplicasetClient {
         }
         None
     }
-}
 
-/// Asks in vshard's way, which Lua storages understand too.
-async fn leads(peer: Arc<Peer>) -> Option<Arc<Peer>> {
-    let mut arguments = Vec::new();
-    arguments.array(1).str("info");
-    let deadline = Instant::now() + 2 * OVERDUE;
-    let reply = peer.call("vshard.storage._call", &arguments, deadline).await.ok()?;
-    let flag = msgpack::field(call::read_result(&reply).ok()?, "is_master").ok()??;
-    value::decode::<bool>(flag).ok()?.then_some(peer)
+    /// Asks in vshard's way, which Lua storages understand too.
+    async fn leads(&self, peer: Arc<Peer>) -> Option<Arc<Peer>> {
+        let mut arguments = Vec::new();
+        arguments.array(1).str("info");
+        let deadline = Instant::now() + 2 * OVERDUE;
+        let reply =
+            self.call_member(&peer, "vshard.storage._call", &arguments, deadline).await.ok()?;
+        let flag = msgpack::field(call::read_result(&reply).ok()?, "is_master").ok()??;
+        value::decode::<bool>(flag).ok()?.then_some(peer)
+    }
 }
 
 fn points_elsewhere(error: &Error) -> bool {

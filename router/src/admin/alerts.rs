@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bucketry_protocol::Result;
 use bucketry_protocol::alert::Alert;
 use bucketry_protocol::rpc::{Lead, Outlook, Setback};
+use bucketry_protocol::{ErrorKind, Result};
 
 use super::check::Problem;
 use super::name_of;
@@ -34,6 +34,7 @@ pub(super) fn of(
             )
         }));
     }
+    alerts.extend(pending_upgrade(survey));
     alerts.extend(differing_triggers(survey));
     alerts.extend(missing_functions(survey));
     match outlook {
@@ -65,11 +66,16 @@ fn of_members(site: &Site) -> Vec<Alert> {
             format!(
                 "{name} has no leader, so its buckets take no writes ({up} of {all} members up)"
             ),
-            "start its members: it needs a majority of them, or on PostgreSQL one and the primary",
+            format!("start a majority of its members, or on PostgreSQL one and the primary; if the majority is gone for good, run `bucketry replicaset recover {name} ADDR`"),
         ));
     }
     for (address, report) in &site.reports {
         match report {
+            Err(error) if error.kind() == ErrorKind::Blocked => alerts.push(Alert::new(
+                "wrong_member",
+                format!("{address} of {name} gets no calls: {error}"),
+                "stop that member, and start the right one at the address",
+            )),
             Err(error) => alerts.push(Alert::new(
                 "member_down",
                 format!("{address} of {name} does not answer: {error}"),
@@ -126,6 +132,20 @@ fn stuck_moves(survey: &Survey, source: &str, lead: &Lead) -> impl Iterator<Item
                 buckets.named()
             ),
             format!("bring {to} back or fix the cause, or stop it with `bucketry bucket cancel`"),
+        )
+    })
+}
+
+fn pending_upgrade(survey: &Survey) -> Option<Alert> {
+    let (now, newest) = (survey.config.format, survey.answers().map(|(_, r)| r.format).max()?);
+    let reports = survey.sites.iter().flat_map(|site| &site.reports);
+    let behind = reports.filter(|(_, report)| !report.as_ref().is_ok_and(|r| r.format == newest));
+    let behind: Vec<_> = behind.map(|(address, _)| address.as_str()).collect();
+    (now < newest && !behind.is_empty()).then(|| {
+        Alert::new(
+            "upgrade_pending",
+            format!("the catalog stays at format {now} until {} read {newest}", behind.join(", ")),
+            "start these members with the new release, or remove them",
         )
     })
 }

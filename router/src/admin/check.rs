@@ -1,4 +1,4 @@
-//! The audit: one owner for each bucket, and no row outside its bucket.
+//! The audit: one owner for each bucket, no row outside its bucket, and replicas that are alike.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -30,10 +30,13 @@ pub struct Check {
     pub buckets: u32,
     /// Empty if all is well.
     pub problems: Vec<Problem>,
+    /// The replicas whose checksums could not be compared, such as one that is down, and why.
+    pub uncompared: Vec<String>,
 }
 
 impl Check {
-    /// Whether every bucket has exactly one owner, and no row lies outside its bucket.
+    /// Whether every bucket has exactly one owner, no row lies outside its bucket, and no replica
+    /// differs.
     pub fn is_ok(&self) -> bool {
         self.problems.is_empty()
     }
@@ -56,6 +59,8 @@ pub enum ProblemKind {
     StrayRows,
     /// They hold rows whose shard key belongs to another bucket.
     MisplacedRows,
+    /// A member's copy of them is unlike that of the other members of its replicaset.
+    ReplicaDiffers,
 }
 
 /// One finding of a [`Check`]. It displays as its cause and remedy.
@@ -79,7 +84,7 @@ impl fmt::Display for Problem {
 }
 
 impl Problem {
-    fn new(kind: ProblemKind, buckets: BucketRanges, detail: &str) -> Self {
+    pub(super) fn new(kind: ProblemKind, buckets: BucketRanges, detail: &str) -> Self {
         use ProblemKind::*;
         let which = buckets.named();
         let cause = match kind {
@@ -89,7 +94,8 @@ impl Problem {
             Doubled => format!("{which}: doubled, owned by {detail}"),
             Stale => format!("{which}: {detail} has a stale copy, from an older backup"),
             StrayRows => format!("{which}: {detail} has rows without holding the bucket"),
-            MisplacedRows => format!("{which}: {detail}"),
+            ReplicaDiffers if buckets.is_empty() => detail.to_owned(),
+            MisplacedRows | ReplicaDiffers => format!("{which}: {detail}"),
         };
         let remedy = match kind {
             Unchecked => "see `bucketry status`, and check again once it answers",
@@ -101,6 +107,9 @@ impl Problem {
             }
             MisplacedRows => {
                 "they were written past Bucketry; correct their bucket_id or write them anew"
+            }
+            ReplicaDiffers => {
+                "empty its directory and start it again; or to keep its data instead, stop the others and run `bucketry replicaset recover`"
             }
         };
         Self { kind, buckets, cause, remedy: remedy.to_owned() }
@@ -212,7 +221,8 @@ pub(super) fn problems(config: &Config, findings: &[Finding]) -> impl Iterator<I
 }
 
 impl Admin {
-    /// Audits every bucket's ownership and reads every row's key, while the cluster runs.
+    /// Audits every bucket's ownership, reads every row's key and compares the replicas' checksums,
+    /// while the cluster runs. A replica that differs from a majority stops serving.
     ///
     /// Moves under way are no problem. A replicaset without a leader is waited for until the
     /// timeout, and then is one.
@@ -244,7 +254,8 @@ impl Admin {
             }
         }
         let buckets = self.audit(reachable, &mut problems).await?;
-        Ok(Check { buckets, problems })
+        let uncompared = self.compare_replicas(&survey, &mut problems).await?;
+        Ok(Check { buckets, problems, uncompared })
     }
 
     pub(super) fn patience(&self) -> Duration {

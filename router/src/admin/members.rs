@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bucketry_protocol::config::{Config, Replicaset, not_found};
 use bucketry_protocol::rpc::{Edit, Promote};
+use bucketry_protocol::space::Engine;
 use bucketry_protocol::tasks::{Backoff, deadline_in};
 use bucketry_protocol::{Error, ErrorKind, Result};
 
@@ -12,6 +13,8 @@ use super::survey::Site;
 
 /// How long a new member that answers may take to copy its replicaset's data.
 const CATCH_UP: Duration = Duration::from_secs(3600);
+/// Long enough for a leader without a majority to stand down, and for another to be elected.
+const ELECTION: Duration = Duration::from_secs(5);
 
 fn replicaset_of<'a>(config: &'a Config, address: &str) -> Result<&'a Replicaset> {
     let found = config.replicasets.iter().find(|r| r.members.iter().any(|known| known == address));
@@ -24,9 +27,57 @@ fn still_going(what: String) -> Error {
     Error::of(ErrorKind::UnknownOutcome, message)
 }
 
+/// Whether more than half of these members answer, and have the replicaset's data.
+fn has_majority<'a>(site: &Site, members: impl Iterator<Item = &'a String>) -> bool {
+    let has_data = |at: &String| site.report_of(at).is_some_and(|report| report.version > 0);
+    members.map(|at| if has_data(at) { 1 } else { -1 }).sum::<i32>() > 0
+}
+
+/// A leader goes on for a moment after it has lost its majority.
+fn can_commit(site: &Site) -> bool {
+    site.lead().is_some_and(|lead| has_majority(site, lead.voters.iter()))
+}
+
 impl Admin {
+    /// The members' reports, once they have a leader with a majority, or have had time to.
+    pub(super) async fn await_election(&self, replicaset: &Replicaset) -> Site {
+        let deadline = self.router.deadline().min(deadline_in(ELECTION));
+        let mut backoff = Backoff::from_millis(5, 250);
+        loop {
+            let site = Site::glance(self.routing(), replicaset).await;
+            if can_commit(&site) || !backoff.pause_before(deadline).await {
+                return site;
+            }
+        }
+    }
+
+    /// A change of members needs a majority of those before it, and of those after it.
+    async fn check_can_change(&self, replicaset: &Replicaset, leaving: Option<&str>) -> Result<()> {
+        // Members in front of a database need no majority.
+        if self.routing().config().spaces.iter().any(|space| space.engine == Engine::Postgres) {
+            return Ok(());
+        }
+        let (site, name) = (self.await_election(replicaset).await, &replicaset.name);
+        if !can_commit(&site) {
+            return Err(Error::blocked(format!(
+                "{name} has no majority, so it cannot commit a change of members; start its members, or if they are gone for good, run `bucketry replicaset recover {name} ADDR` for one that is left"
+            )));
+        }
+        let staying = || replicaset.members.iter().filter(|at| Some(at.as_str()) != leaving);
+        match leaving {
+            Some(leaving) if staying().count() > 0 && !has_majority(&site, staying()) => {
+                Err(Error::blocked(format!(
+                    "without {leaving}, {name} would have no majority; start or remove the members that are down first"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Adds a waiting member to a replicaset, and returns once it has caught up and votes.
     pub async fn add_member(&self, replicaset: &str, address: &str) -> Result<()> {
+        self.check_can_change(self.latest_config().await?.replicaset_named(replicaset)?, None)
+            .await?;
         self.edit(Edit::AddMember { replicaset: replicaset.into(), address: address.into() })
             .await?;
         let config = self.routing().config();
@@ -47,9 +98,11 @@ impl Admin {
         }
     }
 
-    /// Takes a member out of its replicaset, and returns once it no longer votes.
+    /// Takes a member out of its replicaset, and returns once it no longer votes. It is `Blocked`
+    /// unless a majority of the members is up, and of those that stay.
     pub async fn remove_member(&self, address: &str) -> Result<()> {
         let mut replicaset = replicaset_of(&*self.latest_config().await?, address)?.clone();
+        self.check_can_change(&replicaset, Some(address)).await?;
         self.edit(Edit::RemoveMember { address: address.into() }).await?;
         replicaset.members.retain(|member| member != address);
         let deadline = self.router.deadline();

@@ -6,7 +6,9 @@ mod check;
 mod cluster;
 mod members;
 mod rebalance;
+mod recover;
 mod repair;
+mod replicas;
 mod status;
 mod survey;
 
@@ -22,6 +24,7 @@ pub use buckets::BucketInfo;
 pub use check::{Check, Problem, ProblemKind};
 pub use cluster::{Cluster, ClusterBuilder};
 pub use rebalance::{Plan, PlannedMove, Progress, RebalancerOption};
+pub use recover::Recovery;
 pub use repair::{Repair, RepairKind};
 pub use status::{
     FeedStatus, MemberStatus, MoveStatus, RebalancerStatus, ReplicasetStatus, Status,

@@ -20,6 +20,8 @@ use crate::BucketRanges;
 pub struct Status {
     /// The cluster's id.
     pub cluster: String,
+    /// The catalog's format, which rises once every member runs a release that reads a newer one.
+    pub format: u32,
     /// The number of buckets.
     pub bucket_count: u32,
     /// True only if the rebalancer says that nothing is left to move or clean up, or blocked.
@@ -186,6 +188,7 @@ fn assemble(
     let mut take = |owner| held.remove(&owner).unwrap_or_default();
     Status {
         cluster: config.cluster.clone(),
+        format: config.format,
         bucket_count: config.bucket_count,
         balanced: outlook.is_some_and(Outlook::is_settled),
         alerts,

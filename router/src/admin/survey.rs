@@ -25,6 +25,7 @@ pub(super) type Records = BTreeMap<ReplicasetId, Record>;
 /// A replicaset, and its members' reports.
 pub(super) struct Site {
     pub(super) replicaset: Replicaset,
+    /// `Blocked` where another replicaset's member answers.
     pub(super) reports: Vec<(String, Result<Report>)>,
 }
 
@@ -54,9 +55,9 @@ impl Site {
             let report = routing.dialer().peer(&address).rpc(&request, by).await;
             let report = report.and_then(|report| match &report.cluster {
                 Some(other) if other != cluster => {
-                    Err(Error::unavailable("a member of another cluster listens there"))
+                    Err(Error::blocked("a member of another cluster listens there"))
                 }
-                _ if report.replicaset != replicaset.name => Err(Error::unavailable(format!(
+                _ if report.replicaset != replicaset.name => Err(Error::blocked(format!(
                     "a member of replicaset {} listens there",
                     report.replicaset
                 ))),

@@ -34,12 +34,15 @@ impl Routing {
                 let peer = peer.clone();
                 async move {
                     let setup = peer.rpc(&GetSetup { known: 0, wait_ms: 0 }, deadline).await?;
-                    setup.ok_or_else(|| Error::of(ErrorKind::NotInitialized, "it has no config"))
+                    let none = || Error::of(ErrorKind::NotInitialized, "the member has no config");
+                    setup.map(|setup| setup.config.clone()).ok_or_else(none)
                 }
             })
         });
-        let setup = first_answer(attempts.collect()).await;
-        let config = setup.map_err(|error| no_cluster(addresses, error))?.config.clone();
+        let mut attempts = attempts.collect();
+        let first = first_answer(&mut attempts).await;
+        let first = first.map_err(|error| no_cluster(addresses, error))?;
+        let config = meant_cluster(addresses, first, attempts).await?;
         limits::check_format("the cluster's catalog", config.format, CATALOG_FORMAT)?;
         Self::start(dialer, config, None, timeout)
     }
@@ -57,7 +60,7 @@ impl Routing {
         let attempts = shards
             .iter()
             .map(|shard| persist(deadline, move || scout::discover(shard, 1, deadline)));
-        let page = first_answer(attempts.collect()).await;
+        let page = first_answer(&mut attempts.collect()).await;
         let page = page.map_err(|error| error.within("cannot reach the vshard cluster"))?;
         let count = routing.bucket_count();
         match page.buckets.iter().find(|bucket| **bucket > count) {
@@ -157,7 +160,7 @@ pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(
 
 /// The first success, or else the most telling error. A refused login ends the wait.
 async fn first_answer<T>(
-    mut attempts: FuturesUnordered<impl Future<Output = Result<T>>>,
+    attempts: &mut FuturesUnordered<impl Future<Output = Result<T>>>,
 ) -> Result<T> {
     let mut telling: Option<Error> = None;
     while let Some(attempt) = attempts.next().await {
@@ -172,13 +175,39 @@ async fn first_answer<T>(
     Err(telling.unwrap_or_else(|| Error::invalid("no address was given; name at least one member")))
 }
 
+/// A member of another cluster may have taken one of the addresses, and be the first to answer.
+async fn meant_cluster(
+    addresses: &[String],
+    first: Arc<Config>,
+    mut others: FuturesUnordered<impl Future<Output = Result<Arc<Config>>>>,
+) -> Result<Arc<Config>> {
+    let lists_all = |config: &Config| {
+        let members = || config.replicasets.iter().flat_map(|replicaset| &replicaset.members);
+        addresses.iter().all(|address| members().any(|member| member == address))
+    };
+    let (mut latest, mut are_mixed, until) = (first.clone(), false, deadline_in(REFRESH_PATIENCE));
+    while !lists_all(&latest) {
+        match tokio::time::timeout_at(until, others.next()).await {
+            Ok(Some(Ok(config))) => {
+                are_mixed |= config.cluster != first.cluster;
+                latest = config;
+            }
+            Ok(Some(Err(_))) => {}
+            _ if !are_mixed => return Ok(first),
+            _ => {
+                return Err(Error::invalid(format!(
+                    "the members at {} belong to different clusters; name those of one",
+                    addresses.join(", ")
+                )));
+            }
+        }
+    }
+    Ok(latest)
+}
+
 fn no_cluster(addresses: &[String], error: Error) -> Error {
     let addresses = addresses.join(", ");
     let message = match error.kind() {
-        ErrorKind::NotInitialized => format!(
-            "the member at {addresses} is not initialized; form a cluster with `bucketry init`, \
-             or add it to one with `bucketry replicaset add`"
-        ),
         ErrorKind::Unavailable => format!(
             "no cluster answers at {addresses} ({error}); check the address, \
              or start one with `bucketry dev --dir data`"

@@ -149,7 +149,9 @@ impl Routing {
         let (mut shards, mut new) = (BTreeMap::new(), Vec::new());
         for replicaset in &config.replicasets {
             let shard = old.remove(&replicaset.id).unwrap_or_else(|| {
-                let shard = Arc::new(Shard::new(&self.dialer, replicaset, self.tasks.child()));
+                let cluster = self.vshard.is_none().then_some(&*config.cluster);
+                let shard = Shard::new(&self.dialer, cluster, replicaset, self.tasks.child());
+                let shard = Arc::new(shard);
                 new.push(shard.clone());
                 shard
             });

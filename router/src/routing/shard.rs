@@ -38,11 +38,21 @@ struct Member {
 }
 
 impl Shard {
-    pub(super) fn new(dialer: &Dialer, replicaset: &Replicaset, tasks: Tasks) -> Self {
+    /// Lua storages have no `cluster` to check.
+    pub(super) fn new(
+        dialer: &Dialer,
+        cluster: Option<&str>,
+        replicaset: &Replicaset,
+        tasks: Tasks,
+    ) -> Self {
+        let mut client = ReplicasetClient::new(dialer, replicaset.members.clone());
+        if let Some(cluster) = cluster {
+            client = client.expecting(cluster, &replicaset.name);
+        }
         let shard = Self {
             id: replicaset.id,
             name: replicaset.name.clone(),
-            client: ReplicasetClient::new(dialer, replicaset.members.clone()),
+            client,
             trouble: Mutex::new(None),
             tasks,
             members: ArcSwap::default(),
@@ -87,7 +97,7 @@ impl Shard {
         };
         let answer = tokio::select! {
             biased;
-            reply = member.peer.call(STORAGE_CALL, call, deadline) => {
+            reply = self.client.call_member(&member.peer, STORAGE_CALL, call, deadline) => {
                 reply.map_err(Error::repeatable).and_then(|reply| read_outcome(&reply))
             }
             answer = second_opinion => {

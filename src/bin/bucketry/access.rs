@@ -15,6 +15,7 @@ use crate::output::{self, usage};
 
 const SECRET_BYTES: u64 = 4096;
 
+#[derive(Clone)]
 pub struct Access {
     pub addresses: Vec<String>,
     pub timeout: Duration,

@@ -146,6 +146,11 @@ fn add_member(config: &mut Config, name: &str, address: &str) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn list_alone(config: &mut Config, name: &str, address: &str) -> Result<()> {
+    replicaset_mut(config, name)?.members.clear();
+    add_member(config, name, address)
+}
+
 fn remove_member(config: &mut Config, address: &str) -> Result<()> {
     let has_it = |replicaset: &&mut Replicaset| replicaset.members.iter().any(|m| m == address);
     let Some(replicaset) = config.replicasets.iter_mut().find(has_it) else {

@@ -119,7 +119,7 @@ impl Member {
         }
     }
 
-    /// Also refuses another address of a member that the replicaset has.
+    /// Also refuses another address of a member that the replicaset has, and a copy of one.
     pub(super) async fn meet_newcomer(
         &self,
         config: &Config,
@@ -127,12 +127,34 @@ impl Member {
         address: &str,
     ) -> Result<()> {
         let met = self.meet(name, address, Some(config)).await?;
-        if met.cluster.is_none() {
+        let replicaset = config.replicaset_named(name)?;
+        if replicaset.members.iter().any(|listed| listed == address) {
             return Ok(());
         }
-        let others = config.replicaset_named(name)?.members.iter().filter(|at| *at != address);
-        let others = join_all(others.map(|at| self.meet(name, at, Some(config)))).await;
-        check_distinct(others.iter().flatten().chain([&met]))
+        if met.cluster.is_some() {
+            let others = replicaset.members.iter().map(|at| self.meet(name, at, Some(config)));
+            check_distinct(join_all(others).await.iter().flatten().chain([&met]))?;
+        }
+        self.check_no_copy(replicaset, address).await
+    }
+
+    /// A copy would take part under its original's identity, or lead beside it.
+    async fn check_no_copy(&self, replicaset: &Replicaset, address: &str) -> Result<()> {
+        let (peer, get) =
+            (self.neighbours.dialer().peer(address), GetReport { sizes: Sizes::Omit });
+        let report = peer.rpc(&get, deadline_in(MEETING)).await?;
+        let is_copy = match report.replica {
+            Some(own) => own.is_sole_voter || own.address.is_some_and(|known| known != address),
+            // In front of a database, an unlisted member leads only while no listed one runs.
+            None => report.lead.is_some() && self.survey_one(replicaset, &get).await.is_ok(),
+        };
+        if !is_copy {
+            return Ok(());
+        }
+        Err(Error::blocked(format!(
+            "the member at {address} runs on a copy of the data of another member of {}; start it with an empty directory, or on PostgreSQL with the replicaset's own database",
+            replicaset.name
+        )))
     }
 
     async fn meet_all(
@@ -158,6 +180,7 @@ impl Member {
             return self.await_formed(address, &init).await;
         }
         check_distinct(met.iter().map(|(_, met)| met))?;
+        config.format = met.iter().map(|(_, met)| met.format).fold(CATALOG_FORMAT, u32::min);
         for space in met.iter().flat_map(|(_, met)| &met.spaces) {
             edit::create_space(&mut config, space, self.engine.kinds())?;
         }
@@ -172,13 +195,17 @@ impl Member {
 
     /// Commits the first config, with the deal of buckets. The coordinator goes on from there.
     async fn found_cluster(&self, address: &str, mut config: Config) -> Result<()> {
+        // It would become a second cluster under the first one's id.
+        if self.is_joining() {
+            return Err(self.waiting().as_kind(ErrorKind::Blocked));
+        }
+        self.engine.found(address).await?;
         let own = Enrolment {
             cluster: Uuid::from_bytes(random()?).to_string(),
             replicaset: self.name.clone(),
             secret: self.door.secret().cloned().map_or_else(Secret::random, Ok)?,
         };
         config.cluster = self.engine.enrol(own).await?.cluster.clone();
-        self.engine.found(address).await?;
         let push = Push { replicaset: self.name.clone(), config: Arc::new(config) };
         self.neighbours.ask(&push.config.replicasets[0], &push, FORMING).await
     }

@@ -7,6 +7,7 @@ pub(crate) mod edit;
 mod forming;
 mod removal;
 mod store;
+mod upgrade;
 mod views;
 
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use std::time::Duration;
 pub(crate) use attach::Describe;
 use bucketry_protocol::access::{Role, require};
 use bucketry_protocol::config::{CATALOG_FORMAT, Config, Replicaset, Setup};
-use bucketry_protocol::rpc::Edit;
+use bucketry_protocol::rpc::{Edit, ListAlone};
 use bucketry_protocol::{Error, Result, limits, rpc};
 pub(crate) use declared::check_declared;
 pub(crate) use forming::{Hello, Join};
@@ -82,6 +83,14 @@ impl Term {
             }
             _ => Ok(config),
         }
+    }
+
+    pub(crate) async fn list_alone(&self, list: ListAlone) -> Result<Arc<Config>> {
+        let edit = |config: &mut Config| edit::list_alone(config, &list.replicaset, &list.address);
+        let config = self.change_catalog(edit).await?;
+        // Those that are down get it from a later survey.
+        self.member.publish_config(&config).await.ok();
+        Ok(config)
     }
 
     pub(crate) async fn pushed(self: &Arc<Self>, push: Push) -> Result<()> {

@@ -49,6 +49,15 @@ pub(crate) fn aborted(sending: Record) -> Record {
     Record { peer: 0, ..sending.becoming(Active) }
 }
 
+/// What becomes of a record that `theirs`, committed elsewhere, shows to be from an old copy.
+pub(crate) fn superseded(own: Record, theirs: &Record) -> Option<Record> {
+    match own.state {
+        // Its source would still confirm the hand-over, though the bucket has moved on since.
+        Receiving if theirs.generation > own.generation => Some(own.becoming(Garbage)),
+        _ => own.is_superseded_by(theirs).then(|| own.becoming(Stale)),
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Reception {
     /// Commit `receiving`.
@@ -189,6 +198,15 @@ mod tests {
             let verdict = conclusion((SOURCE, at(Sent, 5, TARGET)), (TARGET, theirs));
             assert_eq!(verdict, confirmed.then_some(at(Garbage, 5, TARGET)), "{theirs:?}");
         }
+    }
+
+    #[test]
+    fn an_old_copy_neither_serves_nor_activates_a_bucket_that_has_moved_on() {
+        let verdict = |own, theirs| superseded(own, &theirs).map(|record| record.state);
+        assert_eq!(verdict(at(Active, 5, SOURCE), at(Active, 6, TARGET)), Some(Stale));
+        assert_eq!(verdict(at(Receiving, 5, SOURCE), at(Active, 6, TARGET)), Some(Garbage));
+        assert_eq!(verdict(at(Active, 5, SOURCE), at(Gone, 5, TARGET)), None);
+        assert_eq!(verdict(at(Receiving, 5, SOURCE), at(Sent, 5, TARGET)), None);
     }
 
     #[test]

@@ -134,6 +134,7 @@ impl Member {
     }
 
     fn write_discovery(&self, out: &mut Vec<u8>, options: Reader<'_>) -> Result<()> {
+        self.check_not_rolled_back()?;
         let write_ids = |out: &mut Vec<u8>, ids: &[BucketId]| {
             out.array(ids.len());
             for id in ids {

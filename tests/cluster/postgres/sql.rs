@@ -134,3 +134,20 @@ async fn attaching_a_table_again_in_another_way_says_how_it_is_attached() {
         assert!(refusal.contains(&format!("attached already, {how}")), "{refusal}");
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn another_clusters_database_at_a_known_address_takes_no_write() {
+    let Some(databases) = Databases::on(15) else { return };
+    let lab = databases.with_accounts(databases.plan()).await;
+    let router = lab.router().with_postgres("user=postgres").await.unwrap();
+    let id = lab.ids_in(30).next().unwrap() as i64;
+    deposit_directly(&router, id).await.unwrap();
+
+    let disown = "UPDATE bucketry._member SET enrolment = overlay(enrolment PLACING 'x' FROM 12)";
+    databases.psql("rs2", disown);
+    let hasty = router.with_timeout(std::time::Duration::from_secs(1));
+    assert!(deposit_directly(&hasty, id).await.is_err());
+    lab.alert_with("belongs to another cluster").await;
+    assert!(hasty.space("accounts").delete(id).await.is_err());
+    assert_eq!(databases.psql("rs2", "SELECT sum(balance) FROM accounts"), "1");
+}

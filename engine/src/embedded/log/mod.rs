@@ -3,11 +3,14 @@
 mod read;
 mod recover;
 pub mod segment;
+mod sync;
+mod watermark;
 mod write;
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bucketry_protocol::Result;
 use bucketry_protocol::alert::Alert;
@@ -24,6 +27,7 @@ use super::frame::Format;
 use super::raft::{Entry, LogId, NodeId, Types, Vote};
 use super::trouble::Trouble;
 use segment::Segment;
+use watermark::{Marks, Watermark};
 
 const MANIFEST: &str = "manifest";
 const MANIFEST_FORMAT: Format = Format { magic: b"BKTRYMAN", version: 1 };
@@ -55,6 +59,10 @@ struct Inner {
     listed: Option<u64>,
     /// The index after the last synced entry.
     synced: u64,
+    /// A sync has failed, so the system may have dropped what was written after `synced`.
+    must_rewrite: bool,
+    /// Entries have been dropped, and the watermark has yet to be lowered.
+    was_cut: bool,
     /// Segments to remove once the stored manifest does without them.
     purged_segments: Vec<u64>,
     last: Option<LogId>,
@@ -90,6 +98,9 @@ pub struct Log {
     /// Locked in this order, before `inner`, and only by blocking work.
     appender: Mutex<write::Appender>,
     syncing: Mutex<()>,
+    watermark: Mutex<Watermark>,
+    /// The directory is a copy, and nobody has confirmed that it is up to date.
+    is_copy: AtomicBool,
     /// Shared while a segment is read; exclusive while one is cut or removed.
     files: RwLock<()>,
     written: watch::Sender<u64>,
@@ -136,6 +147,40 @@ impl Log {
 
     pub fn note_committed(&self, entries: u64) {
         self.inner.lock().committed = entries;
+    }
+
+    pub fn is_copy(&self) -> bool {
+        self.is_copy.load(Ordering::Relaxed)
+    }
+
+    /// Makes a copied directory pass for the original, after the next restart too.
+    pub fn accept_copy(&self) {
+        if self.is_copy.swap(false, Ordering::Relaxed) {
+            self.wake_syncer.notify_one();
+        }
+    }
+
+    /// It blocks while the watermark is written.
+    pub fn rows_differ(&self) -> bool {
+        self.watermark.lock().marks().is_some_and(|marks| marks.rows_differ)
+    }
+
+    pub async fn note_rows_differ(self: &Arc<Self>, differ: bool) -> Result<()> {
+        let log = self.clone();
+        self.dir.run(move || log.mark(|marks| marks.rows_differ = differ)).await
+    }
+
+    /// It blocks.
+    fn mark(&self, edit: impl FnOnce(&mut Marks)) -> Result<()> {
+        let committed = {
+            let inner = self.inner.lock();
+            // A snapshot commits entries that the log lacks, and may have others in place of.
+            Some(inner.committed).filter(|committed| *committed <= inner.last.next_index())
+        };
+        self.watermark.lock().update(&self.dir, self.is_copy(), |marks| {
+            marks.committed = marks.committed.max(committed.unwrap_or(0));
+            edit(marks);
+        })
     }
 
     /// Roughly the size of the log from `index` on.

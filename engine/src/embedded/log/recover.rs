@@ -1,15 +1,17 @@
-//! Opening the log: a torn tail is cut off, and any other damage is refused.
+//! Opening the log: a torn tail beyond the watermark is cut off, and any other damage is refused.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs;
 use std::io::Read;
 use std::sync::Arc;
 
-use bucketry_protocol::Result;
+use bucketry_protocol::{Error, Result};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 
 use super::segment::{self, Segment};
+use super::sync::rewrite;
+use super::watermark::Watermark;
 use super::write::open_at;
 use super::{Inner, Log, MANIFEST, MANIFEST_FORMAT, Manifest};
 use crate::embedded::Options;
@@ -24,20 +26,30 @@ impl Log {
     /// It blocks.
     pub fn open(dir: Arc<Dir>, options: &Options, must_exist: bool) -> Result<Self> {
         let mut files = list(&dir)?;
+        let watermark = Watermark::load(&dir)?;
+        let marks = watermark.marks().unwrap_or_default();
         let mut manifest = match MANIFEST_FORMAT.load(&dir, MANIFEST)? {
             Some(manifest) => manifest,
-            None if files.is_empty() && !must_exist => create(&dir)?,
+            None if files.is_empty() && !must_exist && marks.synced == 0 => create(&dir)?,
             None => return Err(corrupt(&dir.path.join(MANIFEST), "is missing")),
         };
         let listed = manifest.segments.last().map(|segment| segment.first);
         manifest.segments.iter().try_for_each(|segment| check(&dir, segment, &mut files))?;
+        let scanned = manifest.segments.len().saturating_sub(1);
         follow(&dir, &mut manifest.segments, &mut files)?;
-
         let written = manifest.written();
+        if written < marks.synced {
+            return Err(lost_tail(&dir, &manifest, marks.synced));
+        }
+        let mut scanned = manifest.segments[scanned..].iter();
+        scanned.try_for_each(|segment| cut_and_sync(&dir, segment, marks.synced))?;
+
         let inner = Inner {
             changed: listed != manifest.segments.last().map(|segment| segment.first),
             listed,
             synced: written,
+            must_rewrite: false,
+            was_cut: false,
             purged_segments: Vec::new(),
             last: manifest.purged,
             committed: 0,
@@ -47,6 +59,8 @@ impl Log {
             manifest,
         };
         let log = Self {
+            is_copy: watermark.is_copy(&dir)?.into(),
+            watermark: Mutex::new(watermark),
             dir,
             durability: options.durability,
             segment_bytes: options.segment_bytes,
@@ -67,7 +81,8 @@ impl Log {
         }
         if let Some((_, last)) = log.read_stored(written.saturating_sub(1)..written)?.pop() {
             let mut inner = log.inner.lock();
-            (inner.last, inner.committed) = (Some(last.entry.log_id), last.committed);
+            inner.last = Some(last.entry.log_id);
+            inner.committed = last.committed.max(marks.committed.min(marks.synced));
         }
         Ok(log)
     }
@@ -125,16 +140,36 @@ fn follow(dir: &Dir, segments: &mut Vec<Segment>, files: &mut Files) -> Result<(
         if first == listed.first && segment.bytes < listed.bytes {
             return Err(damaged_at(&path, segment.bytes));
         }
-        if segment.bytes < size {
-            tracing::warn!(file = %path.display(), offset = segment.bytes, "cutting a torn tail");
-        }
-        let cut = open_at(&path, segment.bytes).and_then(|file| dir.disk.sync(&file));
-        cut.map_err(failed("cut", &path))?;
-        dir.disk.note_synced(&path, segment.bytes);
         first = segment.next;
         segments.push(segment);
         if files.remove(&first).is_none() {
             return Ok(());
         }
     }
+}
+
+fn lost_tail(dir: &Dir, manifest: &Manifest, synced: u64) -> Error {
+    let lost = synced - manifest.written();
+    match manifest.segments.last() {
+        Some(last) => corrupt(
+            &segment::path(&dir.path, last.first),
+            format!("ends at offset {}, without the {lost} synced entries after that", last.bytes),
+        ),
+        None => corrupt(&dir.path.join(MANIFEST), format!("lacks {lost} synced entries")),
+    }
+}
+
+fn cut_and_sync(dir: &Dir, segment: &Segment, synced: u64) -> Result<()> {
+    let path = segment::path(&dir.path, segment.first);
+    if fs::metadata(&path).is_ok_and(|file| file.len() > segment.bytes) {
+        tracing::warn!(file = %path.display(), offset = segment.bytes, "cutting a torn tail");
+    }
+    // The last process may have ended after a sync that failed.
+    if segment.next > synced {
+        rewrite(dir, segment, synced)?;
+    }
+    let cut = open_at(&path, segment.bytes).and_then(|file| dir.disk.sync(&file));
+    cut.map_err(failed("cut", &path))?;
+    dir.disk.note_synced(&path, segment.bytes);
+    Ok(())
 }

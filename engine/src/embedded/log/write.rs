@@ -1,22 +1,19 @@
-//! Writing, syncing and cutting the log's files. A failed write is retried until it succeeds.
+//! Writing and cutting the log's files. A failed write is retried until it succeeds.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use bucketry_protocol::Result;
 use openraft::{EntryPayload, LogIdOptionExt};
 
 use super::segment::{self, Segment};
-use super::{Log, MANIFEST, MANIFEST_FORMAT, weight};
+use super::{Log, weight};
 use crate::embedded::Durability;
 use crate::embedded::disk::{Fault, failed, optional, private_file};
 use crate::embedded::raft::{Entry, LogId};
 
-/// How often a log that is not synced with each write is synced all the same.
-const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 const BUFFER_BYTES: usize = 2 << 20;
 const QUICK_BYTES: usize = 64 << 10;
 
@@ -108,6 +105,11 @@ impl Log {
         }
         let appended = self.append_buffer(appender, first, offset, syncs);
         appended.map_err(|error| failed("write", &self.path(first))(error))?;
+        if syncs {
+            // If this fails, the entries are written again at the same offset.
+            let marked = self.mark(|marks| marks.synced = start + sizes.len() as u64);
+            marked.inspect_err(|_| appender.open = None)?;
+        }
         appender.buffer.clear();
         appender.buffer.shrink_to(BUFFER_BYTES);
 
@@ -187,74 +189,6 @@ impl Log {
         Ok((first, offset))
     }
 
-    pub(super) async fn keep_syncing(self: Arc<Self>) -> Result<()> {
-        loop {
-            drop(tokio::time::timeout(SYNC_INTERVAL, self.wake_syncer.notified()).await);
-            let is_due = {
-                let inner = self.inner.lock();
-                inner.changed || inner.synced < inner.manifest.written()
-            };
-            if is_due {
-                self.sync_trouble.insist(&self.dir, || self.sync()).await?;
-            }
-        }
-    }
-
-    /// Makes the vote and all that is written durable.
-    pub(super) async fn sync(self: &Arc<Self>) -> Result<()> {
-        let log = self.clone();
-        self.dir.run(move || log.sync_files()).await
-    }
-
-    /// Makes this many entries durable. Nothing derived from an entry may be stored before it is.
-    pub async fn sync_through(self: &Arc<Self>, entries: u64) -> Result<()> {
-        while tokio::time::timeout(SYNC_INTERVAL, self.wait_written(entries)).await.is_err() {
-            self.check()?;
-            self.dir.check_open()?;
-        }
-        // With its length in the manifest, a log that is later cut short cannot pass for torn.
-        self.inner.lock().changed = true;
-        self.sync().await
-    }
-
-    pub(super) fn sync_files(&self) -> Result<()> {
-        let _syncing = self.syncing.lock();
-        let (manifest, changed, listed, synced, purged) = {
-            let inner = &mut *self.inner.lock();
-            let changed = std::mem::take(&mut inner.changed);
-            let purged = inner.purged_segments.clone();
-            (inner.manifest.clone(), changed, inner.listed, inner.synced, purged)
-        };
-        let disk = &self.dir.disk;
-        let store = || {
-            let is_unsynced = |s: &&Segment| s.next > synced || Some(s.first) > listed;
-            for segment in manifest.segments.iter().filter(is_unsynced) {
-                let path = self.path(segment.first);
-                let file =
-                    disk.admit(Fault::Log).and_then(|()| File::options().write(true).open(&path));
-                file.and_then(|file| disk.sync(&file)).map_err(failed("sync", &path))?;
-                disk.note_synced(&path, segment.bytes);
-            }
-            if changed {
-                self.sync_folder()?;
-                MANIFEST_FORMAT.save(&self.dir, MANIFEST, &manifest)?;
-            }
-            self.remove_segments(&purged)
-        };
-        let stored = store();
-        let mut inner = self.inner.lock();
-        stored.inspect_err(|_| inner.changed |= changed)?;
-        inner.synced = inner.synced.max(manifest.written());
-        inner.listed = manifest.segments.last().map(|segment| segment.first);
-        inner.purged_segments.drain(..purged.len());
-        Ok(())
-    }
-
-    pub(super) fn sync_folder(&self) -> Result<()> {
-        let folder = self.dir.path.join("log");
-        self.dir.disk.sync_dir(&folder).map_err(failed("sync", &folder))
-    }
-
     pub(super) fn remove_segments(&self, firsts: &[u64]) -> Result<()> {
         firsts.iter().rev().map(|first| self.path(*first)).try_for_each(|path| {
             let _files = self.files.write();
@@ -294,12 +228,12 @@ impl Log {
         }
         inner.keep_in_tail(|index| index < next);
         inner.last = last.max(inner.manifest.purged);
-        (inner.synced, inner.changed) = (inner.synced.min(next), true);
+        (inner.synced, inner.changed, inner.was_cut) = (inner.synced.min(next), true, true);
         self.written.send_replace(inner.manifest.written());
         Ok(dropped)
     }
 
-    /// The manifest goes first, since it must never list more than there is.
+    /// The watermark and the manifest go first, since they must never list more than there is.
     fn cut_files(&self, dropped: &[u64]) -> Result<()> {
         self.sync_files()?;
         self.remove_segments(dropped)?;

@@ -1,7 +1,9 @@
 //! openraft, fitted to this engine's log, state and transport.
 
+pub mod lineage;
 pub mod membership;
 pub mod network;
+pub mod recovery;
 pub mod snapshot;
 mod storage;
 

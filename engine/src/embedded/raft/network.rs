@@ -1,10 +1,12 @@
 //! Raft's messages between members: a version byte, then MessagePack.
+//!
+//! A request of version 2 also describes its [sender](super::lineage). Answers are of version 1.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::{Error, Result, limits, value};
+use bucketry_protocol::{BucketId, Error, Result, limits, value};
 use bytes::Bytes;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
@@ -18,13 +20,16 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use super::lineage::{self, Claim, Exclusion, Lineage, REPLACED, SHOW_LINEAGE, Sender, Trust};
+use super::recovery::recoveries;
 use super::snapshot::{self, Inbox, Piece, Snapshot};
-use super::{LOYALTY, NodeId, Raft, Types, Vote, stopped};
+use super::{LOYALTY, LeaderId, NodeId, Raft, Types, Vote, stopped};
 use crate::Peers;
 use crate::embedded::state::image::Image;
 use crate::embedded::store::Store;
 
-const VERSION: u8 = 1;
+const PLAIN: u8 = 1;
+const WITH_SENDER: u8 = 2;
 /// The wait for an answer to a small message.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// The slowest link that a large one is given time for.
@@ -43,19 +48,30 @@ pub enum Request {
     Piece(Piece),
     /// Ends the snapshot with this id.
     Install(u64, Vote),
+    /// Asks for the checksums of these buckets, as they are after so many entries.
+    Checksums(u64, Vec<BucketId>),
+    /// The receiver's checksums differ from the majority's.
+    RowsDiffer,
 }
 
-fn encode(content: &impl Serialize, size_hint: usize) -> Result<Bytes> {
+fn encode(version: u8, content: &impl Serialize, size_hint: usize) -> Result<Bytes> {
     let mut message = Vec::with_capacity(size_hint + 256);
-    message.push(VERSION);
+    message.push(version);
     value::encode_into(&mut message, content)?;
     Ok(message.into())
 }
 
 fn decode<T: DeserializeOwned>(message: &[u8]) -> Result<T> {
-    let (version, content) = message.split_first().unwrap_or((&VERSION, &[]));
-    limits::check_format("a member's message", (*version).into(), VERSION.into())?;
+    let (version, content) = message.split_first().unwrap_or((&PLAIN, &[]));
+    limits::check_format("a member's message", (*version).into(), WITH_SENDER.into())?;
     value::decode(content)
+}
+
+fn decode_request(message: &[u8]) -> Result<(Option<NodeId>, Request, Option<Sender>)> {
+    match message.first() {
+        Some(&PLAIN) => decode(message).map(|(to, request)| (to, request, None)),
+        _ => decode(message),
+    }
 }
 
 /// This member's ends of its links to the others.
@@ -65,6 +81,7 @@ fn decode<T: DeserializeOwned>(message: &[u8]) -> Result<T> {
 pub struct Links {
     peers: Arc<dyn Peers>,
     store: Arc<Store>,
+    pub trust: Trust,
     inbox: Inbox,
     /// Who last answered at each address.
     seen: Mutex<BTreeMap<String, NodeId>>,
@@ -77,6 +94,7 @@ impl Links {
         let loyal_until = Instant::now() + LOYALTY;
         Arc::new(Self {
             peers,
+            trust: Trust::new(&store),
             store,
             inbox: Inbox::default(),
             seen: Mutex::default(),
@@ -100,15 +118,63 @@ impl Links {
         request: Request,
         patience: Duration,
     ) -> Result<(NodeId, Option<T>)> {
-        let message = encode(&(node, &request), request.size())?;
-        let patience = patience + Duration::from_millis((message.len() / BYTES_PER_MS) as u64);
-        let silent = |_| Error::unavailable(format!("the member at {address} does not answer"));
-        let answer = tokio::time::timeout(patience, self.peers.send(address, message)).await;
-        let (node, answer) = decode(&answer.map_err(silent)??)?;
+        let claim = request.claim();
+        if claim.is_some() {
+            self.trust.check_not_excluded()?;
+        }
+        let mut answer = self.send(address, node, &request, None, patience).await;
+        if let Err(refusal) = &answer
+            && refusal.code() == Some(SHOW_LINEAGE)
+        {
+            let lineage = Lineage::of(&self.store, refusal).await?;
+            answer = self.send(address, node, &request, Some(lineage), patience).await;
+        }
+        if let (Some((_, own)), Err(refusal)) = (claim, &answer)
+            && refusal.code() == Some(REPLACED)
+        {
+            self.trust.set_exclusion(Some(Exclusion::Replaced(recoveries(own))));
+        }
+        let (node, answer) = decode(&answer?)?;
         if self.seen_at(address) != Some(node) {
             self.seen.lock().insert(address.to_owned(), node);
         }
         Ok((node, answer))
+    }
+
+    async fn send(
+        &self,
+        address: &str,
+        to: Option<NodeId>,
+        request: &Request,
+        lineage: Option<Lineage>,
+        patience: Duration,
+    ) -> Result<Bytes> {
+        let message = if lineage.is_some() || lineage::is_enforced(&self.store) {
+            let (process, is_current) = (self.trust.process, self.trust.is_current());
+            let sender = Sender { process, is_current, lineage };
+            encode(WITH_SENDER, &(to, request, sender), request.size())?
+        } else {
+            encode(PLAIN, &(to, request), request.size())?
+        };
+        let patience = patience + Duration::from_millis((message.len() / BYTES_PER_MS) as u64);
+        let silent = |_| Error::unavailable(format!("the member at {address} does not answer"));
+        tokio::time::timeout(patience, self.peers.send(address, message)).await.map_err(silent)?
+    }
+
+    /// Fails if another node than this one answers at the address.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        (node, address): (NodeId, &str),
+        request: Request,
+        patience: Duration,
+    ) -> Result<T> {
+        let (_, answer) = self.exchange(address, Some(node), request, patience).await?;
+        answer.ok_or_else(|| Error::unavailable(format!("{address} has a new directory")))
+    }
+
+    pub async fn exclude_for_rows(&self) -> Result<()> {
+        self.trust.set_exclusion(Some(Exclusion::RowsDiffer));
+        self.store.log.note_rows_differ(true).await
     }
 
     fn check_may_vote(&self, request: &VoteRequest<Types>) -> Result<()> {
@@ -120,9 +186,12 @@ impl Links {
 
     pub async fn answer(&self, raft: &Raft, message: &[u8]) -> Result<Bytes> {
         fn from<T: Serialize>(node: NodeId, answer: T) -> Result<Bytes> {
-            encode(&(node, Some(answer)), 0)
+            encode(PLAIN, &(node, Some(answer)), 0)
         }
-        let (me, (to, request)) = (*raft.node_id(), decode::<(Option<NodeId>, Request)>(message)?);
+        let (me, (to, request, sender)) = (*raft.node_id(), decode_request(message)?);
+        if let Some(claim) = request.claim().filter(|_| to == Some(me)) {
+            self.trust.admit(&self.store, claim, sender.as_ref())?;
+        }
         if let Request::Vote(request) | Request::PreVote(request) = &request {
             self.check_may_vote(request)?;
         }
@@ -132,7 +201,7 @@ impl Links {
                 self.store.log.check()?;
                 from(me, raft.append_entries(request).await.map_err(stopped)?)
             }
-            _ if to != Some(me) => encode(&(me, None::<bool>), 0),
+            _ if to != Some(me) => encode(PLAIN, &(me, None::<bool>), 0),
             Request::Hello | Request::Append(_) => from(me, true),
             Request::Vote(request) => from(me, raft.vote(request).await.map_err(stopped)?),
             Request::PreVote(request) => from(me, raft.pre_vote(request).await.map_err(stopped)?),
@@ -147,6 +216,12 @@ impl Links {
                 let snapshot = self.inbox.finish(&self.store, id).await?;
                 from(me, raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?)
             }
+            Request::Checksums(entries, buckets) => {
+                self.trust.check_not_excluded()?;
+                // In a tuple, since MessagePack has one nil for both levels of an option.
+                from(me, (self.store.checksums_at(entries, buckets).await?,))
+            }
+            Request::RowsDiffer => self.exclude_for_rows().await.and(from(me, true)),
         }
     }
 
@@ -157,6 +232,19 @@ impl Links {
 }
 
 impl Request {
+    /// The term that its sender leads or stands for, if the receiver would act on that.
+    fn claim(&self) -> Option<(Claim, LeaderId)> {
+        match self {
+            Self::Append(AppendEntriesRequest { vote, .. }) | Self::Install(_, vote) => {
+                Some((Claim::Leader, vote.leader_id))
+            }
+            Self::Vote(request) | Self::PreVote(request) => {
+                Some((Claim::Candidate, request.vote.leader_id))
+            }
+            _ => None,
+        }
+    }
+
     /// Of the rows that it carries.
     fn size(&self) -> usize {
         match self {
@@ -200,9 +288,7 @@ impl Link {
         request: Request,
         patience: Duration,
     ) -> Result<T> {
-        let (_, answer) =
-            self.links.exchange(&self.address, Some(self.node), request, patience).await?;
-        answer.ok_or_else(|| Error::unavailable(format!("{} has a new directory", self.address)))
+        self.links.call((self.node, &self.address), request, patience).await
     }
 
     async fn rpc<T: DeserializeOwned>(&self, request: Request) -> Rpc<T> {

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use bucketry_protocol::config::Setup;
 use bucketry_protocol::journal::{Note, Position};
 use bucketry_protocol::record::Record;
+use bucketry_protocol::rpc::Comparison;
 use bucketry_protocol::space::SpaceDef;
 use bucketry_protocol::tasks::deadline_in;
 use bucketry_protocol::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result};
@@ -101,6 +102,10 @@ impl Leader for Lead {
         let mut addresses: Vec<_> = present.map(|(_, address)| address.clone()).collect();
         addresses.sort_unstable();
         addresses
+    }
+
+    async fn compare_replicas(&self, buckets: &[BucketId]) -> Result<Vec<(String, Comparison)>> {
+        self.0.compare(buckets).await
     }
 
     async fn step_down_for(&self, address: &str) -> Result<()> {

@@ -3,6 +3,7 @@
 //! None of it is replicated, and all of it ends with the term.
 
 mod chunk;
+mod compare;
 mod gate;
 mod leader;
 mod members;
@@ -85,6 +86,7 @@ impl Session {
     pub async fn start(member: Arc<Member>, leader: LeaderId) -> Option<Arc<Self>> {
         let era = fastrand::u64(1..);
         let term = queue::propose(&member.raft, leader, Batch::of_era(era)).await.ok()?;
+        member.links.trust.note_leading();
         let session = Arc::new(Self {
             store: member.store.clone(),
             leader,

@@ -39,16 +39,9 @@ impl State {
         let core = &mut *self.core.lock();
         let before = core.changed_bytes;
         core.meta.applied = Some(entry.log_id);
-        let era = match &entry.payload {
-            EntryPayload::Blank => Some(0),
-            EntryPayload::Normal(batch) => batch.era(),
-            EntryPayload::Membership(members) => {
-                core.meta.members = Members::new(Some(entry.log_id), members.clone());
-                None
-            }
-        };
-        if let Some(era) = era {
-            core.meta.eras.begin(entry.log_id.index, era);
+        core.meta.eras.note(entry);
+        if let EntryPayload::Membership(members) = &entry.payload {
+            core.meta.members = Members::new(Some(entry.log_id), members.clone());
         }
         let mut setup = core.meta.setup.clone();
         for txn in transactions(entry) {

@@ -2,7 +2,7 @@
 
 mod apply;
 mod aside;
-mod eras;
+pub mod eras;
 pub mod image;
 pub mod rows;
 pub mod table;

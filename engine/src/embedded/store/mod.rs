@@ -1,5 +1,6 @@
 //! All that a member keeps in its directory: the log, the state, and what makes the state durable.
 
+mod checksums;
 mod flush;
 pub mod history;
 mod open;
@@ -37,6 +38,7 @@ pub struct Store {
     /// Held while a large entry is drafted, and to begin or end a flush, which would void the draft.
     drafting: Arc<Mutex<()>>,
     history: history::History,
+    image_requests: checksums::ImageRequests,
     /// Held while a checkpoint is written. It is the size of the last one.
     checkpointing: Mutex<u64>,
     /// How many entries the stored checkpoint reflects.
@@ -69,6 +71,7 @@ impl Store {
             }
             _ => self.state.apply(&entry)?,
         }
+        self.answer_image_requests();
         self.flush_if_due();
         Ok(())
     }

@@ -35,6 +35,7 @@ impl Store {
             log: Arc::new(log),
             drafting: Arc::default(),
             history,
+            image_requests: Default::default(),
             checkpointing: Mutex::new(bytes),
             checkpointed: AtomicU64::new(image.meta.entries()),
             checkpoint_trouble: Trouble::new("checkpoint_failed"),

@@ -57,6 +57,19 @@ BEGIN
     PERFORM bucketry._admit(bucket_id);
 END $$;
 
+-- For routers, which know a database only by its address. The enrolment is MessagePack, and its
+-- first field is the cluster's id.
+CREATE OR REPLACE FUNCTION bucketry._guard_in(cluster text, bucket_id integer)
+RETURNS void LANGUAGE plpgsql VOLATILE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM FROM bucketry._member WHERE substring(enrolment FROM 12 FOR 36) = convert_to(cluster, 'UTF8');
+    IF NOT FOUND THEN
+        RAISE 'this database belongs to another cluster' USING ERRCODE = 'BK001',
+            HINT = 'Put the replicaset''s own database back at this address.';
+    END IF;
+    PERFORM bucketry._admit(bucket_id);
+END $$;
+
 CREATE OR REPLACE FUNCTION bucketry._refuse_truncate() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     RAISE 'cannot truncate %, which Bucketry shards', TG_TABLE_NAME

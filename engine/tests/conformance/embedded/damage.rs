@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use bucketry_engine::embedded::{framed, parse_checkpoint, parse_segment};
+use bucketry_engine::embedded::{Durability, Fault, framed, parse_checkpoint, parse_segment};
 use bucketry_protocol::ErrorKind;
 
 use super::site::{SPACES, Site, assert_filled, bulky_rows, fill, until};
@@ -42,7 +42,7 @@ async fn stopped() -> Site {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_torn_last_entry_is_cut_off_and_the_log_goes_on() {
+async fn a_torn_last_entry_is_cut_off_only_if_it_was_never_acknowledged() {
     let tears: [fn(&mut Vec<u8>, usize); 4] = [
         |file, start| file.truncate(start + 5),
         |file, _| file.truncate(file.len() - 1),
@@ -55,15 +55,46 @@ async fn a_torn_last_entry_is_cut_off_and_the_log_goes_on() {
         fill(&member, &SPACES, 0..3).await;
         let segment = site.segments("rs1").remove(0);
         let start = segment.metadata().unwrap().len() as usize;
+        let watermark = site.dir("rs1").join("watermark");
+        let unacknowledged = fs::read(&watermark).unwrap();
         fill(&member, &["first"], 3..4).await;
         drop(member);
         edit(&segment, |file| tear(file, start));
 
+        let torn = fs::read(&segment).unwrap();
+        assert_refused(&site, ErrorKind::Corrupt, &segment).await;
+        assert!(fs::read(&segment).unwrap() == torn, "the refusal changed the file");
+
+        fs::write(&watermark, unacknowledged).unwrap();
         let member = Member::reopen(&site, "rs1").await;
         assert_filled(&member, 0..3).await;
         fill(&member, &SPACES, 3..5).await;
         drop(member);
         assert_filled(&Member::reopen(&site, "rs1").await, 0..5).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_failed_sync_the_log_goes_on_only_if_what_was_written_is_still_there() {
+    for is_dropped in [false, true] {
+        let site = Site::simulated().with(|options| options.durability = Durability::Write);
+        let member = Member::source(&site).await;
+        fill(&member, &SPACES, 0..3).await;
+        site.disk("rs1").fail(Some(Fault::Log));
+        until(async || !member.engine.alerts().is_empty()).await;
+        if is_dropped {
+            edit(&site.segments("rs1")[0], |file| {
+                file.iter_mut().rev().take(100).for_each(|b| *b = 0)
+            });
+        }
+        site.disk("rs1").fail(None);
+        let is_settled = async || match &member.engine.alerts()[..] {
+            [] => true,
+            alerts => alerts[0].cause.contains("when a sync failed"),
+        };
+        until(is_settled).await;
+        let write = member.increment(1, &member.space("first")).await;
+        assert_eq!(write.err().map(|error| error.kind()), is_dropped.then_some(ErrorKind::Corrupt));
     }
 }
 
@@ -90,10 +121,8 @@ async fn a_missing_or_shortened_segment_is_refused() {
         let bytes = fs::read(segment).unwrap();
         fs::remove_file(segment).unwrap();
         assert_refused(&site, ErrorKind::Corrupt, segment).await;
-        if Some(segment) != segments.last() {
-            fs::write(segment, &bytes[..bytes.len() - 1]).unwrap();
-            assert_refused(&site, ErrorKind::Corrupt, segment).await;
-        }
+        fs::write(segment, &bytes[..bytes.len() - 1]).unwrap();
+        assert_refused(&site, ErrorKind::Corrupt, segment).await;
         fs::write(segment, bytes).unwrap();
     }
     assert_filled(&Member::reopen(&site, "rs1").await, 0..20).await;
@@ -158,7 +187,8 @@ async fn a_reader_of_damaged_history_gets_an_error_while_the_member_goes_on() {
 #[tokio::test(start_paused = true)]
 async fn a_file_of_a_newer_release_is_refused_as_such() {
     let site = stopped().await;
-    let files = ["checkpoint", "manifest", "enrolment"].map(|name| site.dir("rs1").join(name));
+    let files = ["checkpoint", "manifest", "enrolment", "watermark"];
+    let files = files.map(|name| site.dir("rs1").join(name));
     for path in files.into_iter().chain(site.segments("rs1")) {
         let bytes = fs::read(&path).unwrap();
         edit(&path, |file| {
@@ -171,7 +201,7 @@ async fn a_file_of_a_newer_release_is_refused_as_such() {
     }
 }
 
-fn frame_bodies(file: &[u8]) -> Vec<Vec<u8>> {
+pub fn frame_bodies(file: &[u8]) -> Vec<Vec<u8>> {
     let (mut bodies, mut rest) = (Vec::new(), &file[16..]);
     while let Some(len) = rest.first_chunk().map(|len| u32::from_be_bytes(*len) as usize) {
         bodies.push(rest[12..12 + len].to_vec());

@@ -2,6 +2,7 @@
 
 mod damage;
 mod disk_space;
+mod divergence;
 mod full_disk;
 mod recovery;
 mod replicas;

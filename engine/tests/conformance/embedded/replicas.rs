@@ -7,6 +7,7 @@ use std::time::Duration;
 use bucketry_engine::embedded::Fault;
 use bucketry_engine::{Access, Engine, Role};
 use bucketry_protocol::ErrorKind;
+use bucketry_protocol::config::CATALOG_FORMAT;
 use bytes::Bytes;
 use tokio::time::{Instant, timeout};
 
@@ -16,9 +17,9 @@ use crate::suite::fixture::{Member, WRITE, address, enrolment, everything, id, n
 
 const ALL: [&str; 3] = ["rs1", "b", "c"];
 
-struct Set {
-    site: Site,
-    engines: BTreeMap<&'static str, Arc<dyn Engine>>,
+pub struct Set {
+    pub site: Site,
+    pub engines: BTreeMap<&'static str, Arc<dyn Engine>>,
 }
 
 impl Set {
@@ -27,26 +28,27 @@ impl Set {
         Self { site, engines: [("rs1", engine)].into() }
     }
 
-    async fn of_three(site: Site) -> Self {
+    pub async fn of_three(site: Site) -> Self {
         let mut set = Self::of_one(site).await;
+        set.leader().await.reconfigure(|config| config.format = CATALOG_FORMAT).await;
         set.start("b").await;
         set.start("c").await;
         set.list(&ALL).await;
         set
     }
 
-    async fn start(&mut self, name: &'static str) {
+    pub async fn start(&mut self, name: &'static str) {
         let engine = self.site.open(name).await;
         engine.enrol(enrolment("cluster", "rs1")).await.unwrap();
         self.engines.insert(name, engine);
     }
 
-    fn crash(&mut self, name: &str) {
+    pub fn crash(&mut self, name: &str) {
         self.engines.remove(name);
     }
 
     /// The one with the highest term, of those that say that they lead.
-    fn leading(&self) -> Option<(&'static str, Member)> {
+    pub fn leading(&self) -> Option<(&'static str, Member)> {
         let leads =
             |(name, engine): (&&'static str, &Arc<dyn Engine>)| match &*engine.role().borrow() {
                 Role::Leader(leader) => {
@@ -57,35 +59,35 @@ impl Set {
         self.engines.iter().filter_map(leads).max_by_key(|(_, member)| member.leader.term())
     }
 
-    async fn leader_among(&self, names: &[&str]) -> Member {
+    pub async fn leader_among(&self, names: &[&str]) -> Member {
         until(async || self.leading().is_some_and(|(name, _)| names.contains(&name))).await;
         self.leading().unwrap().1
     }
 
-    async fn leader(&self) -> Member {
+    pub async fn leader(&self) -> Member {
         self.leader_among(&ALL).await
     }
 
-    async fn await_voters(&self, names: &[&str]) {
+    pub async fn await_voters(&self, names: &[&str]) {
         let mut addresses: Vec<_> = names.iter().map(|name| address(name)).collect();
         addresses.sort();
         until(async || self.leading().is_some_and(|(_, m)| m.leader.voters() == addresses)).await;
     }
 
-    async fn list(&self, names: &[&str]) {
+    pub async fn list(&self, names: &[&str]) {
         let addresses = names.iter().map(|name| address(name)).collect();
         self.leader().await.reconfigure(|config| config.replicasets[0].members = addresses).await;
         self.await_voters(names).await;
     }
 
-    async fn stale_rows(&self, name: &str, space: &str) -> Vec<Bytes> {
+    pub async fn stale_rows(&self, name: &str, space: &str) -> Vec<Bytes> {
         let setup = self.engines[name].setup().borrow().clone();
         let Ok(space) = setup.space_named(space) else { return Vec::new() };
         let Ok(mut txn) = self.engines[name].read_stale(1).await else { return Vec::new() };
         txn.scan(space, &everything()).await.unwrap().into_iter().map(|entry| entry.row).collect()
     }
 
-    async fn await_filled(&self, name: &str, ids: std::ops::Range<i64>) {
+    pub async fn await_filled(&self, name: &str, ids: std::ops::Range<i64>) {
         for space in SPACES {
             until(async || self.stale_rows(name, space).await == bulky_rows(ids.clone())).await;
         }

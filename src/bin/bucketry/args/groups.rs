@@ -30,6 +30,15 @@ pub enum ReplicasetCommand {
     Unlock { name: String },
     /// Take a drained replicaset out of the cluster
     Remove { name: String },
+    /// After a majority is lost for good, make this member the only one
+    ///
+    /// Writes that had not reached the member are lost. It is refused while the replicaset has a
+    /// leader, or while a member with later writes answers.
+    Recover {
+        name: String,
+        #[arg(value_name = "ADDR", value_parser = values::address)]
+        address: String,
+    },
 }
 
 #[derive(Subcommand)]

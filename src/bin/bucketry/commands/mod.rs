@@ -13,7 +13,9 @@ mod views;
 use anyhow::Result;
 
 use crate::access::Access;
-use crate::args::{ClientCommand as Command, Feed, FeedCommand, SpaceCommand, ViewCommand};
+use crate::args::{
+    ClientCommand as Command, Feed, FeedCommand, ReplicasetCommand, SpaceCommand, ViewCommand,
+};
 use crate::output::Printer;
 pub use backup::restore;
 pub use buckets::track;
@@ -66,6 +68,9 @@ fn question(command: &Command) -> Option<String> {
         }
         Command::Check { repair: true, dry_run: false } => {
             "A repair can delete rows; --dry-run says which. Repair?".to_owned()
+        }
+        Command::Replicaset(ReplicasetCommand::Recover { name, address }) => {
+            format!("Writes to {name} that have not reached {address} will be lost. Go on?")
         }
         _ => return None,
     })

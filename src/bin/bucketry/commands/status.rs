@@ -42,12 +42,14 @@ pub async fn check(repair: bool, dry_run: bool, access: &Access, printer: Printe
     let verb = if dry_run { "would repair" } else { "repaired" };
     let mut lines: Vec<_> = repairs.iter().map(|repair| format!("{verb}: {repair}")).collect();
     lines.extend(check.problems.iter().map(|problem| format!("problem: {problem}")));
+    lines.extend(check.uncompared.iter().map(|replica| format!("not compared: {replica}")));
     if check.is_ok() {
         let buckets = counted(check.buckets.into(), "bucket");
         lines.push(format!("ok: {buckets}, each with one owner, and no row outside its bucket"));
     }
     let json = json!({
         "ok": check.is_ok(), "buckets": check.buckets, "problems": check.problems, "repairs": repairs,
+        "uncompared": check.uncompared,
     });
     output::unless_closed(printer.result(&json, lines.join("\n")))?;
     ensure!(check.is_ok(), "the check found {}", counted(check.problems.len() as u64, "problem"));

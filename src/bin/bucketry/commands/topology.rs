@@ -35,8 +35,17 @@ pub async fn replicaset(
     access: &Access,
     printer: Printer,
 ) -> Result<()> {
+    let mut access = access.clone();
+    if let ReplicasetCommand::Recover { address, .. } = &command {
+        // It may be the only member that is left to ask.
+        access.addresses.push(address.clone());
+    }
     let admin = access.connect().await?.admin();
     printer.done(match command {
+        ReplicasetCommand::Recover { name, address } => {
+            let recovery = busy("recovering", admin.recover_replicaset(&name, &address)).await?;
+            return printer.result(&recovery, recovery.to_string());
+        }
         ReplicasetCommand::Add { replicaset: (name, members), weight } => {
             let add = admin.add_replicaset_with_weight(&name, members, weight.unwrap_or(1.0));
             access.patiently("the new members", add).await?;

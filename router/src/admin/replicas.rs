@@ -1,0 +1,76 @@
+//! The part of a check that compares the members of each replicaset by checksum.
+
+use std::collections::BTreeMap;
+
+use bucketry_protocol::rpc::{CompareReplicas, Comparison, Lead};
+use bucketry_protocol::{BucketId, ErrorKind, LOCAL_BUCKET, Result};
+
+use super::survey::Survey;
+use super::{Admin, Problem, ProblemKind};
+
+/// About how much one request has each member read.
+const BATCH_BYTES: u64 = 64 << 20;
+
+fn batches(lead: &Lead) -> Vec<Vec<BucketId>> {
+    let mut sizes: BTreeMap<_, _> = lead.records.iter().map(|(bucket, _)| (*bucket, 0)).collect();
+    sizes.extend(lead.sizes.iter().map(|(bucket, _, bytes)| (*bucket, *bytes)));
+    let (mut batches, mut batch, mut total) = (Vec::new(), vec![LOCAL_BUCKET], 0u64);
+    for (bucket, bytes) in sizes {
+        total = total.saturating_add(bytes);
+        if total > BATCH_BYTES {
+            batches.push(std::mem::take(&mut batch));
+            total = bytes;
+        }
+        batch.push(bucket);
+    }
+    batches.push(batch);
+    batches
+}
+
+impl Admin {
+    /// Returns what it could not compare.
+    pub(super) async fn compare_replicas(
+        &self,
+        survey: &Survey,
+        problems: &mut Vec<Problem>,
+    ) -> Result<Vec<String>> {
+        let mut differing: BTreeMap<String, Vec<BucketId>> = BTreeMap::new();
+        let mut uncompared = BTreeMap::new();
+        for (replicaset, lead) in survey.leads().filter(|(each, _)| each.members.len() > 1) {
+            for buckets in batches(lead) {
+                let (request, deadline) = (CompareReplicas { buckets }, self.router.deadline());
+                let compared =
+                    self.routing().to_replicaset(replicaset.id, &request, deadline).await;
+                let compared = match compared {
+                    Err(error) if is_upgrading(error.kind()) => {
+                        let why = "this needs every member to be upgraded".to_owned();
+                        uncompared.insert(format!("the members of {}", replicaset.name), why);
+                        break;
+                    }
+                    compared => compared?,
+                };
+                for (address, comparison) in compared {
+                    let member = format!("{address} of {}", replicaset.name);
+                    match comparison {
+                        Comparison::Same => {}
+                        Comparison::Differs(found) => {
+                            differing.entry(member).or_default().extend(found)
+                        }
+                        Comparison::Excluded => _ = differing.entry(member).or_default(),
+                        Comparison::Unknown(why) => _ = uncompared.insert(member, why),
+                    }
+                }
+            }
+        }
+        problems.extend(differing.into_iter().map(|(member, buckets)| {
+            let buckets = buckets.into_iter().filter(|bucket| *bucket != LOCAL_BUCKET).collect();
+            let detail = format!("the data of {member} differs from the other members'");
+            Problem::new(ProblemKind::ReplicaDiffers, buckets, &detail)
+        }));
+        Ok(uncompared.into_iter().map(|(what, why)| format!("{what}: {why}")).collect())
+    }
+}
+
+fn is_upgrading(refusal: ErrorKind) -> bool {
+    matches!(refusal, ErrorKind::Blocked | ErrorKind::NoSuchProcedure)
+}

@@ -1,0 +1,171 @@
+//! Keeps a replicaset that was put back from an old copy from serving what it has since given away.
+//!
+//! Its own records cannot tell, so before it serves, its leader reads those of the other
+//! replicasets, and marks every bucket stale that has a later record there.
+//!
+//! A replicaset that is down cannot be asked. A member whose files are a copy waits for it. Any
+//! other goes on, or one outage would keep the whole cluster from restarting.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_engine::{Change, Role};
+use bucketry_protocol::config::{Config, PROVEN_IDENTITY, Phase, Replicaset};
+use bucketry_protocol::record::Record;
+use bucketry_protocol::rpc::{Identify, Provenance};
+use bucketry_protocol::tasks::deadline_in;
+use bucketry_protocol::{BucketId, Error, Result, rpc};
+use futures::StreamExt;
+use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use crate::member::Member;
+use crate::moves::rules;
+use crate::term::Term;
+
+const ASKING: Duration = Duration::from_secs(2);
+/// How often a leader looks at the config of the replicaset that was added before its own.
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a copy that knows no other replicaset waits for one to make itself known.
+const ALONE_WAIT: Duration = Duration::from_millis(2500);
+
+/// To any member, also one that leads and does not serve yet.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct GetRecords {
+    cluster: String,
+    replicaset: String,
+    /// The version of the sender's config.
+    known: u64,
+}
+rpc!(GetRecords => Records, "records", Cluster, true);
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Records {
+    records: Vec<(BucketId, Record)>,
+    /// A follower's records are committed too, but may lag.
+    are_latest: bool,
+    newer_config: Option<Arc<Config>>,
+}
+
+impl Member {
+    pub(crate) fn records_for(&self, get: &GetRecords) -> Result<Records> {
+        self.check_cluster(&get.cluster)?;
+        self.check_name(&get.replicaset)?;
+        let are_latest = matches!(*self.engine.role().borrow(), Role::Leader(_));
+        let config = self.ready_setup()?.config.clone();
+        let newer_config = (config.version > get.known).then_some(config);
+        Ok(Records { records: self.engine.records(), are_latest, newer_config })
+    }
+
+    fn provenance(&self) -> Provenance {
+        self.engine.replica().map_or(Provenance::Restarted, |own| own.provenance)
+    }
+
+    /// For a member without a term: fails while its records may be those of an old copy.
+    pub(crate) fn check_not_rolled_back(&self) -> Result<()> {
+        let leads = matches!(*self.engine.role().borrow(), Role::Leader(_));
+        match self.provenance() {
+            Provenance::Current => Ok(()),
+            Provenance::Restarted if !leads || self.term().is_ok() => Ok(()),
+            _ => Err(Error::unavailable(format!(
+                "{} is checking that its data is the latest; try again",
+                self.address
+            ))),
+        }
+    }
+
+    /// What the members of a replicaset say, up to the answer of its leader.
+    async fn records_of(&self, replicaset: &Replicaset, config: &Config) -> Vec<Records> {
+        let (cluster, known) = (config.cluster.clone(), config.version);
+        let get = &GetRecords { cluster, replicaset: replicaset.name.clone(), known };
+        let (dialer, deadline) = (self.neighbours.dialer(), deadline_in(ASKING));
+        let ask = |address: String| async move { dialer.peer(&address).rpc(get, deadline).await };
+        let mut asked: FuturesUnordered<_> = replicaset.members.iter().cloned().map(ask).collect();
+        let mut answers: Vec<Records> = Vec::new();
+        while !answers.last().is_some_and(|answer| answer.are_latest) {
+            match asked.next().await {
+                Some(Ok(answer)) => answers.push(answer),
+                Some(Err(error)) => tracing::debug!(%error, "a member does not give its records"),
+                None => break,
+            }
+        }
+        answers
+    }
+}
+
+impl Term {
+    /// Runs before the term admits a call.
+    pub(crate) async fn stop_superseded_buckets(self: &Arc<Self>) -> Result<()> {
+        let member = &self.member;
+        while member.provenance() != Provenance::Current && member.setup().is_initialized() {
+            let mut setups = member.engine.setup().clone();
+            let setup = setups.borrow_and_update().clone();
+            let (config, is_copy) = (&setup.config, member.provenance() == Provenance::Copied);
+            // Members of release 0.1 would never answer.
+            let is_copy = is_copy && config.format >= PROVEN_IDENTITY;
+            let may_have_buckets = |other: &&Replicaset| {
+                other.id != setup.replicaset && !matches!(other.phase, Phase::Forming(_))
+            };
+            let others: Vec<_> = config.replicasets.iter().filter(may_have_buckets).collect();
+            if is_copy && others.is_empty() {
+                timeout(ALONE_WAIT, setups.changed()).await.ok();
+            }
+            let answers = join_all(others.iter().map(|each| member.records_of(each, config))).await;
+            for answer in answers.iter().flatten() {
+                self.give_way_to(answer).await?;
+            }
+            // A newer config may list more replicasets.
+            if member.setup().config.version > config.version {
+                continue;
+            }
+            let is_silent =
+                |(_, answers): &(_, Vec<Records>)| !answers.iter().any(|a| a.are_latest);
+            match others.into_iter().zip(answers).find(is_silent) {
+                Some((silent, _)) if is_copy => return Err(unconfirmed(member, silent)),
+                _ => break,
+            }
+        }
+        member.engine.confirm_current();
+        Ok(())
+    }
+
+    async fn give_way_to(self: &Arc<Self>, answer: &Records) -> Result<()> {
+        let change = |&(bucket, theirs): &(BucketId, Record)| {
+            let own = self.member.engine.record(bucket)?;
+            Some(Change { bucket, old: Some(own), new: rules::superseded(own, &theirs)? })
+        };
+        let changes: Vec<_> = answer.records.iter().filter_map(change).collect();
+        if !changes.is_empty() {
+            tracing::warn!(buckets = changes.len(), "this replicaset came back from an old copy");
+        }
+        self.transition_all(changes).await?;
+        match answer.newer_config.clone() {
+            Some(config) => self.adopt(Some(config)).await,
+            None => Ok(()),
+        }
+    }
+
+    /// An old copy does not know the replicasets that were added since, and if it holds the
+    /// catalog, no coordinator tells it. So each replicaset keeps the one before it informed.
+    pub(crate) async fn inform_predecessor(&self) {
+        loop {
+            sleep(WATCH_INTERVAL).await;
+            let setup = self.member.setup();
+            let is_earlier = |each: &&Replicaset| each.id < setup.replicaset;
+            let Some(earlier) = setup.config.replicasets.iter().rfind(is_earlier) else { continue };
+            let found = self.member.neighbours.try_ask(earlier, &Identify {}, WATCH_INTERVAL).await;
+            if found.is_ok_and(|found| (1..setup.config.version).contains(&found.version)) {
+                self.member.push(earlier, &setup.config).await.ok();
+            }
+        }
+    }
+}
+
+fn unconfirmed(member: &Member, silent: &Replicaset) -> Error {
+    let (name, address, silent) = (&member.name, &member.address, &silent.name);
+    Error::unavailable(format!(
+        "its directory is a copy, and {silent} has no leader to say which buckets it has taken since; start {silent}, or if that is gone for good, run `bucketry replicaset recover {name} {address}`"
+    ))
+}

@@ -1,0 +1,133 @@
+//! A cluster of the last release upgrades by rolling restart, under writes.
+//!
+//! `BUCKETRY_TEST_RELEASE` names that release's binary, which `.ci/last-release` builds.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+use bucketry::{ErrorKind, Router};
+use serde_json::{Value, json};
+
+use crate::chaos::server::Server;
+use crate::processes::{Cluster, Member, Output, eventually, program, run};
+use crate::support::leave_out;
+
+fn last_release() -> Option<PathBuf> {
+    let binary = std::env::var_os("BUCKETRY_TEST_RELEASE").map(PathBuf::from);
+    if binary.is_none() {
+        leave_out("the last release's binary in BUCKETRY_TEST_RELEASE");
+    }
+    binary
+}
+
+#[derive(Default)]
+struct Writer {
+    /// The rows with ids below this are acknowledged.
+    written: AtomicU64,
+    is_done: AtomicBool,
+}
+
+impl Writer {
+    fn run(&self, addresses: Vec<String>) {
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let kv = Router::connect(addresses).await.unwrap().space("kv");
+            while !self.is_done.load(SeqCst) {
+                let id = self.written.load(SeqCst);
+                match kv.replace(json!({"id": id, "group": id % 7})).await {
+                    Ok(()) => self.written.store(id + 1, SeqCst),
+                    Err(error) => assert_eq!(error.kind(), ErrorKind::UnknownOutcome, "{error}"),
+                }
+            }
+        });
+    }
+
+    fn await_progress(&self) {
+        let goal = self.written.load(SeqCst) + 30;
+        eventually("writes", || (self.written.load(SeqCst) > goal).then_some(()));
+    }
+}
+
+/// Ends the writer even if the test fails.
+struct Finish<'a>(&'a Writer);
+
+impl Drop for Finish<'_> {
+    fn drop(&mut self) {
+        self.0.is_done.store(true, SeqCst);
+    }
+}
+
+fn ids(output: &Output, id: impl Fn(&Value) -> &Value) -> BTreeSet<u64> {
+    output.json_lines().iter().filter_map(|line| id(line).as_u64()).collect()
+}
+
+/// Each replicaset has `size` members, which are started with its flags.
+fn upgrades(old: &Path, size: usize, flags: [&[&str]; 2]) -> Cluster {
+    let mut cluster = Cluster::empty(&[]);
+    let mut named = Vec::new();
+    for (name, flags) in ["rs1", "rs2"].into_iter().zip(flags) {
+        for _ in 0..size {
+            let dir = cluster.member_dir(cluster.members.len());
+            cluster.members.push(Member::start_of(old, name, &dir, flags));
+        }
+        named.push(format!("{name}={}", cluster.addresses()[named.len() * size..].join(",")));
+    }
+    let addresses = cluster.addresses();
+    let before = |line: &str| {
+        let mut command = program(old, &line.split(' ').collect::<Vec<_>>());
+        run(command.env("BUCKETRY_CLUSTER", addresses.join(","))).ok()
+    };
+    before(&format!("init {} --buckets 12", named.join(" ")));
+    before("space create kv --key id:int");
+    before("view create by_group --from kv --key group:int");
+    before("feed --name audit --space kv");
+
+    let (writer, mut fed) = (Writer::default(), BTreeSet::new());
+    std::thread::scope(|scope| {
+        let _finish = Finish(&writer);
+        scope.spawn(|| writer.run(addresses.clone()));
+        writer.await_progress();
+        fed = ids(&before("feed --name audit --space kv"), |line| &line["after"]["id"]);
+        for (number, address) in addresses.iter().enumerate() {
+            let status = cluster.ok("status --json").json();
+            assert_eq!(status["format"], 1);
+            assert_eq!(status["alerts"].to_string().contains("upgrade_pending"), number > 0);
+            cluster.members[number].upgrade();
+            writer.await_progress();
+            // Buckets move between old and new members, in both directions.
+            cluster.ok(&format!("member promote {address}"));
+            cluster.ok(&format!("bucket move 1 rs{}", 2 - number % 2));
+        }
+        let format = || cluster.ok("status --json").json()["format"].clone();
+        eventually("the format to rise", || (format() == 2).then_some(()));
+        writer.await_progress();
+    });
+
+    let written = BTreeSet::from_iter(0..writer.written.load(SeqCst));
+    let stored = ids(&cluster.ok("export kv"), |row| &row["id"]);
+    assert!(stored.is_superset(&written));
+    fed.extend(ids(&cluster.ok("feed --name audit --space kv"), |line| &line["after"]["id"]));
+    cluster.ok("view wait by_group");
+    assert_eq!(
+        (&fed, &ids(&cluster.ok("view export by_group"), |row| &row["id"])),
+        (&stored, &stored)
+    );
+    assert_eq!(cluster.ok("check --json").json()["uncompared"], json!([]));
+    cluster
+}
+
+#[test]
+fn an_embedded_cluster_upgrades_and_the_last_release_then_refuses_its_data() {
+    let Some(old) = last_release() else { return };
+    let mut cluster = upgrades(&old, 3, [&["--durability", "write"]; 2]);
+    cluster.members[0].process.stop();
+    let mut back = program(&old, &["storage", "--dir"]);
+    run(back.arg(cluster.member_dir(0))).fails(1, &["upgrade"]);
+}
+
+#[test]
+fn a_cluster_on_postgres_upgrades() {
+    let (Some(old), Some(server)) = (last_release(), Server::shared(15)) else { return };
+    let urls = [(); 2].map(|()| server.new_database());
+    upgrades(&old, 2, [&["--postgres", &urls[0]], &["--postgres", &urls[1]]]);
+}
