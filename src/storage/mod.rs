@@ -46,6 +46,11 @@ impl Storage {
         self.node.dialer()
     }
 
+    #[doc(hidden)]
+    pub fn catalog_format(&self) -> u32 {
+        self.node.catalog_format()
+    }
+
     /// Adds a trigger behind the others, as [`StorageBuilder::trigger`] does before the start.
     /// Fails with `AlreadyExists` if the name is taken.
     pub fn add_trigger<F>(

@@ -133,6 +133,11 @@ impl Node {
         &self.member.address
     }
 
+    /// 0 until the member is part of a cluster.
+    pub fn catalog_format(&self) -> u32 {
+        self.member.setup().config.format
+    }
+
     /// Logs in as the cluster's own user, once this member knows the secret.
     pub fn dialer(&self) -> Dialer {
         self.member.neighbours.dialer().clone()

@@ -67,9 +67,6 @@ impl Member {
         require(role, Role::Read, STORAGE_CALL)?;
         let call = Call::parse(&request.arguments)?;
         self.state.courtesy.note_call();
-        if !call.extras.leader && call.mode == call::Mode::Read && self.term().is_err() {
-            self.check_not_rolled_back()?;
-        }
         let outcome = Member::run_call(&self, call, role).await;
         self.call_reply(&call, outcome)
     }

@@ -10,7 +10,7 @@ use bucketry::{ErrorKind, Router};
 use serde_json::{Value, json};
 
 use crate::chaos::server::Server;
-use crate::processes::{Cluster, Member, Output, eventually, program, run};
+use crate::processes::{BINARY, Cluster, Member, Output, eventually, program, run};
 use crate::support::leave_out;
 
 fn last_release() -> Option<PathBuf> {
@@ -92,8 +92,12 @@ fn upgrades(old: &Path, size: usize, flags: [&[&str]; 2]) -> Cluster {
             let status = cluster.ok("status --json").json();
             assert_eq!(status["format"], 1);
             assert_eq!(status["alerts"].to_string().contains("upgrade_pending"), number > 0);
-            cluster.members[number].upgrade();
-            writer.await_progress();
+            // Until the last member is new, any can go back.
+            let releases = [Path::new(BINARY), old, Path::new(BINARY)];
+            for binary in &releases[..if number == 0 { 3 } else { 1 }] {
+                cluster.members[number].switch_to(binary);
+                writer.await_progress();
+            }
             // Buckets move between old and new members, in both directions.
             cluster.ok(&format!("member promote {address}"));
             cluster.ok(&format!("bucket move 1 rs{}", 2 - number % 2));

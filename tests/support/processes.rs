@@ -13,7 +13,7 @@ use rustix::process::{Pid, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-const BINARY: &str = env!("CARGO_BIN_EXE_bucketry");
+pub const BINARY: &str = env!("CARGO_BIN_EXE_bucketry");
 
 /// Long enough for a heavily loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -221,11 +221,11 @@ impl Member {
         assert_eq!(self.process.ready(), self.address);
     }
 
-    /// Stops it cleanly, and starts this release with the same flags.
+    /// Stops it cleanly, and starts another release with the same flags.
     #[track_caller]
-    pub fn upgrade(&mut self) {
+    pub fn switch_to(&mut self, binary: &Path) {
         self.process.stop();
-        let mut command = bucketry(&[]);
+        let mut command = program(binary, &[]);
         command.args(self.command.get_args());
         self.command = command;
         self.restart();

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use bucketry_protocol::access::{Identity, Login};
 use bucketry_protocol::call::{Call, Place, write_outcome, write_result};
 use bucketry_protocol::config::{Config, Phase, Replicaset, Setup};
-use bucketry_protocol::rpc::{CallEach, GetSetup};
+use bucketry_protocol::rpc::{CallEach, GetSetup, MemberId};
 use bucketry_protocol::wire::{
     Acceptor, Limits, Link, Listener, Network, Request, Server, Service, Socket,
 };
@@ -126,6 +126,10 @@ impl Script {
                 let run = |bucket| self.run(member, bucket).map(Bytes::from);
                 let results: Vec<_> = request.buckets.into_iter().map(run).collect();
                 if self.delivers() { value::encode(&results) } else { return lost() }
+            }
+            b"bucketry._identify" => {
+                let (cluster, replicaset) = (Some(self.config.cluster.clone()), member[..1].into());
+                value::encode(&MemberId { cluster, replicaset, version: 1, format: 1 })
             }
             b"bucketry._setup" => {
                 let (request,): (GetSetup,) = value::decode(arguments)?;

@@ -106,6 +106,7 @@ impl Member {
         let term = match self.term() {
             Ok(term) => term,
             Err(_) if call.mode == Mode::Read && !call.extras.leader => {
+                self.check_not_rolled_back()?;
                 let txn = self.engine.read_stale(call.bucket).await?;
                 return self.check_owned(call.bucket, txn.record()).map(|()| txn);
             }

@@ -4,6 +4,7 @@ use std::io::{ErrorKind, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use bucketry::Storage;
 use bucketry_protocol::private::{make_private, private_file};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -34,9 +35,18 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     serde_json::from_value(content).map(Some).with_context(damaged)
 }
 
-/// Replaces the file in one step, so that a crash leaves the old one or the new.
 pub fn save(path: &Path, content: &impl Serialize) -> Result<()> {
-    let text = serde_json::to_vec_pretty(&Versioned { format: FORMAT, content })?;
+    save_as(FORMAT, path, content)
+}
+
+/// Until its cluster is upgraded, a member may go back to release 0.1, which skips the later keys.
+pub fn save_for(member: &Storage, path: &Path, content: &impl Serialize) -> Result<()> {
+    save_as(if member.catalog_format() == 1 { 1 } else { FORMAT }, path, content)
+}
+
+/// Replaces the file in one step, so that a crash leaves the old one or the new.
+fn save_as(format: u32, path: &Path, content: &impl Serialize) -> Result<()> {
+    let text = serde_json::to_vec_pretty(&Versioned { format, content })?;
     // A restart must not need room on the disk.
     if std::fs::read(path).is_ok_and(|saved| saved == text) {
         return Ok(());

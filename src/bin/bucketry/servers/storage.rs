@@ -85,7 +85,7 @@ pub async fn storage(flags: args::Storage, global: Global) -> Result<()> {
             member.address = storage.address().to_owned();
         }
         let http = member.settings.start_http(&storage, &access).await;
-        file.as_deref().map_or(Ok(()), |file| saved::save(file, &member))?;
+        file.as_deref().map_or(Ok(()), |file| saved::save_for(&storage, file, &member))?;
         let _http = http?;
         super::announce(storage.address())?;
         std::future::pending().await
