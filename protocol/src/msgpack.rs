@@ -52,6 +52,11 @@ pub fn whole(n: f64) -> Option<i128> {
     (n.fract() == 0.0 && (-(2f64.powi(63))..2f64.powi(64)).contains(&n)).then_some(n as i128)
 }
 
+/// The same below 2^53, where the float cannot be another int that was rounded.
+pub fn exact(n: f64) -> Option<i128> {
+    whole(n).filter(|n| n.abs() < 1 << f64::MANTISSA_DIGITS)
+}
+
 /// A cursor over bytes that may be hostile: every read is checked.
 #[derive(Clone, Copy)]
 pub struct Reader<'a>(&'a [u8]);
@@ -219,12 +224,12 @@ impl<'a> Reader<'a> {
     }
 
     pub fn uint<T: TryFrom<i128>>(&mut self) -> Result<T> {
-        match self.token()? {
-            Token::Int(n) => {
-                T::try_from(n).map_err(|_| Error::invalid(format!("{n} is out of range")))
-            }
-            other => Err(unexpected("an int", other)),
-        }
+        let n = match self.token()? {
+            Token::Int(n) => n,
+            Token::Float(n) if let Some(n) = exact(n) => n,
+            other => return Err(unexpected("an int", other)),
+        };
+        T::try_from(n).map_err(|_| Error::invalid(format!("{n} is out of range")))
     }
 
     /// A number of either kind: Lua sends a whole float as an integer.

@@ -1,9 +1,12 @@
 //! Brings the values of declared fields into the form in which they are stored and hashed.
 //!
 //! serde writes a `uuid::Uuid` as 16 plain bytes and a `Vec<u8>` as an array of ints, so only a
-//! field's declared type tells what they are. Whatever does not fit is left for the checks to refuse.
+//! field's declared type tells what they are. A language with one type of number may send an int as
+//! a float. Whatever does not fit is left for the checks to refuse.
 
 use std::borrow::{Borrow, Cow};
+
+use rmp::Marker;
 
 use super::{Field, FieldType, SpaceDef};
 use crate::msgpack::{self, Reader, Token, UUID_EXTENSION, Write};
@@ -24,13 +27,14 @@ impl Field {
             (FieldType::Bytes, Token::Array(_)) => {
                 out.token(Token::Bin(&byte_array(&mut Reader::new(encoded))?))
             }
+            (FieldType::Int, Token::Float(n)) => out.int(msgpack::exact(n)?),
             _ => return None,
         };
         Some(out)
     }
 
     fn has_other_forms(&self) -> bool {
-        matches!(self.kind, FieldType::Uuid | FieldType::Bytes)
+        matches!(self.kind, FieldType::Uuid | FieldType::Bytes | FieldType::Int)
     }
 }
 
@@ -73,7 +77,13 @@ pub fn canonical_key<'a>(encoded: &'a [u8], fields: &[impl Borrow<Field>]) -> Co
         }
         Some(out)
     };
-    if !fields.iter().any(|field| field.borrow().has_other_forms()) {
+    // Most keys are ints as they should be, and are spared a copy.
+    let is_float = |byte: &u8| matches!(Marker::from_u8(*byte), Marker::F32 | Marker::F64);
+    let may_differ = |field: &Field| match field.kind {
+        FieldType::Int => encoded.iter().any(is_float),
+        _ => field.has_other_forms(),
+    };
+    if !fields.iter().any(|field| may_differ(field.borrow())) {
         return encoded.into();
     }
     // A part for a bytes field is never an int, so an array of ints is the field's bare value.

@@ -99,6 +99,14 @@ class Gateway(unittest.TestCase):
                 self.assertEqual(error["kind"], kind)
                 self.assertIn(hint, error["message"])
 
+    def test_a_whole_float_passes_where_an_int_is_declared(self) -> None:
+        self.call("bucketry.replace", "kv", {"id": 6e9, "other": 2.0})
+        bucket = float(self.call("vshard.router.bucket_id_mpcrc32", 6e9))
+        row = self.call("vshard.router.callro", bucket, "get", ["kv", [6e9]])
+        self.assertEqual(repr(row), "{'id': 6000000000, 'other': 2.0}")
+        for inexact in (0.5, 2.0**53):
+            self.assertIn("holds a float", self.failure("bucketry.get", "kv", inexact)["message"])
+
     def test_a_connection_pool_finds_the_gateway_writable(self) -> None:
         pool = tarantool.ConnectionPool(
             [{"host": HOST, "port": int(PORT)}], user="writer", password="writer-password"
