@@ -29,7 +29,7 @@ fn options(flags: u8) -> Options {
         schema: Schema { key: vec![("id".into(), FieldType::Int)], indexed },
         types: Vec::from_iter(is_set(0).then(|| ("price".into(), CellType::Float))),
         columns: is_set(1).then(|| vec!["id".into(), "price".into()]),
-        no_header: is_set(1) && is_set(2),
+        has_header: (is_set(1) && is_set(2)).then_some(false),
         no_quotes: is_set(3),
         ragged: is_set(4).then_some(if is_set(5) { Ragged::Fit } else { Ragged::Skip }),
         decimal_comma: is_set(6),
@@ -48,7 +48,13 @@ impl Read for Trickle<'_> {
 }
 
 fn rows(source: impl Read, options: Options) -> Option<Vec<Vec<u8>>> {
-    formats::read(source, options).ok()?.map(|row| Some(row.ok()?.msgpack)).collect()
+    let mut rows = Vec::new();
+    let mut keep = |_, row| {
+        rows.push(row);
+        Ok(())
+    };
+    formats::read(source, &options, &mut keep).ok()?;
+    Some(rows)
 }
 
 fn accepts(input: &[u8]) -> bool {

@@ -1,10 +1,11 @@
 //! `log` and `feed`.
 
+use std::io::{BufRead, BufReader, PipeReader};
 use std::process::Stdio;
 
 use serde_json::{Value, json};
 
-use crate::processes::{Cluster, Process, eventually};
+use crate::processes::{Cluster, Process, Signal, eventually};
 use crate::{cluster_with_kv, fill};
 
 fn ops(lines: &[Value]) -> Vec<&str> {
@@ -144,4 +145,71 @@ fn a_feed_acknowledges_nothing_that_it_could_not_write() {
         .status()
         .unwrap();
     assert_eq!(cluster.ok("feed --name sink").json_lines().len(), 5000);
+}
+
+/// Runs the feed `sink` into a pipe, which is closed once `read` is done with it.
+fn feed_into_pipe(cluster: &Cluster, read: impl FnOnce(BufReader<PipeReader>)) {
+    let (reader, writer) = std::io::pipe().unwrap();
+    let mut feed = cluster.command(&["feed", "--name", "sink"]).stdout(writer).spawn().unwrap();
+    read(BufReader::with_capacity(1 << 20, reader));
+    assert!(eventually("the feed to end", || feed.try_wait().unwrap()).success());
+}
+
+#[test]
+fn a_feed_acknowledges_only_what_its_reader_has_taken_from_the_pipe() {
+    let cluster = cluster_with_kv(1);
+    cluster.ok("feed --name sink");
+    for changes in [200, 2] {
+        fill(&cluster, "kv", changes);
+        // Like `head -n1`, this reader takes all that the pipe holds and uses one line.
+        feed_into_pipe(&cluster, |mut pipe| drop(pipe.read_line(&mut String::new())));
+        feed_into_pipe(&cluster, |pipe| assert_eq!(pipe.lines().count(), changes as usize));
+        assert_eq!(cluster.ok("feed --name sink").stdout, "");
+    }
+}
+
+#[test]
+fn a_followed_feed_stops_without_acknowledging_what_waits_in_the_pipe() {
+    let cluster = cluster_with_kv(1);
+    cluster.ok("feed --name sink");
+    fill(&cluster, "kv", 20);
+    let (reader, writer) = std::io::pipe().unwrap();
+    let line = ["feed", "--name", "sink", "--follow"];
+    let mut feed = cluster.command(&line).stdout(writer).spawn().unwrap();
+    eventually("a line", || (rustix::io::ioctl_fionread(&reader).unwrap() > 0).then_some(()));
+    rustix::process::kill_process(rustix::process::Pid::from_child(&feed), Signal::TERM).unwrap();
+    assert!(eventually("the feed to end", || feed.try_wait().unwrap()).success());
+    assert_eq!(cluster.ok("feed --name sink").json_lines().len(), 20);
+}
+
+#[test]
+fn debezium_envelopes_have_strings_in_place_of_tags() {
+    let cluster = cluster_with_kv(1);
+    cluster.ok("space create typed --key u:uuid,b:bytes");
+    let uuid = "6f1c2d3e-0000-4000-8000-0123456789ab";
+    let ext = |kind: i8, base64: &str| json!({"$ext": [kind, base64]});
+    let (stored, printed): (Vec<_>, Vec<_>) = [
+        (json!({"$uuid": uuid}), json!(uuid)),
+        (json!({"in": {"$bytes": "/wA="}}), json!({"in": "/wA="})),
+        (json!({"$float": "NaN"}), json!("NaN")),
+        (json!({"$float": "-inf"}), json!("-Infinity")),
+        (json!({"$map": [[1, {"$uuid": uuid}]]}), json!([[1, uuid]])),
+        (json!({"$map": [["$uuid", 1]]}), json!({"$uuid": 1})),
+        (ext(1, "AgEjTQ=="), json!("-12.34")),
+        (ext(1, "Axw="), json!("0.001")),
+        (ext(1, "/lw="), json!("500")),
+        (ext(4, "gFEBAAAAAAA="), json!("1970-01-02T00:00:00Z")),
+        (ext(4, "AQAAAAAAAAAAZc0dtAAAAA=="), json!("1970-01-01T00:00:01.500Z")),
+        (ext(9, "AQ=="), json!("AQ==")),
+    ]
+    .into_iter()
+    .unzip();
+    cluster.ok("feed --name sink");
+    cluster.ok(&format!("put typed {}", json!({"u": uuid, "b": "hi", "values": stored})));
+    cluster.ok(&format!("delete typed {uuid} hi"));
+
+    let lines = cluster.ok("feed --name sink --format debezium").json_lines();
+    let row = json!({"u": uuid, "b": "aGk=", "values": printed});
+    assert_eq!((&lines[0]["after"], &lines[1]["before"]), (&row, &row));
+    assert!(lines.iter().all(|line| line["source"]["key"] == json!([uuid, "aGk="])));
 }

@@ -9,12 +9,37 @@ use crate::processes::{Process, eventually, run};
 use crate::{cluster_with_kv, sorted_lines};
 
 #[test]
-fn the_last_of_a_repeated_key_stays_and_repeats_are_counted() {
+fn a_key_that_repeats_with_a_different_row_stops_the_import() {
+    let cluster = cluster_with_kv(1);
+    cluster.file("same.csv", "id,a\n1,x\n1,x\n");
+    assert_eq!(cluster.ok("import kv same.csv --json").json()["repeated_keys"], 1);
+    cluster.file("rows.csv", "id,a\n1,x\n2,y\n1,z\n");
+    let parts = ["line 2 repeats on line 4", "--keep-last"];
+    cluster.run("import kv rows.csv").fails(1, &parts).fails(1, &["Stored 2 rows"]);
+    assert_eq!(cluster.ok("get kv 1").json()["a"], "x");
+    cluster.run("demo --input rows.csv --key id").fails(1, &parts);
+}
+
+#[test]
+fn flags_settle_where_a_table_starts_and_a_misspelt_one_fails() {
+    let cluster = cluster_with_kv(1);
+    cluster.file("rows.csv", "1,a\n2,b\n3,c\n");
+    cluster.run("import kv rows.csv --columns id,a").fails(1, &["line 1", "Stored 0 rows"]);
+    for (flags, rows) in [("--no-header", 3), ("--header", 2), ("--header --skip-lines 1", 1)] {
+        let imported = cluster.ok(&format!("import kv rows.csv --json --columns id,a {flags}"));
+        assert_eq!(imported.json()["rows"], rows);
+    }
+    cluster.file("rows.json", r#"{"id":1,"price":"2"}"#);
+    cluster.run("import kv rows.json --type prise=int").fails(1, &["\"prise\"", "every row"]);
+}
+
+#[test]
+fn on_request_the_last_of_a_repeated_key_stays_and_repeats_are_counted() {
     let cluster = cluster_with_kv(2);
     cluster.ok(r#"put kv {"id":0,"old":true}"#);
     let rows = (0..30_000).map(|n| format!("{};{n}\r\n", n % 100));
     cluster.file("rows", format!("Repeats\r\nID;n\r\n{}", rows.collect::<String>()));
-    let imported = cluster.ok("import kv rows --type n=int --json");
+    let imported = cluster.ok("import kv rows --type n=int --keep-last --json");
     assert_eq!(
         (&imported.json()["rows"], &imported.json()["repeated_keys"]),
         (&json!(30_000), &json!(29_900))
@@ -24,7 +49,7 @@ fn the_last_of_a_repeated_key_stays_and_repeats_are_counted() {
     let mut stored = cluster.ok("export kv").json_lines();
     stored.sort_by_key(|row| row["id"].as_i64());
     assert_eq!(stored, Vec::from_iter((0..100).map(|id| json!({"id": id, "n": 29_900 + id}))));
-    assert!(cluster.ok("import kv rows").stdout.contains("29900 repeated keys"));
+    assert!(cluster.ok("import kv rows --keep-last").stdout.contains("29900 repeated keys"));
 }
 
 #[test]

@@ -174,7 +174,7 @@ pub struct Reading {
     /// The format, where the content does not tell it
     #[arg(long)]
     pub format: Option<Format>,
-    /// The encoding, where it is neither UTF-8 nor UTF-16
+    /// The encoding, where it is not UTF-8 and no byte-order mark names it
     #[arg(long, value_name = "NAME", value_parser = values::encoding)]
     pub encoding: Option<&'static Encoding>,
     /// The character between cells, or `tab`
@@ -183,6 +183,12 @@ pub struct Reading {
     /// Names to use in place of the header's; an empty name leaves its column out
     #[arg(long, value_name = "NAME,NAME", value_delimiter = ',')]
     pub columns: Option<Vec<String>>,
+    /// How many lines stand above the table
+    #[arg(long, value_name = "N")]
+    pub skip_lines: Option<u64>,
+    /// The first line is a header, which --columns replaces
+    #[arg(long, requires = "columns", conflicts_with = "no_header")]
+    pub header: bool,
     /// The first line is a row already
     #[arg(long, requires = "columns")]
     pub no_header: bool,
@@ -195,7 +201,10 @@ pub struct Reading {
     /// Floats are written 1,5
     #[arg(long)]
     pub decimal_comma: bool,
-    /// A cell with this text is null
+    /// Of different rows with one key, keep the last instead of stopping
+    #[arg(long)]
+    pub keep_last: bool,
+    /// A cell or a JSON field with this text is null
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub null: Option<String>,
 }

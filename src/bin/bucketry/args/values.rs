@@ -65,23 +65,8 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
 
 /// A number of bytes, with a unit or without.
 pub fn size(text: &str) -> Result<u64, String> {
-    let (digits, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let unit: Option<u64> = match unit.trim().to_ascii_lowercase().as_str() {
-        "" | "b" => Some(1),
-        "k" | "kib" => Some(1 << 10),
-        "m" | "mib" => Some(1 << 20),
-        "g" | "gib" => Some(1 << 30),
-        "t" | "tib" => Some(1 << 40),
-        "kb" => Some(1_000),
-        "mb" => Some(1_000_000),
-        "gb" => Some(1_000_000_000),
-        "tb" => Some(1_000_000_000_000),
-        _ => None,
-    };
-    let bytes =
-        digits.parse::<u64>().ok().zip(unit).and_then(|(count, unit)| count.checked_mul(unit));
-    bytes.ok_or_else(|| "write a whole number of bytes, such as 1048576, 64MiB or 2GB".to_owned())
+    parse_size::parse_size(text)
+        .map_err(|cause| format!("{cause}; write a size such as 1048576, 64MiB or 2GB"))
 }
 
 pub type Field = (String, FieldType);
@@ -143,10 +128,10 @@ mod tests {
     #[test]
     fn sizes_take_binary_and_decimal_units_and_never_overflow() {
         assert_eq!(
-            ["7", "2k", "64MiB", "2 GB"].map(size),
-            [7, 2048, 64 << 20, 2_000_000_000].map(Ok)
+            ["7", "1.5KiB", "64MiB", "2 GB"].map(size),
+            [7, 1536, 64 << 20, 2_000_000_000].map(Ok)
         );
-        assert!(["", "-1", "1.5G", "3x", "99999999999TiB"].map(size).iter().all(Result::is_err));
+        assert!(["", "-1", "1,5G", "3x", "99999999999TiB"].map(size).iter().all(Result::is_err));
     }
 
     #[test]

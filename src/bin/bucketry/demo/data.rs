@@ -9,7 +9,6 @@ use serde::Serialize;
 
 use crate::args::Demo;
 use crate::commands::schema;
-use crate::formats::{self, BadLine};
 use crate::import::{self, Located, Source};
 use crate::output::{self, usage};
 
@@ -46,23 +45,16 @@ impl Data {
         };
         let (source, options) =
             (Source::open(&path)?, import::options(flags.reading, schema(space))?);
-        let read = || -> Result<Vec<_>, BadLine> {
-            let mut file = formats::read(source.reader, options)?;
-            let rows = file.by_ref().map(|row| {
-                let row = row?;
-                Value::from_msgpack(row.msgpack)
-                    .and_then(keyed)
-                    .map_err(|e| BadLine::new(row.line, e))
-            });
-            let rows = rows.collect();
-            file.notes().iter().for_each(|note| output::note(format!("note: {note}")));
-            rows
-        };
-        let all = read().with_context(|| source.name.clone())?;
-        ensure!(!all.is_empty(), "{} has no rows; name a file that has some", source.name);
-        let (count, rows) = (all.len(), Rows::from_iter(all));
-        if let repeats @ 1.. = (count - rows.len()) as u64 {
-            let repeats = output::counted(repeats, "repeated key");
+        let mut rows = Rows::new();
+        let read = import::read(source.reader, &options, space, 1, |key, located| {
+            rows.insert(key, located.row);
+            true
+        });
+        let read = read.with_context(|| source.name.clone())?;
+        read.notes.iter().for_each(|note| output::note(format!("note: {note}")));
+        ensure!(!rows.is_empty(), "{} has no rows; name a file that has some", source.name);
+        if read.repeated_keys > 0 {
+            let repeats = output::counted(read.repeated_keys, "repeated key");
             output::note(format!("note: {repeats}, of which the last row is kept"));
         }
         Ok(Self { spaces, buckets, rows })

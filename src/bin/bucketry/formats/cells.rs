@@ -1,7 +1,5 @@
 //! Reads a cell or an argument as a value of some type.
 
-use std::fmt;
-
 use bucketry::{FieldType, Uuid};
 use bucketry_protocol::msgpack::{Token, UUID_EXTENSION, Write};
 use clap::ValueEnum;
@@ -31,36 +29,14 @@ impl From<FieldType> for CellType {
     }
 }
 
-/// A text that is not a value of the wanted type.
-pub struct Misfit {
-    text: String,
-    why: &'static str,
-}
-
-impl Misfit {
-    /// A text without digits may be the file's word for a missing value.
-    pub fn null_hint(&self) -> &'static str {
-        match self.text.contains(|c: char| c.is_ascii_digit()) {
-            true => "",
-            false => ", or pass it to --null if it stands for no value",
-        }
-    }
-}
-
-impl fmt::Display for Misfit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.text, self.why)
-    }
-}
-
 impl CellType {
     /// Strings and bytes stay exactly as written; other types may have spaces around them.
-    pub fn write(self, text: &str, decimal_comma: bool, out: &mut Vec<u8>) -> Result<(), Misfit> {
-        let misfit = |why| Misfit { text: excerpt(text), why };
+    pub fn write(self, text: &str, decimal_comma: bool, out: &mut Vec<u8>) -> Result<(), String> {
+        let misfit = |why| format!("{} {why}", excerpt(text));
         match self {
             Self::String => out.str(text),
             Self::Bytes => out.token(Token::Bin(text.as_bytes())),
-            Self::Int => out.int(int(text.trim()).map_err(misfit)?),
+            Self::Int => out.int(int(text.trim(), decimal_comma).map_err(misfit)?),
             Self::Float => {
                 out.token(Token::Float(float(text.trim(), decimal_comma).map_err(misfit)?))
             }
@@ -90,7 +66,17 @@ pub fn key(arguments: &[String], fields: &[(String, FieldType)]) -> Result<Vec<u
     Ok(key)
 }
 
-fn int(text: &str) -> Result<i128, &'static str> {
+/// A fraction of zeros is allowed, since pandas writes `3.0` in a column that has gaps.
+fn int(text: &str, decimal_comma: bool) -> Result<i128, &'static str> {
+    let text = match text.split_once(if decimal_comma { ',' } else { '.' }) {
+        Some((whole, "000"))
+            if !decimal_comma && matches!(whole.parse::<i16>(), Ok(-999..=-1 | 1..=999)) =>
+        {
+            return Err("may have a thousands separator; write a whole number in plain digits");
+        }
+        Some((whole, fraction)) if fraction.bytes().all(|digit| digit == b'0') => whole,
+        _ => text,
+    };
     let digits = text.strip_prefix(['-', '+']).unwrap_or(text);
     if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
         return Err(match text.contains(',') {
@@ -118,12 +104,26 @@ fn float(text: &str, decimal_comma: bool) -> Result<f64, &'static str> {
         _ => text.parse(),
     };
     match parsed {
-        Ok(n) if n.is_infinite() && text.contains(|c: char| c.is_ascii_digit()) => {
-            Err("is too large for a float; store it as a string")
+        // Whoever asks for a float accepts that a fraction is rounded, but no more than that.
+        Ok(n) if (n == 0.0 || n.abs() >= 2f64.powi(53)) && !keeps_digits(n, text) => {
+            Err("is too large or too small for a float to keep its digits; store it as a string")
         }
         Ok(n) => Ok(n),
         Err(_) => Err("is not a float; write a number such as 1.5 or 2e-3"),
     }
+}
+
+/// Whether the float, printed at its shortest or to as many digits, gives the text's digits.
+fn keeps_digits(n: f64, text: &str) -> bool {
+    let digits = |text: &str| {
+        let mantissa = text.chars().take_while(|c| !matches!(c, 'e' | 'E'));
+        String::from_iter(mantissa.filter(char::is_ascii_digit)).trim_matches('0').to_owned()
+    };
+    let written = digits(text);
+    // No float has more digits than this, and `format!` refuses a precision beyond 16 bits.
+    let precision = written.len().clamp(1, 800) - 1;
+    serde_json::to_string(&n).is_ok_and(|shortest| digits(&shortest) == written)
+        || digits(&format!("{n:.precision$e}")) == written
 }
 
 fn boolean(text: &str) -> Result<bool, &'static str> {
@@ -137,8 +137,13 @@ fn boolean(text: &str) -> Result<bool, &'static str> {
 /// The remedy differs in JSON, where quotes make a string.
 pub fn json_number(text: &str, out: &mut Vec<u8>) -> Result<(), String> {
     let token = match text.contains(['.', 'e', 'E']) {
-        true => float(text, false).map(Token::Float),
-        false => int(text).map(Token::Int),
+        true => float(text, false).and_then(|n| match keeps_digits(n, text) {
+            true => Ok(Token::Float(n)),
+            false => {
+                Err("would be rounded; allow that with --type F=float, or store it as a string")
+            }
+        }),
+        false => int(text, false).map(Token::Int),
     };
     out.token(token.map_err(|why| format!("the number {} {why}, in quotes", excerpt(text)))?);
     Ok(())

@@ -130,18 +130,25 @@ fn write_field(
     out: &mut Vec<u8>,
 ) -> Result<(), String> {
     let declared = options.schema.type_of(name);
-    let spelled_as_text =
-        declared.filter(|kind| matches!(kind, FieldType::Bytes | FieldType::Uuid));
-    let chosen = options.types.iter().find(|(field, _)| field == name).map(|(_, kind)| *kind);
+    let chosen = options.types.iter().rfind(|(field, _)| field == name).map(|(_, kind)| *kind);
     let json = value.get();
-    let cell = |kind: CellType, text: &str, comma: bool, out: &mut Vec<u8>| {
-        kind.write(text, comma, out).map_err(|misfit| misfit.to_string())
-    };
-    match (json.bytes().next(), chosen.or(spelled_as_text.map(CellType::from))) {
-        (Some(b'"'), Some(kind)) => cell(kind, &parse::<Str>(json)?.0, options.decimal_comma, out),
-        (Some(b'-' | b'0'..=b'9'), Some(kind)) if chosen.is_some() => cell(kind, json, false, out),
+    let string = json.starts_with('"').then(|| parse::<Str>(json)).transpose()?;
+    let text = string.as_ref().map_or(json, |Str(text)| text);
+    if json == "null" || options.null.as_deref() == Some(text) && !options.schema.is_key(name) {
+        out.nil();
+        return Ok(());
+    }
+    let is_tagged = json.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with("\"$"));
+    let decimal_comma = options.decimal_comma && string.is_some();
+    match (json.bytes().next(), chosen, declared) {
+        (_, Some(kind), _) if !is_tagged => kind.write(text, decimal_comma, out),
+        (Some(b'"'), _, Some(kind @ (FieldType::Bytes | FieldType::Uuid)))
+        | (Some(b'-' | b'0'..=b'9'), _, Some(kind @ FieldType::Int)) => {
+            CellType::from(kind).write(text, false, out)
+        }
+        (Some(b'"'), ..) => CellType::String.write(text, false, out),
         // Lua stores any bytes as a string, and JSON can hold those only as `$bytes`.
-        (Some(b'{'), _) if declared == Some(FieldType::String) => {
+        (Some(b'{'), _, Some(FieldType::String)) => {
             let mut tagged = Vec::new();
             write(value, depth, &mut tagged)?;
             match Reader::new(&tagged).token() {
@@ -173,7 +180,7 @@ fn write_tagged(tag: &str, json: &str, depth: usize, out: &mut Vec<u8>) -> Resul
         }
         _ => {
             let kind = if tag == "$uuid" { CellType::Uuid } else { CellType::Float };
-            kind.write(&parse::<Str>(json)?.0, false, out).map_err(|misfit| misfit.to_string())?;
+            kind.write(&parse::<Str>(json)?.0, false, out)?;
         }
     }
     Ok(())

@@ -1,171 +1,142 @@
-//! Finds a table's header and delimiter, and says what each column holds.
+//! Finds a table's header and delimiter.
 
-use std::cmp::Reverse;
+use std::io::Read;
 
-use super::cells::CellType;
+use super::columns::same_name;
 use super::records::{Dialect, Record};
 use super::text::Text;
-use super::{BadLine, Options, excerpt, first_repeat};
+use super::{BadLine, Options, excerpt};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// How far down a header is looked for, counting lines that are not blank.
-pub const SEARCHED_LINES: usize = 50;
+const SEARCHED_LINES: usize = 50;
 
-pub struct Layout {
-    pub dialect: Dialect,
-    /// The line of the header, or without one of the first row.
-    pub line: u64,
-    /// Lines above that which hold text.
-    pub title_lines: usize,
-}
+/// A line as one delimiter splits it.
+type Split = (Dialect, Record);
 
-pub enum Column {
-    Field {
-        name: String,
-        kind: CellType,
-        in_key: bool,
-    },
-    /// The header has no name for it, so it must stay empty.
-    Unnamed,
-    /// `--columns` leaves it out.
-    Dropped,
-}
-
-/// The first lines that are not blank, with their numbers.
-pub fn lines(sample: &[u8]) -> Vec<(u64, String)> {
-    let sample = String::from_utf8_lossy(sample).replace("\r\n", "\n");
-    let numbered = (1..).zip(sample.split(['\n', '\r']));
-    let filled = numbered.filter(|(_, line)| !line.trim().is_empty());
-    filled.take(SEARCHED_LINES).map(|(number, line)| (number, line.to_owned())).collect()
-}
-
-/// The header is the first line that names every key field.
-pub fn find(sample: &[u8], options: &Options) -> Result<Layout, BadLine> {
-    let mut lines = lines(sample);
-    let declared = lines.first().and_then(|(_, line)| declared_delimiter(line));
-    lines.drain(..usize::from(declared.is_some()));
-    let delimiters = options.delimiter.or(declared).map_or(DELIMITERS.to_vec(), |one| vec![one]);
-
-    let searched = if options.no_header { 1 } else { lines.len() };
-    let mut candidates = Vec::new();
-    for (title_lines, (line, text)) in lines.iter().enumerate().take(searched) {
-        for &delimiter in &delimiters {
-            let dialect = Dialect { delimiter, quotes: !options.no_quotes };
-            let cells = split(text, dialect);
-            let fits = match &options.columns {
-                Some(columns) => cells.len() == columns.len(),
-                None => names_key(&cells, options),
-            };
-            let rank = (may_be_title(&cells, options), *line, Reverse(cells.len()));
-            candidates.extend(fits.then_some((rank, Layout { dialect, line: *line, title_lines })));
-        }
+/// The header, or without one the first row, and the number of title lines above it.
+///
+/// A title has no text beyond its first cell under any delimiter, so it cannot be the header of a
+/// table of several columns. The first line that has more is never skipped.
+pub fn find(text: &mut Text<impl Read>, options: &Options) -> Result<(Split, usize), BadLine> {
+    let mut delimiters = options.delimiter.map_or(DELIMITERS.to_vec(), |one| vec![one]);
+    let mut splits = next_line(text, &delimiters, options)?;
+    if let Some(declared) = splits.iter().find_map(declared_delimiter) {
+        delimiters = vec![options.delimiter.unwrap_or(declared)];
+        splits = next_line(text, &delimiters, options)?;
     }
-    let best = candidates.into_iter().min_by_key(|(rank, _)| *rank);
-    best.map(|(_, layout)| layout).ok_or_else(|| {
-        let (line, text) = lines.first().map_or((1, ""), |(line, text)| (*line, text));
-        let json = lines.iter().find(|(_, text)| text.trim_start().starts_with("{\""));
-        match json.filter(|_| options.format.is_none()) {
-            Some(_) => {
-                BadLine::new(line, format!("{} stands above JSON; remove it", excerpt(text)))
+    let first = splits.first().ok_or_else(|| missing(&Record::default(), options))?.1.clone();
+    let on_top = choose(&splits, options)?;
+    let is_settled = options.has_header.is_some() || options.skip_lines.is_some();
+    let (is_title, mut titles) = (|splits: &[Split]| !splits.iter().any(|s| is_wide(&s.1)), 0);
+    while !is_settled && titles < SEARCHED_LINES && !splits.is_empty() && is_title(&splits) {
+        splits = match next_line(text, &delimiters, options) {
+            // The rows above a fault are stored before it is reported.
+            Err(_) if on_top.is_some() => Vec::new(),
+            next => next.map_err(|bad| {
+                let cause =
+                    format!("{}; for JSON, leave out the lines above with --skip-lines", bad.cause);
+                BadLine { cause, ..bad }
+            })?,
+        };
+        titles += 1;
+    }
+    let below = if titles == 0 || is_title(&splits) { None } else { choose(&splits, options)? };
+    match (on_top, below) {
+        (Some((_, top)), Some((_, below))) if names_key(&top, options) => Err(top.bad(format!(
+            "this line or line {} may be the header; say how many lines stand above it with \
+             --skip-lines",
+            below.line
+        ))),
+        (_, Some(split)) => Ok((split, titles)),
+        (Some(split), None) => Ok((split, 0)),
+        (None, None) => Err(missing(&first, options)),
+    }
+}
+
+/// Takes the next line that is not blank, split by each delimiter under which its quotes are sound.
+fn next_line(
+    text: &mut Text<impl Read>,
+    delimiters: &[u8],
+    options: &Options,
+) -> Result<Vec<Split>, BadLine> {
+    while !text.peek()?.is_empty() {
+        let (mut splits, mut fault) = (Vec::<Split>::new(), None);
+        for &delimiter in delimiters {
+            let dialect = Dialect { delimiter, quotes: !options.no_quotes, trims: false };
+            let mut record = Record::default();
+            match text.look_ahead(|text| record.read(text, dialect)) {
+                Ok(_) => splits.push((dialect, record)),
+                Err(bad) if fault.is_none() || record.len() > 0 => {
+                    fault = Some((bad, record.len()))
+                }
+                Err(_) => {}
             }
-            None => BadLine::new(line, no_header(text, options)),
         }
-    })
-}
-
-/// A title is one cell, which a spreadsheet pads with empty ones.
-fn may_be_title(cells: &[String], options: &Options) -> bool {
-    let filled = cells.iter().filter(|cell| !cell.is_empty()).count();
-    cells.len() == 1 || filled <= 1 && !names_key(cells, options)
-}
-
-fn no_header(first_line: &str, options: &Options) -> String {
-    let found = excerpt(first_line);
-    if let Some(columns) = &options.columns {
-        return format!(
-            "--columns names {} columns, and the file starts with {found}; give one name for each \
-             cell, or name the delimiter with --delimiter",
-            columns.len()
-        );
+        splits.sort_by_key(|(_, record)| std::cmp::Reverse(record.len()));
+        let cells = splits.first().map_or(0, |(_, record)| record.len());
+        // A fault behind a delimiter does not make the line a single cell.
+        if let Some((bad, _)) = fault.filter(|(_, sound_cells)| cells <= 1.min(*sound_cells)) {
+            return Err(bad);
+        }
+        let Some((dialect, widest)) = splits.first() else { break };
+        Record::default().read(text, *dialect)?;
+        if !widest.is_blank() {
+            return Ok(splits);
+        }
     }
-    let key: Vec<_> = options.schema.key.iter().map(|(name, _)| format!("{name:?}")).collect();
-    format!(
-        "no header names the key {}: the file starts with {found}; name the columns with --columns \
-         (and --no-header if there is none), or the delimiter with --delimiter",
-        key.join(", ")
-    )
+    Ok(Vec::new())
+}
+
+/// Whether there is text beyond the first cell. Spreadsheets pad a title with empty cells.
+fn is_wide(record: &Record) -> bool {
+    record.width() > 1
+}
+
+/// The one split of a line that fits the key or `--columns`.
+fn choose(splits: &[Split], options: &Options) -> Result<Option<Split>, BadLine> {
+    let has_wide = splits.iter().any(|(_, record)| is_wide(record));
+    let considered = splits.iter().enumerate();
+    let considered = considered.filter(|(at, split)| is_wide(&split.1) || !has_wide && *at == 0);
+    let mut fitting = considered.map(|(_, split)| split).filter(|(_, record)| {
+        options.columns.as_ref().map_or_else(
+            || names_key(record, options),
+            |names| (record.width()..=record.len()).contains(&names.len()),
+        )
+    });
+    match (fitting.next(), fitting.next()) {
+        (Some((one, record)), Some((other, _))) => Err(record.bad(format!(
+            "{:?} or {:?} may be the delimiter; name it with --delimiter",
+            char::from(one.delimiter),
+            char::from(other.delimiter)
+        ))),
+        (only, _) => Ok(only.cloned()),
+    }
+}
+
+fn names_key(record: &Record, options: &Options) -> bool {
+    options.schema.key.iter().all(|(field, _)| record.cells().any(|cell| same_name(cell, field)))
+}
+
+fn missing(first: &Record, options: &Options) -> BadLine {
+    let key = Vec::from_iter(options.schema.key.iter().map(|(name, _)| name));
+    let cause = match &options.columns {
+        Some(names) => format!("--columns names {} columns", names.len()),
+        None => format!("no header names the key {key:?}"),
+    };
+    first.bad(format!(
+        "{cause}, and the file starts with {}; name each column with --columns, the number of \
+         lines above the table with --skip-lines, or the delimiter with --delimiter",
+        excerpt(&Vec::from_iter(first.cells()).join(", "))
+    ))
 }
 
 /// Excel reads a first line `sep=;` as the delimiter, and may quote or pad it when it saves.
-fn declared_delimiter(line: &str) -> Option<u8> {
-    let line = line.trim_start_matches([' ', '"']).as_bytes();
-    let (name, [delimiter, padding @ ..]) = line.split_at_checked(4)? else { return None };
-    let padded = padding.iter().all(|byte| byte == delimiter || b"\" ".contains(byte));
-    (name.eq_ignore_ascii_case(b"sep=") && delimiter.is_ascii() && padded).then_some(*delimiter)
-}
-
-/// The names on one line. A name with a line break in it ends there; broken quoting gives none.
-fn split(line: &str, dialect: Dialect) -> Vec<String> {
-    let read = |line: &str| {
-        let mut record = Record::default();
-        record.read(&mut Text::new(line.as_bytes(), None).ok()?, dialect).ok()?;
-        Some(record.cells().map(clean).collect())
-    };
-    read(line).or_else(|| read(&format!("{line}\""))).unwrap_or_default()
-}
-
-/// Takes off spaces, and the quotes that a space behind the delimiter has kept on.
-pub fn clean(name: &str) -> String {
-    let trimmed = name.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-    let unquoted = trimmed.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-    unquoted.filter(|_| name.starts_with(' ')).unwrap_or(trimmed).to_owned()
-}
-
-fn same_name(a: &str, b: &str) -> bool {
-    a.to_lowercase() == b.to_lowercase()
-}
-
-fn names_key(cells: &[String], options: &Options) -> bool {
-    let is_named = |field: &str| cells.iter().any(|cell| same_name(cell, field));
-    !cells.is_empty() && options.schema.key.iter().all(|(field, _)| is_named(field))
-}
-
-/// Gives declared fields their declared spelling and their type.
-pub fn columns(mut names: Vec<String>, options: &Options) -> Result<Vec<Column>, String> {
-    for (field, _) in options.schema.fields() {
-        if !names.contains(field) {
-            names
-                .iter_mut()
-                .filter(|name| same_name(name, field))
-                .for_each(|n| n.clone_from(field));
-        }
+fn declared_delimiter((dialect, record): &Split) -> Option<u8> {
+    match record.cells().next()?.trim_matches(' ').as_bytes().split_at_checked(4)? {
+        (name, _) if !name.eq_ignore_ascii_case(b"sep=") || is_wide(record) => None,
+        (_, []) if record.len() > 1 => Some(dialect.delimiter),
+        (_, [delimiter]) => Some(*delimiter),
+        _ => None,
     }
-    if let Some(name) = first_repeat(names.iter().filter(|name| !name.is_empty())) {
-        return Err(format!(
-            "the header repeats the name {}; give each column its own name with --columns",
-            excerpt(name)
-        ));
-    }
-    if let Some((field, _)) = options.schema.key.iter().find(|(field, _)| !names.contains(field)) {
-        return Err(format!("no column is named {field:?}, a key field; name one with --columns"));
-    }
-    let mut chosen = vec![None; names.len()];
-    for (field, kind) in &options.types {
-        let exact = names.iter().position(|name| name == field);
-        let at = exact.or_else(|| names.iter().position(|name| same_name(name, field)));
-        let at = at.ok_or_else(|| {
-            format!("--type names {field:?}, which is not among {}", excerpt(&names.join(", ")))
-        })?;
-        chosen[at] = Some(*kind);
-    }
-    let column = |(name, chosen): (String, Option<CellType>)| match name.as_str() {
-        "" if options.columns.is_some() => Column::Dropped,
-        "" => Column::Unnamed,
-        _ => Column::Field {
-            kind: options.schema.type_of(&name).map(CellType::from).or(chosen).unwrap_or_default(),
-            in_key: options.schema.key.iter().any(|(field, _)| *field == name),
-            name,
-        },
-    };
-    Ok(names.into_iter().zip(chosen).map(column).collect())
 }

@@ -4,6 +4,7 @@
 //! on a byte slice.
 
 mod cells;
+mod columns;
 pub mod from_json;
 mod header;
 mod objects;
@@ -19,12 +20,10 @@ use std::io::Read;
 
 use bucketry::FieldType;
 use clap::ValueEnum;
-use encoding_rs::Encoding;
+use encoding_rs::{Encoding, UTF_8};
 
 pub use cells::{CellType, key};
-use objects::Objects;
-use table::Table;
-use text::Text;
+use text::{NOT_TEXT, Text};
 
 /// The declared fields of a space, which decide how their values are spelled.
 #[derive(Clone, Debug, Default)]
@@ -36,6 +35,10 @@ pub struct Schema {
 impl Schema {
     fn fields(&self) -> impl Iterator<Item = &(String, FieldType)> {
         self.key.iter().chain(&self.indexed)
+    }
+
+    fn is_key(&self, field: &str) -> bool {
+        self.key.iter().any(|(name, _)| name == field)
     }
 
     fn type_of(&self, field: &str) -> Option<FieldType> {
@@ -70,88 +73,72 @@ pub struct Options {
     pub encoding: Option<&'static Encoding>,
     pub delimiter: Option<u8>,
     pub columns: Option<Vec<String>>,
-    pub no_header: bool,
+    pub has_header: Option<bool>,
+    pub skip_lines: Option<u64>,
     pub no_quotes: bool,
     pub ragged: Option<Ragged>,
     pub decimal_comma: bool,
     pub null: Option<String>,
+    pub keep_last: bool,
 }
 
-/// A row as a MessagePack map, and the line that it starts on.
-#[derive(Debug)]
-pub struct Row {
-    pub line: u64,
-    pub msgpack: Vec<u8>,
-}
+/// Takes the line that a row starts on, and the row as a MessagePack map.
+pub type Sink<'a> = &'a mut dyn FnMut(u64, Vec<u8>) -> Result<(), BadLine>;
 
 /// Why reading stopped. The cause ends with the remedy.
 #[derive(Debug)]
 pub struct BadLine {
-    pub line: u64,
+    /// None for a fault that shows only once every row has been read.
+    pub line: Option<u64>,
     pub cause: String,
 }
 
 impl BadLine {
     pub fn new(line: u64, cause: impl fmt::Display) -> Self {
-        Self { line, cause: cause.to_string() }
+        Self { line: Some(line), cause: cause.to_string() }
+    }
+
+    pub fn whole_file(cause: String) -> Self {
+        Self { line: None, cause }
     }
 }
 
 impl fmt::Display for BadLine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "line {}: {}", self.line, self.cause)
+        let place = self.line.map_or("as a whole".into(), |line| format!("line {line}"));
+        write!(f, "{place}: {}", self.cause)
     }
 }
 
 impl std::error::Error for BadLine {}
 
-/// The rows of a file. Stop at the first error.
-pub enum Rows<R> {
-    Objects(Objects<R>),
-    Table(Table<R>),
-}
-
-/// Tells the encoding and the format from the start of `source`, which is read as rows are taken.
-pub fn read<R: Read>(source: R, options: Options) -> Result<Rows<R>, BadLine> {
-    let mut text = Text::new(source, options.encoding)?;
-    let format = options.format.unwrap_or_else(|| sniff(&mut text));
-    Ok(match format {
-        Format::Json => Rows::Objects(Objects::new(text, options)),
-        Format::Csv => Rows::Table(Table::new(text, options)?),
-    })
-}
-
-/// A title may start with a bracket too, so what follows the bracket decides. A file without text
-/// is JSON Lines of no rows.
-fn sniff(text: &mut Text<impl Read>) -> Format {
-    let first_two = |sample: &[u8]| {
-        let mut marks = sample.iter().copied().filter(|byte| !byte.is_ascii_whitespace());
-        (marks.next(), marks.next())
-    };
-    match first_two(text.sample(|sample| first_two(sample).1.is_some())) {
-        (Some(b'{') | None, _) | (Some(b'['), Some(b'{' | b'[' | b']') | None) => Format::Json,
-        _ => Format::Csv,
-    }
-}
-
-impl<R: Read> Rows<R> {
-    /// What has been left out so far, for the user to check.
-    pub fn notes(&self) -> Vec<String> {
-        match self {
-            Self::Objects(_) => Vec::new(),
-            Self::Table(table) => table.notes(),
-        }
-    }
-}
-
-impl<R: Read> Iterator for Rows<R> {
-    type Item = Result<Row, BadLine>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        match self {
-            Self::Objects(objects) => objects.next_row().transpose(),
-            Self::Table(table) => table.next_row().transpose(),
-        }
+/// Gives a file's rows to `sink` as they are read. Returns notes on what was left out.
+pub fn read(source: impl Read, options: &Options, sink: Sink<'_>) -> Result<Vec<String>, BadLine> {
+    let mut text = Text::new(source, options.encoding.unwrap_or(UTF_8));
+    text.skip_to(options.skip_lines.unwrap_or(0).saturating_add(1))?;
+    let marks = text.look_ahead(|text| {
+        let bytes = std::iter::from_fn(|| text.next_byte().transpose());
+        let marks = bytes.filter(|byte| !byte.as_ref().is_ok_and(u8::is_ascii_whitespace));
+        marks.take(2).collect::<Result<Vec<_>, _>>()
+    })?;
+    // A title may start with a bracket too, so what follows the bracket decides.
+    let is_json = matches!(marks[..], [b'{', ..] | [b'['] | [b'[', b'{' | b'[' | b']']);
+    let csv_flags = [
+        ("--columns", options.columns.is_some()),
+        ("--delimiter", options.delimiter.is_some()),
+        ("--no-quotes", options.no_quotes),
+        ("--ragged", options.ragged.is_some()),
+    ];
+    if marks.is_empty() {
+        Ok(Vec::new())
+    } else if marks.contains(&0) {
+        Err(BadLine::new(1, NOT_TEXT))
+    } else if !options.format.map_or(is_json, |format| format == Format::Json) {
+        table::read(text, options, sink)
+    } else if let Some((flag, _)) = csv_flags.iter().find(|(_, is_given)| *is_given) {
+        Err(BadLine::new(1, format!("this is JSON; drop {flag}, or pass --format csv")))
+    } else {
+        objects::read(text, marks[0] == b'[', options, sink).map(|()| Vec::new())
     }
 }
 

@@ -1,104 +1,94 @@
 //! The rows of JSON Lines, or of a JSON array, one object in memory at a time.
 
-use std::io::Read;
+use std::cell::Cell;
+use std::fmt;
+use std::io::{self, Read};
 
 use bucketry_protocol::limits::ROW_BYTES;
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
 
 use super::text::Text;
-use super::{BadLine, Options, Row, from_json};
+use super::{BadLine, Options, Sink, from_json};
 
 /// An escape such as `\u0000` takes six bytes for one.
 const OBJECT_BYTES: usize = 6 * ROW_BYTES + (1 << 20);
 
-pub struct Objects<R> {
-    text: Text<R>,
-    options: Options,
+/// Gives the parser its bytes, and notes where the current row starts and how long it is.
+struct Metered<'a, R>(&'a mut Text<R>, &'a Cell<(Option<u64>, usize)>);
+
+impl<R: Read> Read for Metered<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Some(byte) = self.0.next_byte().map_err(io::Error::other)? else { return Ok(0) };
+        let ((start, len), line) = (self.1.get(), self.0.line());
+        if len > OBJECT_BYTES {
+            let cause = "the row is over the row limit of 16 MiB; make it smaller, or close it";
+            return Err(io::Error::other(BadLine::new(start.unwrap_or(line), cause)));
+        }
+        self.1.set((start.or_else(|| (!b" \t\r\n,[]".contains(&byte)).then_some(line)), len + 1));
+        [byte].as_slice().read(buffer)
+    }
+}
+
+/// Hands on an array's elements as they are parsed.
+struct Elements<F>(F);
+
+impl<'de, F: FnMut(&RawValue) -> serde_json::Result<()>> Visitor<'de> for Elements<F> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an array of rows")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut elements: A) -> Result<(), A::Error> {
+        while let Some(element) = elements.next_element::<Box<RawValue>>()? {
+            self.0(&element).map_err(de::Error::custom)?;
+        }
+        Ok(())
+    }
+}
+
+pub fn read(
+    mut text: Text<impl Read>,
     in_array: bool,
-    object: Vec<u8>,
-}
-
-/// Follows brackets and strings to where an object ends; the parser judges the rest.
-#[derive(Default)]
-struct Nesting {
-    depth: usize,
-    in_string: bool,
-    escaped: bool,
-}
-
-impl Nesting {
-    fn ends_at(&mut self, byte: u8) -> bool {
-        match (self.in_string, byte) {
-            (true, b'\n' | b'\r') => return true,
-            (true, _) if self.escaped => self.escaped = false,
-            (true, b'\\') => self.escaped = true,
-            (_, b'"') => self.in_string = !self.in_string,
-            (false, b'{' | b'[') => self.depth += 1,
-            (false, b'}' | b']') => self.depth -= 1,
-            _ => {}
-        }
-        self.depth == 0
-    }
-}
-
-impl<R: Read> Objects<R> {
-    pub fn new(text: Text<R>, options: Options) -> Self {
-        Self { text, options, in_array: false, object: Vec::new() }
-    }
-
-    pub fn next_row(&mut self) -> Result<Option<Row>, BadLine> {
-        if !self.find_object()? {
-            return Ok(None);
-        }
-        let line = self.text.line();
-        let whole = self.take_object()?;
-        let json = String::from_utf8_lossy(&self.object);
-        let row = match from_json::row(&json, &self.options) {
-            Ok(msgpack) => Ok(Some(Row { line, msgpack })),
-            Err(_) if !whole && self.object.len() > OBJECT_BYTES => Err(
-                "the object does not end within the row limit of 16 MiB; close it or make it smaller"
-                    .to_owned(),
-            ),
-            Err(cause) => Err(cause),
+    options: &Options,
+    sink: Sink<'_>,
+) -> Result<(), BadLine> {
+    let (span, mut refused, mut has_rows) = (Cell::default(), None, false);
+    let mut unseen = Vec::from_iter(options.types.iter().map(|(field, _)| field));
+    let mut parser = serde_json::Deserializer::from_reader(Metered(&mut text, &span));
+    let mut take_row = |json: &RawValue| {
+        let line = span.take().0.unwrap_or(1);
+        let row = from_json::row(json.get(), options).map_err(|cause| BadLine::new(line, cause));
+        let taken = row.and_then(|row| {
+            unseen
+                .retain(|field| matches!(bucketry_protocol::msgpack::field(&row, field), Ok(None)));
+            has_rows = true;
+            sink(line, row)
+        });
+        taken.map_err(|bad| de::Error::custom(refused.insert(bad)))
+    };
+    let error = loop {
+        let parsed = match parser.end() {
+            Ok(()) => break None,
+            Err(error) if error.is_io() => Err(error),
+            _ if in_array => parser.deserialize_seq(Elements(&mut take_row)),
+            _ => Box::<RawValue>::deserialize(&mut parser).and_then(|json| take_row(&json)),
         };
-        row.map_err(|cause| BadLine::new(line, cause))
-    }
-
-    /// Passes what lies between objects. Returns false at the end of the text.
-    fn find_object(&mut self) -> Result<bool, BadLine> {
-        loop {
-            let cause = match (self.text.peek()?.first().copied(), self.in_array) {
-                (Some(b'{'), _) => return Ok(true),
-                (None, false) => return Ok(false),
-                (Some(b' ' | b'\t' | b'\r' | b'\n' | b'\x1a'), _) | (Some(b','), true) => None,
-                (Some(b'['), false) | (Some(b']'), true) => {
-                    self.in_array = !self.in_array;
-                    None
-                }
-                (None, true) => Some("the file ends before its array does; is it cut short?"),
-                (Some(_), _) => {
-                    Some("a row is a JSON object with named fields, such as {\"id\": 1}; write one")
-                }
-            };
-            match cause {
-                Some(cause) => return Err(BadLine::new(self.text.line(), cause)),
-                None => self.text.take(1),
-            }
+        if parsed.is_err() {
+            break parsed.err();
         }
-    }
-
-    /// Returns whether the object's end was found.
-    fn take_object(&mut self) -> Result<bool, BadLine> {
-        self.object.clear();
-        let mut nesting = Nesting::default();
-        loop {
-            let block = self.text.peek()?;
-            let end = block.iter().position(|byte| nesting.ends_at(*byte));
-            let len = end.map_or(block.len(), |at| at + 1);
-            self.object.extend_from_slice(&block[..len]);
-            self.text.take(len);
-            if end.is_some() || len == 0 || self.object.len() > OBJECT_BYTES {
-                return Ok(end.is_some());
-            }
-        }
+    };
+    let line = span.get().0.unwrap_or(text.line());
+    match (refused, error, unseen.first().filter(|_| has_rows)) {
+        (Some(bad), ..) => Err(bad),
+        (_, Some(error), _) => Err(io::Error::from(error).downcast().unwrap_or_else(|error| {
+            BadLine::new(line, format!("not valid JSON: {error}; correct it, or pass --format csv"))
+        })),
+        (.., Some(field)) => Err(BadLine::whole_file(format!(
+            "--type names {field:?}, which no row has; correct it"
+        ))),
+        _ => Ok(()),
     }
 }

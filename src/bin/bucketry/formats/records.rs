@@ -14,17 +14,22 @@ use super::text::Text;
 pub struct Dialect {
     pub delimiter: u8,
     pub quotes: bool,
+    /// Spaces around an unquoted cell are not part of it.
+    pub trims: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Record {
     pub line: u64,
     text: String,
     ends: Vec<usize>,
+    /// How many delimiters have a space behind them.
+    spaced: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
+    /// Before the first character of a cell that is not a space.
     CellStart,
     Plain,
     Quoted,
@@ -47,9 +52,30 @@ impl Record {
         starts.zip(&self.ends).map(|(start, end)| &self.text[*start..*end])
     }
 
+    /// The number of cells, without the empty ones at the end.
+    pub fn width(&self) -> usize {
+        let filled = self.cells().zip(1..).filter(|(cell, _)| !cell.trim().is_empty());
+        filled.last().map_or(0, |(_, number)| number)
+    }
+
+    /// Whether it is written as `a, b, c`.
+    pub fn is_spaced(&self) -> bool {
+        self.spaced > 0 && self.spaced + 1 >= self.width()
+    }
+
     /// Spreadsheets save an empty row as a row of empty cells, and DOS ends a file with Ctrl-Z.
     pub fn is_blank(&self) -> bool {
         self.text.chars().all(|c| c.is_whitespace() || c == '\x1a')
+    }
+
+    /// Reads on to a record that is not blank.
+    pub fn read_filled(
+        &mut self,
+        text: &mut Text<impl Read>,
+        dialect: Dialect,
+    ) -> Result<bool, BadLine> {
+        while self.read(text, dialect)? && self.is_blank() {}
+        Ok(!self.is_blank())
     }
 
     /// Reads the next record in place of this one. Returns false at the end of the text.
@@ -59,7 +85,7 @@ impl Record {
         let mut cells = std::mem::take(&mut self.text).into_bytes();
         cells.clear();
         self.ends.clear();
-        self.line = text.line();
+        (self.line, self.spaced) = (text.line(), 0);
         if text.peek()?.is_empty() {
             return Ok(false);
         }
@@ -78,7 +104,7 @@ impl Record {
                 ));
             }
             if last {
-                self.ends.push(cells.len());
+                self.end_cell(&mut cells, place, dialect);
                 self.text = String::from_utf8(cells).map_err(|cause| self.bad(cause))?;
                 return Ok(true);
             }
@@ -104,14 +130,23 @@ impl Record {
             cells.extend_from_slice(run);
             let Some((&byte, behind)) = behind.split_first() else { return Ok(None) };
             rest = behind;
+            let start = self.ends.last().copied().unwrap_or(0);
             *place = match (*place, byte) {
                 (Place::Quoted, _) => Place::Quote,
                 (_, b'\r' | b'\n') => return Ok(Some(block.len() - rest.len())),
                 _ if byte == dialect.delimiter => {
-                    self.ends.push(cells.len());
+                    self.end_cell(cells, *place, dialect);
                     Place::CellStart
                 }
-                (Place::CellStart, b'"') if dialect.quotes => Place::Quoted,
+                (Place::CellStart, b'"') if dialect.quotes => {
+                    cells.truncate(start);
+                    Place::Quoted
+                }
+                (Place::CellStart, b' ' | b'\t') => {
+                    self.spaced += usize::from(cells.len() == start && self.len() > 0);
+                    cells.extend((!dialect.trims).then_some(byte));
+                    Place::CellStart
+                }
                 (Place::Quote, b'"') => {
                     cells.push(byte);
                     Place::Quoted
@@ -131,7 +166,14 @@ impl Record {
         }
     }
 
+    fn end_cell(&mut self, cells: &mut Vec<u8>, place: Place, dialect: Dialect) {
+        if dialect.trims && place == Place::Plain {
+            while cells.pop_if(|byte| b" \t".contains(byte)).is_some() {}
+        }
+        self.ends.push(cells.len());
+    }
+
     pub fn bad(&self, cause: impl std::fmt::Display) -> BadLine {
-        BadLine::new(self.line, cause)
+        BadLine::new(self.line.max(1), cause)
     }
 }

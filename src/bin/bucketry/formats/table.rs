@@ -5,138 +5,127 @@ use std::io::Read;
 use bucketry_protocol::msgpack::Write;
 
 use super::cells::CellType;
-use super::header::{self, Column, SEARCHED_LINES};
+use super::columns::{self, Column};
 use super::records::{Dialect, Record};
 use super::text::Text;
-use super::{BadLine, Options, Ragged, Row, excerpt};
+use super::{BadLine, Options, Ragged, Sink, excerpt, header};
 
-pub struct Table<R> {
-    text: Text<R>,
-    options: Options,
-    dialect: Dialect,
-    columns: Vec<Column>,
-    record: Record,
-    title_lines: usize,
-    /// How many rows `--ragged` has dealt with, and the line of the first.
-    ragged: Option<(u64, u64)>,
+/// Returns notes on what was left out.
+pub fn read(
+    mut text: Text<impl Read>,
+    options: &Options,
+    sink: Sink<'_>,
+) -> Result<Vec<String>, BadLine> {
+    let ((mut dialect, header), titles) = text.look_ahead(|text| header::find(text, options))?;
+    let columns = columns::columns(&header, options).map_err(|cause| header.bad(cause))?;
+    let (mut record, has_header) = (Record::default(), options.has_header != Some(false));
+    text.skip_to(header.line)?;
+    if has_header {
+        let is_in_doubt = options.columns.is_some() && options.has_header.is_none();
+        if is_in_doubt && !columns::is_header(&header, &columns) {
+            return Err(header.bad("this may be a header or a row; pass --header or --no-header"));
+        }
+        record.read_filled(&mut text, dialect)?;
+        dialect.trims = header.is_spaced();
+    }
+    let (mut surplus, mut ragged, mut has_index) = (None, None, false);
+    while record.read_filled(&mut text, dialect)? {
+        if has_header && record.cells().eq(header.cells()) && header.width() > 1 {
+            return Err(record.bad("the header repeats; remove it, or import each file alone"));
+        }
+        let surplus =
+            *surplus.get_or_insert_with(|| trailing(&record, &columns, &mut text, dialect));
+        if is_ragged(&record, &columns, surplus) {
+            ragged.get_or_insert((0, record.line)).0 += 1;
+            match options.ragged {
+                Some(Ragged::Fit) => {}
+                Some(Ragged::Skip) => continue,
+                None => return Err(ragged_error(&record, columns.len() + surplus, dialect)),
+            }
+        }
+        let row = encode(&record, &columns, options, &mut has_index);
+        sink(record.line, row.map_err(|cause| record.bad(cause))?)?;
+    }
+    let done = if options.ragged == Some(Ragged::Fit) { "fitted" } else { "skipped" };
+    let notes = [
+        (titles > 0).then(|| format!("lines of text skipped above the header: {titles}")),
+        has_index.then(|| "left out the unnamed index column; --columns can name it".into()),
+        ragged.map(|(rows, line)| format!("ragged rows {done}: {rows}, the first on line {line}")),
+    ];
+    Ok(notes.into_iter().flatten().collect())
 }
 
-impl<R: Read> Table<R> {
-    pub fn new(mut text: Text<R>, options: Options) -> Result<Self, BadLine> {
-        let sample = text.sample(|sample| header::lines(sample).len() == SEARCHED_LINES);
-        let found = header::find(sample, &options);
-        // Text that cannot be decoded is the likelier cause of a missing header.
-        let layout = found.map_err(|missing| text.fault().unwrap_or(missing))?;
-        let mut table = Self {
-            text,
-            options,
-            dialect: layout.dialect,
-            columns: Vec::new(),
-            record: Record::default(),
-            title_lines: layout.title_lines,
-            ragged: None,
-        };
-        table.read_header(layout.line)?;
-        Ok(table)
+/// How many more delimiters end each row than the header, going by the first two rows. Any other
+/// row that has more may have been shifted by a delimiter within a cell.
+fn trailing(
+    first: &Record,
+    columns: &[Column],
+    text: &mut Text<impl Read>,
+    dialect: Dialect,
+) -> usize {
+    let (surplus, mut next) = (first.len().saturating_sub(columns.len()), Record::default());
+    let differs = |text: &mut _| matches!(next.read_filled(text, dialect), Ok(true) if next.len() != first.len());
+    if surplus == 0 || first.width() > columns.len() || text.look_ahead(differs) {
+        0
+    } else {
+        surplus
     }
+}
 
-    fn read_header(&mut self, line: u64) -> Result<(), BadLine> {
-        let unquoted = Dialect { quotes: false, ..self.dialect };
-        while self.text.line() < line && self.record.read(&mut self.text, unquoted)? {}
-        if !self.options.no_header {
-            self.next_record()?;
-        }
-        let named = || self.record.cells().map(header::clean).collect();
-        let names = self.options.columns.clone().unwrap_or_else(named);
-        self.columns =
-            header::columns(names, &self.options).map_err(|cause| BadLine::new(line, cause))?;
-        Ok(())
+/// A row may stop short of columns that have no name: spreadsheets pad headers with those.
+fn is_ragged(record: &Record, columns: &[Column], surplus: usize) -> bool {
+    match columns.get(record.len()..).filter(|_| surplus == 0) {
+        Some(lacking) => lacking.iter().any(|column| !matches!(column, Column::Unnamed)),
+        None => record.len() != columns.len() + surplus || record.width() > columns.len(),
     }
+}
 
-    fn next_record(&mut self) -> Result<bool, BadLine> {
-        while self.record.read(&mut self.text, self.dialect)? {
-            if !self.record.is_blank() {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
+fn ragged_error(record: &Record, expected: usize, dialect: Dialect) -> BadLine {
+    let (len, delimiter) = (record.len(), char::from(dialect.delimiter));
+    record.bad(format!(
+        "the row is ragged: its {len} {} not line up with the table's {expected}; quote cells that \
+         hold {delimiter:?}, or pass --ragged fit or --ragged skip",
+        if len == 1 { "cell does" } else { "cells do" }
+    ))
+}
 
-    pub fn next_row(&mut self) -> Result<Option<Row>, BadLine> {
-        while self.next_record()? {
-            let line = self.record.line;
-            if self.is_ragged() {
-                self.ragged.get_or_insert((0, line)).0 += 1;
-                match self.options.ragged {
-                    Some(Ragged::Fit) => {}
-                    Some(Ragged::Skip) => continue,
-                    None => return Err(self.ragged_error()),
+fn encode(
+    record: &Record,
+    columns: &[Column],
+    options: &Options,
+    has_index: &mut bool,
+) -> Result<Vec<u8>, String> {
+    let present = columns.iter().take(record.len());
+    let mut row = Vec::with_capacity(256);
+    row.map(present.filter(|column| matches!(column, Column::Field { .. })).count());
+    for (at, (column, cell)) in columns.iter().zip(record.cells()).enumerate() {
+        match column {
+            Column::Field { name, kind, in_key } => {
+                row.str(name);
+                let is_text = matches!(kind, CellType::String | CellType::Bytes);
+                let absent = !is_text && cell.trim().is_empty();
+                if absent || !in_key && options.null.as_deref() == Some(cell) {
+                    row.nil();
+                    continue;
                 }
+                kind.write(cell, options.decimal_comma, &mut row).map_err(|why| {
+                    let is_word = !in_key && !cell.contains(char::is_numeric);
+                    let hint = if is_word { ", or pass it to --null if it means none" } else { "" };
+                    format!("column {name:?}: {why}{hint}")
+                })?;
             }
-            let msgpack = self.encode().map_err(|cause| self.record.bad(cause))?;
-            return Ok(Some(Row { line, msgpack }));
-        }
-        Ok(None)
-    }
-
-    /// A row may stop short of columns that have no name: spreadsheets pad headers with those.
-    fn is_ragged(&self) -> bool {
-        let lacking = self.columns.get(self.record.len()..);
-        lacking
-            .is_none_or(|lacking| lacking.iter().any(|column| !matches!(column, Column::Unnamed)))
-    }
-
-    fn ragged_error(&self) -> BadLine {
-        self.record.bad(format!(
-            "the row is ragged, with {} where the header has {}; quote cells that hold {:?}, or pass \
-             --ragged fit or --ragged skip",
-            if self.record.len() == 1 { "1 cell".into() } else { format!("{} cells", self.record.len()) },
-            self.columns.len(),
-            char::from(self.dialect.delimiter)
-        ))
-    }
-
-    fn encode(&self) -> Result<Vec<u8>, String> {
-        let present = self.columns.iter().take(self.record.len());
-        let mut row = Vec::with_capacity(256);
-        row.map(present.filter(|column| matches!(column, Column::Field { .. })).count());
-        for (at, (column, cell)) in self.columns.iter().zip(self.record.cells()).enumerate() {
-            match column {
-                Column::Field { name, kind, in_key } => {
-                    row.str(name);
-                    let is_text = matches!(kind, CellType::String | CellType::Bytes);
-                    let absent = !is_text && cell.trim().is_empty();
-                    if absent || !in_key && self.options.null.as_deref() == Some(cell) {
-                        row.nil();
-                        continue;
-                    }
-                    kind.write(cell, self.options.decimal_comma, &mut row).map_err(|why| {
-                        let hint = if *in_key { "" } else { why.null_hint() };
-                        format!("column {name:?}: {why}{hint}")
-                    })?;
-                }
-                Column::Unnamed if !cell.trim().is_empty() => {
-                    return Err(format!(
-                        "column {} holds {} and has no name in the header; name the columns with \
-                         --columns, where an empty name leaves one out",
-                        at + 1,
-                        excerpt(cell)
-                    ));
-                }
-                Column::Unnamed | Column::Dropped => {}
+            // pandas and R number their rows in a first column without a name.
+            Column::Unnamed if at == 0 && cell.parse::<u64>().is_ok() => *has_index = true,
+            Column::Unnamed if !cell.trim().is_empty() => {
+                return Err(format!(
+                    "column {} holds {} and has no name in the header; name the columns with \
+                     --columns, where an empty name leaves one out",
+                    at + 1,
+                    excerpt(cell)
+                ));
             }
+            Column::Unnamed | Column::Dropped => {}
         }
-        Ok(row)
     }
-
-    pub fn notes(&self) -> Vec<String> {
-        let titles = (self.title_lines > 0)
-            .then(|| format!("lines of text skipped above the header: {}", self.title_lines));
-        let done =
-            self.options.ragged.map(|how| if how == Ragged::Fit { "fitted" } else { "skipped" });
-        let ragged = self.ragged.zip(done).map(|((rows, line), done)| {
-            format!("ragged rows {done}: {rows}, the first on line {line}")
-        });
-        titles.into_iter().chain(ragged).collect()
-    }
+    Ok(row)
 }

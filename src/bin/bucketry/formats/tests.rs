@@ -25,11 +25,26 @@ fn json_of(msgpack: &[u8], schema: &Schema) -> String {
     String::from_utf8(json).unwrap()
 }
 
-/// The rows as JSON, or the error's text.
+/// The rows as MessagePack and the notes, or the error's text.
+fn read_all(source: impl Read, options: &Options) -> Result<(Vec<Vec<u8>>, Vec<String>), String> {
+    let mut rows = Vec::new();
+    let notes = read(source, options, &mut |_, row| {
+        rows.push(row);
+        Ok(())
+    });
+    Ok((rows, notes.map_err(|bad| bad.to_string())?))
+}
+
 fn rows_from(source: impl Read, options: &Options) -> Result<Vec<String>, String> {
-    let rows = read(source, options.clone()).map_err(|bad| bad.to_string())?;
-    rows.map(|row| Ok(json_of(&row.map_err(|bad| bad.to_string())?.msgpack, &options.schema)))
-        .collect()
+    Ok(read_all(source, options)?.0.iter().map(|row| json_of(row, &options.schema)).collect())
+}
+
+fn by_name() -> Options {
+    keyed(&[("name", FieldType::String)])
+}
+
+fn with_columns(names: &str, options: Options) -> Options {
+    Options { columns: Some(names.split(',').map(String::from).collect()), ..options }
 }
 
 fn rows(file: impl AsRef<[u8]>, options: &Options) -> Result<Vec<String>, String> {
@@ -72,8 +87,18 @@ fn every_way_of_saving_a_table_gives_the_same_rows() {
         "sep=;\r\nid;name\r\n1;Zoë\r\n2;a, b\r\n",
         "\"sep=:\"\nid:name\n1:Zoë\n2:a, b\n",
         &format!("\n\n{plain}\x1a"),
-        &format!("People, as of \"today\n\n{plain}"),
-        &format!("[draft] People,\r\nid\r\n{plain}"),
+        &format!("People as of \"today\n\n{plain}"),
+        &format!("[draft] People,\r\n\"Oslo, 2024\",\r\n,\r\n{plain}"),
+        &format!("sep=,\n{plain}"),
+        &format!("\u{feff}\u{feff}{plain}"),
+        "id, name\n1, Zoë\n2, \"a, b\"\n",
+        "id,name\n1, \"Zoë\"\n2,\t\"a, b\"\n",
+        "id | name\n1  | Zoë \n2  | a, b\n",
+        "id,name\n1,Zoë,\n2,\"a, b\",\n",
+        ",id,name\n0,1,Zoë\n7,2,\"a, b\"\n",
+        "\"\",\"id\",\"name\"\n\"1\",1,\"Zoë\"\n\"2\",2,\"a, b\"\n",
+        "id,name\n1.0,Zoë\n2.00,\"a, b\"\n",
+        "[{\"id\":1.0,\"name\":\"Zoë\"}]\n[{\"id\":2,\"name\":\"a, b\"}]",
         " ID , \"name\"\n1,Zoë\n 2 ,\"a, b\" \n",
         "id,name,,\n1,Zoë,,\n2,\"a, b\"\n",
         &expected.join("\r\n"),
@@ -82,9 +107,8 @@ fn every_way_of_saving_a_table_gives_the_same_rows() {
     ]
     .map(Vec::from)
     .into();
-    for text in [tabs, &format!("\u{feff}{tabs}")] {
-        files.extend([utf16(text, u16::to_le_bytes), utf16(text, u16::to_be_bytes)]);
-    }
+    let marked = format!("\u{feff}{tabs}");
+    files.extend([utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes)]);
     for file in files {
         let shown = String::from_utf8_lossy(&file);
         assert_eq!(rows(&file, &by_id()), Ok(expected.map(String::from).into()), "{shown:?}");
@@ -114,7 +138,110 @@ fn another_encoding_is_refused_until_it_is_named() {
     assert_refused(b"n\xe4me,id\n", &by_id(), &["line 1", "--encoding"]);
     let named = Options { encoding: Some(encoding_rs::WINDOWS_1252), ..by_id() };
     assert_eq!(rows(file, &named).unwrap()[1], r#"{"id":2,"name":"Zoë"}"#);
-    assert_refused(b"PK\x03\x04....", &by_id(), &["spreadsheet", "CSV"]);
+    assert_refused(b"PK\x03\x04\x14\0\xb5", &by_id(), &["spreadsheet", "CSV"]);
+    let named = Options { encoding: Some(encoding_rs::UTF_16LE), ..by_id() };
+    for unmarked in ["id\n1\n", "{\"id\":1}"].map(|text| utf16(text, u16::to_le_bytes)) {
+        assert_refused(&unmarked, &by_id(), &["line 1", "--encoding"]);
+        assert_eq!(rows(&unmarked, &named).unwrap(), [r#"{"id":1}"#]);
+        assert_refused(&unmarked[..unmarked.len() - 1], &named, &["--encoding"]);
+    }
+}
+
+#[test]
+fn a_line_that_may_be_the_header_is_never_skipped_as_a_title() {
+    for file in [
+        "Field,Kind\nage,int\nname,string\ncity,string\n",
+        "Field,Kind,\nname,string,required\ncity,string,optional\n",
+        "Field\nage\nname\ncity\n",
+        ",count\nname,5\ncity,3\n",
+        "id,tags\n1,a|name|b\n2,c|d|e\n",
+        "Name\nname;age\nAnn;3\n",
+    ] {
+        assert_refused(file, &by_name(), &["line 1", "--skip-lines"]);
+    }
+    assert_refused("a,\"b\"c\nname,x\nAnn,1\n", &by_name(), &["line 1", "closing quote"]);
+    let below = |lines| Options { skip_lines: Some(lines), ..by_name() };
+    assert_eq!(
+        rows("By,Bo\r\n\r\nname,a\r\nAnn,1", &below(2)).unwrap(),
+        [r#"{"name":"Ann","a":"1"}"#]
+    );
+    assert_eq!(rows("name\nname;a\n", &below(0)).unwrap(), [r#"{"name":"name;a"}"#]);
+    assert_eq!(rows("// rows\n{\"name\":\"a\"}", &below(1)).unwrap(), [r#"{"name":"a"}"#]);
+}
+
+#[test]
+fn a_name_may_hold_a_line_break() {
+    assert_eq!(
+        rows("\"Full\nname\",id\nAnn,1\n", &by_id()).unwrap(),
+        [r#"{"Full\nname":"Ann","id":1}"#]
+    );
+    assert_eq!(
+        rows("T\n\"a\nb\";\"c\nd\";id\n;;1", &by_id()).unwrap(),
+        [r#"{"a\nb":"","c\nd":"","id":1}"#]
+    );
+}
+
+#[test]
+fn given_names_replace_the_first_line_only_if_it_is_known_to_be_a_header() {
+    for (file, key) in [("1,a\n2,b\n", by_id()), ("1,a\n2,b\n", by_name()), ("1,\n2,b\n", by_id())]
+    {
+        let named = with_columns("id,name", key);
+        assert_refused(file, &named, &["--header", "--no-header"]);
+        let count =
+            |has| rows(file, &Options { has_header: Some(has), ..named.clone() }).unwrap().len();
+        assert_eq!((count(true), count(false)), (1, 2));
+    }
+    let headless = |names| Options { has_header: Some(false), ..with_columns(names, by_name()) };
+    assert_refused("a;1,5\n", &headless("name,n"), &["line 1", "--delimiter"]);
+    assert_refused("a,b\n", &headless("name"), &["line 1", "--columns names 1"]);
+    assert_eq!(rows("a,b,\n", &headless("name,n")).unwrap(), [r#"{"name":"a","n":"b"}"#]);
+    assert_refused("name,a\nAnn,1\nname,a\n", &by_name(), &["line 3", "header repeats"]);
+}
+
+#[test]
+fn a_trailing_delimiter_on_some_rows_only_may_hide_a_shifted_cell() {
+    assert_refused("id,a,b\n1,Lee, Ann,\n2,Bo,\n", &by_id(), &["line 2", "ragged"]);
+    assert_refused("id,a,b\n1,Bo,\n2,Lee, Ann,\n", &by_id(), &["line 3", "ragged"]);
+    assert_refused("id,a\n1,x,\n2,y,\n3,Lee, Ann\n", &by_id(), &["line 4", "ragged"]);
+}
+
+#[test]
+fn a_number_keeps_its_digits_or_is_refused() {
+    let json = |number: &str| format!("{{\"id\":1,\"n\":{number}}}");
+    for lossy in
+        ["12345678901234567890.12", "[0.12345678901234567891]", "9007199254740993.0", "1e-999"]
+    {
+        assert_refused(json(lossy), &by_id(), &["line 1", "\"n\"", "as a string"]);
+    }
+    for (text, value) in [
+        ("0.10000000000000001", "0.1"),
+        ("1.500000000000000000000", "1.5"),
+        ("5e-324", "5e-324"),
+        ("-0.0", "-0.0"),
+    ] {
+        assert_eq!(rows(json(text), &by_id()).unwrap(), [json(value)]);
+    }
+    let (floats, ints) = (typed("n", CellType::Float), typed("n", CellType::Int));
+    assert_eq!(rows(json("0.50000000000000000001"), &floats).unwrap(), [json("0.5")]);
+    assert_refused("id,n\n1,12345678901234567890.12", &floats, &["line 2", "as a string"]);
+    assert_eq!(rows(json("1.10"), &typed("n", CellType::String)).unwrap(), [json("\"1.10\"")]);
+    assert_eq!(rows("id,n\n1,-9007199254740993.0", &ints).unwrap(), [json("-9007199254740993")]);
+    for misfit in ["3.5", "1.000", "1.23457E+15", ".0"] {
+        assert_refused(format!("id,n\n1,{misfit}"), &ints, &["line 2", "plain digits"]);
+    }
+}
+
+#[test]
+fn a_flag_applies_to_json_or_is_refused() {
+    let null = |word: &str| Options { null: Some(word.into()), ..by_name() };
+    let file = r#"{"name":"NA","a":"NA","b":-9,"c":["NA"]}"#;
+    assert_eq!(rows(file, &null("NA")).unwrap(), [file.replace(r#""a":"NA""#, r#""a":null"#)]);
+    assert_eq!(rows(file, &null("-9")).unwrap(), [file.replace("-9", "null")]);
+    let sparse = "{\"id\":1}\n{\"id\":2,\"n\":\"3\"}";
+    assert_eq!(rows(sparse, &typed("n", CellType::Int)).unwrap()[1], r#"{"id":2,"n":3}"#);
+    assert_refused(sparse, &typed("m", CellType::Int), &["--type", "\"m\""]);
+    assert_refused(r#"{"id":1,"n":true}"#, &typed("n", CellType::Int), &["not an int"]);
+    assert_refused(sparse, &with_columns("id,m", by_id()), &["JSON", "--columns"]);
 }
 
 #[test]
@@ -142,12 +269,12 @@ fn a_word_for_null_in_a_typed_column_is_refused_until_it_is_named() {
 fn repeated_and_missing_names_are_refused_until_the_columns_are_named() {
     assert_refused("id,a,a\n1,2,3\n", &by_id(), &["line 1", "\"a\"", "--columns"]);
     assert_refused("Id,ID\n1,2\n", &by_id(), &["line 1", "\"id\"", "--columns"]);
-    assert_refused(",id\n0,1\n", &by_id(), &["line 2", "column 1", "--columns"]);
+    assert_refused(",id\nAnn,1\n", &by_id(), &["line 2", "column 1", "--columns"]);
     assert_refused("key,a\n1,2\n", &by_id(), &["line 1", "\"id\"", "--columns"]);
     let named = Options { columns: Some(["id", "", "b"].map(String::from).into()), ..by_id() };
     assert_eq!(rows("id,a,a\n1,2,3\n", &named).unwrap(), [r#"{"id":1,"b":"3"}"#]);
     assert_eq!(rows("Title,,\n,,\nkey,a,a\n1,2,3\n", &named).unwrap(), [r#"{"id":1,"b":"3"}"#]);
-    let headless = Options { no_header: true, ..named };
+    let headless = Options { has_header: Some(false), ..named };
     assert_eq!(rows("1;2;3\n", &headless).unwrap(), [r#"{"id":1,"b":"3"}"#]);
     assert_eq!(rows("ID,id\nx,2\n", &by_id()).unwrap(), [r#"{"ID":"x","id":2}"#]);
 }
@@ -163,9 +290,8 @@ fn a_ragged_row_is_refused_until_it_is_fitted_or_skipped() {
         rows(file, &with(Ragged::Fit)).unwrap(),
         [first, r#"{"id":2}"#, r#"{"id":3,"a":"y"}"#]
     );
-    let mut skipping = read(file.as_bytes(), with(Ragged::Skip)).unwrap();
-    skipping.by_ref().for_each(drop);
-    assert_eq!(skipping.notes(), ["ragged rows skipped: 2, the first on line 5"]);
+    let (_, notes) = read_all(file.as_bytes(), &with(Ragged::Skip)).unwrap();
+    assert_eq!(notes, ["ragged rows skipped: 2, the first on line 5"]);
 }
 
 #[test]
@@ -201,8 +327,9 @@ fn bad_json_is_refused_with_its_line() {
     refused(r#"{"id":2,"b":{"$bytes":"!"}}"#, "base64");
     refused("7", "JSON object");
     refused(&format!("{{\"id\":{}{}}}", "[".repeat(64), "]".repeat(64)), "nesting limit");
-    assert_refused("// rows\n{\"id\":1}", &by_id(), &["line 1", "above JSON"]);
-    assert_refused("[{\"id\":1},\n", &by_id(), &["line 2", "cut short"]);
+    assert_refused("// rows\n{\"id\":1}", &by_id(), &["line 1", "--skip-lines"]);
+    assert_refused("// rows\n{\"id\":1,\"a\":2}", &by_id(), &["JSON", "--skip-lines"]);
+    assert_refused("[{\"id\":1},\n", &by_id(), &["line 2", "EOF"]);
 }
 
 #[test]
@@ -286,8 +413,7 @@ proptest! {
         row.map(4).str("v").raw(&value).str("u").token(Token::Ext(2, &uuid));
         row.str("b").token(Token::Bin(&bytes)).str("s").token(Token::Str(&bytes));
         let json = json_of(&row, &options.schema);
-        let read_back = read(json.as_bytes(), options).unwrap().next().unwrap().unwrap();
-        prop_assert_eq!(read_back.msgpack, row, "{}", json);
+        prop_assert_eq!(read_all(json.as_bytes(), &options).unwrap().0, [row], "{}", json);
     }
 
     #[test]

@@ -42,7 +42,7 @@ fn tagged(tag: &str, content: &impl Serialize, out: &mut Vec<u8>) -> Result<()> 
     Ok(())
 }
 
-fn list(
+pub fn list(
     [open, close]: [u8; 2],
     len: u32,
     out: &mut Vec<u8>,
@@ -59,7 +59,7 @@ fn list(
     Ok(())
 }
 
-fn deeper(depth: usize) -> Result<usize> {
+pub fn deeper(depth: usize) -> Result<usize> {
     ensure!(depth > 0, "a stored value is nested deeper than the nesting limit of {NESTING}");
     Ok(depth - 1)
 }
@@ -101,7 +101,7 @@ fn write(
 }
 
 /// The names of a map's fields, if a JSON object can stand for the map.
-fn field_names<'a>(mut reader: Reader<'a>, len: u32) -> Result<Option<Vec<&'a str>>> {
+pub fn field_names<'a>(mut reader: Reader<'a>, len: u32) -> Result<Option<Vec<&'a str>>> {
     let mut names = Vec::new();
     for _ in 0..len {
         let Token::Str(name) = reader.token()? else { return Ok(None) };
@@ -109,8 +109,7 @@ fn field_names<'a>(mut reader: Reader<'a>, len: u32) -> Result<Option<Vec<&'a st
         names.push(name);
         reader.value()?;
     }
-    let looks_tagged = matches!(names.as_slice(), [name] if TAGS.contains(name));
-    Ok((!looks_tagged && first_repeat(names.iter()).is_none()).then_some(names))
+    Ok(first_repeat(names.iter()).is_none().then_some(names))
 }
 
 fn write_map(
@@ -120,7 +119,8 @@ fn write_map(
     out: &mut Vec<u8>,
 ) -> Result<()> {
     let (len, depth) = (reader.map()?, deeper(depth)?);
-    let Some(names) = field_names(*reader, len)? else {
+    let looks_tagged = |names: &[&str]| matches!(names, [name] if TAGS.contains(name));
+    let Some(names) = field_names(*reader, len)?.filter(|names| !looks_tagged(names)) else {
         out.extend_from_slice(b"{\"$map\":");
         list(*b"[]", len, out, |_, out| {
             list(*b"[]", 2, out, |_, out| write(reader, None, depth, out))

@@ -1,27 +1,31 @@
 //! `import`: one thread reads and checks rows while a task stores them.
 
 mod repeats;
-mod rounds;
 mod store;
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use bucketry::{Router, Space, Value};
 use indicatif::ProgressBar;
 use serde::Serialize;
-use tokio::sync::oneshot;
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use crate::args::Reading;
 use crate::formats::{self, BadLine, CellType, Options, Schema};
 use crate::output::{self, counted};
 use repeats::Repeats;
-pub use rounds::Located;
-use rounds::Rounds;
 use store::Stop;
-pub use store::store;
+pub use store::{Located, store};
+
+/// How much may be read ahead while a round of rows is stored.
+const ROUND_BYTES: usize = 32 << 20;
+/// What a row costs in memory besides its bytes.
+const ROW_OVERHEAD: usize = 96;
 
 /// A file or standard input.
 pub struct Source {
@@ -50,7 +54,7 @@ impl Source {
     }
 }
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 pub struct Imported {
     pub rows: u64,
     /// Rows whose key stood earlier in the file too.
@@ -73,11 +77,13 @@ pub fn options(reading: Reading, schema: Schema) -> Result<Options> {
         encoding: reading.encoding,
         delimiter: reading.delimiter,
         columns: reading.columns,
-        no_header: reading.no_header,
+        has_header: (reading.header || reading.no_header).then_some(reading.header),
+        skip_lines: reading.skip_lines,
         no_quotes: reading.no_quotes,
         ragged: reading.ragged,
         decimal_comma: reading.decimal_comma,
         null: reading.null,
+        keep_last: reading.keep_last,
     })
 }
 
@@ -89,58 +95,82 @@ pub async fn run(
 ) -> Result<Imported> {
     let (name, space_name) = (source.name, space.name().to_owned());
     let bar = output::bytes_bar("importing", source.bytes);
-    let (sending, receiving) = Rounds::ends();
+    let (sending, receiving) = mpsc::unbounded_channel();
+    let (room, runtime) = (Arc::new(Semaphore::new(ROUND_BYTES)), Handle::current());
+    let freed = room.clone();
+    let send = move |_, row: Located| {
+        let reserved = runtime.block_on(room.acquire_many(cost(&row) as u32));
+        reserved.map(|permit| permit.forget()).is_ok() && sending.send(row).is_ok()
+    };
     let (report, reported) = oneshot::channel();
     let (reader, bucket_count) = (bar.wrap_read(source.reader), router.bucket_count());
     // Not a blocking task: the runtime would wait for one that is stuck on standard input.
-    std::thread::spawn(move || report.send(read(reader, options, &space, bucket_count, sending)));
+    std::thread::spawn(move || report.send(read(reader, &options, &space, bucket_count, send)));
 
-    let stored = store_all(router, &space_name, receiving, &bar).await;
+    let stored = store_all(router, &space_name, receiving, &freed, &bar).await;
+    freed.close();
     bar.finish_and_clear();
     let rows = stored.map_err(|stop| anyhow!("{name}, {}", describe(&stop)))?;
     match reported.await.context("the reader has stopped")? {
-        Ok(imported) => Ok(Imported { rows, ..imported }),
+        Ok(imported) => Ok(imported),
+        Err(bad) if bad.line.is_none() => {
+            bail!("{name}, {bad}\nStored every row, the last of each key.")
+        }
         Err(bad) => bail!("{name}, {bad}\n{}", what_was_stored(rows, (0, 0))),
     }
 }
 
-fn read(
+/// Gives each key and row to `sink`, which returns false to stop.
+pub fn read(
     reader: impl Read,
-    options: Options,
+    options: &Options,
     space: &Space,
     bucket_count: u32,
-    rounds: Rounds,
+    mut sink: impl FnMut(Value, Located) -> bool,
 ) -> Result<Imported, BadLine> {
-    let mut rows = formats::read(reader, options)?;
-    let (mut repeats, mut line) = (Repeats::default(), 0);
-    let cannot_count = |line, cause| {
-        BadLine::new(line, format!("cannot count keys in a temporary file: {cause}; set TMPDIR"))
-    };
-    for (order, row) in (0..).zip(&mut rows) {
-        let row = row?;
-        line = row.line;
-        let row = Value::from_msgpack(row.msgpack).map_err(|cause| BadLine::new(line, cause))?;
-        let (bucket, key) = space.locate(&row, bucket_count).map_err(|e| BadLine::new(line, e))?;
-        repeats.add(key.as_msgpack()).map_err(|cause| cannot_count(line, cause))?;
-        if !rounds.push(Located { order, line, bucket, row }) {
-            break;
+    let (mut repeats, mut rows) = (Repeats::default(), 0);
+    let check = |repeats: &Repeats, noted: io::Result<()>| match (noted, repeats.conflict) {
+        (Err(cause), _) => {
+            Err(format!("cannot note keys in a temporary file: {cause}; set TMPDIR"))
         }
-    }
-    let repeated_keys = repeats.count().map_err(|cause| cannot_count(line + 1, cause))?;
-    Ok(Imported { rows: 0, repeated_keys, notes: rows.notes() })
+        (_, Some((first, second))) if !options.keep_last => Err(format!(
+            "the key of line {first} repeats on line {second} with a different row; use a space \
+             whose key tells the rows apart, or pass --keep-last"
+        )),
+        _ => Ok(()),
+    };
+    let notes = formats::read(reader, options, &mut |line, row| {
+        let row = Value::from_msgpack(row).map_err(|cause| BadLine::new(line, cause))?;
+        let (bucket, key) = space.locate(&row, bucket_count).map_err(|e| BadLine::new(line, e))?;
+        let noted = repeats.add(key.as_msgpack(), row.as_msgpack(), line);
+        check(&repeats, noted).map_err(|cause| BadLine::new(line, cause))?;
+        rows += 1;
+        let is_taken = sink(key, Located { order: rows, line, bucket, row });
+        is_taken.then_some(()).ok_or_else(|| BadLine::new(line, "rows are no longer stored"))
+    })?;
+    let noted = repeats.finish();
+    check(&repeats, noted).map_err(BadLine::whole_file)?;
+    Ok(Imported { rows, repeated_keys: repeats.count, notes })
 }
 
-/// One round ends before the next begins, so the last of a key's rows is the one that stays.
+fn cost(row: &Located) -> usize {
+    ROUND_BYTES.min(row.row.as_msgpack().len() + ROW_OVERHEAD)
+}
+
+/// A round is whatever was read during the last one, so a slow pipe's rows are stored at once and
+/// a file's in large batches. Rounds do not overlap, so the last of a key's rows stays.
 async fn store_all(
     router: &Router,
     space: &str,
-    rounds: Rounds,
+    mut read: mpsc::UnboundedReceiver<Located>,
+    room: &Semaphore,
     bar: &ProgressBar,
 ) -> Result<u64, Stop> {
-    let mut stored = 0;
-    while let Some(rows) = rounds.take().await {
+    let (mut stored, mut rows) = (0, Vec::new());
+    while read.recv_many(&mut rows, usize::MAX).await > 0 {
+        room.add_permits(rows.iter().map(cost).sum());
         let len = rows.len() as u64;
-        let round = store(router, space, rows).await;
+        let round = store(router, space, std::mem::take(&mut rows)).await;
         round.map_err(|stop| Stop { stored_above: stored + stop.stored_above, ..stop })?;
         stored += len;
         bar.set_message(counted(stored, "row"));

@@ -1,106 +1,81 @@
-//! Counts repeated keys exactly, in memory that does not grow with the file.
+//! Finds repeated keys, in memory that does not grow with the file.
 //!
-//! Keys stand as 128-bit hashes. Those that do not fit go to a temporary file in sorted runs,
-//! which are merged at the end.
+//! Keys and rows stand as hashes. Keys that do not fit are dealt out to temporary files by their
+//! hash, and at the end each of those is checked in the same way.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::ops::Range;
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 
-const HASH_BYTES: usize = size_of::<u128>();
-/// 16 MiB of hashes.
-const RUN: usize = 1 << 20;
-const READ_BYTES: u64 = 1024 * HASH_BYTES as u64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-pub struct Repeats {
-    run_len: usize,
-    recent: Vec<u128>,
-    spilled: Option<File>,
-    runs: Vec<Run>,
-}
+/// As many as fill a table of 32 MiB.
+const KEYS_IN_MEMORY: usize = 900_000;
 
-/// What is left of a sorted run: a range of the file, and before it some hashes, last first.
 #[derive(Default)]
-struct Run {
-    unread: Range<u64>,
-    read: Vec<u128>,
-}
-
-impl Default for Repeats {
-    fn default() -> Self {
-        Self { run_len: RUN, recent: Vec::new(), spilled: None, runs: Vec::new() }
-    }
+pub struct Repeats {
+    /// The hash and the line of each key's first row.
+    first: HashMap<u128, (u64, u64)>,
+    spilled: [Option<BufWriter<File>>; 16],
+    /// How many rows had a key that came before.
+    pub count: u64,
+    /// The lines of two different rows with one key.
+    pub conflict: Option<(u64, u64)>,
 }
 
 impl Repeats {
-    pub fn add(&mut self, key: &[u8]) -> io::Result<()> {
-        if self.recent.len() == self.run_len {
-            self.spill()?;
+    pub fn add(&mut self, key: &[u8], row: &[u8], line: u64) -> io::Result<()> {
+        self.insert(xxh3_128(key), (xxh3_64(row), line), KEYS_IN_MEMORY)
+    }
+
+    fn insert(&mut self, key: u128, (row, line): (u64, u64), room: usize) -> io::Result<()> {
+        if let Some(&(first_row, first_line)) = self.first.get(&key) {
+            self.count += 1;
+            self.conflict = self.conflict.or((row != first_row).then_some((first_line, line)));
+        } else if self.first.len() < room {
+            self.first.insert(key, (row, line));
+        } else {
+            let file = match &mut self.spilled[key as usize % 16] {
+                Some(file) => file,
+                none => none.insert(BufWriter::new(tempfile::tempfile()?)),
+            };
+            // The rotation lets the next pass deal by other bits.
+            let entry = [key.rotate_right(4), row.into(), line.into()];
+            file.write_all(entry.map(u128::to_le_bytes).as_flattened())?;
         }
-        self.recent.push(xxhash_rust::xxh3::xxh3_128(key));
         Ok(())
     }
 
-    fn spill(&mut self) -> io::Result<()> {
-        let file = match &mut self.spilled {
-            Some(file) => file,
-            none => none.insert(tempfile::tempfile()?),
-        };
-        self.recent.sort_unstable();
-        let start = file.stream_position()?;
-        for hashes in self.recent.chunks(4096) {
-            file.write_all(&hashes.iter().flat_map(|hash| hash.to_le_bytes()).collect::<Vec<_>>())?;
+    /// Checks the keys that did not fit in memory.
+    pub fn finish(&mut self) -> io::Result<()> {
+        let room = std::mem::take(&mut self.first).len();
+        for file in self.spilled.iter_mut().filter_map(Option::take) {
+            let (mut file, mut part) = (BufReader::new(file.into_inner()?), Self::default());
+            file.rewind()?;
+            while !file.fill_buf()?.is_empty() {
+                let mut entry = [[0; 16]; 3];
+                file.read_exact(entry.as_flattened_mut())?;
+                let [key, row, line] = entry.map(u128::from_le_bytes);
+                part.insert(key, (row as u64, line as u64), room)?;
+            }
+            part.finish()?;
+            (self.count, self.conflict) =
+                (self.count + part.count, self.conflict.or(part.conflict));
         }
-        self.runs.push(Run { unread: start..file.stream_position()?, read: Vec::new() });
-        self.recent.clear();
         Ok(())
     }
-
-    /// How many of the keys had been added before.
-    pub fn count(mut self) -> io::Result<u64> {
-        self.recent.sort_unstable_by_key(|hash| Reverse(*hash));
-        self.runs.push(Run { read: self.recent, ..Run::default() });
-        let mut heads = BinaryHeap::new();
-        for (at, run) in self.runs.iter_mut().enumerate() {
-            heads.extend(run.next(self.spilled.as_ref())?.map(|hash| Reverse((hash, at))));
-        }
-        let (mut repeats, mut last) = (0, None);
-        while let Some(Reverse((hash, at))) = heads.pop() {
-            repeats += u64::from(last.replace(hash) == Some(hash));
-            heads
-                .extend(self.runs[at].next(self.spilled.as_ref())?.map(|hash| Reverse((hash, at))));
-        }
-        Ok(repeats)
-    }
 }
 
-impl Run {
-    fn next(&mut self, file: Option<&File>) -> io::Result<Option<u128>> {
-        if let Some(mut file) = file.filter(|_| self.read.is_empty() && !self.unread.is_empty()) {
-            let mut bytes = vec![0; READ_BYTES.min(self.unread.end - self.unread.start) as usize];
-            file.seek(SeekFrom::Start(self.unread.start))?;
-            file.read_exact(&mut bytes)?;
-            self.unread.start += bytes.len() as u64;
-            let hashes = bytes.as_chunks::<HASH_BYTES>().0.iter().rev();
-            self.read.extend(hashes.map(|hash| u128::from_le_bytes(*hash)));
+#[test]
+fn repeats_and_conflicts_are_found_however_few_keys_fit_in_memory() {
+    for room in [20, 1500, KEYS_IN_MEMORY] {
+        let mut repeats = Repeats::default();
+        for n in 0..4001u64 {
+            let key = xxh3_128(&(n * n % 4001).to_le_bytes());
+            repeats.insert(key, ((n == 2001).into(), n), room).unwrap();
         }
-        Ok(self.read.pop())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn repeats_are_counted_exactly_across_spilled_runs() {
-        for run_len in [7, 1500, RUN] {
-            let mut repeats = Repeats { run_len, ..Repeats::default() };
-            (0..5000u32).try_for_each(|n| repeats.add(&(n * n % 4001).to_le_bytes())).unwrap();
-            // A prime p has (p + 1) / 2 squares.
-            assert_eq!(repeats.count().unwrap(), 5000 - 2001);
-        }
+        repeats.finish().unwrap();
+        // Modulo a prime p, n and p - n have the same square, and no others do.
+        assert_eq!((repeats.count, repeats.conflict), (2000, Some((2000, 2001))));
     }
 }

@@ -3,16 +3,22 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bucketry::{Batch, Error, ErrorKind, Router};
+use bucketry::{Batch, BucketId, Error, ErrorKind, Router, Value};
 use futures::{StreamExt, stream};
-
-use super::rounds::Located;
 
 const BUCKETS_AT_ONCE: usize = 256;
 const BATCH_ROWS: usize = 2048;
 const BATCH_BYTES: usize = 1 << 20;
 /// Replacing a row twice is as good as once, so a batch whose answer is lost is sent again.
 const ATTEMPTS: usize = 3;
+
+pub struct Located {
+    /// Its number in the file; a JSON array may have many rows on one line.
+    pub order: u64,
+    pub line: u64,
+    pub bucket: BucketId,
+    pub row: Value,
+}
 
 /// Where a round stopped. Every row above `line` is stored.
 pub struct Stop {

@@ -4,13 +4,13 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
-use bucketry::{Change, ChangeKind, Event, Feed};
-use bucketry_protocol::journal::now_ms;
+use bucketry::{Change, Event, Feed};
 use futures::{FutureExt, StreamExt};
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Schemas, put};
+use super::delivery::Destination;
+use super::{Schemas, debezium, put};
 use crate::access::{Access, given};
 use crate::args::{self, FeedCommand, FeedFormat};
 use crate::commands::rows::row_or_null;
@@ -42,6 +42,8 @@ pub async fn named_feeds(command: FeedCommand, access: &Access, printer: Printer
 
 pub async fn feed(flags: args::Feed, access: &Access) -> Result<()> {
     let router = access.connect().await?;
+    let destination =
+        if flags.name.is_some() { Destination::of_stdout()? } else { Destination::Unchecked };
     let spaces = Some(flags.spaces).filter(|spaces| !spaces.is_empty());
     let mut builder = given(Feed::builder(&router), spaces, |builder, names| builder.spaces(names));
     builder = given(builder, flags.name, |builder, name| builder.name(name));
@@ -51,10 +53,16 @@ pub async fn feed(flags: args::Feed, access: &Access) -> Result<()> {
 
     let (stop, mut schemas) = (Stop::if_following(flags.follow)?, Schemas::new(&router));
     let (mut lines, mut ack_at) = (Lines::default(), None);
+    // The one place that moves a named feed's cursor: never past a line that has not arrived.
+    let acknowledge = async |feed: &mut Feed, lines: &mut Lines| -> Result<()> {
+        destination.write(lines, &stop).await?;
+        destination.confirm(&stop).await?;
+        Ok(feed.ack().await?)
+    };
     let ending = loop {
         let ready = feed.next().now_or_never();
         if ready.is_none() {
-            lines.flush()?;
+            destination.write(&mut lines, &stop).await?;
         }
         let next = match ready {
             Some(next) => next,
@@ -62,7 +70,8 @@ pub async fn feed(flags: args::Feed, access: &Access) -> Result<()> {
                 next = feed.next() => next,
                 () = stop.asked() => None,
                 () = sleep_until(ack_at.unwrap_or_else(Instant::now)), if ack_at.is_some() => {
-                    acknowledge(&mut feed, &mut lines, &mut ack_at).await?;
+                    acknowledge(&mut feed, &mut lines).await?;
+                    ack_at = None;
                     continue;
                 }
             },
@@ -73,24 +82,18 @@ pub async fn feed(flags: args::Feed, access: &Access) -> Result<()> {
         }
         let due = *ack_at.get_or_insert_with(|| Instant::now() + ACK_DELAY);
         if lines.is_full() {
-            lines.flush()?;
+            destination.write(&mut lines, &stop).await?;
             if stop.is_asked() {
                 break Ok(None);
             } else if due <= Instant::now() {
-                acknowledge(&mut feed, &mut lines, &mut ack_at).await?;
+                acknowledge(&mut feed, &mut lines).await?;
+                ack_at = None;
             }
         }
     };
-    let acknowledged = acknowledge(&mut feed, &mut lines, &mut ack_at).await;
+    let acknowledged = acknowledge(&mut feed, &mut lines).await;
     ending?;
     acknowledged
-}
-
-/// The one place that moves a named feed's cursor: never past a line that was not written.
-async fn acknowledge(feed: &mut Feed, lines: &mut Lines, due: &mut Option<Instant>) -> Result<()> {
-    lines.flush()?;
-    *due = None;
-    Ok(feed.ack().await?)
 }
 
 async fn event(
@@ -106,9 +109,7 @@ async fn event(
         (Event::Change(change), FeedFormat::Json) => {
             change_line(&change, schemas.of(change.space()).await?, out)?;
         }
-        (Event::Change(change), FeedFormat::Debezium) => {
-            envelope(&change, schemas.of(change.space()).await?, out)?;
-        }
+        (Event::Change(change), FeedFormat::Debezium) => debezium::change(&change, out)?,
         (Event::CreateSpace { space, .. }, FeedFormat::Json) => {
             plain(
                 &json!({"space": space.name(), "op": "create_space", "definition": describe(&space)}),
@@ -118,13 +119,8 @@ async fn event(
         (Event::DropSpace { name, .. }, FeedFormat::Json) => {
             plain(&json!({"space": name, "op": "drop_space"}), out)?
         }
-        // Debezium's word for "all rows are gone" is a truncation.
         (Event::DropSpace { name, .. }, FeedFormat::Debezium) => {
-            let source = json!({"connector": "bucketry", "table": name, "ts_ms": now_ms()});
-            plain(
-                &json!({"before": null, "after": null, "source": source, "op": "t", "ts_ms": now_ms()}),
-                out,
-            )?;
+            debezium::dropped_space(&name, out)?
         }
         _ => return Ok(()),
     }
@@ -141,22 +137,4 @@ fn change_line(change: &Change, schema: &Schema, out: &mut Vec<u8>) -> Result<()
     plain(&change.stamp(), put(out, ",\"stamp\":"))?;
     put(out, "}");
     Ok(())
-}
-
-fn envelope(change: &Change, schema: &Schema, out: &mut Vec<u8>) -> Result<()> {
-    let op = match change.kind() {
-        ChangeKind::Snapshot => 'r',
-        ChangeKind::Insert => 'c',
-        ChangeKind::Delete => 'd',
-        _ => 'u',
-    };
-    row_or_null(change.before(), schema, put(out, "{\"before\":"))?;
-    row_or_null(change.after(), schema, put(out, ",\"after\":"))?;
-    plain(change.space(), put(out, ",\"source\":{\"connector\":\"bucketry\",\"table\":"))?;
-    to_json::key(change.key()?.as_msgpack(), schema, put(out, ",\"key\":"))?;
-    plain(&change.stamp(), put(out, ",\"stamp\":"))?;
-    let (bucket, snapshot) = (change.bucket(), op == 'r');
-    let committed = change.time().duration_since(std::time::UNIX_EPOCH)?.as_millis();
-    write!(out, ",\"bucket\":{bucket},\"snapshot\":\"{snapshot}\",\"ts_ms\":{committed}}}")?;
-    Ok(write!(out, ",\"op\":\"{op}\",\"ts_ms\":{}}}", now_ms())?)
 }

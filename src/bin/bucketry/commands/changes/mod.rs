@@ -1,5 +1,7 @@
 //! `log` and `feed`, which print changes as JSON Lines.
 
+mod debezium;
+mod delivery;
 mod feed;
 mod log;
 
