@@ -16,7 +16,7 @@ mod stream;
 mod support;
 mod view;
 
-pub use backup::{Backup, RestoreBuilder, Restored};
+pub use backup::{Backup, Missing, RestoreBuilder, Restored};
 pub use cursor::Cursor;
 pub use event::{Change, ChangeKind, Event, Stamp};
 pub use local::{LocalCopy, LocalCopyBuilder};

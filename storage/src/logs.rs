@@ -1,14 +1,16 @@
 //! Serving the log to raw readers and feeds.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bucketry_protocol::access::{Role, require};
 use bucketry_protocol::config::{Config, Setup};
-use bucketry_protocol::journal::{Note, Ops, Origin, Position, Txn, push_to_page};
+use bucketry_protocol::journal::{Note, Op, OpWriter, Ops, Origin, Position, Txn, push_to_page};
+use bucketry_protocol::record::BucketState;
 use bucketry_protocol::rpc::{AdvanceHold, BucketSet, LogEnd, LogSlice, ReadLog, Sift};
-use bucketry_protocol::{CATALOG_BUCKET, Result};
+use bucketry_protocol::{CATALOG_BUCKET, LOCAL_BUCKET, Result, key};
 
 use crate::term::Term;
 
@@ -36,6 +38,7 @@ impl Term {
         let counting = tally.clone();
         let sieve = Arc::new(move |page: &mut Vec<u8>, position, txn: &[u8]| match &sift {
             Sift::Raw { markers } => sift_raw(page, position, txn, markers),
+            Sift::Outline => sift_outline(page, position, txn),
             Sift::Changes { spaces, buckets } => {
                 sift_changes(page, position, txn, spaces.as_deref(), buckets.as_ref(), &counting)
             }
@@ -119,6 +122,38 @@ fn sift_changes(
     let bucket = txn.head.bucket;
     if wanted && bucket != CATALOG_BUCKET && buckets.is_none_or(|set| set.contains(bucket)) {
         push_to_page(page, position, bytes);
+    }
+    Ok(())
+}
+
+/// Passes on a change of owner as it is, and a change of rows without its keys and rows.
+fn sift_outline(page: &mut Vec<u8>, position: Position, bytes: &[u8]) -> Result<()> {
+    use BucketState::{Active, Sending, Sent};
+    let txn = Txn::parse(bytes)?;
+    if [CATALOG_BUCKET, LOCAL_BUCKET].contains(&txn.head.bucket) {
+        return Ok(());
+    }
+    if let Some(Note::Record(old, new)) = txn.note()? {
+        if new.state == Sent || new.state == Active && !matches!(old, Some(Active | Sending)) {
+            push_to_page(page, position, bytes);
+        }
+    } else if matches!(txn.head.origin, Origin::User | Origin::View) {
+        let (mut stripped, mut writer, mut spaces) =
+            (Vec::new(), OpWriter::default(), BTreeSet::new());
+        txn.head.write(&mut stripped, None)?;
+        for op in Ops::new(txn.ops) {
+            if let (space, Op::Row { key, before, after }) = op?
+                && before.or(after).is_some()
+                && key != key::RESERVED
+                && !space.local
+                && spaces.insert(space.id)
+            {
+                writer.push(&mut stripped, space, Op::Row { key: &[], before: None, after: None });
+            }
+        }
+        if !spaces.is_empty() {
+            push_to_page(page, position, &stripped);
+        }
     }
     Ok(())
 }

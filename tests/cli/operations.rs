@@ -128,6 +128,24 @@ fn a_backup_comes_up_on_other_addresses() {
 }
 
 #[test]
+fn a_backup_without_the_catalog_s_replicaset_is_written_and_never_passes_as_whole() {
+    let mut cluster = cluster_with_kv(2);
+    fill(&cluster, "kv", 200);
+    cluster.members[0].process.kill();
+    let dir = tempfile::tempdir().unwrap();
+    let backup = dir.path().join("backup").display().to_string();
+    let taken = cluster.run(&format!("backup {backup} --json --timeout 2"));
+    let taken = taken.fails(1, &["buckets 1-30", &format!("bucketry restore {backup}")]).json();
+    assert_eq!(taken["missing"], serde_json::json!({"replicasets": ["rs1"], "buckets": [[1, 30]]}));
+
+    let mut other = Cluster::empty(&[]);
+    let named = other.spawn("rs1", 1);
+    let restored = other.ok(&format!("restore {backup} {named}"));
+    assert!(restored.stdout.contains("partial, and lacks all rows of buckets 1-30"));
+    assert!(taken["rows"] != 0 && other.ok("count kv").json() == taken["rows"]);
+}
+
+#[test]
 fn check_finds_and_repairs_a_replicaset_that_came_back_from_an_old_copy() {
     let mut cluster = cluster_with_kv(2);
     fill(&cluster, "kv", 500);

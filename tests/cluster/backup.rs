@@ -190,7 +190,7 @@ async fn a_damaged_or_incomplete_backup_is_refused_by_file_name() {
     for file in ["manifest", "rows-000001"].map(|name| dir.path().join(name)) {
         let intact = std::fs::read(&file).unwrap();
         let flipped = |at: usize| {
-            Vec::from_iter((0..).zip(&intact).map(|(n, byte)| byte ^ (u8::from(n == at) * 2)))
+            Vec::from_iter((0..).zip(&intact).map(|(n, byte)| byte ^ (u8::from(n == at) * 4)))
         };
         for content in
             [None, Some(vec![]), Some(intact[..intact.len() / 2].to_vec()), Some(flipped(40))]
@@ -245,4 +245,60 @@ async fn a_restore_waits_for_silent_members_as_long_as_it_is_told() {
     let error = restore.timeout(Duration::from_secs(100)).run().await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unavailable);
     assert!((90..=101).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_others_are_backed_up_when_the_catalog_s_replicaset_is_gone() {
+    let mut lab = Lab::builder().replicasets(3).buckets(6).start().await;
+    let mut kv = lab.load("kv", 0..300).await;
+    lab.admin().pause_rebalancer().await.unwrap();
+    for (bucket, to) in [(1, "rs2"), (3, "rs1"), (4, "rs3")] {
+        lab.admin().move_bucket(bucket, to).await.unwrap();
+    }
+    build(&lab, by_value("kv"), "by_value").await;
+    lab.crash("rs1", 0);
+    let survivor = Router::connect([lab.address("rs2", 0)]).await.unwrap();
+    let survivor = survivor.with_timeout(Duration::from_secs(2));
+    let dir = tempfile::tempdir().unwrap();
+    let refusal = Backup::take(&survivor, dir.path()).await.unwrap_err();
+    assert!(refusal.to_string().contains("take_partial"), "{refusal}");
+    Backup::take_partial(&survivor, dir.path()).await.unwrap();
+
+    let backup = Backup::open(dir.path()).await.unwrap();
+    let lacks = "all rows of buckets 2-3, and any local spaces of rs1";
+    assert_eq!(backup.missing().unwrap().to_string(), lacks);
+    let mut new = Lab::builder().empty();
+    let restored = backup.restore(waiting(&mut new, &["one"]).await).run().await.unwrap();
+    assert_eq!(restored.left_out, [format!("{lacks}: the backup is partial")]);
+    kv.retain(|id, _| ![2, 3].contains(&survivor.bucket_id(id).unwrap()));
+    let router = new.new_router().await;
+    assert_eq!(rows(&router, "kv").await, kv);
+    within("the view", Views::new(&router).wait("by_value")).await.unwrap();
+    assert!(router.admin().check().await.unwrap().is_ok());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_restore_reports_the_users_and_weights_that_it_leaves_out() {
+    let (lab, new) = tokio::join!(Lab::start(), Lab::builder().replicasets(1).start());
+    lab.admin().set_weight("rs2", 1.01).await.unwrap();
+    let [old_router, new_router] =
+        [lab.storage("rs1", 0), new.storage("rs1", 0)].map(|it| it.router());
+    let (old_router, new_router) = (old_router.await.unwrap(), new_router.await.unwrap());
+    old_router.admin().add_user("old", "secret", Role::Admin).await.unwrap();
+    new_router.admin().add_user("new", "secret", Role::Admin).await.unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    let backup = Backup::take(&old_router, dir.path()).await.unwrap();
+    let restore = backup.restore([("rs1", [new.address("rs1", 0)])]);
+    let restored = restore.credentials(Credentials::new("new", "secret")).run().await.unwrap();
+    let what = restored.left_out.iter().map(|line| line.split_once(':').unwrap().0);
+    assert_eq!(Vec::from_iter(what), ["weights and locks", r#"user "old""#]);
+}
+
+#[tokio::test]
+async fn stored_backups_say_whether_they_are_partial() {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
+    assert_eq!(Backup::open(fixtures.join("1/backup")).await.unwrap().missing(), None);
+    let partial = Backup::open(fixtures.join("2/partial-backup")).await.unwrap();
+    let buckets = Vec::from_iter(partial.missing().unwrap().buckets.iter());
+    assert_eq!((partial.rows(), buckets), (10, vec![1, 2]));
 }

@@ -339,3 +339,91 @@ async fn a_start_that_cannot_work_is_refused_and_leaves_no_feed() {
     }
     assert_eq!(Feed::names(lab.router()).await.unwrap(), [""; 0]);
 }
+
+async fn remove(lab: &mut Lab, replicaset: &str) {
+    lab.admin().set_weight(replicaset, 0.0).await.unwrap();
+    lab.settle().await;
+    lab.admin().remove_replicaset(replicaset).await.unwrap();
+    lab.stop(replicaset, 0).await;
+}
+
+pub async fn bare_cursors_outlive_a_removal(plan: LabBuilder) {
+    let mut lab = plan.buckets(4).start().await;
+    let router = lab.router().clone();
+    let [staying, leaving] = [4, 1].map(|bucket| lab.ids_in(bucket).next().unwrap());
+    let start = async |feed: FeedBuilder| feed.start().await.unwrap().cursor();
+    let all = Feed::builder(&router);
+    let missed_a_space = start(all.clone()).await;
+    let missed_a_bucket = start(all.clone().buckets([1])).await;
+    let of_another_space = start(all.clone().spaces(["kv"])).await;
+    let of_another_bucket = start(all.clone().buckets([2])).await;
+    lab.admin().create_space(Space::memory("new").key("id", FieldType::Int)).await.unwrap();
+    let batch = Batch::new().insert("new", Row::of(leaving)).insert("docs", Row::of(leaving));
+    router.batch(1, &batch).await.unwrap();
+    let mut feed = all.clone().resume(missed_a_space.clone()).start().await.unwrap();
+    next_change(&mut feed).await;
+    let inside_a_transaction = feed.cursor();
+    next_change(&mut feed).await;
+    let of_the_last_event = feed.cursor();
+    // The bucket passes through the removed replicaset, and its changes must keep their order.
+    lab.add_replicaset("rs3").await;
+    lab.settle().await;
+    lab.admin().pause_rebalancer().await.unwrap();
+    for (value, to) in [("first", "rs3"), ("second", "rs1")] {
+        put(&lab, staying, value).await;
+        lab.admin().move_bucket(4, to).await.unwrap();
+    }
+    lab.admin().move_bucket(4, "rs2").await.unwrap();
+    put(&lab, staying, "third").await;
+    lab.admin().resume_rebalancer().await.unwrap();
+    remove(&mut lab, "rs1").await;
+
+    let values = async |cursor| {
+        let events = events(all.clone().resume(cursor)).await.map_err(|error| error.kind())?;
+        Ok(Vec::from_iter(events.iter().filter_map(|event| match event {
+            Event::Change(change) => Some(value_of(change)),
+            _ => None,
+        })))
+    };
+    for cursor in [of_the_last_event, of_another_space] {
+        assert_eq!(values(cursor).await.unwrap(), ["first", "second", "third"]);
+    }
+    assert_eq!(values(of_another_bucket).await, Ok(vec![]));
+    for cursor in [missed_a_space, missed_a_bucket, inside_a_transaction] {
+        assert_eq!(values(cursor).await, Err(ErrorKind::Gap));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn after_a_removal_a_bare_cursor_has_a_gap_only_if_it_missed_a_change() {
+    bare_cursors_outlive_a_removal(Lab::builder()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_bare_cursor_outlives_a_replicaset_that_came_and_went_without_a_change() {
+    let mut lab = Lab::builder().replicasets(1).buckets(4).start().await;
+    lab.load("kv", 0..50).await;
+    let mut sink = Sink::default();
+    sink.catch_up(lab.router()).await;
+    lab.add_replicaset("rs2").await;
+    remove(&mut lab, "rs1").await;
+    lab.add_replicaset("rs3").await;
+    remove(&mut lab, "rs2").await;
+    lab.load("kv", 40..60).await;
+    sink.catch_up(lab.router()).await;
+    sink.assert_equals(lab.router()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_dropped_space_gives_its_unread_changes_before_one_of_its_name_is_created() {
+    let lab = Lab::start().await;
+    let space = Space::memory("brief").key("id", FieldType::Int);
+    lab.admin().create_space(space.clone()).await.unwrap();
+    let cursor = Feed::builder(lab.router()).start().await.unwrap().cursor();
+    lab.load("brief", 0..50).await;
+    lab.admin().drop_space("brief").await.unwrap();
+    lab.admin().create_space(space).await.unwrap();
+    let events = events(Feed::builder(lab.router()).resume(cursor)).await.unwrap();
+    assert_eq!(events.len(), 52);
+    assert!(matches!(&events[50..], [Event::DropSpace { .. }, Event::CreateSpace { .. }]));
+}

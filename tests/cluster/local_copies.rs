@@ -134,3 +134,17 @@ async fn a_rewritable_space_has_no_copy() {
     let refusal = LocalCopy::space(lab.router(), "soft").subscribe().await.unwrap_err();
     assert!(refusal.to_string().contains("rewritable"), "{refusal}");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_copy_whose_runtime_has_ended_says_that_it_is_not_kept_up() {
+    let lab = Lab::builder().replicasets(1).start().await;
+    let address = lab.address("rs1", 0);
+    let subscribe = async move {
+        let router = bucketry::Router::connect([address]).await.unwrap();
+        LocalCopy::space(&router, "kv").subscribe().await.unwrap()
+    };
+    let briefly = || tokio::runtime::Runtime::new().unwrap().block_on(subscribe);
+    let copy = tokio::task::spawn_blocking(briefly).await.unwrap();
+    lab.load("kv", [1]).await;
+    assert!(copy.get::<Row>(1).unwrap_err().to_string().contains("not kept up"));
+}

@@ -13,12 +13,13 @@ use bucketry_protocol::{Error, ErrorKind, Result, SpaceId, value};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Missing;
 use crate::Change;
 use crate::bulk::Transactions;
 use crate::envelope::Envelope;
 use crate::support::blocking;
 
-const ENVELOPE: Envelope = Envelope { magic: *b"BKbk", version: 1 };
+const ENVELOPE: Envelope = Envelope { magic: *b"BKbk", version: 2 };
 const MANIFEST: &str = "manifest";
 const DRAFT: &str = "manifest.draft";
 
@@ -73,6 +74,9 @@ pub(super) struct Manifest {
     /// To be applied in order.
     pub parts: Vec<Part>,
     pub locals: Vec<Local>,
+    /// Version 1 has only whole backups.
+    #[serde(default)]
+    pub missing: Option<Missing>,
 }
 
 impl Manifest {

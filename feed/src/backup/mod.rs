@@ -1,9 +1,10 @@
 //! Logical backups of a whole cluster, taken through the feed.
 
 mod files;
+mod missing;
 mod restore;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -15,20 +16,21 @@ use bucketry_protocol::space::{SpaceDef, marker_space};
 use bucketry_protocol::{
     BucketId, Error, ErrorKind, LOCAL_BUCKET, ReplicasetId, Result, SpaceId, limits,
 };
-use bucketry_router::Router;
+use bucketry_router::{BucketRanges, Router};
 use files::{Files, Local, Manifest, Part, Tally};
 use futures::TryStreamExt;
+pub use missing::Missing;
 pub use restore::{RestoreBuilder, Restored};
 
 use crate::bulk::Bulk;
-use crate::merge::formed;
+use crate::merge::with_logs;
 use crate::stream::fetch::latest_config;
 use crate::{Event, Feed};
 
 const PART_BYTES: usize = 32 << 20;
 const PAGE_BYTES: usize = 1 << 20;
 
-/// A complete backup in a directory: a cluster's spaces, rows, users, settings and the definitions
+/// A finished backup in a directory: a cluster's spaces, rows, users, settings and the definitions
 /// of its views.
 #[derive(Clone, Debug)]
 pub struct Backup {
@@ -40,24 +42,39 @@ impl Backup {
     /// Backs up a running cluster into a new or empty directory. It needs the role `Admin`.
     ///
     /// Writes and moves go on. Every bucket appears once, as it was at some moment near the end.
+    /// It is `Unavailable` if a replicaset has no leader within the router's timeout.
     pub async fn take(router: &Router, dir: impl AsRef<Path>) -> Result<Self> {
+        Self::write(router, dir.as_ref(), false).await
+    }
+
+    /// Like [`take`](Self::take), but goes on without the replicasets that have no leader within
+    /// the router's timeout, even the catalog's. [`missing`](Self::missing) says what that left out.
+    pub async fn take_partial(router: &Router, dir: impl AsRef<Path>) -> Result<Self> {
+        Self::write(router, dir.as_ref(), true).await
+    }
+
+    async fn write(router: &Router, dir: &Path, partial: bool) -> Result<Self> {
         let config = latest_config(router).await?;
         if config.users.iter().any(|user| user.hash.is_empty()) {
             let message = "access denied: a backup needs the role admin; log in as such a user";
             return Err(Error::of(ErrorKind::AccessDenied, message));
         }
-        let files = Files::create(dir.as_ref()).await?;
+        let files = Files::create(dir).await?;
+        let lost = missing::leaderless(router, &config, partial).await?;
         let mut writer =
             Writer { files: &files, rows: Bulk::default(), parts: Vec::new(), written: 0 };
-        let (config, tallies) = writer.copy_buckets(router).await?;
+        let (config, tallies, buckets) = writer.copy_buckets(router, &lost).await?;
         let (parts, mut locals) = (writer.finish().await?, Vec::new());
-        for id in formed(&config) {
+        for id in with_logs(&config).filter(|id| !lost.contains(id)) {
             let spaces = writer.copy_local_spaces(router, id).await?;
             let replicaset = config.name_of(id).unwrap_or_default().to_owned();
             locals.push(Local { replicaset, spaces, parts: writer.finish().await? });
         }
         let id = u64::from_be_bytes(random()?);
-        let manifest = Arc::new(Manifest { id, config, tallies, parts, locals });
+        let replicasets = lost.iter().filter_map(|id| config.name_of(*id)).map(str::to_owned);
+        let missing = Missing { replicasets: replicasets.collect(), buckets };
+        let missing = (!lost.is_empty()).then_some(missing);
+        let manifest = Arc::new(Manifest { id, config, tallies, parts, locals, missing });
         files.write_manifest(manifest.clone()).await?;
         Ok(Self { files, manifest })
     }
@@ -71,6 +88,11 @@ impl Backup {
             files.read_part(part).await?;
         }
         Ok(Self { files, manifest })
+    }
+
+    /// What it lacks, if it is partial.
+    pub fn missing(&self) -> Option<&Missing> {
+        self.manifest.missing.as_ref()
     }
 
     /// How many rows it has, apart from those of local spaces.
@@ -142,12 +164,15 @@ impl Writer<'_> {
         self.flush().await.map(|()| std::mem::take(&mut self.parts))
     }
 
-    /// A snapshot, and the changes that bring all pages of a bucket to one moment.
+    /// A snapshot, and the changes that bring all pages of a bucket to one moment. Also gives the
+    /// buckets that are left out with the `lost` replicasets.
     async fn copy_buckets(
         &mut self,
         router: &Router,
-    ) -> Result<(Arc<Config>, BTreeMap<SpaceId, Tally>)> {
-        let mut feed = Feed::builder(router).snapshot().once().start().await?;
+        lost: &BTreeSet<ReplicasetId>,
+    ) -> Result<(Arc<Config>, BTreeMap<SpaceId, Tally>, BucketRanges)> {
+        let mut feed =
+            Feed::builder(router).without(lost.clone()).snapshot().once().start().await?;
         let config = router.inner().config();
         let mut spaces = BTreeMap::from_iter(
             config.user_spaces().map(|it| (it.id, (it.clone(), Tally::default()))),
@@ -168,8 +193,12 @@ impl Writer<'_> {
             }
         }
         let config = latest_config(router).await?;
-        spaces.retain(|id, _| feed.merge().state().has_space(*id) && config.space(*id).is_some());
-        Ok((config, spaces.into_iter().map(|(id, (_, tally))| (id, tally)).collect()))
+        let state = feed.merge().state();
+        spaces.retain(|id, _| state.has_space(*id) && config.space(*id).is_some());
+        let tallies = spaces.into_iter().map(|(id, (_, tally))| (id, tally)).collect();
+        let left_out =
+            (1..=config.bucket_count).filter(|it| !state.filter.has_bucket(*it)).collect();
+        Ok((config, tallies, left_out))
     }
 
     async fn copy_local_spaces(

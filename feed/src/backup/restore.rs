@@ -92,13 +92,20 @@ impl RestoreBuilder {
         let router = self.form().await?;
         let mark = format!("restore-{:016x}", self.backup.manifest.id);
         let mut restore = Restore { backup: &self.backup, router, mark, left_out: Vec::new() };
+        let missing = self.backup.missing();
+        restore.left_out.extend(missing.map(|missing| format!("{missing}: the backup is partial")));
         if restore.begin().await? {
             restore.load().await?;
         }
         // Last and all at once, since the first user shuts a guest out.
         let mut users = self.backup.manifest.config.users.clone();
         users.sort_by_key(|user| std::cmp::Reverse(user.role));
-        if !users.is_empty() && restore.router.inner().config().users.is_empty() {
+        let present = restore.router.inner().config().users.clone();
+        if !present.is_empty() {
+            let absent = users.iter().filter(|user| !present.contains(user));
+            let why = "the new cluster has users of its own";
+            restore.left_out.extend(absent.map(|user| format!("user {:?}: {why}", user.name)));
+        } else if !users.is_empty() {
             restore.edit(Edit::AddUsers(users)).await?;
         }
         Ok(Restored { rows: self.backup.rows(), left_out: restore.left_out })
@@ -292,7 +299,7 @@ impl Restore<'_> {
         Ok(())
     }
 
-    async fn settings(&self, old: &Config) -> Result<()> {
+    async fn settings(&mut self, old: &Config) -> Result<()> {
         let (new, rebalancer) = (self.router.inner().config(), &old.rebalancer);
         let mut edits = vec![
             Edit::SetPaused(rebalancer.paused),
@@ -310,6 +317,8 @@ impl Restore<'_> {
                 edits.push(Edit::SetLocked { name: name.clone(), locked: replicaset.locked });
                 edits.push(Edit::SetWeight { name, weight: replicaset.weight });
             }
+        } else if old.replicasets.iter().any(|it| it.locked || it.weight != 1.0) {
+            self.left_out.push("weights and locks: the replicasets have other names".to_owned());
         }
         for edit in edits {
             self.edit(edit).await?;

@@ -207,10 +207,11 @@ impl LocalCopy {
     fn served(&self, read: impl FnOnce(&Served) -> Result<()>) -> Result<()> {
         // Cloned, so that a slow read does not hold the lock that the follower needs.
         let served = self.published.borrow().served.clone();
+        let is_followed = self.published.has_changed().is_ok();
         match served {
-            Some(Ok(served)) => read(&served),
+            Some(Ok(served)) if is_followed => read(&served),
             Some(Err(error)) => Err(error.within("the local copy is not kept up")),
-            None => Err(stopped()),
+            _ => Err(stopped().within("the local copy is not kept up")),
         }
     }
 

@@ -8,7 +8,7 @@ use bucketry_protocol::rpc::LogSlice;
 use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result, Value, key};
 use bytes::{Buf, Bytes};
 
-use super::{GAP_REMEDY, Goal, Merge, formed};
+use super::{GAP_REMEDY, Goal, Merge, with_logs};
 use crate::event::Moment;
 use crate::{Change, ChangeKind, Event, Stamp};
 
@@ -20,6 +20,10 @@ pub(super) struct Input {
     has_traffic: bool,
     /// The hand-over at which the log last had to wait.
     hold: Option<(BucketId, Record)>,
+    /// The version of the config at which the log last had to wait.
+    awaited_version: u64,
+    /// The page is a removed replicaset's summary, whose changes have no keys and no rows.
+    is_summary: bool,
     pub changed_ms: u64,
 }
 
@@ -31,6 +35,10 @@ impl Input {
     pub fn fill(&mut self, slice: LogSlice) {
         (self.page, self.through) = (slice.page, Some(slice.through));
         self.has_traffic = slice.has_traffic;
+    }
+
+    pub fn fill_with_summary(&mut self, page: Bytes, through: Position) {
+        (self.page, self.through, self.is_summary) = (page, Some(through), true);
     }
 }
 
@@ -51,6 +59,22 @@ pub(super) enum Step {
 /// A repair serves an old copy or an empty bucket, and no log says how that differs.
 fn repaired(bucket: BucketId) -> Error {
     let message = format!("the feed has a gap where bucket {bucket} was repaired; {GAP_REMEDY}");
+    Error::of(ErrorKind::Gap, message)
+}
+
+fn removed_unread(bucket: BucketId) -> Error {
+    let message = format!(
+        "the feed has a gap: a replicaset was removed with unread changes of bucket {bucket}, \
+         which only a feed with a name prevents; {GAP_REMEDY}"
+    );
+    Error::of(ErrorKind::Gap, message)
+}
+
+fn out_of_reach(bucket: BucketId) -> Error {
+    let message = format!(
+        "the feed has a gap: bucket {bucket} has been on a replicaset whose log it does not read; \
+         {GAP_REMEDY}"
+    );
     Error::of(ErrorKind::Gap, message)
 }
 
@@ -114,7 +138,7 @@ impl Merge {
     fn step_in(&mut self, log: ReplicasetId) -> Result<Step> {
         let Some(input) = self.inputs.get_mut(&log) else { return Ok(Step::Stuck) };
         let Some(through) = input.through else { return Ok(Step::Stuck) };
-        let page = input.page.clone();
+        let (page, is_summary) = (input.page.clone(), input.is_summary);
         let Some((position, encoded)) = journal::read_page(&page).next().transpose()? else {
             input.through = None;
             input.page = Bytes::new();
@@ -129,9 +153,12 @@ impl Merge {
             return Ok(if reached { Step::Stuck } else { Step::Moved });
         }
         let txn = Txn::parse(encoded)?;
+        if is_summary && self.state.partial.is_some() {
+            return Err(removed_unread(txn.head.bucket));
+        }
         let unfinished = match txn.note()? {
             Some(note) => self.read_note(log, txn.head.bucket, note)?,
-            None => self.open_transaction(log, position, &txn, &page)?,
+            None => self.open_transaction(log, position, &txn, &page, is_summary)?,
         };
         if let Some(step) = unfinished {
             return Ok(step);
@@ -157,7 +184,18 @@ impl Merge {
                 self.read_record(log, bucket, old, record)
             }
             Note::Setup(setup) => {
-                formed(&setup.config).for_each(|replicaset| self.state.meet(replicaset));
+                with_logs(&setup.config).for_each(|replicaset| self.state.meet(replicaset));
+                if let Some(dropped) = self.state.schema.replaced_by(&setup.config) {
+                    let (input, version) =
+                        (self.inputs.entry(log).or_default(), setup.config.version);
+                    // This may be what another log waits for.
+                    if std::mem::replace(&mut input.awaited_version, version) != version {
+                        return Ok(Some(Step::Moved));
+                    }
+                    if self.state.logs.keys().any(|other| self.will_reach(*other, dropped)) {
+                        return Ok(Some(Step::Stuck));
+                    }
+                }
                 if let Some(event) = self.state.schema.learn(&setup.config, &self.state.filter) {
                     return Ok(Some(Step::Gave(event)));
                 }
@@ -169,6 +207,21 @@ impl Merge {
         }
     }
 
+    /// Whether a log is before the config of this version, and can come to it while other logs
+    /// wait at theirs. A space's changes in all logs must come before a new space of its name.
+    fn will_reach(&self, log: ReplicasetId, version: u64) -> bool {
+        let place = |log| self.state.logs.get(&log).copied().unwrap_or_default();
+        let awaited = |log| self.inputs.get(&log).map_or(0, |input| input.awaited_version);
+        let holder = |log: &ReplicasetId| {
+            let (bucket, record) = self.inputs.get(log)?.hold?;
+            self.is_held(bucket, record).then_some(record.peer)
+        };
+        let mut holders = std::iter::successors(holder(&log), holder).take(self.inputs.len());
+        place(log).version.max(awaited(log)) < version
+            && self.limit(log).is_none_or(|limit| place(log).position < limit)
+            && holders.all(|holder| awaited(holder) <= place(holder).version)
+    }
+
     fn read_record(
         &mut self,
         log: ReplicasetId,
@@ -178,10 +231,14 @@ impl Merge {
     ) -> Result<Option<Step>> {
         use BucketState::{Active, Receiving, Sending};
         let activates = record.state == Active && !matches!(old, Some(Active | Sending));
+        if activates && self.is_held(bucket, record) && old != Some(Receiving) {
+            return Err(repaired(bucket));
+        }
+        let changes_owner = activates || record.state == BucketState::Sent;
+        if changes_owner && self.is_held(bucket, record) && self.state.is_closed(record.peer) {
+            return Err(out_of_reach(bucket));
+        }
         if activates && self.is_held(bucket, record) {
-            if old != Some(Receiving) {
-                return Err(repaired(bucket));
-            }
             self.state.meet(record.peer);
             let hold = Some((bucket, record));
             // A new hold may wake the source's log, if that had reached its limit.
@@ -203,6 +260,7 @@ impl Merge {
         position: Position,
         txn: &Txn<'_>,
         page: &Bytes,
+        is_summary: bool,
     ) -> Result<Option<Step>> {
         let (state, bucket, at) = (&self.state, txn.head.bucket, (txn.head.epoch, position));
         if !matches!(txn.head.origin, Origin::User | Origin::View)
@@ -214,6 +272,19 @@ impl Merge {
         let snapshot = state.snapshot.as_ref();
         if snapshot.is_some_and(|snapshot| snapshot.delays(bucket, at)) {
             return Ok(Some(Step::Stuck));
+        }
+        if is_summary {
+            for op in Ops::new(txn.ops) {
+                let (space, _) = op?;
+                // The empty key stands for the earliest page of the space.
+                if state.filter.has_change(txn.head.origin, space.name)
+                    && !snapshot
+                        .is_some_and(|snapshot| snapshot.reflects(bucket, at, space.id, &[]))
+                {
+                    return Err(removed_unread(bucket));
+                }
+            }
+            return Ok(None);
         }
         let given = state.partial.map_or(0, |(_, given)| given);
         let image = |row: Option<&[u8]>| row.map(|row| Value::trusted(page.slice_ref(row)));

@@ -23,7 +23,7 @@ use bucketry_protocol::{BucketId, ReplicasetId, Result, SpaceId, Value};
 use bytes::Bytes;
 use logs::{Input, Open, Step};
 pub(crate) use snapshot::{PageRequest, Scanning};
-pub(crate) use state::{Filter, Positions, State, formed};
+pub(crate) use state::{Filter, Positions, State, with_logs};
 
 use crate::event::Moment;
 use crate::{Change, ChangeKind, Event};
@@ -252,6 +252,11 @@ impl Merge {
         slice.has_traffic |= bytes >= BOOKKEEPING_BYTES || slice.era != self.era_of(log);
         self.state.logs.entry(log).and_modify(|place| place.era = slice.era);
         self.inputs.entry(log).or_default().fill(slice);
+    }
+
+    /// Takes the summary of a removed replicaset's log, in place of its slices up to `through`.
+    pub fn offer_summary(&mut self, log: ReplicasetId, page: Bytes, through: Position) {
+        self.inputs.entry(log).or_default().fill_with_summary(page, through);
     }
 
     /// A [hungry](Self::hungry) log's replicaset has been removed, and all it handed over was read.

@@ -53,6 +53,16 @@ impl Schema {
         self.spaces.get(&space).is_some_and(|known| known.dropped.is_none())
     }
 
+    /// If the config has a new space under a known one's name: the version from which on the old
+    /// one is known to be gone.
+    pub fn replaced_by(&self, config: &Config) -> Option<u64> {
+        let is_replaced = |(id, known): &(&SpaceId, &Known)| {
+            config.spaces.iter().any(|space| *space.name == *known.name && space.id > **id)
+        };
+        let replaced = self.spaces.iter().filter(is_replaced);
+        replaced.map(|(_, known)| known.dropped.unwrap_or(u64::MAX).min(config.version)).max()
+    }
+
     /// The next event that a log's config calls for. Repeat until there is none.
     pub fn learn(&mut self, config: &Config, filter: &Filter) -> Option<Event> {
         let version = config.version;

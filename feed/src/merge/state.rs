@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bucketry_protocol::config::{Config, Phase};
-use bucketry_protocol::journal::Position;
+use bucketry_protocol::journal::{Origin, Position};
 use bucketry_protocol::rpc::{BucketSet, LogEnd, Sift};
 use bucketry_protocol::space::{Purpose, SpaceDef};
 use bucketry_protocol::{BucketId, ReplicasetId, SpaceId, limits};
@@ -28,6 +28,11 @@ impl Filter {
             (Some(names), Purpose::Sharded | Purpose::View) => names.contains(&space.name),
             _ => false,
         }
+    }
+
+    /// The same, for a space that a transaction of this origin changed, even if it is gone since.
+    pub fn has_change(&self, origin: Origin, space: &str) -> bool {
+        self.spaces.as_ref().map_or(origin == Origin::User, |names| names.contains(space))
     }
 
     pub fn has_bucket(&self, bucket: BucketId) -> bool {
@@ -101,8 +106,8 @@ pub(crate) struct State {
     /// A random name of the last event. States that share it differ only in what made no event.
     pub last_event: u64,
     pub(super) logs: BTreeMap<ReplicasetId, Place>,
-    /// Removed replicasets whose logs have nothing more to give.
-    pub(super) closed: BTreeSet<ReplicasetId>,
+    /// Replicasets whose logs are not read: removed ones with no more to give, and those left out.
+    pub closed: BTreeSet<ReplicasetId>,
     pub(super) floors: Floors,
     pub(super) schema: Schema,
     /// The log whose next transaction has been given in part, and how many of its operations.
@@ -166,13 +171,19 @@ impl State {
         }
     }
 
+    /// Whether the feed will never read this replicaset's log again.
+    pub(super) fn is_closed(&self, replicaset: ReplicasetId) -> bool {
+        self.closed.contains(&replicaset) && !self.logs.contains_key(&replicaset)
+    }
+
     pub(super) fn has_passed(&self, ends: &Positions) -> bool {
         ends.iter().all(|(id, end)| self.logs.get(id).is_none_or(|place| place.position >= *end))
     }
 }
 
-/// The replicasets that have a log to read.
-pub(crate) fn formed(config: &Config) -> impl Iterator<Item = ReplicasetId> {
-    let formed = config.replicasets.iter().filter(|set| !matches!(set.phase, Phase::Forming(_)));
-    formed.map(|replicaset| replicaset.id)
+/// The replicasets whose logs can have changes. One that `init` is forming takes writes as soon as
+/// it has its buckets, which is before the catalog says that it serves.
+pub(crate) fn with_logs(config: &Config) -> impl Iterator<Item = ReplicasetId> {
+    let is_empty = |phase: &Phase| matches!(phase, Phase::Forming(dealt) if dealt.is_empty());
+    config.replicasets.iter().filter(move |it| !is_empty(&it.phase)).map(|it| it.id)
 }

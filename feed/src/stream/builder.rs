@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use bucketry_protocol::config::Config;
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result};
+use bucketry_protocol::config::{Config, Phase};
+use bucketry_protocol::tasks::Backoff;
+use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result};
 use bucketry_router::Router;
 
-use super::fetch::{ends, latest_config};
+use super::fetch::{ends, ends_without, latest_config};
 use super::named::Named;
 use crate::merge::{Filter, GAP_REMEDY, Merge, Positions, Scanning, State};
 use crate::{Cursor, Feed};
@@ -24,6 +25,8 @@ pub struct FeedBuilder {
     follows: bool,
     /// Where a feed that does not follow ends, if not at the moment of its start.
     until: Option<Positions>,
+    /// Replicasets that a new feed leaves out, with their buckets.
+    without: BTreeSet<ReplicasetId>,
 }
 
 impl FeedBuilder {
@@ -37,6 +40,7 @@ impl FeedBuilder {
             scanning: None,
             follows: true,
             until: None,
+            without: BTreeSet::new(),
         }
     }
 
@@ -90,12 +94,17 @@ impl FeedBuilder {
         self.once()
     }
 
+    pub(crate) fn without(mut self, replicasets: BTreeSet<ReplicasetId>) -> Self {
+        self.without = replicasets;
+        self
+    }
+
     /// Fixes the feed's starting point. Every change committed after this returns will be given.
     ///
     /// A new feed needs an answer from every replicaset.
     pub async fn start(mut self) -> Result<Feed> {
         let config = latest_config(&self.router).await?;
-        let filter = self.filter(&config)?;
+        let mut filter = self.filter(&config)?;
         let mut named = None;
         let mut cursor = self.cursor.take();
         if let Some(name) = &self.name {
@@ -103,6 +112,7 @@ impl FeedBuilder {
             let found = Named::find(&self.router, name).await?;
             let stored = found.as_ref().map(|kept| kept.cursor()).transpose()?.flatten();
             check(&config, &filter, cursor.as_ref().or(stored.as_ref()))?;
+            await_init(&self.router).await?;
             let (claimed, stored) = Named::claim(&self.router, name, found).await?;
             (named, cursor) = (Some(claimed), choose(cursor, stored));
         }
@@ -116,11 +126,15 @@ impl FeedBuilder {
                 (state, Some(ends))
             }
             None => {
-                let logs = ends(&self.router).await?.0;
+                let logs = ends_without(&self.router, &self.without).await?;
+                if !self.without.is_empty() {
+                    filter.buckets = Some(logs.buckets());
+                }
                 // Changes below the floors are dropped, so every space that they can be in must
                 // be part of the snapshot.
                 let newest = latest_config(&self.router).await?;
-                let mut state = State::at(&newest, &logs, filter, self.scanning);
+                let mut state = State::at(&newest, &logs.0, filter, self.scanning);
+                state.closed.extend(self.without);
                 state.last_event = fastrand::u64(..);
                 let positions = state.positions();
                 (state, Some(positions))
@@ -142,6 +156,19 @@ impl FeedBuilder {
         let buckets = self.buckets.as_ref().map(|buckets| buckets.iter().copied().collect());
         Ok(Filter { spaces: self.spaces.clone(), buckets })
     }
+}
+
+/// A replicaset gets no new hold while `init` is forming it, although it takes writes.
+async fn await_init(router: &Router) -> Result<()> {
+    let is_dealing = |phase: &Phase| matches!(phase, Phase::Forming(dealt) if !dealt.is_empty());
+    let (deadline, mut backoff) = (router.deadline(), Backoff::from_millis(5, 200));
+    while router.inner().config().replicasets.iter().any(|it| is_dealing(&it.phase)) {
+        if !backoff.pause_before(deadline).await {
+            return Err(Error::unavailable("the cluster is being initialized; try again"));
+        }
+        latest_config(router).await?;
+    }
+    Ok(())
 }
 
 /// A name's cursor and holds move past traffic that makes no event, and the consumer's own cursor

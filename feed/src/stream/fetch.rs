@@ -6,16 +6,21 @@ use std::time::Duration;
 
 use bucketry_protocol::config::Config;
 use bucketry_protocol::journal::Position;
-use bucketry_protocol::rpc::{GetLogEnd, LogEnd, LogSlice, ReadLog, RowPage, Sift};
+use bucketry_protocol::record::{BucketState, Record};
+use bucketry_protocol::rpc::{
+    BucketSet, GetLogEnd, GetSetup, LoadCursor, LogEnd, LogSlice, LogSummary, ReadLog, RowPage,
+    Sift,
+};
 use bucketry_protocol::tasks::{Backoff, deadline_in};
-use bucketry_protocol::{Error, ErrorKind, ReplicasetId, Result};
+use bucketry_protocol::{CATALOG_BUCKET, Error, ErrorKind, ReplicasetId, Result};
 use bucketry_router::Router;
+use bytes::Bytes;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use crate::merge::{GAP_REMEDY, PageRequest, Positions, formed};
+use crate::merge::{GAP_REMEDY, PageRequest, Positions, with_logs};
 
 const SLICE_BYTES: usize = 1 << 20;
 /// How long a leader keeps a read of its log waiting for a commit.
@@ -39,6 +44,31 @@ impl Ends {
     pub fn positions(&self) -> Positions {
         self.0.iter().map(|(id, end)| (*id, end.position)).collect()
     }
+
+    /// The buckets that these replicasets own, or are handing over among themselves.
+    pub fn buckets(&self) -> BucketSet {
+        let mut by_bucket = BTreeMap::<_, Vec<Record>>::new();
+        for (bucket, record) in self.0.values().flat_map(|end| &end.records) {
+            by_bucket.entry(*bucket).or_default().push(*record);
+        }
+        let is_here = |records: &[Record]| {
+            let generation = records.iter().map(|record| record.generation).max();
+            let newest = records.iter().filter(|record| Some(record.generation) == generation);
+            let is_in_transit =
+                |it: &Record| it.state != BucketState::Stale && self.0.contains_key(&it.peer);
+            newest.clone().any(Record::is_owned) || newest.into_iter().all(is_in_transit)
+        };
+        by_bucket.into_iter().filter(|(_, records)| is_here(records)).map(|it| it.0).collect()
+    }
+}
+
+/// The next piece of a log.
+pub(crate) enum Piece {
+    Slice(LogSlice),
+    /// What the catalog keeps of a removed replicaset's log, and the position that it goes up to.
+    Summary(Bytes, Position),
+    /// The replicaset has been removed, and all that it handed over has been read.
+    End,
 }
 
 #[derive(Clone)]
@@ -79,8 +109,8 @@ impl Fetcher {
         }
     }
 
-    pub async fn ends(&self) -> Result<Ends> {
-        self.persist(|| ends(&self.router)).await
+    pub async fn ends(&self, closed: &BTreeSet<ReplicasetId>) -> Result<Ends> {
+        self.persist(|| ends_without(&self.router, closed)).await
     }
 
     pub async fn rows(&self, request: &PageRequest) -> Result<RowPage> {
@@ -96,13 +126,13 @@ impl Fetcher {
         page.map_err(|error| error.within(format!("cannot read the rows of bucket {bucket}")))
     }
 
-    /// Sends a log's slices, reading one ahead, and `None` if the log ends with its replicaset.
+    /// Sends a log's pieces, reading one ahead.
     pub async fn read_log(
         self,
         log: ReplicasetId,
         (mut after, mut era): (Position, u64),
         sift: Sift,
-        slices: mpsc::Sender<Result<Option<LogSlice>>>,
+        slices: mpsc::Sender<Result<Piece>>,
     ) {
         while let Ok(room) = slices.reserve().await {
             let (bytes, wait_ms, sift) = (SLICE_BYTES, IDLE_WAIT_MS, sift.clone());
@@ -111,40 +141,61 @@ impl Fetcher {
             if self.silent.lock().remove(&log) && slice.is_ok() {
                 tracing::info!(replicaset = self.name_of(log), "the feed has reconnected");
             }
-            let end = slice.iter().flatten().next().map(|slice| (slice.through, slice.era));
+            let end = match &slice {
+                Ok(Piece::Slice(slice)) => Some((slice.through, slice.era)),
+                Ok(Piece::Summary(_, through)) => Some((*through, era)),
+                Ok(Piece::End) | Err(_) => None,
+            };
             room.send(slice.map_err(|error| self.explain(log, error)));
             let Some(end) = end else { return };
             (after, era) = (after.max(end.0), end.1);
         }
     }
 
-    async fn slice(
-        &self,
-        log: ReplicasetId,
-        after: Position,
-        read: &ReadLog,
-    ) -> Result<Option<LogSlice>> {
+    async fn slice(&self, log: ReplicasetId, after: Position, read: &ReadLog) -> Result<Piece> {
         let routing = self.router.inner();
-        if let Some(end) = end_of_removed(&routing.config(), log, after) {
-            return end;
+        if let Some(rest) = self.rest_of_removed(log, after).await {
+            return rest;
         }
         // A slow link gets the router's whole timeout, once the outage has been reported.
         let silent = self.silent.lock().contains(&log);
         let first = deadline_in(FIRST_ATTEMPT);
         let deadline = if silent { self.router.deadline().max(first) } else { first };
         let error = match routing.to_replicaset(log, read, deadline).await {
-            Ok(slice) => return Ok(Some(slice)),
+            Ok(slice) => return Ok(Piece::Slice(slice)),
             Err(error) => error,
         };
-        let config = routing.refresh(deadline_in(FIRST_ATTEMPT)).await;
-        if let Some(end) = end_of_removed(&config.unwrap_or_else(|_| routing.config()), log, after)
-        {
-            return end;
+        routing.refresh(deadline_in(FIRST_ATTEMPT)).await.ok();
+        if let Some(rest) = self.rest_of_removed(log, after).await {
+            return rest;
         }
         if is_passing(&error) && self.silent.lock().insert(log) {
             tracing::warn!(replicaset = self.name_of(log), %error, "the feed waits for a replicaset");
         }
         Err(error)
+    }
+
+    /// How the log goes on for a reader at `after`, if its replicaset has been removed.
+    async fn rest_of_removed(&self, log: ReplicasetId, after: Position) -> Option<Result<Piece>> {
+        let routing = self.router.inner();
+        let end = routing.config().removed.iter().find(|removed| removed.id == log)?.handed_over;
+        if after >= end {
+            return Some(Ok(Piece::End));
+        }
+        Some(self.summary(log, after, end).await.map(|page| Piece::Summary(page, end)))
+    }
+
+    async fn summary(&self, log: ReplicasetId, after: Position, end: Position) -> Result<Bytes> {
+        let (routing, load) = (self.router.inner(), LoadCursor { feed: LogSummary::name(log) });
+        let rows = match routing.to_owner(CATALOG_BUCKET, &load, self.router.deadline()).await {
+            // A coordinator of an earlier release serves none.
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            rows => rows?,
+        };
+        let gap =
+            || Error::of(ErrorKind::Gap, "it was removed, and this part of its log is not kept");
+        let summary = LogSummary::from_bytes(&rows.first().ok_or_else(gap)?.data)?;
+        summary.between(after, end)?.ok_or_else(gap)
     }
 
     fn explain(&self, log: ReplicasetId, error: Error) -> Error {
@@ -158,32 +209,25 @@ impl Fetcher {
     }
 }
 
-/// How the log ends for a reader at `after`, if its replicaset has been removed.
-fn end_of_removed(
-    config: &Config,
-    log: ReplicasetId,
-    after: Position,
-) -> Option<Result<Option<LogSlice>>> {
-    let removed = config.removed.iter().find(|removed| removed.id == log)?;
-    let why = "it was removed before this cursor had passed its last move, which only a feed with a name prevents";
-    let gap = || Error::of(ErrorKind::Gap, why);
-    Some(if after >= removed.handed_over { Ok(None) } else { Err(gap()) })
-}
-
 /// Fails if a replicaset does not answer within the router's timeout.
 pub(crate) async fn ends(router: &Router) -> Result<Ends> {
+    ends_without(router, &BTreeSet::new()).await
+}
+
+/// Afterwards, the router's config is at least as new as any of the logs' ends.
+pub(crate) async fn ends_without(router: &Router, closed: &BTreeSet<ReplicasetId>) -> Result<Ends> {
     let routing = router.inner();
     let deadline = router.deadline();
     let (mut config, mut logs) = (routing.config(), BTreeMap::<_, LogEnd>::new());
     loop {
-        logs.retain(|id, _| config.replicaset(*id).is_some());
-        let missing: Vec<_> = formed(&config).filter(|id| !logs.contains_key(id)).collect();
+        let is_missing = |id: &ReplicasetId| !logs.contains_key(id) && !closed.contains(id);
+        let missing: Vec<_> = with_logs(&config).filter(is_missing).collect();
         if missing.is_empty() {
             return Ok(Ends(logs));
         }
         // Short rounds notice a replicaset that was removed meanwhile.
         let round = deadline.min(deadline_in(FIRST_ATTEMPT));
-        let asked = missing.iter().map(|id| routing.to_replicaset(*id, &GetLogEnd {}, round));
+        let asked = missing.iter().map(|id| end_of(router, *id, round));
         let mut failure = None;
         for (id, end) in missing.iter().zip(join_all(asked).await) {
             match end {
@@ -191,14 +235,16 @@ pub(crate) async fn ends(router: &Router) -> Result<Ends> {
                 Err(error) => failure = Some((*id, error)),
             }
         }
-        // A log's config lacks the users, so the router must fetch its own.
-        let told = logs.values().map(|end| end.config.clone()).max_by_key(|told| told.version);
-        if failure.is_some() || told.as_ref().is_some_and(|told| told.version > config.version) {
+        if failure.is_some() {
             routing.refresh(deadline_in(FIRST_ATTEMPT)).await.ok();
         }
-        let (asked_under, known) = (config.version, routing.config());
-        config = told.filter(|told| told.version > known.version).unwrap_or(known);
-        let Some((id, error)) = failure.filter(|_| config.version == asked_under) else { continue };
+        let asked_under = std::mem::replace(&mut config, routing.config());
+        // The others' ends may be from before they took over the removed replicaset's buckets.
+        if config.removed.len() > asked_under.removed.len() {
+            logs.clear();
+        }
+        let failure = failure.filter(|_| config.version == asked_under.version);
+        let Some((id, error)) = failure else { continue };
         if !is_passing(&error) || Instant::now() >= deadline {
             let name = config.name_of(id).unwrap_or_default();
             return Err(
@@ -207,4 +253,18 @@ pub(crate) async fn ends(router: &Router) -> Result<Ends> {
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
+}
+
+/// A replicaset can have a config before the coordinator serves it, so the router gets it here.
+pub(crate) async fn end_of(router: &Router, log: ReplicasetId, by: Instant) -> Result<LogEnd> {
+    let routing = router.inner();
+    let end = routing.to_replicaset(log, &GetLogEnd {}, by).await?;
+    if end.config.version > routing.config().version {
+        // The end's own config lacks the users.
+        let get = GetSetup { known: end.config.version - 1, wait_ms: IDLE_WAIT_MS };
+        let setup = routing.to_replicaset(log, &get, by).await?;
+        let behind = || Error::unavailable("its member has yet to get the latest config");
+        routing.adopt(setup.ok_or_else(behind)?.config.clone());
+    }
+    Ok(end)
 }

@@ -11,12 +11,12 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bucketry_protocol::journal::now_ms;
-use bucketry_protocol::rpc::{Edit, LogSlice, RowPage};
+use bucketry_protocol::rpc::{Edit, RowPage};
 use bucketry_protocol::tasks::OwnedTasks;
 use bucketry_protocol::{BucketId, ReplicasetId, Result, limits};
 use bucketry_router::Router;
 pub use builder::FeedBuilder;
-use fetch::{Ends, Fetcher};
+use fetch::{Ends, Fetcher, Piece};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, Stream, StreamExt};
 use named::Named;
@@ -42,7 +42,7 @@ pub struct Feed {
     named: Option<Named>,
     fetcher: Fetcher,
     tasks: OwnedTasks,
-    logs: BTreeMap<ReplicasetId, mpsc::Receiver<Result<Option<LogSlice>>>>,
+    logs: BTreeMap<ReplicasetId, mpsc::Receiver<Result<Piece>>>,
     pages: FuturesUnordered<Fetching<(BucketId, RowPage)>>,
     ends: Option<Fetching<Ends>>,
 }
@@ -149,8 +149,8 @@ impl Feed {
 
     fn poll_ends(&mut self, cx: &mut Context<'_>) -> Result<bool> {
         if self.merge.ask_for_ends() {
-            let fetcher = self.fetcher.clone();
-            self.ends = Some(self.tasks.spawn(async move { fetcher.ends().await }));
+            let (fetcher, closed) = (self.fetcher.clone(), self.merge.state().closed.clone());
+            self.ends = Some(self.tasks.spawn(async move { fetcher.ends(&closed).await }));
         }
         let Some(Poll::Ready(ends)) = self.ends.as_mut().map(|ends| ends.poll_unpin(cx)) else {
             return Ok(false);
@@ -172,8 +172,9 @@ impl Feed {
             });
             let Poll::Ready(slice) = slices.poll_recv(cx) else { continue };
             match slice.ok_or_else(stopped)?? {
-                Some(slice) => self.merge.offer_slice(log, slice),
-                None => self.merge.close(log),
+                Piece::Slice(slice) => self.merge.offer_slice(log, slice),
+                Piece::Summary(page, through) => self.merge.offer_summary(log, page, through),
+                Piece::End => self.merge.close(log),
             }
             fed = true;
         }

@@ -50,6 +50,9 @@ pub enum Sift {
     /// `Note::Setup` without users; and for the `buckets`, `Note::Record` and whole transactions
     /// that change one of the `spaces` and are not of a move. Without names, any user's space.
     Changes { spaces: Option<Vec<String>>, buckets: Option<BucketSet> },
+    /// `Note::Record` where a bucket is handed over or activated; and each transaction of a user or
+    /// a view as one empty operation for each sharded space that it changes.
+    Outline,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -8,12 +8,14 @@
 mod admin;
 mod catalog;
 mod data;
+mod summary;
 
 pub use admin::*;
 pub use catalog::*;
 pub use data::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+pub use summary::*;
 
 use crate::access::Role;
 

@@ -1,4 +1,5 @@
-//! The rows that named feeds and view builders keep in the catalog.
+//! The rows that named feeds and view builders keep in the catalog, and the summaries of removed
+//! replicasets' logs.
 
 use std::ops::Bound;
 
@@ -6,7 +7,7 @@ use bucketry_engine::{Entry, Scan, Txn};
 use bucketry_protocol::access::{Role, require};
 use bucketry_protocol::config::{CURSORS_SPACE, Config, not_found};
 use bucketry_protocol::msgpack::Token;
-use bucketry_protocol::rpc::{CursorRow, Fence, SaveCursor};
+use bucketry_protocol::rpc::{CursorRow, Fence, LogSummary, SaveCursor};
 use bucketry_protocol::{Error, ReplicasetId, Result, key, value};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -60,6 +61,19 @@ pub(super) async fn remove_orphans(txn: &mut dyn Txn, old: &Config, new: &Config
     Ok(())
 }
 
+/// Stores or deletes the summary of a replicaset's log.
+pub(super) async fn put_summary(
+    txn: &mut dyn Txn,
+    config: &Config,
+    of: ReplicasetId,
+    data: Option<Bytes>,
+) -> Result<()> {
+    let (feed, fence) = (LogSummary::name(of), Fence::default());
+    let key = key::of(&[Token::Str(feed.as_bytes()), Token::Int(0), Token::Int(0)]);
+    let row = data.map(|data| value::encode(&Stored { feed, replicaset: 0, part: 0, fence, data }));
+    txn.write(config.space_named(CURSORS_SPACE)?, key, row.transpose()?.map(Bytes::from)).await
+}
+
 impl Term {
     pub(crate) async fn save_cursor(&self, save: SaveCursor, role: Role) -> Result<()> {
         if save.feed.starts_with('_') {
@@ -97,7 +111,9 @@ impl Term {
     pub(crate) async fn load_cursor(&self, feed: &str) -> Result<Vec<CursorRow>> {
         in_time(|| async {
             let (mut txn, config) = self.open_catalog(false).await?;
-            check_feed(&config, feed)?;
+            if !config.removed.iter().any(|removed| LogSummary::name(removed.id) == feed) {
+                check_feed(&config, feed)?;
+            }
             let entries = entries_of(&mut *txn, &config, feed).await?;
             txn.commit().await?;
             let read = |entry: &Entry| {

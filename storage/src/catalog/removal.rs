@@ -1,5 +1,7 @@
 //! Removing a replicaset, once nothing needs it.
 
+mod summary;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -59,7 +61,12 @@ impl Term {
         };
         let config = self.change_catalog(close).await?;
         self.member.push(leaving, &config).await?;
-        self.check_unneeded(&config, leaving).await
+        let handed_over = self.check_unneeded(&config, leaving).await?;
+        if let Err(error) = self.keep_log_summary(leaving, handed_over).await {
+            let replicaset = &leaving.name;
+            tracing::warn!(replicaset, %error, "unnamed cursors before its last move will have a gap");
+        }
+        Ok(handed_over)
     }
 
     pub(crate) async fn reopen_leaving(&self) -> Result<()> {

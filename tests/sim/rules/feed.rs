@@ -1,13 +1,15 @@
 //! The rules of the feed. The scene's strict sinks do most of the checking.
 
-use bucketry::{Event, Feed};
+use bucketry::{Event, Feed, FieldType, LocalCopy, Router, Space};
+use bucketry_engine::embedded::Disk;
 use futures::StreamExt;
 use tokio::time::{sleep, timeout};
 
 use super::scene;
 use crate::scene::{SOURCE, Scene, Step, TARGET, Word};
-use crate::stage::ms;
-use crate::support::net::Fate;
+use crate::stage::{ms, play};
+use crate::support::net::{self, Fate, Net};
+use crate::support::{Lab, Row, Sink, eventually};
 
 impl Scene {
     async fn write(&self) {
@@ -114,5 +116,81 @@ fn a_named_feed_holds_the_log_until_its_cursor_is_saved() {
         save.await.release();
         feed.ack().await.unwrap();
         assert!(hold().await > before);
+    });
+}
+
+fn lab_on(net: &Net) -> crate::support::LabBuilder {
+    Lab::builder().buckets(2).on(net).each(|it| it.tune(|it| it.disk = Disk::simulated()))
+}
+
+async fn router_at(net: &Net, member: &str) -> Router {
+    let builder = Router::builder([net::address_of(member)]).credentials(net::credentials());
+    builder.link(net.link("early")).connect().await.unwrap()
+}
+
+#[test]
+fn a_local_copy_that_subscribes_during_init_follows_its_space() {
+    play("a copy during init", || async {
+        let net = Net::default();
+        // Both replicasets serve their buckets by then, and the catalog has yet to say so.
+        let dealt = net.trap(|m| m.is_reply_to("push") && &*m.from == "rs2-0");
+        let subscribe = async {
+            let dealt = dealt.await;
+            let copy = LocalCopy::space(&router_at(&net, "rs2-0").await, "kv").subscribe().await;
+            dealt.release();
+            copy.unwrap()
+        };
+        let (lab, copy) = tokio::join!(lab_on(&net).start(), subscribe);
+        for (id, row) in lab.load("kv", 0..10).await {
+            assert_eq!(eventually("the row", async || copy.get::<Row>(id).unwrap()).await, row);
+        }
+    });
+}
+
+#[test]
+fn a_feed_that_starts_during_space_create_gets_every_row_of_the_space() {
+    play("a feed during space create", || async {
+        let net = Net::default();
+        let lab = lab_on(&net).start().await;
+        let (reader, admin) = (router_at(&net, "rs1-0").await, lab.admin());
+        sleep(ms(500)).await;
+        // The coordinator's own replicaset is the last to learn of the space.
+        net.rule(|m| (m.is_request("push") && &*m.to == "rs1-0").then_some(Fate::Delay(ms(1500))));
+        let create = admin.create_space(Space::memory("new").key("id", FieldType::Int));
+        let start = async {
+            sleep(ms(200)).await;
+            let row = Row::of(lab.ids_in(2).next().unwrap());
+            router_at(&net, "rs2-0").await.space("new").insert(row).await.unwrap();
+            Feed::builder(&reader).snapshot().start().await.unwrap().cursor()
+        };
+        let (created, cursor) = tokio::join!(create, start);
+        created.unwrap();
+        let mut sink = Sink::default();
+        sink.cursor = Some(cursor);
+        sink.catch_up(&reader).await;
+        sink.assert_equals(&reader).await;
+    });
+}
+
+#[test]
+fn a_feed_that_starts_while_a_replicaset_is_removed_follows_its_buckets() {
+    play("a feed during a removal", || async {
+        let net = Net::default();
+        let lab = lab_on(&net).start().await;
+        let (reader, admin) = (router_at(&net, "rs1-0").await, lab.admin());
+        let end = net.trap(|m| m.is_request("log_end") && &*m.to == "rs2-0");
+        let remove = async {
+            let end = end.await;
+            sleep(ms(50)).await;
+            admin.set_weight("rs2", 0.0).await.unwrap();
+            lab.settle().await;
+            admin.remove_replicaset("rs2").await.unwrap();
+            end.release();
+        };
+        let (copy, ()) = tokio::join!(LocalCopy::space(&reader, "kv").subscribe(), remove);
+        let copy = copy.unwrap();
+        for (id, row) in lab.load("kv", 0..10).await {
+            assert_eq!(eventually("the row", async || copy.get::<Row>(id).unwrap()).await, row);
+        }
     });
 }

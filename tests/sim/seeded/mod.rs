@@ -29,7 +29,10 @@ async fn story() {
         ballast: any(&[0, 4, 20]),
     };
     log(format_args!("{shape:?}"));
-    let mut world = World::start(shape).await;
+    let mut world = match one_in(2) {
+        true => World::start_with_early_readers(shape).await,
+        false => World::start(shape).await,
+    };
     world.net.set_latency(any(&[1, 3, 10]));
     let rate = RebalancerOption::BytesPerSecond(any(&[0, 0, 40_000]));
     world.lab.admin().set_rebalancer(rate).await.unwrap();

@@ -49,6 +49,12 @@ impl Nemesis<'_> {
                 self.order("rebuild view", name, async move { views.rebuild(name).await });
             }
             33 => self.world.add_feed(&self.reader, fastrand::bool(), fastrand::bool()),
+            34 => {
+                let space = self.world.expect_space(&self.operator, &self.reader);
+                self.order("create space", space.name().to_owned(), async move {
+                    admin.create_space(space).await
+                });
+            }
             _ => {}
         }
     }

@@ -6,19 +6,14 @@ use tokio::time::sleep;
 use crate::stage::ms;
 use crate::support::Row;
 
-/// Each pair is a memory space and a disk space.
+/// A memory space and a disk space, like the bank's `cash` and `vault`.
 pub const REGISTERS: [&str; 2] = ["kv", "docs"];
-pub const BANK: [&str; 2] = ["cash", "vault"];
 pub const OPENING_BALANCE: i64 = 100;
 pub const TOTAL: i64 = 2 * OPENING_BALANCE;
 pub const REGRET: &str = "the transfer thought better of it";
 
 pub type Hook = dyn Fn(&str, BucketEvent) -> Reaction + Send + Sync;
 pub type Reaction = futures::future::BoxFuture<'static, Result<(), Abort>>;
-
-pub fn spaces() -> impl Iterator<Item = &'static str> {
-    REGISTERS.into_iter().chain(BANK)
-}
 
 pub fn install(builder: StorageBuilder) -> StorageBuilder {
     builder

@@ -3,6 +3,7 @@
 pub mod app;
 mod audit;
 mod clients;
+mod copies;
 mod history;
 mod sink;
 mod verdict;
@@ -15,15 +16,16 @@ use audit::Audit;
 use bucketry::{BucketEvent, BucketId, Durability, Router, StorageBuilder};
 use bucketry_engine::embedded::Disk;
 pub use clients::Client;
+use copies::Subscriber;
 use history::History;
 pub use history::Key;
 use sink::{Consumer, Sink};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::sleep;
 
-use crate::stage::{ms, note};
-use crate::support::net::{self, Net};
-use crate::support::{Lab, Row, eventually};
+use crate::stage::{any, ms, note};
+use crate::support::net::{self, Fate, Net};
+use crate::support::{Lab, PATIENCE, Row, eventually};
 
 /// Rows from this id on only give moves something to copy. Registers are below it.
 const FIRST_BALLAST: u64 = 1000;
@@ -79,6 +81,7 @@ pub struct World {
     is_busy: Arc<AtomicBool>,
     callers: JoinSet<()>,
     sinks: Vec<(String, Arc<Mutex<Sink>>)>,
+    subscribers: Vec<Subscriber>,
     consumers: JoinSet<()>,
     auditor: Option<JoinHandle<Audit>>,
 }
@@ -118,7 +121,36 @@ impl Surroundings {
 
 impl World {
     pub async fn start(shape: Shape) -> Self {
-        let (net, around) = (Net::default(), Arc::<Surroundings>::default());
+        Self::start_on(Net::default(), shape).await
+    }
+
+    /// Draws `init` out, and has a local copy and a feed start as early as they can.
+    pub async fn start_with_early_readers(shape: Shape) -> Self {
+        let (net, is_forming) = (Net::default(), Arc::new(AtomicBool::new(true)));
+        let slows = is_forming.clone();
+        net.rule(move |message| {
+            let is_slow = slows.load(Relaxed) && message.name() == "push";
+            is_slow.then(|| Fate::Delay(ms(any(&[0, 100, 600]))))
+        });
+        let member = net::address_of(&net::host(any(&["rs1", "rs2"]), 0));
+        let router = Router::builder([member]).credentials(net::credentials());
+        let router = router.link(net.link("early")).timeout(PATIENCE);
+        let (subscriber, sink) = (Subscriber::new(any(&app::REGISTERS)), Sink::shared(true));
+        let (copy, rows) = (subscriber.clone(), sink.clone());
+        let mut consumers = JoinSet::new();
+        consumers.spawn(async move {
+            let router = router.connect().await.unwrap().with_timeout(ms(3000));
+            let consumer = Consumer::new(router.clone(), "early", rows, false);
+            tokio::join!(copy.subscribe(router, "init"), consumer.run());
+        });
+        let world = Self::start_on(net, shape).await;
+        is_forming.store(false, Relaxed);
+        let (sinks, subscribers) = (vec![("early".to_owned(), sink)], vec![subscriber]);
+        Self { sinks, subscribers, consumers, ..world }
+    }
+
+    async fn start_on(net: Net, shape: Shape) -> Self {
+        let around = Arc::<Surroundings>::default();
         let shared = around.clone();
         let plan = Lab::builder().replicasets(shape.replicasets).members(shape.members);
         let plan = plan.buckets(shape.buckets).on(&net).each_by_name(move |builder, name, n| {
@@ -136,6 +168,7 @@ impl World {
             is_busy: Arc::new(AtomicBool::new(true)),
             callers: JoinSet::new(),
             sinks: Vec::new(),
+            subscribers: Vec::new(),
             consumers: JoinSet::new(),
             auditor: None,
         };
@@ -202,9 +235,9 @@ impl World {
     }
 
     pub fn add_feed(&mut self, router: &Router, snapshot: bool, is_erratic: bool) {
-        let name = format!("sink{}", self.sinks.len());
-        let consumer = Consumer::new(router.clone(), &name, snapshot, is_erratic);
-        self.sinks.push((name, consumer.sink()));
+        let (name, sink) = (format!("sink{}", self.sinks.len()), Sink::shared(snapshot));
+        let consumer = Consumer::new(router.clone(), &name, sink.clone(), is_erratic);
+        self.sinks.push((name, sink));
         self.consumers.spawn(consumer.run());
     }
 

@@ -28,6 +28,10 @@ pub struct Sink {
 }
 
 impl Sink {
+    pub fn shared(snapshot: bool) -> Arc<Mutex<Self>> {
+        Arc::new(Mutex::new(Self { is_whole: snapshot, ..Self::default() }))
+    }
+
     fn apply(&mut self, change: &Change) {
         let bucket = change.bucket();
         let open = self.in_transaction.take();
@@ -75,13 +79,8 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    pub fn new(router: Router, name: &str, snapshot: bool, is_erratic: bool) -> Self {
-        let sink = Arc::new(Mutex::new(Sink { is_whole: snapshot, ..Sink::default() }));
+    pub fn new(router: Router, name: &str, sink: Arc<Mutex<Sink>>, is_erratic: bool) -> Self {
         Self { router, name: name.to_owned(), is_erratic, sink, acknowledged: None }
-    }
-
-    pub fn sink(&self) -> Arc<Mutex<Sink>> {
-        self.sink.clone()
     }
 
     pub async fn run(mut self) {

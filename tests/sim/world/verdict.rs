@@ -39,16 +39,23 @@ impl World {
         };
         until("the logs do not add up", replay).await;
 
-        let rows = self.final_rows().await;
+        let spaces = self.lab.admin().spaces().await.unwrap();
+        let spaces = Vec::from_iter(spaces.iter().map(|space| space.name().to_owned()));
+        let rows = self.final_rows(&spaces).await;
         self.history.lock().unwrap().check();
         for (name, sink) in &self.sinks {
             let lacks = async || sink.lock().unwrap().lacks(&rows, &self.history.lock().unwrap());
             until(&format!("feed {name} lacks"), lacks).await;
         }
+        // An order to create a space may have failed.
+        for copy in self.subscribers.iter().filter(|copy| spaces.contains(&copy.space)) {
+            let lacks = async || copy.lacks(&rows, self.shape.buckets);
+            until(&format!("the copy of {} lacks", copy.space), lacks).await;
+        }
         for view in &self.views {
             self.check_view(view, &rows).await;
         }
-        until("a replica differs", async || self.differing_replica(&rows).await).await;
+        until("a replica differs", async || self.differing_replica(&spaces, &rows).await).await;
         log(format_args!("the digest of all messages is {:016x}", self.net.digest()));
     }
 
@@ -79,7 +86,7 @@ impl World {
     }
 
     /// Reads each register once more, as a part of its history.
-    async fn final_rows(&self) -> Rows {
+    async fn final_rows(&self, spaces: &[String]) -> Rows {
         let client = self.client(self.lab.router(), 1..=self.shape.buckets);
         // A write whose caller gave up may still hold its bucket, or be waiting for it.
         let last_words = client.keys.iter().map(|key| client.swap(*key, 0));
@@ -89,7 +96,7 @@ impl World {
         );
         client.audit_all().await;
         let mut rows = Rows::new();
-        for space in app::spaces() {
+        for space in spaces {
             let found = self.lab.rows(space).await.into_iter();
             rows.extend(found.map(|(id, row)| ((space.to_owned(), id), row)));
         }
@@ -116,11 +123,11 @@ impl World {
     }
 
     /// Replicas are read in turn, so each answers for some spaces of every bucket.
-    async fn differing_replica(&self, rows: &Rows) -> Option<String> {
+    async fn differing_replica(&self, spaces: &[String], rows: &Rows) -> Option<String> {
         let router = self.lab.router().with_reads(ReadFrom::Replica);
         let mut copy = Rows::new();
         for bucket in 1..=self.shape.buckets {
-            for space in app::spaces() {
+            for space in spaces {
                 let found: Vec<Row> = router.call_ro(bucket, "rows", (space,)).await.unwrap();
                 copy.extend(found.into_iter().map(|row| ((space.to_owned(), row.id), row)));
             }

@@ -172,7 +172,7 @@ fn a_space_is_dropped_once_every_log_has_passed_it() {
 }
 
 #[test]
-fn a_space_that_is_created_again_takes_nothing_of_the_old_one() {
+fn a_space_is_created_again_once_every_log_has_given_the_old_one_s_changes() {
     let mut world = World::new(2);
     let mut merge = start(&world, None);
     world.toggle_space("a");
@@ -180,8 +180,34 @@ fn a_space_that_is_created_again_takes_nothing_of_the_old_one() {
     world.configure(1);
     world.put(1, 0);
     world.put(2, 0);
-    assert_eq!(read(&mut merge, &world, 1), ["drop a", "create a", "insert 0"]);
-    assert_eq!(read(&mut merge, &world, 2), NOTHING);
+    world.configure(2);
+    assert_eq!(read(&mut merge, &world, 1), NOTHING);
+    assert_eq!(read(&mut merge, &world, 2), ["insert 1", "drop a", "create a", "insert 0"]);
+}
+
+#[test]
+fn a_space_that_is_created_again_does_not_wait_for_a_log_that_waits_for_it() {
+    let mut world = World::new(2);
+    let mut merge = start(&world, None);
+    world.toggle_space("a");
+    world.toggle_space("a");
+    world.configure(1);
+    world.hand_over(1, 2);
+    world.write(1, &[("b", 0, true)]);
+    assert_eq!(read(&mut merge, &world, 1), NOTHING);
+    assert_eq!(read(&mut merge, &world, 2), ["drop a", "create a", "insert 0"]);
+}
+
+#[test]
+fn a_bucket_that_moves_to_a_log_that_is_left_out_is_a_gap() {
+    let mut world = World::new(2);
+    let ends = [(1, world.log_end(1))].into();
+    let mut state = State::at(&world.config, &ends, Filter::default(), None);
+    state.closed.insert(2);
+    let mut merge = Merge::new(state, true);
+    world.hand_over(1, 2);
+    merge.offer_slice(1, world.slice(1, ends[&1].position, usize::MAX).unwrap());
+    assert_eq!(merge.next().unwrap_err().kind(), ErrorKind::Gap);
 }
 
 #[test]

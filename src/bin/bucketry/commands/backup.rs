@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bucketry::Backup;
 use serde_json::json;
 
@@ -10,19 +10,33 @@ use crate::access::{Access, given, when};
 use crate::args::Replicaset;
 use crate::output::{self, Printer, busy, counted};
 
+/// Saves what can be saved in any case, but lets no script take that for a whole backup.
 pub async fn backup(dir: &Path, access: &Access, printer: Printer) -> Result<()> {
     let router = access.connect().await?;
-    let backup = busy("backing up", Backup::take(&router, dir)).await?;
-    let (rows, bytes) = (backup.rows(), backup.bytes());
-    printer.result(
-        &json!({"rows": rows, "bytes": bytes, "spaces": backup.spaces()}),
+    let backup = busy("backing up", Backup::take_partial(&router, dir)).await?;
+    let (rows, bytes, missing, dir) =
+        (backup.rows(), backup.bytes(), backup.missing(), dir.display());
+    output::unless_closed(printer.result(
+        &json!({"rows": rows, "bytes": bytes, "spaces": backup.spaces(), "missing": missing}),
         format!(
-            "backed up {} ({}) to {}",
+            "backed up {} ({}) to {dir}{}",
             counted(rows, "row"),
             output::bytes(bytes),
-            dir.display()
+            shortfall(&backup)
         ),
+    ))?;
+    let Some(missing) = missing else { return Ok(()) };
+    let lost = missing.replicasets.join(", ");
+    bail!(
+        "the backup is partial, since {lost} had no leader: it lacks {missing}. Bring {lost} back \
+         and back up again; or if that cannot be done, restore the rest onto new members with \
+         `bucketry restore {dir} NAME=ADDR`"
     )
+}
+
+fn shortfall(backup: &Backup) -> String {
+    let lacks = |missing| format!("; the backup is partial, and lacks {missing}");
+    backup.missing().map(lacks).unwrap_or_default()
 }
 
 pub async fn restore(
@@ -48,7 +62,7 @@ pub async fn restore(
     let restored = busy("restoring", restore.run()).await?;
     restored.left_out.iter().for_each(|what| output::note(format!("left out: {what}")));
     printer.result(
-        &json!({"rows": restored.rows, "left_out": restored.left_out}),
-        format!("restored {}", counted(restored.rows, "row")),
+        &json!({"rows": restored.rows, "left_out": restored.left_out, "missing": backup.missing()}),
+        format!("restored {}{}", counted(restored.rows, "row"), shortfall(&backup)),
     )
 }
