@@ -27,18 +27,26 @@ pub struct LogBuilder {
     router: Router,
     replicaset: String,
     after: Option<Position>,
+    era: u64,
     follow: bool,
     markers: Vec<String>,
 }
 
 impl LogBuilder {
     pub(crate) fn new(router: Router, replicaset: String) -> Self {
-        Self { router, replicaset, after: None, follow: false, markers: Vec::new() }
+        Self { router, replicaset, after: None, era: 0, follow: false, markers: Vec::new() }
     }
 
     /// Starts behind this position, and not at the oldest transaction that is kept.
     pub fn after(mut self, position: Position) -> Self {
         self.after = Some(position);
+        self
+    }
+
+    /// The [`era`](LogReader::era) in which the position given to [`after`](Self::after) was
+    /// reached. The start is then a `Gap` if the log has been rolled back to before that position.
+    pub fn era(mut self, era: u64) -> Self {
+        self.era = era;
         self
     }
 
@@ -64,7 +72,7 @@ impl LogBuilder {
 
     /// Starts to read. `Gap` if the log behind the given position is no longer kept.
     pub async fn start(self) -> Result<LogReader> {
-        let Self { router, replicaset, after, follow, markers } = self;
+        let Self { router, replicaset, after, era, follow, markers } = self;
         let (routing, deadline) = (router.inner().clone(), router.deadline());
         let replicaset = routing.refresh(deadline).await?.replicaset_named(&replicaset)?.id;
         let end = match follow {
@@ -80,6 +88,7 @@ impl LogBuilder {
             end,
             position: after.unwrap_or_default(),
             through: Position::default(),
+            era,
             ready: VecDeque::new(),
             request: None,
             failed: false,
@@ -93,7 +102,8 @@ impl LogBuilder {
 
 /// A stream of a replicaset's committed transactions, in order. It follows the leader.
 ///
-/// It holds no history back, and ends after an error; go on from [`position`](Self::position).
+/// It holds no history back, and ends after an error; go on from [`position`](Self::position) and
+/// [`era`](Self::era). If the log is rolled back behind what it has read, that error is a `Gap`.
 pub struct LogReader {
     router: Router,
     replicaset: ReplicasetId,
@@ -102,6 +112,7 @@ pub struct LogReader {
     position: Position,
     /// Everything up to here has been received.
     through: Position,
+    era: u64,
     ready: VecDeque<LogTransaction>,
     request: Option<JoinHandle<Option<Result<LogSlice>>>>,
     failed: bool,
@@ -114,6 +125,12 @@ impl LogReader {
         self.position
     }
 
+    /// The random name of the term of the leader that last served it. A log that is put back from
+    /// an old copy uses its positions again, but never its eras. Pass it to [`LogBuilder::era`].
+    pub fn era(&self) -> u64 {
+        self.era
+    }
+
     fn read(
         &self,
         after: Option<Position>,
@@ -121,8 +138,13 @@ impl LogReader {
     ) -> impl Future<Output = Result<LogSlice>> + use<> {
         let (router, replicaset) = (self.router.clone(), self.replicaset);
         let sift = Sift::Raw { markers: self.markers.clone() };
-        let request =
-            ReadLog { after, era: 0, bytes: SLICE_BYTES, wait_ms: wait.as_millis() as u64, sift };
+        let request = ReadLog {
+            after,
+            era: self.era,
+            bytes: SLICE_BYTES,
+            wait_ms: wait.as_millis() as u64,
+            sift,
+        };
         async move { router.inner().to_replicaset(replicaset, &request, router.deadline() + wait).await }
     }
 
@@ -140,6 +162,7 @@ impl LogReader {
             let ops = slice.page.slice_ref(ops);
             self.ready.push_back(LogTransaction { position, head, ops });
         }
+        self.era = slice.era;
         self.through = self.end.map_or(slice.through, |end| slice.through.min(end));
         Ok(())
     }

@@ -162,3 +162,31 @@ async fn an_unknown_replicaset_or_position_is_refused_at_the_start() {
     let elsewhere = lab.router().log("rs1").after(Position::new(1 << 40, 0));
     assert_eq!(elsewhere.start().await.unwrap_err().kind(), ErrorKind::Gap);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_log_that_was_put_back_from_an_old_copy_is_a_gap_even_once_it_has_grown_again() {
+    let mut lab = Lab::builder().replicasets(1).start().await;
+    let (dir, old) = (lab.dir("rs1", 0), lab.dir("old", 0));
+    lab.stop("rs1", 0).await;
+    let copied = std::process::Command::new("cp").arg("-R").args([&dir, &old]).status();
+    assert!(copied.unwrap().success());
+    lab.start_member("rs1", 0).await;
+    lab.load("kv", [1]).await;
+    let log = lab.router().log("rs1").follow();
+    // It asks for its next page only when it is polled.
+    let mut reader = log.clone().start().await.unwrap();
+    let mut finished = lab.router().log("rs1").start().await.unwrap();
+    while finished.try_next().await.unwrap().is_some() {}
+    let resumed = log.after(finished.position()).era(finished.era());
+    resumed.clone().start().await.unwrap();
+
+    lab.stop("rs1", 0).await;
+    std::fs::remove_dir_all(&dir).and_then(|()| std::fs::rename(old, &dir)).unwrap();
+    lab.start_member("rs1", 0).await;
+    for id in 2..20 {
+        lab.load("kv", [id]).await;
+    }
+    assert_eq!(ids(&[reader.try_next().await.unwrap().unwrap()]), [1]);
+    assert_eq!(reader.try_next().await.unwrap_err().kind(), ErrorKind::Gap);
+    assert_eq!(resumed.start().await.unwrap_err().kind(), ErrorKind::Gap);
+}
