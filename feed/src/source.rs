@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use bucketry_protocol::config::Config;
+use bucketry_protocol::config::{Config, ViewRecipe};
 use bucketry_protocol::hash::{BucketHash, Hasher};
 use bucketry_protocol::space::{Field, Purpose, SpaceDef, canonical_key, read_key};
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, key, limits};
@@ -14,6 +14,13 @@ use crate::view::mapper::unwrap_row;
 pub(crate) enum Name {
     Space(String),
     View(String),
+}
+
+impl Name {
+    pub fn as_str(&self) -> &str {
+        let (Self::Space(name) | Self::View(name)) = self;
+        name
+    }
 }
 
 impl std::fmt::Display for Name {
@@ -31,16 +38,19 @@ pub(crate) struct Source {
     pub space: Arc<SpaceDef>,
     /// The key that readers know, with which stored keys begin.
     pub key: Vec<Field>,
+    /// Of a view.
+    pub recipe: Option<ViewRecipe>,
     bucket_count: u32,
 }
 
 impl Source {
     pub fn resolve(config: &Config, name: &Name) -> Result<Self> {
-        let (space, key) = match name {
-            Name::Space(name) => steady_space(config, name).map(|space| (space, &space.key))?,
+        let (space, recipe) = match name {
+            Name::Space(name) => (steady_space(config, name)?, None),
             Name::View(view) => {
                 let serving = config.view_named(view)?.serving.as_ref();
-                let found = serving.and_then(|it| Some((config.space(it.space)?, &it.recipe.key)));
+                let found =
+                    serving.and_then(|it| Some((config.space(it.space)?, Some(it.recipe.clone()))));
                 found.ok_or_else(|| {
                     Error::blocked(format!(
                         "{name} is not built yet; wait for it with `bucketry view wait {view}`"
@@ -49,7 +59,8 @@ impl Source {
             }
         };
         let bucket_count = config.bucket_count;
-        Ok(Self { name: name.clone(), space: space.clone(), key: key.clone(), bucket_count })
+        let key = recipe.as_ref().map_or(&space.key, |recipe| &recipe.key).clone();
+        Ok(Self { name: name.clone(), space: space.clone(), key, recipe, bucket_count })
     }
 
     /// A stored row as readers know it.

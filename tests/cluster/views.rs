@@ -435,3 +435,46 @@ async fn a_dropped_view_leaves_no_row_hold_or_status() {
     })
     .await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nothing_vouches_for_a_view_while_a_row_is_left_out_for_its_key() {
+    let lab = Lab::start().await;
+    lab.load("kv", 0..10).await;
+    let views = build(&lab, by_value("kv"), "by_value").await;
+    let of_view = LocalCopy::view(lab.router(), "by_value");
+    let copy = of_view.clone().subscribe().await.unwrap();
+    for value in [json!(7), json!(["7"]), json!("x".repeat(2000))] {
+        lab.router().space("kv").replace(json!({"id": 3, "value": value})).await.unwrap();
+        for outcome in [
+            views.wait("by_value").await,
+            views.scan::<Json>("by_value").try_collect::<Vec<_>>().await.map(drop),
+            views.verify("by_value").await.map(drop),
+            copy.sync().await,
+            of_view.clone().subscribe().await.map(drop),
+        ] {
+            let error = outcome.unwrap_err();
+            let names_the_row = error.to_string().contains("key [3]");
+            assert!(error.kind() == ErrorKind::Blocked && names_the_row, "{error:?}");
+        }
+        // The row is under no key that can be asked for, so this answer is whole.
+        assert_eq!(views.get::<Row>("by_value", Row::of(4).value).await.unwrap(), [Row::of(4)]);
+        lab.load("kv", [3]).await;
+        assert_mirrors(lab.router(), "by_value", "kv").await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_key_of_a_view_is_read_while_its_function_fails_on_a_row() {
+    let same = ViewFunction::new("same", 1, |row: Row| Ok::<_, String>([row]));
+    let lab = Lab::builder().each(move |it| it.view_function(same.clone())).start().await;
+    let kv = lab.router().space("kv");
+    kv.insert(Row::new(1, "a")).await.unwrap();
+    let views = build(&lab, by_value("kv").function("same", 1), "by_value").await;
+    assert_eq!(views.get::<Row>("by_value", "a").await.unwrap().len(), 1);
+    kv.insert(json!({"id": 2})).await.unwrap();
+    let error = eventually("a refusal", async || views.get::<Row>("by_value", "a").await.err());
+    assert!(error.await.to_string().contains("key [2]"));
+    kv.replace(Row::new(2, "a")).await.unwrap();
+    views.wait("by_value").await.unwrap();
+    assert_eq!(views.get::<Row>("by_value", "a").await.unwrap().len(), 2);
+}

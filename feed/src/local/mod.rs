@@ -82,7 +82,8 @@ impl LocalCopyBuilder {
             (Err(error), Name::View(view)) if error.kind() == ErrorKind::Blocked => {
                 Views::new(&router).wait(view).await?
             }
-            (source, _) => drop(source?),
+            (source, Name::View(_)) => Views::new(&router).check_whole(&source?).await?,
+            (source, Name::Space(_)) => drop(source?),
         }
         let directory = match (dir, &name) {
             (None, _) => None,

@@ -8,6 +8,7 @@ mod progress;
 mod supervisor;
 mod verify;
 mod wait;
+mod whole;
 
 use bucketry_protocol::config::ViewRecipe;
 use bucketry_protocol::rows::Select;
@@ -42,12 +43,13 @@ const PAGE_ROWS: usize = 10_000;
 pub struct Views {
     router: Router,
     functions: Vec<ViewFunction>,
+    checked: whole::Checked,
 }
 
 impl Views {
     /// The views of the router's cluster.
     pub fn new(router: &Router) -> Self {
-        Self { router: router.clone(), functions: Vec::new() }
+        Self { router: router.clone(), functions: Vec::new(), checked: Default::default() }
     }
 
     /// Lets [`verify`](Self::verify) recompute the views that use this function.
@@ -65,7 +67,8 @@ impl Views {
 
     /// Returns once the view's newest definition serves and reflects every earlier write.
     ///
-    /// It has no time limit, and fails with `Blocked` if the build has failed.
+    /// It has no time limit, and fails with `Blocked` if the builder has halted, or while it
+    /// fails on a base row.
     pub async fn wait(&self, name: &str) -> Result<()> {
         wait::wait(&self.router, name, |view| view.versions().next_back()).await
     }
@@ -115,6 +118,8 @@ impl Views {
     }
 
     /// The rows with this view key, in the order of their base rows' keys, all of one version.
+    ///
+    /// It is `Blocked` while the view's function fails on a base row, which could have this key.
     pub async fn get<T: DeserializeOwned + 'static>(
         &self,
         name: &str,
@@ -138,6 +143,7 @@ impl Views {
         key: &Value,
     ) -> Result<Vec<T>> {
         source.locate(key.as_msgpack(), true)?;
+        self.check_function(source).await?;
         let (space, mut rows) = (self.router.space(&source.space.name), Vec::new());
         let first = Select::new().limit(PAGE_ROWS);
         let mut select = first.clone();
@@ -151,7 +157,8 @@ impl Views {
         }
     }
 
-    /// Every row of the view, all of one version.
+    /// Every row of the view, all of one version. It is `Blocked` if the builder has halted, or
+    /// while it fails on a base row.
     ///
     /// If a new version takes over after the first rows were given, which for a view of up to
     /// 32 MiB cannot happen, the stream ends with `NoSuchSpace`.
@@ -168,10 +175,16 @@ impl Views {
                     Err(error) => source = views.successor(&name, &source, error).await?,
                 }
             };
-            Ok::<_, Error>(rows.map(move |row| match row {
+            // The builder may have left a row out during the scan.
+            let read = source.clone();
+            let recheck = stream::once(async move { views.check_whole(&read).await.err() });
+            let rows = rows.map(move |row| match row {
                 Ok(row) => decode(source.row(row.as_msgpack())?),
                 Err(error) => Err(error.within(format!("cannot read all of {}", source.name))),
-            }))
+            });
+            Ok::<_, Error>(
+                rows.chain(recheck.filter_map(|error| std::future::ready(error.map(Err)))),
+            )
         };
         stream::once(open).try_flatten().boxed()
     }
@@ -180,6 +193,7 @@ impl Views {
         &self,
         source: &Source,
     ) -> Result<impl Stream<Item = Result<Value>> + use<>> {
+        self.check_whole(source).await?;
         let mut rest = self.router.space(&source.space.name).scan::<Value>().fuse();
         let (mut held, mut bytes) = (Vec::new(), 0);
         while bytes <= HELD_BACK_BYTES
@@ -191,7 +205,8 @@ impl Views {
         Ok(stream::iter(held).chain(rest))
     }
 
-    /// Compares the view with a recomputation from its base, while writes and moves go on.
+    /// Compares the view with a recomputation from its base, while writes and moves go on. It is
+    /// `Blocked` while the builder fails on a base row.
     pub async fn verify(&self, name: &str) -> Result<Verification> {
         self.verify_within(name, VERIFY_BYTES).await
     }

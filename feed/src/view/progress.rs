@@ -68,6 +68,16 @@ impl Progress {
         !self.overflowed && self.failures.is_empty()
     }
 
+    /// Why the version lacks rows of its base, or has stopped following it, with the remedy.
+    pub fn problem(&self, base: &str) -> Option<String> {
+        let remedy = "mend or delete the row, or create the view again (a key field is a string \
+                      unless given a type, as in n:int)";
+        let unlisted = "it failed on more rows than it could list; wait for the new version";
+        (self.halt.clone())
+            .or_else(|| self.failure(base).map(|failure| format!("{failure}; {remedy}")))
+            .or_else(|| self.needs_rescan().then(|| unlisted.to_owned()))
+    }
+
     pub fn failure(&self, base: &str) -> Option<String> {
         let (key, cause) = self.failures.first_key_value()?;
         let others = match (self.failures.len() - 1, self.overflowed) {

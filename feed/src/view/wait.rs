@@ -46,11 +46,10 @@ pub(super) async fn wait(
         }
         let problem = match &progress.halt {
             Some(halt) => Some(halt.clone()),
-            None if !reflects => None,
-            None if view.serving.as_ref() == Some(version) => return Ok(()),
-            None => progress
-                .failure(&version.recipe.base)
-                .map(|failure| format!("{failure}; mend or delete the row, or create the view again (a key field is a string unless given a type, as in n:int)")),
+            // A rescan begins with a new version.
+            None if !reflects || progress.needs_rescan() => None,
+            None if progress.is_whole() && view.serving.as_ref() == Some(version) => return Ok(()),
+            None => progress.problem(&version.recipe.base),
         };
         // A version that has just been replaced has nothing to say any more.
         if let Some(problem) = problem
@@ -62,7 +61,7 @@ pub(super) async fn wait(
     }
 }
 
-fn failed(name: &str, problem: &str) -> Error {
+pub(super) fn failed(name: &str, problem: &str) -> Error {
     Error::blocked(format!("view {name:?} is not up to date: {problem}"))
 }
 
