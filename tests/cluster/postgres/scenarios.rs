@@ -23,6 +23,12 @@ async fn feeds_survive_opposite_and_aborted_moves_without_markers() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_bare_cursor_has_a_gap_after_a_removal_only_if_it_missed_a_change() {
+    let Some(databases) = Databases::on(15) else { return };
+    feed::bare_cursors_outlive_a_removal(databases.plan()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_view_equals_a_recomputation() {
     let Some(databases) = Databases::on(15) else { return };
     views::regions_by_country_equal_a_recomputation(databases.plan()).await;

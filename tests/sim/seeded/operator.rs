@@ -39,11 +39,11 @@ impl Nemesis<'_> {
                     async move { admin.promote_member(&member).await },
                 )
             }
-            29 if name != ANCHOR => {
+            29 | 35 if name != ANCHOR => {
                 self.order("remove replicaset", name.clone(), retire(admin, name))
             }
             30 => self.add_replicaset(admin).await,
-            31 => self.add_members(admin, name, member).await,
+            31 | 36 => self.add_members(admin, name, member).await,
             32 if !self.world.views.is_empty() => {
                 let (views, name) = (Views::new(&self.operator), self.world.views[0]);
                 self.order("rebuild view", name, async move { views.rebuild(name).await });
