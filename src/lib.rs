@@ -69,7 +69,7 @@ pub use bucketry_engine::embedded::Durability;
 #[cfg(feature = "feed")]
 pub use bucketry_feed::{
     Backup, Change, ChangeKind, Cursor, Event, Feed, FeedBuilder, LocalCopy, LocalCopyBuilder,
-    RestoreBuilder, Restored, Stamp, Verification, View, ViewFunction, ViewLag, ViewState,
+    Missing, RestoreBuilder, Restored, Stamp, Verification, View, ViewFunction, ViewLag, ViewState,
     ViewStatus, Views,
 };
 pub use bucketry_protocol::access::Role;

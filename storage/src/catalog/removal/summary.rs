@@ -15,6 +15,7 @@ use crate::catalog::store::in_time;
 use crate::logs::PAGE_BYTES;
 use crate::term::Term;
 
+const CATALOG_WITH_SUMMARIES: u32 = 2;
 /// A summary that would be larger loses its oldest transactions.
 const SUMMARY_BYTES: usize = 4 << 20;
 /// How many removed replicasets keep their summaries.
@@ -67,6 +68,10 @@ fn change_of(stripped: &[u8]) -> Result<Option<(BucketId, u64, Vec<u8>)>> {
 
 impl Term {
     pub(super) async fn keep_log_summary(&self, of: &Replicaset, through: Position) -> Result<()> {
+        self.member
+            .setup()
+            .config
+            .require_format(CATALOG_WITH_SUMMARIES, "a summary of its log")?;
         let late = |_| Error::of(ErrorKind::Timeout, "its log cannot be read in time");
         let deadline = deadline_in(PATIENCE);
         let summary = tokio::time::timeout_at(deadline, self.summarize(of, through, deadline));
