@@ -118,6 +118,7 @@ async fn a_bad_call_is_refused_by_name_and_changes_nothing() {
         ("select", json!(["kv", {"eq": id, "after": "zz"}]), InvalidInput, "continuation"),
         ("select", json!(["kv", {"eq": id, "descending": 1}]), InvalidInput, "descending"),
         ("select", json!(["kv", {"eq": stranger}]), InvalidInput, "belongs to bucket 2"),
+        ("select", json!(["kv"]), InvalidInput, "whole_bucket"),
         ("select", json!(["kv", {"shard_key": id, "whole_bucket": true}]), InvalidInput, "one of"),
         ("select", json!(["kv", {"shard_key": id, "lt": id + 1}]), InvalidInput, "another value"),
         (

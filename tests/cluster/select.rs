@@ -59,7 +59,9 @@ pub async fn selects_give_every_row_of_one_shard_key(plan: LabBuilder) {
     assert_eq!(read("below", small).await.unwrap(), [0, 1, 2]);
     assert_eq!(read("open", small).await.unwrap(), [0, 1, 2]);
     assert_eq!(read("open in the bucket", small).await.unwrap(), [0, 1, 2, 0, 1, 2]);
-    assert_refused(read("count", small).await, InvalidInput, "whole_bucket");
+    for how in ["anyone's open", "from", "count"] {
+        assert_refused(read(how, small).await, InvalidInput, "whole_bucket");
+    }
     for how in ["eq", "between", "open"] {
         let stranger = lab.ids_in(2).next().unwrap();
         assert_refused(read(how, stranger).await, InvalidInput, "belongs to bucket 2");

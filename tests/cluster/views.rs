@@ -332,7 +332,8 @@ async fn a_select_from_the_start_of_a_view_gives_none_of_its_bookkeeping() {
     let version = status(&build(&lab, by_value("kv"), "by_value").await).await.version;
     let config = lab.new_router().await.inner().config();
     let space = &config.space(version).unwrap().name;
-    for options in [json!({}), json!({"ge": []}), json!({"eq": []})] {
+    for mut options in [json!({}), json!({"ge": []}), json!({"eq": []})] {
+        options["whole_bucket"] = true.into();
         let page: Page<Value> = lab.router().call_ro(1, "select", (space, &options)).await.unwrap();
         assert_eq!(page.rows.len(), 10, "{options}");
     }

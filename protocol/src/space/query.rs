@@ -42,6 +42,7 @@ pub struct Query<'a> {
 }
 
 impl<'a> Query<'a> {
+    /// Refuses options that neither keep to one shard key nor ask for the whole bucket.
     pub fn parse(space: &'a SpaceDef, options: &'a [u8], form: Bounds) -> Result<Self> {
         let options = read_options(options, &[&BOUNDS[..], &OTHER_OPTIONS].concat())
             .map_err(|error| error.within("select"))?;
@@ -79,7 +80,7 @@ impl<'a> Query<'a> {
                 let message = "select reads one shard key or the whole bucket; ask for one of them";
                 return Err(Error::invalid(message));
             }
-            (None, false) if is_sharded => query.shard_key = query.fixed_shard_key().ok(),
+            (None, false) if is_sharded => query.shard_key = Some(query.fixed_shard_key()?),
             _ => {}
         }
         Ok(query)
@@ -259,6 +260,15 @@ mod tests {
             json!({"index": "by_day", "eq": [1, 7]}),
         ] {
             assert_eq!(sent(fixed).unwrap().0, json!([7]));
+        }
+        for open in [
+            json!({}),
+            json!({"ge": 7}),
+            json!({"ge": [7, 1], "lt": [8, 1]}),
+            json!({"index": "by_day", "eq": 1}),
+            json!({"index": "by_day", "ge": [1, 7], "le": [2, 7]}),
+        ] {
+            assert!(sent(open).unwrap_err().to_string().contains("shard key (account)"));
         }
     }
 }

@@ -54,5 +54,5 @@ async fn total(tx: Txn, (): ()) -> Result<i64, Abort> {
 }
 
 async fn rows(tx: &Txn, space: &str) -> Result<Vec<Row>, Abort> {
-    Ok(tx.select(space, &Select::new().limit(1000)).await?.rows)
+    Ok(tx.select(space, &Select::new().whole_bucket()).await?.rows)
 }
