@@ -7,6 +7,7 @@ pub mod access;
 pub mod alert;
 pub mod call;
 pub mod config;
+pub mod decimal;
 pub mod error;
 pub mod hash;
 pub mod journal;

@@ -2,7 +2,6 @@
 
 mod abort;
 mod builtins;
-mod decimal;
 mod each;
 mod procedures;
 mod scope;

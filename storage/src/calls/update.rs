@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use bucketry_protocol::decimal::{self, Decimal};
 use bucketry_protocol::msgpack::{self, Reader, Token, Write};
 use bucketry_protocol::{Error, Result};
-
-use super::decimal::{self, Decimal};
 
 enum Change<'a> {
     Set(&'a [u8]),

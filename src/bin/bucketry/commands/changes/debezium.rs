@@ -6,6 +6,7 @@ use anyhow::Result;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bucketry::{Change, ChangeKind, Uuid, Value};
+use bucketry_protocol::decimal::{self, Decimal};
 use bucketry_protocol::journal::now_ms;
 use bucketry_protocol::limits::NESTING;
 use bucketry_protocol::msgpack::{NIL, Reader, Token, UUID_EXTENSION};
@@ -15,7 +16,6 @@ use serde_json::json;
 use super::put;
 use crate::formats::to_json::{deeper, field_names, list, plain};
 
-const DECIMAL_EXTENSION: i8 = 1;
 const DATETIME_EXTENSION: i8 = 4;
 
 pub fn change(change: &Change, out: &mut Vec<u8>) -> Result<()> {
@@ -78,7 +78,7 @@ fn write(reader: &mut Reader<'_>, depth: usize, out: &mut Vec<u8>) -> Result<()>
 fn extension(kind: i8, bytes: &[u8]) -> Option<String> {
     match kind {
         UUID_EXTENSION => Some(Uuid::from_bytes(bytes.try_into().ok()?).to_string()),
-        DECIMAL_EXTENSION => decimal(bytes),
+        decimal::EXTENSION => Some(Decimal::from_extension(bytes)?.to_string()),
         DATETIME_EXTENSION => {
             let (seconds, rest) = bytes.split_first_chunk()?;
             let nanoseconds = rest.first_chunk().map_or(0, |part| u32::from_le_bytes(*part));
@@ -87,20 +87,4 @@ fn extension(kind: i8, bytes: &[u8]) -> Option<String> {
         }
         _ => None,
     }
-}
-
-/// A decimal is its scale, then a digit in each half byte, and in the last half its sign.
-fn decimal(bytes: &[u8]) -> Option<String> {
-    let mut reader = Reader::new(bytes);
-    let Token::Int(scale) = reader.token().ok()? else { return None };
-    let mut halves = reader.rest().iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    let sign = if matches!(halves.next_back()?, 0xb | 0xd) { "-" } else { "" };
-    let digits: String =
-        halves.map(|half| char::from_digit(half.into(), 10)).collect::<Option<_>>()?;
-    let scale = i8::try_from(scale).ok()?;
-    let (places, zeros) = (scale.max(0) as usize, usize::from(scale.min(0).unsigned_abs()));
-    let digits = digits + &"0".repeat(zeros);
-    let digits = format!("{:0>1$}", digits.trim_start_matches('0'), places + 1);
-    let (whole, fraction) = digits.split_at(digits.len() - places);
-    Some(format!("{sign}{whole}{}{fraction}", if places > 0 { "." } else { "" }))
 }

@@ -2,15 +2,15 @@
 
 use std::fmt;
 
-use bucketry_protocol::msgpack::{Reader, Write};
+use crate::msgpack::{Reader, Write};
 
-pub(super) const EXTENSION: i8 = 1;
+pub const EXTENSION: i8 = 1;
 /// Tarantool's precision, which an `i128` just holds.
-pub(super) const DIGITS: u32 = 38;
+pub const DIGITS: u32 = 38;
 
 /// The number `units / 10^scale`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Decimal {
+pub struct Decimal {
     units: i128,
     scale: u32,
 }
