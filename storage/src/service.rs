@@ -27,6 +27,11 @@ impl Service for Member {
         self.role_of(identity).is_some()
     }
 
+    /// A guest of an open cluster has an admin's rights, but so has every other client.
+    fn has_priority(&self, identity: &Identity) -> bool {
+        *identity != Identity::Guest && self.role_of(identity) >= Some(Role::Admin)
+    }
+
     fn call(self: Arc<Self>, request: Request) -> BoxFuture<'static, Result<Vec<u8>>> {
         if request.function == STORAGE_CALL {
             return self.storage_call(request).boxed();

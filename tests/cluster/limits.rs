@@ -152,3 +152,38 @@ async fn a_full_gateway_closes_an_idle_connection_for_a_new_one_and_sends_it_not
     count().await.unwrap();
     assert_eq!(within("the end", idle.read_to_end(&mut Vec::new())).await.unwrap(), 0);
 }
+
+#[tokio::test]
+async fn a_member_whose_connections_are_all_busy_still_lets_an_admin_in() {
+    let started = Arc::new(watch::Sender::new(false));
+    let signal = started.clone();
+    let lab = Lab::builder().replicasets(1).each(move |member| {
+        let signal = signal.clone();
+        member.limits(Limits::default().connections(1)).procedure("hang", move |_, ()| {
+            signal.send_replace(true);
+            std::future::pending::<Result<(), bucketry::Abort>>()
+        })
+    });
+    // The lab's own routers then need no connection.
+    let lab = lab.link(Link::default()).start().await;
+    let admin = lab.storage("rs1", 0).router().await.unwrap().admin();
+    for (name, role) in [("root", bucketry::Role::Admin), ("app", bucketry::Role::Write)] {
+        admin.add_user(name, "password", role).await.unwrap();
+    }
+    let call = async |user: &str, function: &str, arguments: &[u8]| {
+        let link = Link { always_socket: true, ..Link::default() };
+        let dialer = Dialer::new(link, Some(bucketry::Credentials::new(user, "password")));
+        dialer.peer(&lab.address("rs1", 0)).call(function, arguments, deadline_in(PATIENCE)).await
+    };
+    let mut hang = Vec::new();
+    hang.array(3).int(1).str("read").str("hang");
+    let others = async {
+        eventually("the call to start", async || started.borrow().then_some(())).await;
+        assert_eq!(call("app", "box.info", &[0x90]).await.unwrap_err().kind(), ErrorKind::Busy);
+        call("root", "box.info", &[0x90]).await.unwrap();
+    };
+    tokio::select! {
+        ended = call("app", "vshard.storage.call", &hang) => panic!("{ended:?}"),
+        () = others => {}
+    }
+}
