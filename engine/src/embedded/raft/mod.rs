@@ -1,8 +1,10 @@
 //! openraft, fitted to this engine's log, state and transport.
 
+mod heartbeat;
 pub mod lineage;
 pub mod membership;
 pub mod network;
+mod parts;
 pub mod recovery;
 pub mod snapshot;
 mod storage;

@@ -20,7 +20,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use super::heartbeat::Acknowledged;
 use super::lineage::{self, Claim, Exclusion, Lineage, REPLACED, SHOW_LINEAGE, Sender, Trust};
+use super::parts::{self, Assembly, PART_BYTES, Part};
 use super::recovery::recoveries;
 use super::snapshot::{self, Inbox, Piece, Snapshot};
 use super::{LOYALTY, LeaderId, NodeId, Raft, Types, Vote, stopped};
@@ -52,6 +54,7 @@ pub enum Request {
     Checksums(u64, Vec<BucketId>),
     /// The receiver's checksums differ from the majority's.
     RowsDiffer,
+    Part(Part),
 }
 
 fn encode(version: u8, content: &impl Serialize, size_hint: usize) -> Result<Bytes> {
@@ -83,6 +86,8 @@ pub struct Links {
     store: Arc<Store>,
     pub trust: Trust,
     inbox: Inbox,
+    assembly: Assembly,
+    acknowledged: Acknowledged,
     /// Who last answered at each address.
     seen: Mutex<BTreeMap<String, NodeId>>,
     /// A restart forgets the promise to vote for no other leader, so it is kept until here.
@@ -97,6 +102,8 @@ impl Links {
             trust: Trust::new(&store),
             store,
             inbox: Inbox::default(),
+            assembly: Assembly::default(),
+            acknowledged: Acknowledged::default(),
             seen: Mutex::default(),
             loyal_until,
         })
@@ -158,7 +165,22 @@ impl Links {
         };
         let patience = patience + Duration::from_millis((message.len() / BYTES_PER_MS) as u64);
         let silent = |_| Error::unavailable(format!("the member at {address} does not answer"));
-        tokio::time::timeout(patience, self.peers.send(address, message)).await.map_err(silent)?
+        // Members know of parts from the same release on in which they prove their history.
+        let is_split = message.len() > 2 * PART_BYTES
+            && matches!(request, Request::Append(_))
+            && lineage::is_enforced(&self.store);
+        let transmit = async {
+            if !is_split {
+                return self.peers.send(address, message).await;
+            }
+            let mut answer = Bytes::new();
+            for part in parts::split(&message) {
+                let part = encode(PLAIN, &(to, Request::Part(part)), PART_BYTES)?;
+                answer = self.peers.send(address, part).await?;
+            }
+            Ok(answer)
+        };
+        tokio::time::timeout(patience, transmit).await.map_err(silent)?
     }
 
     /// Fails if another node than this one answers at the address.
@@ -188,7 +210,14 @@ impl Links {
         fn from<T: Serialize>(node: NodeId, answer: T) -> Result<Bytes> {
             encode(PLAIN, &(node, Some(answer)), 0)
         }
-        let (me, (to, request, sender)) = (*raft.node_id(), decode_request(message)?);
+        let me = *raft.node_id();
+        let (to, request, sender) = match decode_request(message)? {
+            (to, Request::Part(part), _) if to == Some(me) => match self.assembly.add(part)? {
+                Some(whole) => self.store.dir.run(move || decode_request(&whole)).await?,
+                None => return from(me, true),
+            },
+            decoded => decoded,
+        };
         if let Some(claim) = request.claim().filter(|_| to == Some(me)) {
             self.trust.admit(&self.store, claim, sender.as_ref())?;
         }
@@ -199,10 +228,10 @@ impl Links {
             Request::Append(request) if to == Some(me) => {
                 // What cannot be stored would only pile up in memory.
                 self.store.log.check()?;
-                from(me, raft.append_entries(request).await.map_err(stopped)?)
+                from(me, self.acknowledged.append(raft, request).await?)
             }
             _ if to != Some(me) => encode(PLAIN, &(me, None::<bool>), 0),
-            Request::Hello | Request::Append(_) => from(me, true),
+            Request::Hello | Request::Append(_) | Request::Part(_) => from(me, true),
             Request::Vote(request) => from(me, raft.vote(request).await.map_err(stopped)?),
             Request::PreVote(request) => from(me, raft.pre_vote(request).await.map_err(stopped)?),
             Request::Transfer(request) => {

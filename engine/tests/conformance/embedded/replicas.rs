@@ -332,3 +332,23 @@ async fn no_acknowledged_write_is_lost_to_partitions_power_cuts_and_full_disks()
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_largest_rows_cost_no_leader_its_lead_on_slow_disks_or_a_slow_network() {
+    for has_slow_disks in [true, false] {
+        let set = Set::of_three(Site::simulated()).await;
+        let leader = set.leader().await;
+        match has_slow_disks {
+            true => ALL.iter().for_each(|name| set.site.disk(name).delay(Duration::from_secs(4))),
+            false => set.site.slow_network(16 << 10),
+        }
+        fastrand::seed(1);
+        // The later ones are logged with the row that they replace.
+        for n in 0..3 {
+            let large = crate::suite::fixture::padded_row(1, n, (16 << 20) - 100);
+            leader.write(1, "first", &[(1, Some(large))]).await;
+        }
+        leader.put(1, "first", 2, 0).await;
+        assert_eq!(set.leader().await.leader.term(), leader.leader.term());
+    }
+}

@@ -19,6 +19,9 @@ use crate::suite::fixture::{Member, address, padded_row, soon};
 struct Network {
     members: BTreeMap<String, Weak<dyn Engine>>,
     cut_off: BTreeSet<String>,
+    /// If set, the messages from one member to another pass in turn, at this rate.
+    bytes_per_ms: Option<usize>,
+    connections: BTreeMap<(String, String), Arc<tokio::sync::Mutex<()>>>,
 }
 
 struct Port {
@@ -29,6 +32,17 @@ struct Port {
 #[async_trait]
 impl Peers for Port {
     async fn send(&self, to: &str, message: Bytes) -> Result<Bytes> {
+        let slow = {
+            let network = &mut *self.network.lock().unwrap();
+            let ends = (self.address.clone(), to.to_owned());
+            network
+                .bytes_per_ms
+                .map(|rate| (rate, network.connections.entry(ends).or_default().clone()))
+        };
+        if let Some((rate, connection)) = slow {
+            let _turn = connection.lock().await;
+            tokio::time::sleep(Duration::from_millis((message.len() / rate) as u64)).await;
+        }
         let member = {
             let network = self.network.lock().unwrap();
             let is_cut = network.cut_off.contains(to) || network.cut_off.contains(&self.address);
@@ -83,6 +97,10 @@ impl Site {
 
     pub fn cut_off(&self, members: &[&str]) {
         self.network.lock().unwrap().cut_off = members.iter().map(|name| address(name)).collect();
+    }
+
+    pub fn slow_network(&self, bytes_per_ms: usize) {
+        self.network.lock().unwrap().bytes_per_ms = Some(bytes_per_ms);
     }
 
     pub fn with(mut self, edit: impl FnOnce(&mut Options)) -> Self {
