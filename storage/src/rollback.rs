@@ -120,6 +120,7 @@ impl Term {
             if member.setup().config.version > config.version {
                 continue;
             }
+            self.check_no_other_members(config, is_copy).await?;
             let is_silent =
                 |(_, answers): &(_, Vec<Records>)| !answers.iter().any(|a| a.are_latest);
             match others.into_iter().zip(answers).find(is_silent) {
@@ -129,6 +130,28 @@ impl Term {
         }
         member.engine.confirm_current();
         Ok(())
+    }
+
+    /// A copy from before the replicaset grew needs no vote, and would lead beside the real leader.
+    async fn check_no_other_members(&self, config: &Config, is_copy: bool) -> Result<()> {
+        let Some(own) = self.member.engine.replica().filter(|own| own.is_sole_voter) else {
+            return Ok(());
+        };
+        let Ok(mut others) = config.replicaset_named(&self.member.name).cloned() else {
+            return Ok(());
+        };
+        others.members.retain(|address| Some(address.as_str()) != own.address());
+        let answers = self.member.records_of(&others, config).await;
+        let are_unheard = is_copy && !others.members.is_empty();
+        if !are_unheard && !answers.iter().any(|answer| answer.are_latest) {
+            return Ok(());
+        }
+        Err(Error::unavailable(format!(
+            "its data is from before {} joined; empty its directory, or to keep its data, stop those and run `bucketry replicaset recover {} {}`",
+            others.members.join(", "),
+            others.name,
+            self.member.address
+        )))
     }
 
     async fn give_way_to(self: &Arc<Self>, answer: &Records) -> Result<()> {

@@ -105,6 +105,42 @@ fn a_copy_of_a_member_is_not_added_to_its_replicaset() {
 }
 
 #[test]
+fn a_copy_that_was_taken_before_init_is_not_added_either() {
+    let mut cluster = Cluster::empty(&[]);
+    let first = cluster.spawn("rs1", 1);
+    let copied = take_copy(&mut cluster, 0);
+    let elsewhere = free_address().replace(":0", ":3311");
+    let mut twin =
+        Process::spawn(bucketry(&["storage", "--listen", &elsewhere, "--dir"]).arg(&copied));
+    twin.ready();
+    cluster.run(&format!("init {first},{elsewhere}")).fails(1, &["copy"]);
+    cluster.ok(&format!("init {first}"));
+    cluster.run(&format!("member add rs1 {elsewhere}")).fails(1, &["copy"]);
+}
+
+#[test]
+fn a_copy_from_before_its_replicaset_grew_does_not_lead_beside_the_others() {
+    for sizes in [&[1][..], &[1, 1]] {
+        let mut cluster = with_kv(sizes);
+        let (copied, (id, _)) = (take_copy(&mut cluster, 0), row_on(&cluster, "rs1"));
+        cluster.spawn("rs1", 2);
+        let addresses = cluster.addresses();
+        for new in &addresses[sizes.len()..] {
+            cluster.ok(&format!("member add rs1 {new}"));
+        }
+        cluster.ok(&format!("put kv {{\"id\":{id},\"text\":\"new\"}}"));
+        put_back(&mut cluster, 0, &copied);
+        let get =
+            || cluster.ok(&format!("get kv {id} --cluster {}", addresses[sizes.len()])).json();
+        assert_eq!(get()["text"], "new");
+        let status = format!("status --json --cluster {}", addresses[sizes.len()]);
+        let is_excluded = || cluster.ok(&status).stdout.contains("replica_differs").then_some(());
+        eventually("the copy to be excluded", is_excluded);
+        assert_eq!(get()["text"], "new");
+    }
+}
+
+#[test]
 fn a_copy_of_one_member_does_not_start_in_the_place_of_another() {
     let mut cluster = with_kv(&[3]);
     let (copied, addresses) = (take_copy(&mut cluster, 1), cluster.addresses());
@@ -187,7 +223,10 @@ fn an_old_copy_waits_for_a_replicaset_that_is_down_but_a_mere_restart_does_not()
     cluster.members[0].restart();
     cluster.ok(&format!("get kv {kept}"));
 
-    put_back(&mut cluster, 0, &copied);
+    // Over the old files, which keep their inodes.
+    cluster.members[0].process.kill();
+    run(Command::new("cp").arg("-a").args([copied.join("."), cluster.member_dir(0)])).ok();
+    cluster.members[0].restart();
     cluster.run(&format!("put kv {{\"id\":{id}}} --timeout 2")).fails(1, &[]);
     await_alert(&cluster, "recovery_failed", "replicaset recover rs1");
     cluster.members[1].restart();

@@ -84,12 +84,12 @@ impl Node {
     /// A member that needs nobody's vote is ready by the time its caller goes on, unless its disk
     /// stands in the way.
     async fn lead_if_alone(&self) -> Result<()> {
-        let Member { raft, store, .. } = &*self.member;
+        let raft = &self.member.raft;
         let voter =
             raft.with_raft_state(|state| raft::sole_voter(state.membership_state.effective()));
         let mut role = self.role.clone();
         let troubled = async {
-            while store.alerts().next().is_none() && self.failure().is_none() {
+            while self.alerts().is_empty() {
                 sleep(UPKEEP_INTERVAL).await;
             }
         };
@@ -255,7 +255,8 @@ impl Engine for Node {
         let Member { store, raft, links, .. } = &*self.member;
         let members = raft.server_metrics().borrow_watched().membership_config.clone();
         Some(Replica {
-            address: raft::address_of(&members, *raft.node_id()),
+            node: *raft.node_id(),
+            addresses: members.nodes().map(|(id, node)| (*id, node.addr.clone())).collect(),
             is_sole_voter: raft::sole_voter(&members) == Some(*raft.node_id()),
             last_entry: store.log.last().map(|last| (last.leader_id.term, last.index)),
             provenance: match (links.trust.is_current(), store.log.is_copy()) {
@@ -272,13 +273,15 @@ impl Engine for Node {
 
     async fn recover(&self, address: &str) -> Result<()> {
         let Member { store, raft, links, .. } = &*self.member;
+        let is_alone = |own: Replica| own.is_sole_voter && own.address() == Some(address);
+        let serves = links.trust.is_current() && links.trust.exclusion().is_none();
+        if serves && self.replica().is_some_and(is_alone) {
+            return Ok(());
+        }
         store.log.note_rows_differ(false).await?;
         // It may have missed hand-overs, which the other replicasets know of.
         links.trust.set_current(store, false);
-        let is_done = |own: Replica| own.is_sole_voter && own.address.as_deref() == Some(address);
-        if !self.replica().is_some_and(is_done) {
-            raft::seeded(recovery::become_sole_voter(raft, store, address)).await?;
-        }
+        raft::seeded(recovery::become_sole_voter(raft, store, address)).await?;
         links.trust.set_exclusion(None);
         self.lead_if_alone().await
     }

@@ -31,12 +31,21 @@ pub struct MemberId {
 /// What a member's own copy of the data says of it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Replica {
-    /// Where its peers know it to be, if it is part of a replicaset.
-    pub address: Option<String>,
+    /// Drawn when its directory was first used.
+    pub node: u64,
+    /// Of the nodes of its replicaset, if it is part of one.
+    pub addresses: BTreeMap<u64, String>,
     pub is_sole_voter: bool,
     /// The term and index of the last entry in its log.
     pub last_entry: Option<(u64, u64)>,
     pub provenance: Provenance,
+}
+
+impl Replica {
+    /// Where its peers know it to be.
+    pub fn address(&self) -> Option<&str> {
+        self.addresses.get(&self.node).map(String::as_str)
+    }
 }
 
 /// What is known of whether a member's data is the latest that its replicaset has had.

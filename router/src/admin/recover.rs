@@ -48,9 +48,12 @@ fn check_needed(site: &Site, address: &str, own: &Report) -> Result<()> {
             "{name} has a leader, {leader}, and needs no recovery; use `bucketry member remove`, or to keep only the data of {address}, stop the other members first"
         )));
     }
-    match others().find(|(_, other)| !is_alone && last_entry(other) > last_entry(own)) {
+    // A member of release 0.1 does not say how far its log goes.
+    let may_be_ahead =
+        |other: &Report| other.replica.is_none() || last_entry(other) > last_entry(own);
+    match others().find(|(_, other)| !has_data(own) || !is_alone && may_be_ahead(other)) {
         Some((better, _)) => Err(Error::blocked(format!(
-            "{better} has later writes than {address}; recover {name} from that one, or stop it first"
+            "{better} may have later writes than {address}; recover {name} from that one, or stop it first"
         ))),
         None => Ok(()),
     }
@@ -99,7 +102,7 @@ impl Admin {
             Err(_) => routing.to_owner(CATALOG_BUCKET, &request, deadline).await,
             listed => listed,
         };
-        let unlisted = "the catalog still lists the other members, so repeat this once it is back";
+        let unlisted = "the catalog still lists the other members; repeat this once it is back, or if none of its members is left, back up the other replicasets and restore that";
         routing.adopt(config.map_err(|error| error.within(unlisted))?);
         Ok(())
     }

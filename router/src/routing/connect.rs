@@ -18,6 +18,8 @@ use super::{Routing, scout};
 
 /// How long a refresh waits for the coordinator, and then for the others.
 const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a connect waits for the other addresses, once an answer lists them all.
+const OTHER_ANSWERS: Duration = Duration::from_millis(15);
 const LONG_POLL: Duration = Duration::from_secs(10);
 const POLL_PAUSE: Duration = Duration::from_millis(100);
 
@@ -185,24 +187,24 @@ async fn meant_cluster(
         let members = || config.replicasets.iter().flat_map(|replicaset| &replicaset.members);
         addresses.iter().all(|address| members().any(|member| member == address))
     };
-    let (mut latest, mut are_mixed, until) = (first.clone(), false, deadline_in(REFRESH_PATIENCE));
-    while !lists_all(&latest) {
-        match tokio::time::timeout_at(until, others.next()).await {
-            Ok(Some(Ok(config))) => {
-                are_mixed |= config.cluster != first.cluster;
-                latest = config;
-            }
-            Ok(Some(Err(_))) => {}
-            _ if !are_mixed => return Ok(first),
-            _ => {
-                return Err(Error::invalid(format!(
-                    "the members at {} belong to different clusters; name those of one",
-                    addresses.join(", ")
-                )));
-            }
-        }
+    let (mut found, began) = (vec![first], Instant::now());
+    loop {
+        let is_likely = found.iter().any(|config| lists_all(config));
+        let until = began + if is_likely { OTHER_ANSWERS } else { REFRESH_PATIENCE };
+        let Ok(Some(answer)) = tokio::time::timeout_at(until, others.next()).await else { break };
+        let other = answer.ok().filter(|new| found.iter().all(|it| it.cluster != new.cluster));
+        found.extend(other);
     }
-    Ok(latest)
+    if found.len() > 1 {
+        found.retain(|config| lists_all(config));
+    }
+    match &found[..] {
+        [meant] => Ok(meant.clone()),
+        _ => Err(Error::invalid(format!(
+            "the members at {} belong to different clusters; name those of one",
+            addresses.join(", ")
+        ))),
+    }
 }
 
 fn no_cluster(addresses: &[String], error: Error) -> Error {

@@ -34,6 +34,9 @@ rpc!(Hello => Introduction, "hello", Admin, true);
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Introduction {
     instance: u64,
+    /// Its directory's identity, which a copy shares.
+    #[serde(default)]
+    node: Option<u64>,
     replicaset: String,
     cluster: Option<String>,
     /// 0 until it has a config.
@@ -60,6 +63,7 @@ impl Member {
     pub(crate) fn introduce(&self) -> Introduction {
         Introduction {
             instance: self.instance,
+            node: self.engine.replica().map(|own| own.node),
             replicaset: self.name.clone(),
             cluster: self.engine.enrolment().map(|enrolment| enrolment.cluster.clone()),
             id: self.setup().replicaset,
@@ -143,10 +147,16 @@ impl Member {
         let (peer, get) =
             (self.neighbours.dialer().peer(address), GetReport { sizes: Sizes::Omit });
         let report = peer.rpc(&get, deadline_in(MEETING)).await?;
-        let is_copy = match report.replica {
-            Some(own) => own.is_sole_voter || own.address.is_some_and(|known| known != address),
+        let leader = self.survey_one(replicaset, &get).await.ok();
+        let is_copy = match &report.replica {
+            Some(own) => {
+                let listed =
+                    leader.as_ref().and_then(|it| it.replica.as_ref()?.addresses.get(&own.node));
+                let mut known = own.address().into_iter().chain(listed.map(String::as_str));
+                own.is_sole_voter || known.any(|known| known != address)
+            }
             // In front of a database, an unlisted member leads only while no listed one runs.
-            None => report.lead.is_some() && self.survey_one(replicaset, &get).await.is_ok(),
+            None => report.lead.is_some() && leader.is_some(),
         };
         if !is_copy {
             return Ok(());
@@ -229,9 +239,9 @@ impl Member {
 
 fn check_distinct<'a>(mut met: impl Iterator<Item = &'a Introduction>) -> Result<()> {
     let mut seen = std::collections::BTreeSet::new();
-    match met.find(|met| !seen.insert(met.instance)) {
+    match met.find(|met| !seen.insert((&met.replicaset, met.node.unwrap_or(met.instance)))) {
         Some(twice) => Err(Error::invalid(format!(
-            "two addresses of {} lead to the same member; name each member once",
+            "two addresses of {} lead to the same member, or to a member and its copy; name each member once, and start a new one with an empty directory",
             twice.replicaset
         ))),
         None => Ok(()),

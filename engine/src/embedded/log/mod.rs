@@ -170,6 +170,20 @@ impl Log {
         self.dir.run(move || log.mark(|marks| marks.rows_differ = differ)).await
     }
 
+    /// Notes that this many entries are committed, before their writers are told so. After a crash
+    /// the member then knows that a leader which lacks them has another history.
+    pub async fn note_acknowledged(self: &Arc<Self>, entries: u64) {
+        let (dir, is_copy) = (&self.dir, self.is_copy());
+        let raise = move |marks: &mut Marks| marks.committed = marks.committed.max(entries);
+        let noted = (self.watermark.try_lock().filter(|watermark| watermark.is_open()))
+            .map(|mut open| dir.run_in_place(|| open.update(dir, is_copy, raise)));
+        if noted.is_none() {
+            // The entries are committed all the same, and the syncer reports a failing disk.
+            let log = self.clone();
+            dir.run(move || log.mark(raise)).await.ok();
+        }
+    }
+
     /// It blocks.
     fn mark(&self, edit: impl FnOnce(&mut Marks)) -> Result<()> {
         let committed = {

@@ -26,7 +26,8 @@ impl Log {
     /// It blocks.
     pub fn open(dir: Arc<Dir>, options: &Options, must_exist: bool) -> Result<Self> {
         let mut files = list(&dir)?;
-        let watermark = Watermark::load(&dir)?;
+        let mut watermark = Watermark::load(&dir)?;
+        let is_copy = watermark.is_copy(&dir)?;
         let marks = watermark.marks().unwrap_or_default();
         let mut manifest = match MANIFEST_FORMAT.load(&dir, MANIFEST)? {
             Some(manifest) => manifest,
@@ -40,6 +41,10 @@ impl Log {
         let written = manifest.written();
         if written < marks.synced {
             return Err(lost_tail(&dir, &manifest, marks.synced));
+        }
+        if written < marks.committed {
+            // Other entries will take the place of those that a power cut took.
+            watermark.update(&dir, is_copy, |marks| marks.committed = written)?;
         }
         let mut scanned = manifest.segments[scanned..].iter();
         scanned.try_for_each(|segment| cut_and_sync(&dir, segment, marks.synced))?;
@@ -59,7 +64,7 @@ impl Log {
             manifest,
         };
         let log = Self {
-            is_copy: watermark.is_copy(&dir)?.into(),
+            is_copy: is_copy.into(),
             watermark: Mutex::new(watermark),
             dir,
             durability: options.durability,
@@ -82,7 +87,7 @@ impl Log {
         if let Some((_, last)) = log.read_stored(written.saturating_sub(1)..written)?.pop() {
             let mut inner = log.inner.lock();
             inner.last = Some(last.entry.log_id);
-            inner.committed = last.committed.max(marks.committed.min(marks.synced));
+            inner.committed = last.committed.max(marks.committed.min(written));
         }
         Ok(log)
     }

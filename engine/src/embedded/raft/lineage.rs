@@ -9,12 +9,14 @@
 //! applied, the member keeps what it has, and is *excluded*: it takes no part and serves no read.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use bucketry_protocol::alert::Alert;
 use bucketry_protocol::config::PROVEN_IDENTITY;
 use bucketry_protocol::{Error, Result, Value, value};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::LeaderId;
 use super::recovery::recoveries;
@@ -27,6 +29,9 @@ pub const SHOW_LINEAGE: u32 = 2;
 pub const DIFFERS: u32 = 3;
 /// The code of a refusal by a member that has been recovered without the sender.
 pub const REPLACED: u32 = 4;
+/// For this long after it was part of a majority, a member takes a leader of another history for the
+/// one at fault. It outlasts an election.
+const MAJORITY_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 pub struct Lineage {
@@ -121,6 +126,8 @@ pub struct Trust {
     /// Since it started, it has led, or followed a leader whose lineage held.
     has_matched: AtomicBool,
     is_current: AtomicBool,
+    /// When it last led other members, or followed a leader whose lineage held.
+    in_majority: Mutex<Option<Instant>>,
 }
 
 impl Trust {
@@ -131,6 +138,7 @@ impl Trust {
             exclusion: Mutex::new(store.log.rows_differ().then_some(Exclusion::RowsDiffer)),
             has_matched: AtomicBool::new(false),
             is_current: AtomicBool::new(false),
+            in_majority: Mutex::default(),
         }
     }
 
@@ -152,6 +160,10 @@ impl Trust {
 
     pub fn note_leading(&self) {
         self.has_matched.store(true, Ordering::Relaxed);
+    }
+
+    pub fn note_majority(&self) {
+        *self.in_majority.lock() = Some(Instant::now());
     }
 
     /// Fails unless a replica's rows are known to be a past state of its replicaset.
@@ -210,17 +222,19 @@ impl Trust {
             if store.log.vote().is_some_and(|own| from < own.leader_id) {
                 return self.check_not_excluded();
             }
-            if !has_all && claim == Claim::Leader {
+            let is_backed = self.in_majority.lock().is_some_and(|at| at.elapsed() < MAJORITY_TIME);
+            if !has_all && claim == Claim::Leader && !is_backed {
                 self.set_exclusion(Some(Exclusion::HistoryDiffers));
                 return self.check_not_excluded();
             } else if !has_all {
-                return Err(Error::unavailable("the candidate lacks committed entries"));
+                return Err(Error::unavailable("the sender lacks committed entries"));
             }
             self.exclusion.lock().take_if(|exclusion| may_return(exclusion));
             *self.proven.lock() = Some((sender.process, from));
         }
         if claim == Claim::Leader {
             self.has_matched.store(true, Ordering::Relaxed);
+            self.note_majority();
             if sender.is_current {
                 self.set_current(store, true);
             }

@@ -84,6 +84,10 @@ pub struct Session {
 impl Session {
     /// Commits an entry first: once that is applied, so is all that came before.
     pub async fn start(member: Arc<Member>, leader: LeaderId) -> Option<Arc<Self>> {
+        // A sole voter needs no peer, so nothing else would keep it from leading.
+        while member.links.trust.exclusion().is_some() {
+            tokio::time::sleep(LEASE / 2).await;
+        }
         let era = fastrand::u64(1..);
         let term = queue::propose(&member.raft, leader, Batch::of_era(era)).await.ok()?;
         member.links.trust.note_leading();
@@ -158,14 +162,19 @@ impl Session {
         let now = Instant::now();
         let mut until = self.lease.load(Ordering::Relaxed);
         if self.micros(now) >= until {
-            let metrics = self.member.raft.metrics();
+            let (metrics, trust) = (self.member.raft.metrics(), &self.member.links.trust);
             let metrics = metrics.borrow_watched();
-            let is_current = metrics.vote.leader_id == self.leader && metrics.running_state.is_ok();
+            let is_current = metrics.vote.leader_id == self.leader
+                && metrics.running_state.is_ok()
+                && trust.exclusion().is_none();
             let is_alone = raft::sole_voter(&metrics.membership_config) == Some(metrics.id);
             let age = metrics.last_quorum_acked.map(|acked| acked.elapsed());
             if let Some(age) = is_alone.then_some(Duration::ZERO).or(age).filter(|_| is_current) {
                 until = self.micros(now + LEASE.saturating_sub(age));
                 self.lease.store(until, Ordering::Relaxed);
+                if !is_alone && age < LEASE {
+                    trust.note_majority();
+                }
             }
         }
         self.check().map(|()| self.micros(now) < until)

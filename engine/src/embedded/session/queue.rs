@@ -10,7 +10,7 @@ use openraft::impls::ProgressResponder;
 use tokio::sync::SetOnce;
 
 use super::Session;
-use crate::embedded::raft::{Batch, LeaderId, Raft};
+use crate::embedded::raft::{Batch, LeaderId, Raft, sole_voter};
 
 /// A larger transaction has an entry to itself.
 const BATCH_BYTES: usize = 1 << 20;
@@ -160,6 +160,9 @@ impl Session {
             open.fate = Fate::Unknown;
             match propose(&self.member.raft, self.leader, batch.clone()).await {
                 Ok(index) => {
+                    if self.store.state.at_rest(|meta| sole_voter(&meta.members).is_none()) {
+                        self.store.log.note_acknowledged(index + 1).await;
+                    }
                     open.buckets.iter().for_each(|bucket| self.release(*bucket, &open.ticket));
                     open.fate = Fate::Committed;
                     return Some(index);

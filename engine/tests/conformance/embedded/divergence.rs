@@ -99,7 +99,6 @@ async fn one_acknowledged_write_is_enough_to_tell_two_histories_apart() {
     set.copy("b", "copy");
     set.crash("c");
     fill(&set.leader().await, &["first"], 5..6).await;
-    tokio::time::sleep(Duration::from_secs(2)).await;
     set.engines.clear();
     set.copy("copy", "b");
     set.start("b").await;
