@@ -94,7 +94,7 @@ fn upgrades(old: &Path, size: usize, flags: [&[&str]; 2]) -> Cluster {
             assert_eq!(status["alerts"].to_string().contains("upgrade_pending"), number > 0);
             // Until the last member is new, any can go back.
             let releases = [Path::new(BINARY), old, Path::new(BINARY)];
-            for binary in &releases[..if number == 0 { 3 } else { 1 }] {
+            for binary in &releases[..if number == 1 { 3 } else { 1 }] {
                 cluster.members[number].switch_to(binary);
                 writer.await_progress();
             }

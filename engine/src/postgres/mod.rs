@@ -78,7 +78,11 @@ pub async fn open(url: &str, replicaset: &str, address: &str) -> Result<Arc<dyn 
     });
     let (role, setup) = (member.role.subscribe(), member.setup.subscribe());
     let engine = Postgres { member: member.clone(), role, setup };
-    let first = Session::connect(&member, true).await?;
+    let first = match Session::connect(&member, true).await {
+        // A new leader ends the last one's connections, also if that has restarted meanwhile.
+        Err(error) if error.is_transient() => Session::connect(&member, true).await,
+        first => first,
+    }?;
     member.tasks.spawn(session::keep_connected(member.clone(), first));
     Ok(Arc::new(engine))
 }
