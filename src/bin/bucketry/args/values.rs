@@ -63,9 +63,11 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "write seconds, from 0.001 to 1000000".into())
 }
 
-/// A number of bytes, with a unit or without.
+/// A number of bytes, with a unit or without. As in `du` and `dd`, `2k` is 2 KiB and `2kB` is 2,000.
 pub fn size(text: &str) -> Result<u64, String> {
-    parse_size::parse_size(text)
+    let units = parse_size::Config::new();
+    if text.trim_end().ends_with(['b', 'B']) { units } else { units.with_binary() }
+        .parse_size(text)
         .map_err(|cause| format!("{cause}; write a size such as 1048576, 64MiB or 2GB"))
 }
 
@@ -128,8 +130,8 @@ mod tests {
     #[test]
     fn sizes_take_binary_and_decimal_units_and_never_overflow() {
         assert_eq!(
-            ["7", "1.5KiB", "64MiB", "2 GB"].map(size),
-            [7, 1536, 64 << 20, 2_000_000_000].map(Ok)
+            ["7", "2k", "1.5KiB", "64MiB", "2 GB"].map(size),
+            [7, 2048, 1536, 64 << 20, 2_000_000_000].map(Ok)
         );
         assert!(["", "-1", "1,5G", "3x", "99999999999TiB"].map(size).iter().all(Result::is_err));
     }
