@@ -11,6 +11,7 @@ use bucketry::{
     Backup, BucketEvent, BucketEventKind, Cursor, Engine, Event, Feed, FieldType, LocalCopy, Role,
     Select, Space, View, Views,
 };
+use bucketry_protocol::config::CATALOG_FORMAT;
 use futures::TryStreamExt;
 
 use crate::support::net::{self, Net};
@@ -102,6 +103,9 @@ async fn open(fixture: &Path) {
     assert_eq!((old.owner(1).await, old.owner(3).await), ("rs1".into(), "rs1".into()));
     old.admin().resume_rebalancer().await.unwrap();
     old.settle().await;
+    let is_raised =
+        async || (old.admin().status().await.ok()?.format == CATALOG_FORMAT).then_some(());
+    eventually("the catalog's format to rise", is_raised).await;
     assert_whole(&old, rows(EARLY.chain(LATE))).await;
 
     let cursor: Cursor = fs::read_to_string(fixture.join("cursor")).unwrap().parse().unwrap();
@@ -176,4 +180,9 @@ async fn what_this_release_stores_opens_whole() {
 #[tokio::test(flavor = "multi_thread")]
 async fn what_release_0_1_stored_opens_whole() {
     open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/1")).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_catalog_format_2_stored_opens_whole() {
+    open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/2")).await;
 }
