@@ -17,6 +17,8 @@ pub const CATALOG_FORMAT: u32 = 2;
 /// From this format on, members show each other their histories, and databases show their cluster.
 pub const PROVEN_IDENTITY: u32 = 2;
 
+const RESTORE_PREFIX: &str = "restore-";
+
 /// One row, which holds the [`Config`].
 pub const CLUSTER_SPACE: &str = "_cluster";
 /// The cursors of named feeds and the progress of view builds, by feed name.
@@ -152,6 +154,24 @@ impl Config {
             "{what} needs catalog format {format}, and the cluster is at {}; upgrade and start every member, and the format is raised by itself",
             self.format
         )))
+    }
+
+    /// The name of the feed that exists while this backup is being restored.
+    pub fn restore_mark(backup: u64) -> String {
+        format!("{RESTORE_PREFIX}{backup:016x}")
+    }
+
+    /// A read would miss rows, and a write could be overwritten by an older row.
+    pub fn check_not_restoring(&self) -> Result<()> {
+        let is_mark = |feed: &&String| {
+            let backup = feed.strip_prefix(RESTORE_PREFIX).filter(|id| id.len() == 16);
+            backup.is_some_and(|id| u64::from_str_radix(id, 16).is_ok())
+        };
+        self.feeds.iter().find(is_mark).map_or(Ok(()), |mark| {
+            Err(Error::unavailable(format!(
+                "a restore has not finished; wait for it, run it again, or give it up with `bucketry feed drop {mark}`"
+            )))
+        })
     }
 
     pub fn replicaset(&self, id: ReplicasetId) -> Option<&Replicaset> {

@@ -9,6 +9,9 @@ use bucketry::{
     Abort, Backup, Batch, Credentials, ErrorKind, Feed, FieldType, Role, Router, Space,
     StorageBuilder, Txn, Update, Views,
 };
+use bucketry_protocol::journal::{Op, OpWriter};
+use bucketry_protocol::rpc::WriteRows;
+use bucketry_protocol::value;
 use futures::TryStreamExt;
 use serde_json::{Value as Json, json};
 
@@ -143,6 +146,17 @@ async fn a_restore_brings_back_spaces_views_settings_local_rows_and_users() {
     assert_eq!(Feed::names(&app).await.unwrap(), [""; 0]);
 }
 
+async fn write_as_a_restore_does(router: &Router, row: &Row) {
+    let (config, encoded) = (router.inner().config(), value::encode(row).unwrap());
+    let (space, mut ops) = (&**config.space_named("kv").unwrap(), Vec::new());
+    let key = space.key_of_row(&encoded).unwrap().stored();
+    let put = Op::Row { key: &key, before: None, after: Some(&encoded) };
+    OpWriter::default().push(&mut ops, space.into(), put);
+    let bucket = router.bucket_id(&row.id).unwrap();
+    let write = WriteRows { bucket, ops: ops.into(), fence: None };
+    router.inner().to_owner(bucket, &write, router.deadline()).await.unwrap();
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_restore_can_be_repeated_and_never_overwrites_newer_rows() {
     let lab = Lab::start().await;
@@ -158,7 +172,11 @@ async fn a_restore_can_be_repeated_and_never_overwrites_newer_rows() {
     std::fs::rename(&part, &aside).unwrap();
     assert_eq!(restore.clone().run().await.unwrap_err().kind(), ErrorKind::Corrupt);
     let router = new.new_router().await;
-    router.space("kv").insert(Row::new(5, "as if half restored")).await.unwrap();
+    let hasty = router.with_timeout(Duration::from_millis(500)).space("kv");
+    let read = hasty.get::<Row>(5).await.unwrap_err();
+    let write = hasty.insert(Row::new(5, "would be overwritten")).await.unwrap_err();
+    assert!([read, write].iter().all(|it| it.to_string().contains("restore has not finished")));
+    write_as_a_restore_does(&router, &Row::new(5, "as if half restored")).await;
     std::fs::rename(&aside, &part).unwrap();
     for _ in 0..2 {
         assert_eq!(restore.clone().run().await.unwrap().rows, 300);

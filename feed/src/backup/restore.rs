@@ -90,7 +90,7 @@ impl RestoreBuilder {
     /// that has just these rows, and refuses one that has others.
     pub async fn run(self) -> Result<Restored> {
         let router = self.form().await?;
-        let mark = format!("restore-{:016x}", self.backup.manifest.id);
+        let mark = Config::restore_mark(self.backup.manifest.id);
         let mut restore = Restore { backup: &self.backup, router, mark, left_out: Vec::new() };
         let missing = self.backup.missing();
         restore.left_out.extend(missing.map(|missing| format!("{missing}: the backup is partial")));

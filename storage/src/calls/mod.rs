@@ -78,6 +78,7 @@ impl Member {
             require(role, Role::Admin, "bucket 0, the catalog,")?;
         } else {
             setup.config.check_bucket(call.bucket)?;
+            setup.config.check_not_restoring()?;
         }
         let procedure = self.procedures.find(call.procedure, &self.address)?;
         let deadline = deadline(call.extras.timeout);
