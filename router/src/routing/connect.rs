@@ -20,6 +20,8 @@ use super::{Routing, scout};
 const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
 /// How long a connect waits for the other addresses, once an answer lists them all.
 const OTHER_ANSWERS: Duration = Duration::from_millis(15);
+/// How long a look-up waits for a coordinator, before it says that something does not exist.
+const ELECTION: Duration = Duration::from_secs(5);
 const LONG_POLL: Duration = Duration::from_secs(10);
 const POLL_PAUSE: Duration = Duration::from_millis(100);
 
@@ -123,8 +125,23 @@ impl Routing {
         let known = find(&self.topology.load().config);
         match known {
             Ok(found) => Ok(found),
-            Err(_) => find(&*Box::pin(self.refresh(deadline)).await?),
+            Err(_) => Box::pin(self.look_up_afresh(deadline, find)).await,
         }
+    }
+
+    async fn look_up_afresh<T>(
+        &self,
+        deadline: Instant,
+        find: impl Fn(&Config) -> Result<T>,
+    ) -> Result<T> {
+        let absence = match find(&*self.refresh(deadline).await?) {
+            Ok(found) => return Ok(found),
+            Err(absence) => absence,
+        };
+        // During an election, members may have yet to apply the change that created it.
+        let (request, elected) = (GetBucket { bucket: CATALOG_BUCKET }, deadline_in(ELECTION));
+        self.to_owner(CATALOG_BUCKET, &request, deadline.min(elected)).await.ok();
+        self.refresh(deadline).await.map_or(Err(absence), |config| find(&config))
     }
 
     /// A space whose rows are spread over the buckets: a user's, or a version of a view.
