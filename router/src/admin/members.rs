@@ -103,7 +103,15 @@ impl Admin {
     pub async fn remove_member(&self, address: &str) -> Result<()> {
         let mut replicaset = replicaset_of(&*self.latest_config().await?, address)?.clone();
         self.check_can_change(&replicaset, Some(address)).await?;
-        self.edit(Edit::RemoveMember { address: address.into() }).await?;
+        let remove = || self.edit(Edit::RemoveMember { address: address.into() });
+        match remove().await {
+            // A coordinator that removes itself may hand over its lead before it has answered.
+            Err(error) if error.kind() == ErrorKind::UnknownOutcome => match remove().await {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                repeated => repeated?,
+            },
+            removed => removed?,
+        }
         replicaset.members.retain(|member| member != address);
         let deadline = self.router.deadline();
         let mut backoff = Backoff::from_millis(5, 250);
