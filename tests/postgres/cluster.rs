@@ -1,0 +1,144 @@
+//! A cluster of real processes, with one member and one database for each replicaset.
+
+use std::io::Write;
+use std::ops::{Deref, DerefMut};
+use std::process::{ChildStdin, Command, Stdio};
+
+use crate::processes::{Cluster, Member, Output, Process, eventually, run};
+use crate::server::Server;
+
+pub const BUCKETS: u32 = 4;
+
+/// Replicasets are numbered from 1, and named `rs1`, `rs2` and so on.
+pub struct PostgresCluster {
+    cluster: Cluster,
+    pub server: &'static Server,
+    urls: Vec<String>,
+}
+
+impl PostgresCluster {
+    /// Starts `replicasets` new databases, in each of which `schema` has run.
+    #[track_caller]
+    pub fn start(server: &'static Server, replicasets: usize, schema: &str) -> Self {
+        Self::on(server, (0..replicasets).map(|_| new_database(server, schema)))
+    }
+
+    /// Starts a replicaset in front of each URL.
+    #[track_caller]
+    pub fn on(server: &'static Server, urls: impl IntoIterator<Item = String>) -> Self {
+        let mut this = Self { cluster: Cluster::empty(&[]), server, urls: Vec::new() };
+        let named = Vec::from_iter(urls.into_iter().map(|url| this.start_member(url)));
+        this.ok(&format!("init --buckets {BUCKETS} {}", named.join(" ")));
+        this
+    }
+
+    /// Starts the next replicaset's member, and returns `NAME=ADDR` for `replicaset add`.
+    #[track_caller]
+    pub fn start_member(&mut self, url: String) -> String {
+        let (name, dir) = (format!("rs{}", self.urls.len() + 1), self.member_dir(0));
+        let member = Member::start(&name, &dir, &["--postgres", &url]);
+        let named = format!("{name}={}", member.address);
+        self.cluster.members.push(member);
+        self.urls.push(url);
+        named
+    }
+
+    /// Adds a replicaset in which `schema` has run. Buckets move only when a test moves them.
+    #[track_caller]
+    pub fn add(&mut self, schema: &str) {
+        let named = self.start_member(new_database(self.server, schema));
+        self.ok("rebalance pause");
+        self.ok(&format!("replicaset add {named}"));
+    }
+
+    pub fn url(&self, replicaset: usize) -> &str {
+        &self.urls[replicaset - 1]
+    }
+
+    fn psql_command(&self, replicaset: usize) -> Command {
+        let mut psql = self.server.binaries.command("psql");
+        psql.args(["-XqAt", "-v", "ON_ERROR_STOP=1", "-v", "VERBOSITY=verbose"]);
+        psql.args(["-d", self.url(replicaset)]);
+        psql
+    }
+
+    /// Runs SQL as one transaction. An error on standard error comes with its SQLSTATE.
+    #[track_caller]
+    pub fn try_sql(&self, replicaset: usize, sql: &str) -> Output {
+        run(self.psql_command(replicaset).args(["-c", sql]))
+    }
+
+    /// Runs SQL that must succeed, and returns its rows, with `|` between columns.
+    #[track_caller]
+    pub fn sql(&self, replicaset: usize, sql: &str) -> String {
+        self.try_sql(replicaset, sql).ok().stdout.trim().to_owned()
+    }
+
+    /// Opens a connection that stays open between statements.
+    pub fn connect(&self, replicaset: usize) -> Psql {
+        let mut process = Process::spawn(self.psql_command(replicaset).stdin(Stdio::piped()));
+        Psql { input: process.take_stdin(), process, statements: 0 }
+    }
+
+    /// The bucket of a shard key, which is given as JSON.
+    #[track_caller]
+    pub fn bucket_of(&self, key: &str) -> u32 {
+        run(&mut self.command(&["bucket", "id", key])).ok().stdout.trim().parse().unwrap()
+    }
+
+    #[track_caller]
+    pub fn owner_of(&self, bucket: u32) -> usize {
+        let info = self.ok(&format!("bucket info {bucket} --json")).json();
+        info["replicaset"].as_str().unwrap().strip_prefix("rs").unwrap().parse().unwrap()
+    }
+
+    /// Moves every bucket that is elsewhere to this replicaset.
+    #[track_caller]
+    pub fn move_all_to(&self, replicaset: usize) {
+        for bucket in (1..=BUCKETS).filter(|bucket| self.owner_of(*bucket) != replicaset) {
+            self.ok(&format!("bucket move {bucket} rs{replicaset}"));
+        }
+    }
+}
+
+/// Makes a database in which `schema` has run, and returns its URL.
+pub fn new_database(server: &Server, schema: &str) -> String {
+    let url = server.new_database();
+    server.psql(&url, schema);
+    url
+}
+
+impl Deref for PostgresCluster {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.cluster
+    }
+}
+
+impl DerefMut for PostgresCluster {
+    fn deref_mut(&mut self) -> &mut Cluster {
+        &mut self.cluster
+    }
+}
+
+/// An open `psql` connection.
+pub struct Psql {
+    process: Process,
+    input: ChildStdin,
+    statements: u32,
+}
+
+impl Psql {
+    /// Runs SQL that must succeed, and returns its rows.
+    #[track_caller]
+    pub fn sql(&mut self, sql: &str) -> String {
+        self.statements += 1;
+        let (start, end) = (self.process.stdout().len(), format!("end of {}", self.statements));
+        writeln!(self.input, "{sql};\n\\echo {end}").unwrap();
+        eventually(sql, || {
+            assert!(!self.process.stderr().contains("ERROR"), "{sql}");
+            Some(self.process.stdout()[start..].trim().strip_suffix(&end)?.trim().to_owned())
+        })
+    }
+}

@@ -1,0 +1,25 @@
+//! The real binary in front of an application's own tables, on the oldest and the newest PostgreSQL.
+
+/// Makes a test for each version of PostgreSQL out of functions that take a shared server.
+macro_rules! on_each_version {
+    ($($promise:ident),+ $(,)?) => {$(
+        mod $promise {
+            #[test]
+            fn on_15() {
+                crate::server::Server::shared(15).into_iter().for_each(super::$promise);
+            }
+
+            #[test]
+            fn on_18() {
+                crate::server::Server::shared(18).into_iter().for_each(super::$promise);
+            }
+        }
+    )+};
+}
+
+mod attach;
+pub mod cluster;
+#[path = "../support/processes.rs"]
+pub mod processes;
+#[path = "../../engine/tests/conformance/postgres/server.rs"]
+pub mod server;
