@@ -8,8 +8,14 @@ use bucketry_protocol::{Error, Result};
 const FORMAT: u32 = 1;
 const OLDEST_SERVER: i32 = 150_000;
 
-const FUNCTIONS: [&str; 3] =
-    [include_str!("sql/guard.sql"), include_str!("sql/hash.sql"), include_str!("sql/inspect.sql")];
+const FUNCTIONS: &[&str] = &[
+    include_str!("sql/guard.sql"),
+    include_str!("sql/hash.sql"),
+    include_str!("sql/types.sql"),
+    include_str!("sql/inspect.sql"),
+    include_str!("sql/chunks.sql"),
+    include_str!("sql/sequences.sql"),
+];
 
 /// Each row is something that is missing, and the SQL that mends it.
 const SHORTCOMINGS: &str = r#"

@@ -1,0 +1,33 @@
+-- Chunks differ in age, so a row may meet an older one that has since given up a unique value.
+-- The older row has changed at the source and will come again, so it can go.
+CREATE OR REPLACE FUNCTION bucketry._make_room(relation regclass, staged regclass, bucket integer)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    i record;
+BEGIN
+    FOR i IN
+        SELECT coalesce(pg_get_expr(indpred, indrelid), 'true') AS predicate,
+            string_agg(format('%s AS _key_%s', value, n), ', ') AS keys,
+            string_agg(format('%s %s s._key_%s', value, operator, n), ' AND ') AS conflict
+        FROM pg_index
+        LEFT JOIN pg_constraint ON conindid = indexrelid AND contype = 'x'
+        CROSS JOIN generate_series(1, indnkeyatts) n
+        CROSS JOIN LATERAL (SELECT
+            -- Arrays compare by their elements' own equality, and take nulls as equal.
+            format(CASE WHEN indnullsnotdistinct THEN 'ARRAY[%s]' ELSE '(%s)' END,
+                pg_get_indexdef(indexrelid, n, false)) AS value,
+            coalesce(CASE WHEN NOT indnullsnotdistinct THEN (
+                SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) FROM pg_operator
+                WHERE oid = coalesce(conexclop[n], (
+                    SELECT amopopr FROM pg_amop JOIN pg_opclass o ON opcfamily = amopfamily
+                    WHERE o.oid = indclass[n - 1] AND amopstrategy = 3
+                        AND amoplefttype = opcintype AND amoprighttype = opcintype))) END, '=') AS operator
+        ) part
+        WHERE indrelid = relation AND (indisunique OR indisexclusion)
+        GROUP BY indexrelid, 1
+    LOOP
+        EXECUTE format(
+            'DELETE FROM %s WHERE bucket_id = $1 AND %s AND EXISTS (SELECT FROM (SELECT %s FROM %s WHERE %s) s WHERE %s)',
+            relation, i.predicate, i.keys, staged, i.predicate, i.conflict) USING bucket;
+    END LOOP;
+END $$;
