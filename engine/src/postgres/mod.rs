@@ -17,6 +17,7 @@ mod rows;
 pub mod safeguards;
 mod schema;
 mod session;
+mod settings;
 mod sizes;
 mod table;
 mod txn;

@@ -71,3 +71,18 @@ BEGIN
         ELSE true
     END;
 END $$;
+
+-- One `Column` of table.rs.
+CREATE OR REPLACE FUNCTION bucketry._column(a pg_attribute)
+RETURNS json LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
+BEGIN
+    RETURN json_build_object(
+        'name', a.attname,
+        'quoted', quote_ident(a.attname),
+        'type', format_type(a.atttypid, a.atttypmod),
+        'kind', bucketry._kind(a.atttypid),
+        'portable', bucketry._portable(a.atttypid),
+        'generated', a.attgenerated <> '',
+        'fixed', a.attidentity = 'a',
+        'sequence', pg_get_serial_sequence(a.attrelid::regclass::text, a.attname));
+END $$;
