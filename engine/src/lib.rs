@@ -17,4 +17,4 @@ mod txn;
 pub use leader::{BucketSize, Change, Hold, Leader, LogPage, Outgoing, Sieve};
 pub use member::{Engine, Enrolment, Peers, Role};
 pub use safeguards::Safeguards;
-pub use txn::{Access, Entry, Scan, Txn};
+pub use txn::{Access, Entry, KeyRange, Scan, Txn};

@@ -4,10 +4,10 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use bucketry_protocol::Result;
 use bucketry_protocol::journal::{Chunk, Origin, Position};
 use bucketry_protocol::record::Record;
 use bucketry_protocol::space::SpaceDef;
+use bucketry_protocol::{Result, key};
 use bytes::Bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,34 @@ pub struct Scan {
     /// The scan ends with the row that reaches either limit, and never before.
     pub rows: usize,
     pub bytes: usize,
+}
+
+/// A lower and an upper bound, as a [`Scan`] has them.
+pub type KeyRange = (Bound<Vec<u8>>, Bound<Vec<u8>>);
+
+impl Scan {
+    /// The part of the scan that lies in all of `ranges`, where keys compare by their bytes.
+    pub(crate) fn within(&self, ranges: &[KeyRange]) -> Self {
+        let lower = ranges.iter().map(|range| &range.0).chain([&self.lower]);
+        let upper = ranges.iter().map(|range| &range.1).chain([&self.upper]);
+        let lower = lower.filter_map(|bound| Some((edge(bound, false)?, bound)));
+        let upper = upper.filter_map(|bound| Some((edge(bound, true)?, bound)));
+        let [lower, upper] =
+            [lower.max_by(|a, b| a.0.cmp(&b.0)), upper.min_by(|a, b| a.0.cmp(&b.0))]
+                .map(|tightest| tightest.map_or(Bound::Unbounded, |(_, bound)| bound.clone()));
+        Self { lower, upper, ..*self }
+    }
+}
+
+/// Where a bound cuts the order of stored keys.
+fn edge(bound: &Bound<Vec<u8>>, upper: bool) -> Option<Vec<u8>> {
+    match (bound, upper) {
+        (Bound::Included(prefix), true) | (Bound::Excluded(prefix), false) => {
+            Some([prefix, &[key::AFTER][..]].concat())
+        }
+        (Bound::Included(prefix) | Bound::Excluded(prefix), _) => Some(prefix.clone()),
+        (Bound::Unbounded, _) => None,
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,7 +100,31 @@ pub trait Txn: Send {
         row: Option<Bytes>,
     ) -> Result<()>;
 
+    /// Puts a row that differs from the stored one in its `named` fields at most. An attached table
+    /// writes no other column.
+    async fn update(
+        &mut self,
+        space: &Arc<SpaceDef>,
+        key: Vec<u8>,
+        row: Bytes,
+        _named: &[&str],
+    ) -> Result<()> {
+        self.write(space, key, Some(row)).await
+    }
+
+    /// Keys compare by the bytes of their stored form.
     async fn scan(&mut self, space: &Arc<SpaceDef>, scan: &Scan) -> Result<Vec<Entry>>;
+
+    /// The rows of a scan that also lie in all of `ranges`. The keys of an attached table compare as
+    /// its columns do, so only the engine can tell which of two bounds is the tighter.
+    async fn select(
+        &mut self,
+        space: &Arc<SpaceDef>,
+        scan: &Scan,
+        ranges: &[KeyRange],
+    ) -> Result<Vec<Entry>> {
+        self.scan(space, &scan.within(ranges)).await
+    }
 
     async fn count(&mut self, space: &Arc<SpaceDef>) -> Result<u64>;
 

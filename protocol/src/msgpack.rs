@@ -5,6 +5,9 @@ use rmp::Marker;
 use crate::{Error, Result, limits};
 
 pub const NIL: u8 = 0xc0;
+/// An empty CSV cell, which only a column of an attached table can tell as null or as text. It is
+/// the empty string in a long form that encoders do not choose, so any member can read it.
+pub const EMPTY_CELL: &[u8] = &[0xda, 0, 0];
 pub const UUID_EXTENSION: i8 = 2;
 
 /// One value, or the header of an array or map.

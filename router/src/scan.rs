@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bucketry_protocol::config::PROVEN_IDENTITY;
 use bucketry_protocol::journal::{Op, Ops};
 use bucketry_protocol::rows::Page;
 use bucketry_protocol::rpc::{ReadRows, RowPage};
@@ -26,22 +27,31 @@ struct Place {
     space: SpaceId,
     bucket: BucketId,
     after: Option<Bytes>,
+    /// A scan keeps the order in which it began.
+    by_columns: bool,
 }
 
 impl Place {
     fn to_continuation(&self) -> String {
         let key = self.after.iter().flatten().map(|byte| format!("{byte:02x}"));
-        format!("1.{}.{}.{}", self.space, self.bucket, key.collect::<String>())
+        let order = if self.by_columns { 'c' } else { '1' };
+        format!("{order}.{}.{}.{}", self.space, self.bucket, key.collect::<String>())
     }
 
     fn from_continuation(text: &str) -> Option<Self> {
-        let ["1", space, bucket, key] = text.split('.').collect::<Vec<_>>()[..] else {
+        let [order @ ("1" | "c"), space, bucket, key] = text.split('.').collect::<Vec<_>>()[..]
+        else {
             return None;
         };
         let byte = |at| u8::from_str_radix(key.get(at..at + 2)?, 16).ok();
         let key: Bytes = (0..key.len()).step_by(2).map(byte).collect::<Option<_>>()?;
         let after = Some(key).filter(|key| !key.is_empty());
-        Some(Self { space: space.parse().ok()?, bucket: bucket.parse().ok()?, after })
+        Some(Self {
+            space: space.parse().ok()?,
+            bucket: bucket.parse().ok()?,
+            after,
+            by_columns: order == "c",
+        })
     }
 }
 
@@ -50,6 +60,7 @@ struct Scanner {
     router: Router,
     space: Arc<SpaceDef>,
     bytes: usize,
+    by_columns: bool,
     requests: VecDeque<(BucketId, JoinHandle<Option<Result<RowPage>>>)>,
     unasked: BucketId,
     /// Grows as buckets are finished, so that a short page reads little ahead.
@@ -65,15 +76,24 @@ impl Scanner {
             routing.refresh(deadline).await?;
         }
         let space = routing.space(name, deadline).await?;
-        let from = from.unwrap_or(Place { space: space.id, bucket: 1, after: None });
+        let by_columns = space.table.is_some() && routing.config().format >= PROVEN_IDENTITY;
+        let from = from.unwrap_or(Place { space: space.id, bucket: 1, after: None, by_columns });
         if from.space != space.id || routing.check_bucket(from.bucket).is_err() {
             return Err(Error::invalid(format!(
                 "the continuation is not of space {name:?}, or that was created anew; start again"
             )));
         }
         let (requests, tasks) = (VecDeque::new(), OwnedTasks::default());
-        let mut scanner =
-            Self { router, space, bytes, requests, unasked: from.bucket + 1, window: 1, tasks };
+        let mut scanner = Self {
+            router,
+            space,
+            bytes,
+            by_columns: from.by_columns,
+            requests,
+            unasked: from.bucket + 1,
+            window: 1,
+            tasks,
+        };
         let first = scanner.ask(from.bucket, from.after.map(|key| (from.space, key)));
         scanner.requests.push_back(first);
         Ok(scanner)
@@ -85,7 +105,14 @@ impl Scanner {
         after: Option<(SpaceId, Bytes)>,
     ) -> (BucketId, JoinHandle<Option<Result<RowPage>>>) {
         let spaces = vec![self.space.id];
-        let request = ReadRows { bucket, spaces, after, bytes: self.bytes, stamped: false };
+        let request = ReadRows {
+            bucket,
+            spaces,
+            after,
+            bytes: self.bytes,
+            stamped: false,
+            by_columns: self.by_columns,
+        };
         let router = self.router.clone();
         let read =
             async move { router.inner().to_owner(bucket, &request, router.deadline()).await };
@@ -159,8 +186,12 @@ pub(crate) async fn page(
             found.push(ops.slice_ref(row));
             size += row.len();
             if found.len() == limit || size >= limits::ROW_BYTES {
-                let place =
-                    Place { space: scanner.space.id, bucket, after: Some(ops.slice_ref(key)) };
+                let place = Place {
+                    space: scanner.space.id,
+                    bucket,
+                    after: Some(ops.slice_ref(key)),
+                    by_columns: scanner.by_columns,
+                };
                 return Ok(Page::new(found, Some(place.to_continuation())));
             }
         }
@@ -174,7 +205,12 @@ mod tests {
 
     #[test]
     fn a_continuation_comes_back_as_it_went() {
-        let place = Place { space: 5, bucket: 77, after: Some(Bytes::from_static(&[0, 0xfe, 7])) };
+        let place = Place {
+            space: 5,
+            bucket: 77,
+            after: Some(Bytes::from_static(&[0, 0xfe, 7])),
+            by_columns: false,
+        };
         assert_eq!(place.to_continuation(), "1.5.77.00fe07");
         assert_eq!(Place::from_continuation("1.5.77.00fe07"), Some(place));
     }

@@ -59,7 +59,11 @@ impl Term {
         let mut room = read.bytes.clamp(1, PAGE_BYTES);
         for space in spaces.filter(|s| s.is_local() == local && s.purpose != Purpose::Catalog) {
             let after = after.as_deref().filter(|_| space.id == first);
-            let entries = txn.scan(space, &scan_after(space, after, room)).await?;
+            let scan = scan_after(space, after, room);
+            let entries = match read.by_columns {
+                true => txn.select(space, &scan, &[]).await?,
+                false => txn.scan(space, &scan).await?,
+            };
             for entry in &entries {
                 let op = Op::Row { key: &entry.key, before: None, after: Some(&entry.row) };
                 writer.push(&mut ops, (&**space).into(), op);

@@ -144,7 +144,14 @@ async fn each_own_function_needs_its_role() {
         table.expect_rpc(role, rpc::SaveCursor { feed: feed(), rows: vec![row] }).await;
     }
     for (role, bucket) in [(Role::Read, 1), (Role::Admin, LOCAL_BUCKET)] {
-        let read = rpc::ReadRows { bucket, spaces: vec![], after: None, bytes: 1, stamped: false };
+        let read = rpc::ReadRows {
+            bucket,
+            spaces: vec![],
+            after: None,
+            bytes: 1,
+            stamped: false,
+            by_columns: false,
+        };
         table.expect_rpc(role, read).await;
     }
     let sift = rpc::Sift::Raw { markers: vec![] };

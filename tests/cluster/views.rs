@@ -362,7 +362,14 @@ async fn verify_finds_missing_wrong_and_ghost_rows_and_a_rebuild_mends_them() {
     lab.load("kv", 0..10).await;
     let views = build(&lab, by_value("kv"), "by_value").await;
     let (routing, spaces) = (lab.router().inner(), vec![status(&views).await.version]);
-    let read = ReadRows { bucket: 1, spaces, after: None, bytes: 1 << 20, stamped: false };
+    let read = ReadRows {
+        bucket: 1,
+        spaces,
+        after: None,
+        bytes: 1 << 20,
+        stamped: false,
+        by_columns: false,
+    };
     let page = routing.to_owner(1, &read, lab.router().deadline()).await.unwrap();
     let (mut ops, mut writer) = (Vec::new(), OpWriter::default());
     for (n, op) in Ops::new(&page.ops).take(3).enumerate() {

@@ -19,7 +19,9 @@ macro_rules! on_each_version {
 
 mod attach;
 pub mod cluster;
+mod keys;
 #[path = "../support/processes.rs"]
 pub mod processes;
 #[path = "../../engine/tests/conformance/postgres/server.rs"]
 pub mod server;
+mod values;

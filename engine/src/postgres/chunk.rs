@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::facts::unfit;
 use super::rows::Rows;
 use super::session::Session;
+use super::settings;
 use super::table::{Param, Table, names};
 
 /// The first byte of a list of sections. Operations start with 0.
@@ -88,6 +89,7 @@ pub async fn store(
         known => known.cloned().transpose(),
     };
     if let Some((&SECTIONS, sections)) = chunk.data.split_first() {
+        settings::fix(connection).await?;
         for section in value::decode::<Vec<Section>>(sections)? {
             if let Some(table) = table_of(section.space)? {
                 store_section(connection, &table, bucket, section).await?;
@@ -124,7 +126,7 @@ async fn store_section(
     }
     if !section.changed.is_empty() {
         let delete =
-            connection.prepare(&format!("DELETE FROM {name} WHERE {}", table.by_key())).await?;
+            connection.prepare(&format!("DELETE FROM {name} t WHERE {}", table.by_key())).await?;
         let deletes = section.changed.iter().map(|key| {
             let params = std::iter::once(Param::text(bucket)).chain(key.iter().map(Param::text));
             connection.client().execute_raw(&delete, Vec::from_iter(params))

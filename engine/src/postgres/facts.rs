@@ -107,7 +107,7 @@ impl Facts {
             |c: &&Column| c.kind.field_type().is_none() || c.generated || c.name == BUCKET;
         match columns.iter().find(unusable) {
             None if columns.is_empty() => Err(Error::invalid("name a column as the shard key")),
-            None => Ok(columns),
+            None => super::keys::check_shard_key(&columns).map(|()| columns),
             Some(Column { name, sql_type, .. }) => Err(unfit(format!(
                 "{name} ({sql_type}) cannot be a shard key; choose an ordinary integer, text, varchar, bytea, boolean or uuid column"
             ))),
@@ -125,7 +125,7 @@ impl Facts {
         let extra = shard_key.iter().filter(|name| self.primary_key().all(|key| key != *name));
         let columns = self.columns(extra.chain(self.primary_key()))?;
         let unusable = |c: &&Column| {
-            c.generated || matches!(c.kind, Kind::Float | Kind::Json | Kind::Array(_))
+            c.generated || matches!(c.kind, Kind::Float | Kind::Json | Kind::Jsonb | Kind::Array(_))
         };
         if let Some(Column { name, .. }) = columns.iter().find(unusable) {
             return Err(unfit(format!(

@@ -8,6 +8,7 @@ mod chunk;
 mod facts;
 mod health;
 mod install;
+mod keys;
 mod leader;
 mod locks;
 mod log;
@@ -43,9 +44,8 @@ use self::schema::Schema;
 use self::session::Session;
 use crate::{Engine, Enrolment, Role, Txn};
 
-/// Values must read the same on every server, and a hung member must not hold its locks for ever.
-const SETTINGS: &str = "-c DateStyle=ISO -c IntervalStyle=postgres -c TimeZone=UTC \
-    -c extra_float_digits=3 -c bytea_output=hex -c synchronous_commit=on -c jit=off \
+/// A hung member must not hold its locks for ever.
+const SETTINGS: &str = "-c synchronous_commit=on -c jit=off \
     -c default_transaction_isolation=read\\ committed -c statement_timeout=0 -c lock_timeout=0 \
     -c idle_in_transaction_session_timeout=120s -c idle_session_timeout=0";
 
@@ -57,6 +57,7 @@ const FOUNDING: Duration = Duration::from_secs(10);
 /// Fails if the database cannot be reached or lacks a setting or privilege.
 pub async fn open(url: &str, replicaset: &str, address: &str) -> Result<Arc<dyn Engine>> {
     let database = Database::parse(url).await?.with_options(SETTINGS);
+    let database = database.with_fixed_options(&settings::options());
     let database = database.with_application_name(format!("bucketry {address}"));
     let member = Arc::new(Member {
         replicaset: replicaset.to_owned(),

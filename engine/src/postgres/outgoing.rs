@@ -23,7 +23,8 @@ use super::locks::Patience;
 use super::records::Stored;
 use super::schema::Schema;
 use super::session::Session;
-use super::table::{Column, Gauge, Param, Raw, Table, list, names};
+use super::settings;
+use super::table::{Column, Gauge, Param, Raw, Table, list};
 use super::values::unhex;
 use crate::Outgoing;
 
@@ -75,8 +76,10 @@ impl<'a> Piece<'a> {
     }
 
     fn select(&self) -> String {
-        let cast = if self.section.binary { "" } else { "::text" };
-        list(&self.table.columns, |column| format!("t.{}{cast}", column.quoted))
+        list(&self.table.columns, |column| match self.section.binary {
+            true => format!("t.{}", column.quoted),
+            false => column.text(),
+        })
     }
 
     /// Counts a row of this size in, if it fits.
@@ -199,6 +202,7 @@ impl Copy {
 
     async fn read_chunk(&mut self, bytes: usize) -> Result<Option<Chunk>> {
         let (connection, schema) = self.begin().await?;
+        settings::fix(&connection).await?;
         let mut pieces = Vec::new();
         if schema.sharded().any(|table| self.is_unread(table)) {
             self.fill(&connection, &schema, bytes, &mut pieces, false).await?;
@@ -263,10 +267,15 @@ impl Copy {
         let (table, failed) = (piece.table, |cause| connection.failed(cause));
         let Some(progress) = self.tables.get_mut(&table.space.id) else { return Ok(()) };
         let order = list(&table.order, |column| format!("t.{}", column.quoted));
+        if let Some(path) = table.operator_path().filter(|_| !progress.done) {
+            connection.execute("SELECT set_config('search_path', $1, true)", &[&path]).await?;
+        }
         while !progress.done && piece.room > 0 {
+            let operands = list(&table.order, Column::operand);
             let places =
-                list(table.order.iter().zip(3..), |(c, n)| format!("${n}::{}", c.sql_type));
-            let after = (!progress.after.is_empty()).then(|| format!("AND ({order}) > ({places})"));
+                list(table.order.iter().zip(3..), |(c, n)| format!("${n}::{}", c.base_type));
+            let after =
+                (!progress.after.is_empty()).then(|| format!("AND ({operands}) > ({places})"));
             let sql = format!(
                 "SELECT {} FROM {} t WHERE bucket_id = $1::integer {} ORDER BY {order} LIMIT $2",
                 piece.select(),
@@ -329,14 +338,15 @@ impl Copy {
         let sql = format!(
             "SELECT {}, t.ctid, t.tableoid FROM unnest({}) WITH ORDINALITY k ({}, n)
             LEFT JOIN LATERAL (
-                SELECT *, ctid, tableoid FROM {} WHERE bucket_id = $1::integer AND ({}) = ({}) LIMIT 1
+                SELECT *, ctid, tableoid FROM {} t WHERE bucket_id = $1::integer{} LIMIT 1
             ) t ON true ORDER BY k.n",
             piece.select(),
             list(parts(), |(at, _)| format!("${}::text[]", at + 2)),
             list(parts(), |(at, _)| format!("part_{at}")),
             table.name,
-            names(&table.key),
-            list(parts(), |(at, column)| format!("k.part_{at}::{}", column.sql_type)),
+            String::from_iter(
+                parts().map(|(at, c)| format!(" AND {}", c.equals(&format!("k.part_{at}"))))
+            ),
         );
         let wanted = || keys.iter().take(self.gauge.rows_for(piece.room));
         let columns: Vec<Vec<_>> =

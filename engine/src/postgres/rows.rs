@@ -4,17 +4,18 @@ use std::ops::Bound;
 use std::pin::pin;
 
 use bucketry_protocol::msgpack::{self, Reader};
-use bucketry_protocol::sql::{Connection, Row};
+use bucketry_protocol::sql::{Connection, Row, ToSql};
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, key};
 use bytes::Bytes;
 use futures::TryStreamExt;
 
+use super::keys::Order;
+use super::settings;
 use super::table::{
-    Attached, BUCKET, Column, Gauge, Param, Table, cast, is_marker, key_of, list, names, pack_row,
-    refs,
+    Attached, BUCKET, Column, Gauge, Param, Table, is_marker, key_of, list, names, pack_row, refs,
 };
-use super::values::{self, Kind, split_row};
-use crate::{Entry, Scan};
+use super::values::{self, split_row};
+use crate::{Entry, KeyRange, Scan};
 
 pub struct Rows<'a> {
     pub connection: &'a Connection,
@@ -28,11 +29,26 @@ impl Rows<'_> {
         match &self.table.attached {
             None => format!("{key}, \"row\""),
             Some(Attached { oid, fields, .. }) => {
-                format!(
-                    "(SELECT relnatts FROM pg_class WHERE oid = {oid}), ROW({})::text",
-                    names(fields)
-                )
+                let row = format!("ROW({})", names(fields));
+                let text = match fields.iter().all(|column| column.portable) {
+                    true => format!("{row}::text"),
+                    false => format!("bucketry._text({row})"),
+                };
+                format!("(SELECT relnatts FROM pg_class WHERE oid = {oid}), {text}")
             }
+        }
+    }
+
+    /// Runs `work` so that no setting changes the values that it reads or writes.
+    async fn with_fixed_settings<T>(
+        &self,
+        search_path: Option<&str>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let mut fields = self.table.attached.iter().flat_map(|attached| &attached.fields);
+        match fields.any(|column| column.kind.depends_on_settings()) {
+            true => settings::with_fixed(self.connection, search_path, work).await,
+            false => work.await,
         }
     }
 
@@ -52,9 +68,14 @@ impl Rows<'_> {
 
     pub async fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
         let (table, params) = (self.table, self.table.key_params(self.bucket, key)?);
-        let sql =
-            format!("SELECT {} FROM {} WHERE {}", self.outputs("key"), table.name, table.by_key());
-        let found = self.connection.query(&sql, &refs(&params)).await?;
+        let sql = format!(
+            "SELECT {} FROM {} t WHERE {}",
+            self.outputs("key"),
+            table.name,
+            table.by_key()
+        );
+        let found =
+            self.with_fixed_settings(None, self.connection.query(&sql, &refs(&params))).await?;
         found.first().map(|found| Ok(self.entry(found)?.row)).transpose()
     }
 
@@ -66,8 +87,10 @@ impl Rows<'_> {
     pub async fn write(&self, key: &[u8], row: Option<&[u8]>) -> Result<()> {
         let (table, mut params) = (self.table, self.table.key_params(self.bucket, key)?);
         let sql = match (row, &table.attached) {
-            (None, _) => format!("DELETE FROM {} WHERE {}", table.name, table.by_key()),
-            (Some(row), Some(attached)) => return self.put_columns(attached, key, row).await,
+            (None, _) => format!("DELETE FROM {} t WHERE {}", table.name, table.by_key()),
+            (Some(row), Some(attached)) => {
+                return self.with_fixed_settings(None, self.put(attached, key, row, None)).await;
+            }
             (Some(row), None) => {
                 params.push(Param::Binary(row.to_vec()));
                 for index in &table.space.indexes {
@@ -87,7 +110,15 @@ impl Rows<'_> {
                 )
             }
         };
-        self.connection.execute(&sql, &refs(&params)).await.map(drop)
+        self.with_fixed_settings(None, self.connection.execute(&sql, &refs(&params)))
+            .await
+            .map(drop)
+    }
+
+    /// Writes the `named` fields of a row that exists.
+    pub async fn update(&self, key: &[u8], row: &[u8], named: &[&str]) -> Result<()> {
+        let Some(attached) = &self.table.attached else { return self.write(key, Some(row)).await };
+        self.with_fixed_settings(None, self.put(attached, key, row, Some(named))).await
     }
 
     /// The value that a row gives each column that it names, but for the key's.
@@ -113,49 +144,125 @@ impl Rows<'_> {
         Ok(given)
     }
 
-    /// A column that the row leaves out takes its default; a serial one keeps its number.
-    async fn put_columns(&self, attached: &Attached, key: &[u8], row: &[u8]) -> Result<()> {
+    /// Stores a whole row, or only its `named` fields. A column that the row leaves out takes its
+    /// default; a serial one keeps its number.
+    async fn put(
+        &self,
+        attached: &Attached,
+        key: &[u8],
+        row: &[u8],
+        named: Option<&[&str]>,
+    ) -> Result<()> {
         let (table, given) = (self.table, self.given(attached, row)?);
         let key_params = table.key_params(self.bucket, key)?;
-        // The comment keeps a statement prepared for other column types from being used.
-        let version = format!("/* {:x} */", crc32c::crc32c(attached.shape.as_bytes()));
-
+        let is_written = |column: &&Column| {
+            named.is_none_or(|named| named.contains(&column.name.as_str()))
+                && table.key.iter().all(|key| key.name != column.name)
+        };
         let (mut params, mut changes) = (key_params.clone(), Vec::new());
-        for column in attached.fields.iter().filter(|column| !column.fixed) {
-            if let Some((_, value)) = given.iter().find(|(given, _)| given.name == column.name) {
-                params.push(value.clone());
-                changes.push(format!("{} = ${}", column.quoted, params.len()));
-            } else if column.sequence.is_none() && table.key.iter().all(|k| k.name != column.name) {
-                changes.push(format!("{} = DEFAULT", column.quoted));
+        let by_key = table.by_key();
+        let (mut condition, mut identities) = (by_key.clone(), Vec::new());
+        for column in attached.fields.iter().filter(is_written) {
+            let value = given.iter().find(|(given, _)| given.name == column.name);
+            match value.map(|(_, value)| value) {
+                None if column.sequence.is_some() => {}
+                None => changes.push(format!("{} = DEFAULT", column.quoted)),
+                Some(Param::Null) if column.fixed => {}
+                Some(value) if column.fixed => {
+                    params.push(value.clone());
+                    condition += &format!(" AND {}", column.equals(&format!("${}", params.len())));
+                    identities.push((column, value));
+                }
+                Some(value) => {
+                    params.push(value.clone());
+                    changes.push(format!("{} = ${}", column.quoted, params.len()));
+                }
             }
         }
         let changes =
             if changes.is_empty() { "bucket_id = bucket_id".into() } else { changes.join(", ") };
-        let update =
-            format!("UPDATE {} SET {changes} WHERE {} {version}", table.name, table.by_key());
-        if self.connection.execute(&update, &refs(&params)).await? > 0 {
+        let (name, version) = (&table.name, version(attached));
+        let update = format!("UPDATE {name} t SET {changes} WHERE {condition} {version}");
+        if self.connection.execute(&update, &refs(&params)).await? > 0
+            || named.is_none() && self.insert(attached, &key_params, &given).await?
+        {
             return Ok(());
         }
 
+        // Either a trigger has skipped the write, or the stored row has another identity.
+        if identities.is_empty() {
+            return Ok(());
+        }
+        let mut params = key_params.clone();
+        let same = list(&identities, |(column, value)| {
+            params.push((*value).clone());
+            column.equals(&format!("${}", params.len()))
+        });
+        let conflict = format!(
+            "SELECT current_setting('session_replication_role') = 'replica' FROM {name} t
+            WHERE {by_key} AND false = ANY (ARRAY[{same}])"
+        );
+        match self.connection.query(&conflict, &refs(&params)).await?.first().map(|row| row.get(0))
+        {
+            None => Ok(()),
+            // No trigger or cascade fires in a restore, so the row can be made anew.
+            Some(true) => {
+                let delete = format!("DELETE FROM {name} t WHERE {by_key}");
+                self.connection.execute(&delete, &refs(&key_params)).await?;
+                self.insert(attached, &key_params, &given).await.map(drop)
+            }
+            Some(false) => Err(Error::invalid(format!(
+                "the stored row has another number in {}, which {name} generates always; leave the field out, or delete the row first",
+                list(&identities, |(column, _)| column.quoted.clone())
+            ))),
+        }
+    }
+
+    /// Says whether it has added the row. An `UPDATE` that a trigger skips also counts no row, so
+    /// the key may well exist.
+    async fn insert(
+        &self,
+        attached: &Attached,
+        key_params: &[Param],
+        given: &[(&Column, Param)],
+    ) -> Result<bool> {
+        let table = self.table;
         let columns = table.key.iter().chain(given.iter().map(|(column, _)| *column));
-        let insert = format!(
-            "INSERT INTO {} (bucket_id, {}) OVERRIDING SYSTEM VALUE VALUES ({}) {version}",
+        let key = table.key.iter().zip(2..).map(|(column, n)| column.inserted(&format!("${n}")));
+        let others = (1..=given.len()).map(|n| format!("${}", key_params.len() + n));
+        let sql = format!(
+            "INSERT INTO {0} (bucket_id, {1}) OVERRIDING SYSTEM VALUE SELECT $1::integer, {2}
+            WHERE NOT EXISTS (SELECT FROM {0} t WHERE {3}) {4}",
             table.name,
             list(columns, |column| column.quoted.clone()),
-            list(1..=key_params.len() + given.len(), |n| format!("${n}")),
+            list(key.chain(others), |value| value),
+            table.by_key(),
+            version(attached),
         );
-        let params: Vec<_> =
-            key_params.into_iter().chain(given.into_iter().map(|(_, v)| v)).collect();
-        self.connection.execute(&insert, &refs(&params)).await.map(drop)
+        let mut params = refs(key_params);
+        params.extend(given.iter().map(|(_, value)| value as &(dyn ToSql + Sync)));
+        Ok(self.connection.execute(&sql, &params).await? > 0)
     }
 
     pub async fn scan(&self, scan: &Scan) -> Result<Vec<Entry>> {
+        self.with_fixed_settings(None, self.read(scan, &[], Order::Stored)).await
+    }
+
+    pub async fn select(&self, scan: &Scan, ranges: &[KeyRange]) -> Result<Vec<Entry>> {
+        if self.table.attached.is_none() {
+            return self.scan(&scan.within(ranges)).await;
+        }
+        let path = self.table.operator_path();
+        self.with_fixed_settings(path.as_deref(), self.read(scan, ranges, Order::Columns)).await
+    }
+
+    async fn read(&self, scan: &Scan, ranges: &[KeyRange], order: Order) -> Result<Vec<Entry>> {
         let (mut rest, mut entries, mut gauge) =
             (scan.clone(), Vec::<Entry>::new(), Gauge::default());
         let failed = |cause| self.connection.failed(cause);
         while rest.rows > 0 {
             let limit = gauge.rows_for(rest.bytes).min(rest.rows);
-            let (sql, params) = self.scan_statement(&rest, limit)?;
+            let (sql, params) = self.scan_statement(&rest, ranges, order, limit)?;
             let statement = self.connection.prepare(&sql).await?;
             let batch = self.connection.client().query_raw(&statement, &params).await;
             let (mut batch, before) = (pin!(batch.map_err(failed)?), entries.len());
@@ -178,59 +285,48 @@ impl Rows<'_> {
         Ok(entries)
     }
 
-    fn scan_statement(&self, scan: &Scan, limit: usize) -> Result<(String, Vec<Param>)> {
+    fn scan_statement(
+        &self,
+        scan: &Scan,
+        ranges: &[KeyRange],
+        order: Order,
+        limit: usize,
+    ) -> Result<(String, Vec<Param>)> {
         let key = scan.index.map_or("key".into(), |index| format!("index_{index}"));
-        let order: Vec<_> = match self.table.attached {
-            None => vec![key.clone()],
-            Some(_) => self.table.key.iter().map(in_stored_order).collect(),
-        };
         let mut params = vec![Param::text(self.bucket), Param::text(limit)];
-        let mut conditions = String::new();
-        for (bound, lower) in [(&scan.lower, true), (&scan.upper, false)] {
-            let (Bound::Included(prefix) | Bound::Excluded(prefix)) = bound else { continue };
-            let included = matches!(bound, Bound::Included(_));
-            let sign =
-                format!("{}{}", if lower { '>' } else { '<' }, if included { "=" } else { "" });
-            let first = params.len() + 1;
-            if self.table.attached.is_none() {
-                let after: &[u8] = if included == lower { &[] } else { &[key::AFTER] };
-                params.push(Param::Binary([prefix, after].concat()));
-                conditions += &format!(" AND {key} {sign} ${first}");
-                continue;
+        let (conditions, sort_keys) = match self.table.attached {
+            None => (bounds_on_bytes(&key, scan, &mut params), vec![key.clone()]),
+            Some(_) => {
+                let ranges = [&[(scan.lower.clone(), scan.upper.clone())], ranges].concat();
+                (order.conditions(self.table, &ranges, &mut params)?, order.sort_keys(self.table))
             }
-            let parts = self.table.key_params(self.bucket, prefix)?.into_iter().skip(1);
-            params.extend(parts.take(order.len()));
-            let values = self.table.key.iter().zip(first..params.len() + 1);
-            let columns = order.iter().take(values.len());
-            let value = |(column, n): (&Column, _)| match column.kind.field_type() {
-                Some(_) => cast(column, n),
-                None => format!("${n}::text"),
-            };
-            conditions += &match prefix.is_empty() {
-                true => format!(" AND {included}"),
-                false => format!(
-                    " AND ({}) {sign} ({})",
-                    list(columns, String::clone),
-                    list(values, value)
-                ),
-            };
-        }
+        };
         let direction = if scan.descending { " DESC" } else { "" };
         let sql = format!(
             "SELECT {} FROM {} t WHERE bucket_id = $1::integer{conditions} ORDER BY {} LIMIT $2",
             self.outputs(&key),
             self.table.name,
-            list(&order, |part| format!("{part}{direction}")),
+            list(&sort_keys, |part| format!("{part}{direction}")),
         );
         Ok((sql, params))
     }
 }
 
-/// Stored keys order text by its bytes, and hold other types as text.
-fn in_stored_order(Column { quoted, kind, .. }: &Column) -> String {
-    match kind {
-        Kind::Text => format!("t.{quoted} COLLATE \"C\""),
-        Kind::Textual | Kind::Other => format!("format('%s', t.{quoted}) COLLATE \"C\""),
-        _ => format!("t.{quoted}"),
+/// A comment that keeps a statement prepared for other column types from being used.
+fn version(attached: &Attached) -> String {
+    format!("/* {:x} */", crc32c::crc32c(attached.shape.as_bytes()))
+}
+
+/// The conditions of a scan on a created space's `column` of stored keys.
+fn bounds_on_bytes(column: &str, scan: &Scan, params: &mut Vec<Param>) -> String {
+    let mut conditions = String::new();
+    for (bound, lower) in [(&scan.lower, true), (&scan.upper, false)] {
+        let (Bound::Included(prefix) | Bound::Excluded(prefix)) = bound else { continue };
+        let included = matches!(bound, Bound::Included(_));
+        let sign = format!("{}{}", if lower { '>' } else { '<' }, if included { "=" } else { "" });
+        let after: &[u8] = if included == lower { &[] } else { &[key::AFTER] };
+        params.push(Param::Binary([prefix, after].concat()));
+        conditions += &format!(" AND {column} {sign} ${}", params.len());
     }
+    conditions
 }

@@ -1,16 +1,76 @@
 //! The settings that Bucketry fixes, so that no writer, role or database changes a value's text.
 
-/// Every setting that changes what a type prints. Quote a value as one literal to `SET` it.
+use bucketry_protocol::Result;
+use bucketry_protocol::sql::Connection;
+
+/// Every setting that changes what a type prints, as `SHOW` gives it. Quote a value to `SET` it.
 ///
 /// `search_path` decides how `regclass` and its kin print. The member's connections keep the
 /// role's, on which procedures and triggers rely, and narrow it only to print such a value.
 pub const TEXT_SETTINGS: &[(&str, &str)] = &[
-    ("DateStyle", "ISO,MDY"),
+    ("DateStyle", "ISO, MDY"),
     ("IntervalStyle", "postgres"),
     ("TimeZone", "UTC"),
     ("extra_float_digits", "3"),
     ("bytea_output", "hex"),
     ("lc_monetary", "C"),
     ("quote_all_identifiers", "off"),
-    ("search_path", "pg_catalog"),
+    (SEARCH_PATH, "pg_catalog"),
 ];
+
+/// Those that change only how a value or a statement is read, or which rows are found.
+const INPUT_SETTINGS: &[(&str, &str)] = &[
+    ("client_encoding", "UTF8"),
+    ("timezone_abbreviations", "Default"),
+    ("array_nulls", "on"),
+    ("xmloption", "content"),
+    ("standard_conforming_strings", "on"),
+    ("gin_fuzzy_search_limit", "0"),
+];
+
+const SEARCH_PATH: &str = "search_path";
+
+/// Sets those that differ until the transaction ends, and returns what they were.
+const EXCHANGE: &str = "
+    SELECT name, current_setting(name), set_config(name, value, true)
+    FROM unnest($1::text[], $2::text[]) s (name, value) WHERE current_setting(name) <> value";
+
+fn fixed() -> impl Iterator<Item = (&'static str, &'static str)> {
+    TEXT_SETTINGS.iter().chain(INPUT_SETTINGS).copied().filter(|(name, _)| *name != SEARCH_PATH)
+}
+
+/// For a connection's `options`, which override the server's, the database's and the role's.
+pub fn options() -> String {
+    let option = |(name, value): (&str, &str)| format!("-c {name}={}", value.replace(' ', "\\ "));
+    Vec::from_iter(fixed().map(option)).join(" ")
+}
+
+/// Fixes the settings for the rest of a transaction.
+pub async fn fix(connection: &Connection) -> Result<()> {
+    let (names, values): (Vec<&str>, Vec<&str>) = fixed().unzip();
+    connection.execute(EXCHANGE, &[&names, &values]).await.map(drop)
+}
+
+/// Runs `work` under the fixed settings, and with `search_path` if that is given. A procedure or a
+/// trigger may have changed them on this connection, and then gets its own back afterwards.
+pub async fn with_fixed<T>(
+    connection: &Connection,
+    search_path: Option<&str>,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let (mut names, mut values): (Vec<&str>, Vec<&str>) = fixed().unzip();
+    names.extend(search_path.map(|_| SEARCH_PATH));
+    values.extend(search_path);
+    // Once prepared, the statement is sent at the first poll, and so shares a round trip with `work`.
+    connection.prepare(EXCHANGE).await?;
+    let exchange = async { connection.query(EXCHANGE, &[&names, &values]).await };
+    let (changed, outcome) = tokio::join!(biased; exchange, work);
+    let changed = changed?;
+    if changed.is_empty() {
+        return outcome;
+    }
+    let [names, values] =
+        [0, 1].map(|at| Vec::from_iter(changed.iter().map(|row| row.get::<_, &str>(at))));
+    let restored = connection.execute(EXCHANGE, &[&names, &values]).await;
+    outcome.and_then(|value| restored.map(|_| value))
+}

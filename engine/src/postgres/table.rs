@@ -14,6 +14,7 @@ use bytes::BytesMut;
 use serde::Deserialize;
 use tokio_postgres::types::{Format, FromSql, IsNull, ToSql, Type, to_sql_checked};
 
+use super::keys::CATALOG;
 use super::values::{Kind, text_of};
 
 pub const BUCKET: &str = "bucket_id";
@@ -24,7 +25,18 @@ pub struct Column {
     pub quoted: String,
     #[serde(rename = "type")]
     pub sql_type: String,
+    /// The type without domains and modifiers, such as a length.
+    pub base_type: String,
+    pub domain: bool,
+    /// Where the base type's comparisons are. Quoted.
+    pub operator_schema: String,
     pub kind: Kind,
+    /// Even the base type may round or cut a value that it reads.
+    pub rounds: bool,
+    /// The collation or the index by which texts of different bytes are equal.
+    pub equated_by: Option<String>,
+    /// The database's encoding puts characters in the order that UTF-8 does.
+    pub sorts_as_utf8: bool,
     /// Its binary form means the same on another server.
     pub portable: bool,
     pub generated: bool,
@@ -39,11 +51,27 @@ impl Column {
             quoted: format!("\"{name}\""),
             name,
             sql_type: sql_type.into(),
+            base_type: sql_type.into(),
+            domain: false,
+            operator_schema: CATALOG.into(),
             kind: sql_type.to_owned().into(),
+            rounds: false,
+            equated_by: None,
+            sorts_as_utf8: true,
             portable: true,
             generated: false,
             fixed: false,
             sequence: None,
+        }
+    }
+
+    /// SQL for the value in table `t` as its type prints it. A cast to `text` may give something else.
+    pub fn text(&self) -> String {
+        match self.portable {
+            true => {
+                format!("CASE num_nulls(t.{0}) WHEN 0 THEN format('%s', t.{0}) END", self.quoted)
+            }
+            false => format!("bucketry._text(t.{})", self.quoted),
         }
     }
 }
@@ -109,34 +137,32 @@ impl Table {
         Self { space, name, columns, order: key.clone(), key, ordered: true, attached: None }
     }
 
-    /// Picks one row by `$1`, the bucket, and from `$2` on, the key.
+    /// Picks one row of table `t` by `$1`, the bucket, and from `$2` on, the key.
     pub fn by_key(&self) -> String {
-        let each =
-            |(column, n): (&Column, _)| format!(" AND {} = {}", column.quoted, cast(column, n));
-        format!("{BUCKET} = $1::integer{}", self.key.iter().zip(2..).map(each).collect::<String>())
+        let each = |(column, n): (&Column, _)| format!(" AND {}", column.equals(&format!("${n}")));
+        format!(
+            "t.{BUCKET} = $1::integer{}",
+            self.key.iter().zip(2..).map(each).collect::<String>()
+        )
     }
 
-    /// The parameters for [`by_key`](Self::by_key); or, given a key's first parts, the first few.
+    /// The parameters for [`by_key`](Self::by_key).
     pub fn key_params(&self, bucket: BucketId, stored: &[u8]) -> Result<Vec<Param>> {
-        let mut params = vec![Ok(Param::text(bucket))];
+        Ok(std::iter::once(Param::text(bucket)).chain(self.key_parts(stored)?).collect())
+    }
+
+    /// A value for each key column; or, given a key's first parts, for the first few.
+    pub fn key_parts(&self, stored: &[u8]) -> Result<Vec<Param>> {
+        let mut parts = Vec::new();
         match self.attached {
-            None => params.push(Ok(Param::Binary(stored.to_vec()))),
-            Some(_) => key::visit(stored, |part, _| params.push(text_of(part).map(Param::Text)))?,
+            None => parts.push(Ok(Param::Binary(stored.to_vec()))),
+            Some(_) => key::visit(stored, |part, _| parts.push(text_of(part).map(Param::Text)))?,
         }
-        params.into_iter().collect()
+        parts.into_iter().collect()
     }
 
     pub fn changed(&self) -> Error {
         Error::of(ErrorKind::Busy, format!("the columns of {} have changed; try again", self.name))
-    }
-}
-
-/// Parameter `n` as a value for `column`, never cut short or out of range.
-pub fn cast(column: &Column, n: usize) -> String {
-    match column.kind {
-        Kind::Int => format!("${n}::bigint"),
-        Kind::Text => format!("${n}::text"),
-        _ => format!("${n}::{}", column.sql_type),
     }
 }
 
@@ -167,7 +193,7 @@ pub fn key_of(space: &SpaceDef, row: &[u8]) -> Result<Vec<u8>> {
 }
 
 /// A value of any type, which the server reads.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Param {
     Null,
     Text(String),

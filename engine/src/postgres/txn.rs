@@ -21,7 +21,7 @@ use super::records::Stored;
 use super::rows::Rows;
 use super::session::Session;
 use super::table::{Table, list};
-use crate::{Access, Entry, Scan, Txn};
+use crate::{Access, Entry, KeyRange, Scan, Txn};
 
 const READ: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
 /// Moved rows fire no trigger, cascade or foreign key check, and none is hidden.
@@ -260,6 +260,28 @@ impl Txn for Open {
     async fn scan(&mut self, space: &Arc<SpaceDef>, scan: &Scan) -> Result<Vec<Entry>> {
         let table = self.table(space).await?;
         self.settle(&table, self.rows(&table).scan(scan).await).await
+    }
+
+    async fn update(
+        &mut self,
+        space: &Arc<SpaceDef>,
+        key: Vec<u8>,
+        row: Bytes,
+        named: &[&str],
+    ) -> Result<()> {
+        let table = self.table(space).await?;
+        self.needs_label |= space.is_local();
+        self.settle(&table, self.rows(&table).update(&key, &row, named).await).await
+    }
+
+    async fn select(
+        &mut self,
+        space: &Arc<SpaceDef>,
+        scan: &Scan,
+        ranges: &[KeyRange],
+    ) -> Result<Vec<Entry>> {
+        let table = self.table(space).await?;
+        self.settle(&table, self.rows(&table).select(scan, ranges).await).await
     }
 
     async fn count(&mut self, space: &Arc<SpaceDef>) -> Result<u64> {

@@ -1,14 +1,15 @@
 //! Between the text of a column's value and MessagePack. Neither direction loses anything.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
-use bucketry_protocol::msgpack::{self, Reader, Token, UUID_EXTENSION, Write};
+use bucketry_protocol::msgpack::{self, EMPTY_CELL, Reader, Token, UUID_EXTENSION, Write};
 use bucketry_protocol::space::FieldType;
 use bucketry_protocol::value::{self, Uuid};
 use bucketry_protocol::{Error, Result, limits};
 use serde::Deserialize;
 
-/// As `bucketry._kind` names it.
+/// As `bucketry._field_kind` names it.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(from = "String")]
 pub enum Kind {
@@ -19,6 +20,8 @@ pub enum Kind {
     Uuid,
     /// Nested values; or, where those would not give the same JSON back, its text.
     Json,
+    /// The same, but PostgreSQL keeps neither spaces nor the order of keys.
+    Jsonb,
     /// Text that comes back exactly as it went in.
     Text,
     /// Other text, such as `char(n)`.
@@ -37,11 +40,14 @@ impl From<String> for Kind {
             "bytea" => Self::Bytes,
             "uuid" => Self::Uuid,
             "json" => Self::Json,
+            "jsonb" => Self::Jsonb,
             "text" => Self::Text,
             "textual" => Self::Textual,
             _ => match name.strip_suffix("[]").map(|item| Self::from(item.to_owned())) {
                 // An item that is itself a list could not be told from another dimension.
-                Some(Self::Json | Self::Array(_)) => Self::Array(Box::new(Self::Textual)),
+                Some(Self::Json | Self::Jsonb | Self::Array(_)) => {
+                    Self::Array(Box::new(Self::Textual))
+                }
                 Some(item) => Self::Array(Box::new(item)),
                 None => Self::Other,
             },
@@ -62,6 +68,11 @@ impl Kind {
         }
     }
 
+    /// Whether a setting can change how its values are printed or read.
+    pub fn depends_on_settings(&self) -> bool {
+        !matches!(self, Self::Bool | Self::Int | Self::Uuid | Self::Json | Self::Jsonb | Self::Text)
+    }
+
     /// Appends a value. Text that is not of this kind stays a string.
     pub fn pack(&self, out: &mut Vec<u8>, text: &str) {
         let start = out.len();
@@ -80,11 +91,26 @@ impl Kind {
             Self::Uuid => {
                 out.token(Token::Ext(UUID_EXTENSION, text.parse::<Uuid>().ok()?.as_bytes()))
             }
-            Self::Json => out.raw(&pack_json(text)?),
+            Self::Json | Self::Jsonb => out.raw(&self.pack_json(text)?),
             Self::Array(item) => return item.pack_array(out, text).map(drop),
             Self::Text | Self::Textual | Self::Other => return None,
         };
         Some(())
+    }
+
+    /// `None` unless writing the nested values back would store the very same JSON.
+    fn pack_json(&self, text: &str) -> Option<Vec<u8>> {
+        let tree: rmpv::Value = serde_json::from_str(text).ok()?;
+        if tree.is_nil() || tree.as_str().is_some_and(|s| s.is_empty() || is_json(s)) {
+            return None;
+        }
+        let packed = value::encode(&tree).ok()?;
+        msgpack::check(&packed, limits::NESTING - 1).ok()?;
+        let is_exact = match self {
+            Self::Jsonb => numbers_are_exact(text),
+            _ => json(&mut Reader::new(&packed)).ok()? == text && !repeats_a_key(&tree),
+        };
+        is_exact.then_some(packed)
     }
 
     /// Packs the array that `text` starts with, and returns the rest.
@@ -108,11 +134,16 @@ impl Kind {
         rest.get(1..)
     }
 
-    /// The text for a column. A string is read by PostgreSQL, whatever the column's type, and an
-    /// empty one is null unless the column holds text.
+    /// The text for a column. A string is read by PostgreSQL, whatever the column's type. An
+    /// empty cell is null unless the column holds text.
     pub fn unpack(&self, reader: &mut Reader<'_>) -> Result<Option<String>> {
+        if reader.rest().starts_with(EMPTY_CELL) && !matches!(self, Self::Text | Self::Textual) {
+            return reader.token().map(|_| None);
+        }
         Ok(Some(match (self, reader.peek()?) {
-            (Self::Json, Token::Array(_) | Token::Map(_) | Token::Float(_)) => json(reader)?,
+            (Self::Json | Self::Jsonb, Token::Array(_) | Token::Map(_) | Token::Float(_)) => {
+                json(reader)?
+            }
             (Self::Array(item), Token::Array(_)) => item.unpack_array(reader)?,
             // This is how serde writes a `Vec<u8>`.
             (Self::Bytes, array @ Token::Array(_)) => {
@@ -125,14 +156,12 @@ impl Kind {
     fn unpack_scalar(&self, token: Token<'_>) -> Result<Option<String>> {
         Ok(Some(match (self, token) {
             (_, Token::Nil) => return Ok(None),
-            (Self::Text | Self::Textual, Token::Str(b"")) => String::new(),
-            (_, Token::Str(b"")) => return Ok(None),
             // This is how serde writes a `uuid::Uuid`.
             (Self::Uuid, Token::Bin(bytes)) => text_of(Token::Ext(UUID_EXTENSION, bytes))?,
             (Self::Bytes, Token::Str(bytes)) if !bytes.starts_with(b"\\x") => {
                 return text_of(Token::Bin(bytes)).map(Some);
             }
-            (Self::Json, Token::Str(_) | Token::Bin(_) | Token::Ext(..)) => {
+            (Self::Json | Self::Jsonb, Token::Str(_) | Token::Bin(_) | Token::Ext(..)) => {
                 let text = text_of(token)?;
                 if is_json(&text) { text } else { serde_json::Value::from(text).to_string() }
             }
@@ -200,14 +229,16 @@ fn is_json(text: &str) -> bool {
     serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
 }
 
-fn pack_json(text: &str) -> Option<Vec<u8>> {
-    let tree: rmpv::Value = serde_json::from_str(text).ok()?;
-    let ambiguous = tree.is_nil() || tree.as_str().is_some_and(|s| s.is_empty() || is_json(s));
-    if ambiguous || !numbers_are_exact(text) {
-        return None;
+/// Most readers of a map would keep only one of the values.
+fn repeats_a_key(tree: &rmpv::Value) -> bool {
+    match tree {
+        rmpv::Value::Array(items) => items.iter().any(repeats_a_key),
+        rmpv::Value::Map(entries) => {
+            let mut seen = BTreeSet::new();
+            entries.iter().any(|(key, value)| !seen.insert(key.as_str()) || repeats_a_key(value))
+        }
+        _ => false,
     }
-    let packed = value::encode(&tree).ok()?;
-    msgpack::check(&packed, limits::NESTING - 1).ok().map(|()| packed)
 }
 
 fn numbers_are_exact(mut json: &str) -> bool {
@@ -225,9 +256,11 @@ fn numbers_are_exact(mut json: &str) -> bool {
         }
         let end = json.find(|c: char| !c.is_ascii_digit() && !"+-.eE".contains(c));
         let (number, rest) = json.split_at(end.unwrap_or(json.len()));
-        let plain = number.trim_end_matches('0').trim_end_matches('.');
         let exact = match number.contains(['.', 'e', 'E']) {
-            true => number.parse::<f64>().is_ok_and(|n| n.to_string() == plain),
+            true => number.parse::<f64>().is_ok_and(|n| {
+                // `jsonb` keeps zeros at the end of a fraction, and prints 1e-7 as 0.0000001.
+                format!("{n:?}") == number || n.to_string() == number
+            }),
             false => number.parse::<i64>().is_ok() || number.parse::<u64>().is_ok(),
         };
         if !exact {
@@ -286,7 +319,11 @@ mod tests {
             ("int[]", "[0:1]={1,2}", r#""[0:1]={1,2}""#, "[0:1]={1,2}"),
             ("text[]", r#"{"NULL","","a\"}"}"#, r#"["NULL","","a\"}"]"#, r#"{"NULL","","a\"}"}"#),
             ("text[]", "{}", "[]", "{}"),
-            ("json", r#"{"b": 1.50, "a": "9e999\""}"#, r#"{"b":1.5,"a":"9e999\""}"#, ""),
+            ("jsonb", r#"{"b": 1.5, "a": "9e999\""}"#, r#"{"b":1.5,"a":"9e999\""}"#, ""),
+            ("jsonb", "[7.50]", r#""[7.50]""#, "[7.50]"),
+            ("jsonb", "[1.0, 0.0000001]", "[1.0,1e-7]", ""),
+            ("json", r#"{"b":1,"a":[2.5]}"#, r#"{"b":1,"a":[2.5]}"#, ""),
+            ("json", "[1, 2]", r#""[1, 2]""#, "[1, 2]"),
             (
                 "json",
                 "[0.12345678901234567890]",

@@ -209,8 +209,14 @@ impl Writer<'_> {
         let spaces = local_spaces(router, replicaset).await?;
         for space in &spaces {
             let (bucket, spaces) = (LOCAL_BUCKET, vec![space.id]);
-            let mut read =
-                ReadRows { bucket, spaces, after: None, bytes: PAGE_BYTES, stamped: false };
+            let mut read = ReadRows {
+                bucket,
+                spaces,
+                after: None,
+                bytes: PAGE_BYTES,
+                stamped: false,
+                by_columns: false,
+            };
             loop {
                 let page =
                     router.inner().to_replicaset(replicaset, &read, router.deadline()).await?;

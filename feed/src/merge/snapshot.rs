@@ -126,7 +126,14 @@ impl Snapshot {
                 scan.covers.last().cloned().unwrap_or(Cover(Moment::default(), None));
             let (spaces, stamped) = (self.spaces.clone(), self.is_exact());
             PageRequest {
-                read: ReadRows { bucket, spaces, after, bytes: PAGE_BYTES, stamped },
+                read: ReadRows {
+                    bucket,
+                    spaces,
+                    after,
+                    bytes: PAGE_BYTES,
+                    stamped,
+                    by_columns: false,
+                },
                 least: at.max((floor(bucket), Position::default())),
             }
         })

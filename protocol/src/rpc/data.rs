@@ -114,6 +114,10 @@ pub struct ReadRows {
     pub bytes: usize,
     /// Whether the reply's position is needed, which may cost a short wait.
     pub stamped: bool,
+    /// An attached table's rows come in the order of its key columns, and not of their stored keys.
+    /// Members know it from catalog format 2 on.
+    #[serde(default)]
+    pub by_columns: bool,
 }
 rpc!(ReadRows => RowPage, "read_rows", Read, true);
 

@@ -88,6 +88,12 @@ impl Database {
         self
     }
 
+    /// With these server settings, whatever the URL's own `options` say.
+    pub fn with_fixed_options(mut self, options: &str) -> Self {
+        self.settings.insert("options".into(), format!("{} {options}", self.get("options")));
+        self
+    }
+
     pub fn with_application_name(mut self, name: String) -> Self {
         self.settings.insert("application_name".into(), name);
         self

@@ -113,10 +113,14 @@ impl Scope {
         key: Vec<u8>,
         row: Option<Bytes>,
     ) -> Result<()> {
-        let written = self.written + key.len() + row.as_ref().map_or(0, Bytes::len);
-        limits::check_size("transaction", written, limits::TRANSACTION_BYTES)?;
-        self.written = written;
+        self.count_written(key.len() + row.as_ref().map_or(0, Bytes::len))?;
         self.txn.write(space, key, row).await
+    }
+
+    fn count_written(&mut self, bytes: usize) -> Result<()> {
+        limits::check_size("transaction", self.written + bytes, limits::TRANSACTION_BYTES)?;
+        self.written += bytes;
+        Ok(())
     }
 
     pub(crate) async fn get(&mut self, space: &str, key: &[u8]) -> Result<Option<Bytes>> {
@@ -158,14 +162,18 @@ impl Scope {
             let message = format!("space {name:?} has no key {key:?} to update; insert it first");
             return Err(Error::of(ErrorKind::NotFound, message));
         };
-        let new = Bytes::copy_from_slice(&space.canonical_row(&update::apply(&old, changes)?));
-        if space.check_row(&new)?.stored() != key {
+        let (new, named) = update::apply(&old, changes)?;
+        let new = Bytes::copy_from_slice(&space.canonical_row(&new));
+        let new_key = space.check_row(&new)?.stored();
+        // An application's table may hold another spelling of the key, such as 1.00 for 1.
+        if new_key != key && new_key != space.key_of_row(&old)?.stored() {
             let message = "an update cannot change the key; delete the row and insert another";
             return Err(Error::invalid(message));
         }
         // An application's table may round a value, or fill in a default.
         let reread = space.table.is_some().then(|| key.clone());
-        self.write(&space, key, Some(new.clone())).await?;
+        self.count_written(key.len() + new.len())?;
+        self.txn.update(&space, key, new.clone(), &named).await?;
         match reread {
             Some(key) => Ok(self.txn.get(&space, &key).await?.unwrap_or(new)),
             None => Ok(new),

@@ -1,9 +1,9 @@
 //! From a query to scans, and from their entries to a page.
 
-use std::ops::Bound::{self, Excluded, Included, Unbounded};
+use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::Arc;
 
-use bucketry_engine::{Entry, Scan, Txn};
+use bucketry_engine::{Entry, KeyRange, Scan, Txn};
 use bucketry_protocol::rows::Page;
 use bucketry_protocol::space::{Purpose, Query, SpaceDef};
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, key, limits};
@@ -21,6 +21,7 @@ pub(super) struct Selection<'a> {
     shard_key: Option<Vec<u8>>,
     /// What this selection's continuations begin with, and those of no other.
     identity: String,
+    ranges: [KeyRange; 5],
     unread: Option<Scan>,
     read: std::vec::IntoIter<Entry>,
 }
@@ -34,28 +35,34 @@ impl<'a> Selection<'a> {
     ) -> Result<Self> {
         let identity = identity(space, bucket, query);
         let after = query.after.map(|after| resume(after, &identity)).transpose()?.map(Excluded);
-        let (behind, ahead) = if query.descending { (None, after) } else { (after, None) };
+        let after = after.unwrap_or(Unbounded);
+        let (lower, upper) = if query.descending { (Unbounded, after) } else { (after, Unbounded) };
         let own = query.shard_key_prefix().map(Included);
         let shard_key = query.shard_key().filter(|_| own.is_none());
         let fence = (space.purpose == Purpose::View).then(|| Excluded(key::RESERVED.to_vec()));
         let included = |name| query.bound(name).map(Included);
         let excluded = |name| query.bound(name).map(Excluded);
-        let lower = [own.clone(), included("eq"), included("ge"), excluded("gt"), behind, fence];
-        let upper = [own, included("eq"), included("le"), excluded("lt"), ahead];
-        let lower = lower.into_iter().flatten().max_by_key(|bound| edge(bound, false));
-        let upper = upper.into_iter().flatten().min_by_key(|bound| edge(bound, true));
+        let ranges = [
+            (own.clone(), own),
+            (included("eq"), included("eq")),
+            (included("ge"), included("le")),
+            (excluded("gt"), excluded("lt")),
+            (fence, None),
+        ];
+        let ranges =
+            ranges.map(|(lower, upper)| (lower.unwrap_or(Unbounded), upper.unwrap_or(Unbounded)));
         // One row more than the limit tells whether another page follows.
         let wanted = query.limit.filter(|_| shard_key.is_none()).unwrap_or(SCAN_ROWS);
         let unread = Some(Scan {
             index: query.index,
-            lower: lower.unwrap_or(Unbounded),
-            upper: upper.unwrap_or(Unbounded),
+            lower,
+            upper,
             descending: query.descending,
             rows: wanted.min(SCAN_ROWS) + 1,
             bytes: limits::ROW_BYTES,
         });
         let (limit, read) = (query.limit, Vec::new().into_iter());
-        Ok(Self { txn, space, limit, shard_key, identity, unread, read })
+        Ok(Self { txn, space, limit, shard_key, identity, ranges, unread, read })
     }
 
     /// Every row up to the limit, or an error. Only a page that has a limit ends at `page_bytes`.
@@ -101,7 +108,7 @@ impl<'a> Selection<'a> {
                 }
             }
             let Some(mut scan) = self.unread.take() else { return Ok(None) };
-            let entries = self.txn.scan(self.space, &scan).await?;
+            let entries = self.txn.select(self.space, &scan, &self.ranges).await?;
             let is_cut_short =
                 entries.len() == scan.rows || entries.iter().map(size).sum::<usize>() >= scan.bytes;
             if let Some(last) = entries.last().filter(|_| is_cut_short) {
@@ -147,15 +154,4 @@ fn resume(continuation: &str, identity: &str) -> Result<Vec<u8>> {
     let stored: Option<Vec<u8>> = place.as_bytes().chunks(2).map(byte).collect();
     let stored = stored.filter(|key| !key.is_empty()).unwrap_or_else(|| vec![key::AFTER]);
     key::visit(&stored, |_, _| {}).map(|()| stored)
-}
-
-/// Where a bound cuts the order of stored keys.
-fn edge(bound: &Bound<Vec<u8>>, upper: bool) -> Vec<u8> {
-    match (bound, upper) {
-        (Included(prefix), true) | (Excluded(prefix), false) => {
-            [prefix, &[key::AFTER][..]].concat()
-        }
-        (Included(prefix) | Excluded(prefix), _) => prefix.clone(),
-        (Unbounded, _) => Vec::new(),
-    }
 }

@@ -12,11 +12,13 @@ enum Change<'a> {
     Remove,
 }
 
-/// Fields keep their order, and new ones follow by name.
-pub(super) fn apply(row: &[u8], changes: &[u8]) -> Result<Vec<u8>> {
+/// The new row, and the fields that the changes name. Fields keep their order, and new ones follow
+/// by name.
+pub(super) fn apply<'a>(row: &[u8], changes: &'a [u8]) -> Result<(Vec<u8>, Vec<&'a str>)> {
     let mut changes = parse(changes).map_err(|error| {
         error.within("changes are {set: {field: value}, add: {field: number}, remove: [field]}")
     })?;
+    let named = changes.keys().copied().collect();
     let (mut fields, mut count) = (Vec::with_capacity(row.len()), 0);
     for entry in msgpack::entries(row)? {
         let (encoded_name, old) = entry?;
@@ -38,7 +40,7 @@ pub(super) fn apply(row: &[u8], changes: &[u8]) -> Result<Vec<u8>> {
     }
     let mut new = Vec::with_capacity(fields.len() + 5);
     new.map(count).raw(&fields);
-    Ok(new)
+    Ok((new, named))
 }
 
 fn parse(changes: &[u8]) -> Result<BTreeMap<&str, Change<'_>>> {

@@ -151,7 +151,7 @@ impl<'a> Pump<'a> {
         };
         let (names, types): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
         let sql = "SELECT format('%I.%I', $1::text, $2::text),
-            ARRAY(SELECT bucketry._kind(type) FROM unnest($3::oid[]) type)";
+            ARRAY(SELECT bucketry._field_kind(type) FROM unnest($3::oid[]) type)";
         let row = self.connection.row(sql, &[&schema, &name, &types]).await?;
         let kinds = row.get::<_, Vec<String>>(1).into_iter().map(Into::into);
         let (own, columns) = (schema == "bucketry", names.into_iter().map(Into::into).zip(kinds));

@@ -50,6 +50,8 @@ impl Stream {
             ("database", login[1]),
             ("replication", "database"),
             ("client_encoding", "UTF8"),
+            // Names in `regclass` columns and their kin come out qualified.
+            ("search_path", "pg_catalog"),
             ("application_name", "bucketry_log"),
             ("options", config.get_options().unwrap_or_default()),
         ];

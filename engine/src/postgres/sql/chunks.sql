@@ -14,8 +14,9 @@ BEGIN
         CROSS JOIN generate_series(1, indnkeyatts) n
         CROSS JOIN LATERAL (SELECT
             -- Arrays compare by their elements' own equality, and take nulls as equal.
-            format(CASE WHEN indnullsnotdistinct THEN 'ARRAY[%s]' ELSE '(%s)' END,
-                pg_get_indexdef(indexrelid, n, false)) AS value,
+            format(CASE WHEN indnullsnotdistinct THEN 'ARRAY[(%s)%s]' ELSE '((%s)%s)' END,
+                pg_get_indexdef(indexrelid, n, false),
+                ' COLLATE ' || nullif(indcollation[n - 1], 0)::regcollation) AS value,
             coalesce(CASE WHEN NOT indnullsnotdistinct THEN (
                 SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) FROM pg_operator
                 WHERE oid = coalesce(conexclop[n], (

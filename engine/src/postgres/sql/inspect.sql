@@ -24,16 +24,8 @@ BEGIN
             SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
             WHERE prrelid = c.oid AND pubname = 'bucketry'),
         'columns', ARRAY(
-            SELECT json_build_object(
-                'name', attname,
-                'quoted', quote_ident(attname),
-                'type', format_type(atttypid, atttypmod),
-                'kind', bucketry._kind(atttypid),
-                'portable', bucketry._portable(atttypid),
-                'generated', attgenerated <> '',
-                'fixed', attidentity = 'a',
-                'sequence', pg_get_serial_sequence(relation::text, attname))
-            FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
+            SELECT bucketry._column(a)
+            FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
         'parts', ARRAY(
             SELECT json_build_object(
                 'name', p.oid::regclass::text,

@@ -164,7 +164,8 @@ impl World {
 
     fn copy(&mut self, to: ReplicasetId, bucket: BucketId) {
         let spaces = self.config.spaces.iter().map(|space| space.id).collect();
-        let read = ReadRows { bucket, spaces, after: None, bytes: 0, stamped: false };
+        let read =
+            ReadRows { bucket, spaces, after: None, bytes: 0, stamped: false, by_columns: false };
         let ops = self.page_of(to, &read, usize::MAX).ops;
         self.append(to, Origin::Move, bucket, None, &ops);
     }

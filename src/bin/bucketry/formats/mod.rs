@@ -80,6 +80,8 @@ pub struct Options {
     pub decimal_comma: bool,
     pub null: Option<String>,
     pub keep_last: bool,
+    /// The rows go to an attached table, whose columns decide what an empty cell means.
+    pub is_attached: bool,
 }
 
 /// Takes the line that a row starts on, and the row as a MessagePack map.

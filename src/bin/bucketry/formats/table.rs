@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use bucketry_protocol::msgpack::Write;
+use bucketry_protocol::msgpack::{EMPTY_CELL, Write};
 
 use super::cells::CellType;
 use super::columns::{self, Column};
@@ -106,6 +106,10 @@ fn encode(
                 let absent = !is_text && cell.trim().is_empty();
                 if absent || !in_key && options.null.as_deref() == Some(cell) {
                     row.nil();
+                    continue;
+                }
+                if options.is_attached && cell.is_empty() && !in_key {
+                    row.raw(EMPTY_CELL);
                     continue;
                 }
                 kind.write(cell, options.decimal_comma, &mut row).map_err(|why| {

@@ -84,6 +84,7 @@ pub fn options(reading: Reading, schema: Schema) -> Result<Options> {
         decimal_comma: reading.decimal_comma,
         null: reading.null,
         keep_last: reading.keep_last,
+        is_attached: false,
     })
 }
 
@@ -94,6 +95,8 @@ pub async fn run(
     options: Options,
 ) -> Result<Imported> {
     let (name, space_name) = (source.name, space.name().to_owned());
+    let is_attached = space.clone().into_def().table.is_some();
+    let options = Options { is_attached, ..options };
     let bar = output::bytes_bar("importing", source.bytes);
     let (sending, receiving) = mpsc::unbounded_channel();
     let (room, runtime) = (Arc::new(Semaphore::new(ROUND_BYTES)), Handle::current());
