@@ -10,7 +10,7 @@ use bucketry_protocol::journal::{Chunk, Position};
 use bucketry_protocol::record::Record;
 use bucketry_protocol::rpc::Comparison;
 use bucketry_protocol::space::SpaceDef;
-use bucketry_protocol::{BucketId, Result};
+use bucketry_protocol::{BucketId, Result, SpaceId};
 use tokio::time::Instant;
 
 use crate::{Access, Txn};
@@ -81,6 +81,17 @@ pub trait Leader: Send + Sync + 'static {
 
     /// The space that an existing table would make, or an error that says what it lacks.
     async fn describe_table(&self, table: &str, shard_key: &[String]) -> Result<SpaceDef>;
+
+    /// Succeeds once every write to these attached spaces' tables is checked, whoever makes it. A
+    /// transient error means that asking again may help.
+    async fn guard_tables(&self, _spaces: &[SpaceId]) -> Result<()> {
+        Ok(())
+    }
+
+    /// The attached spaces whose table or key columns have been renamed here, under the new names.
+    fn renamed_spaces(&self) -> Vec<SpaceDef> {
+        Vec::new()
+    }
 
     /// By space name, whatever beyond the catalog two replicasets must agree on to move rows.
     async fn shapes(&self) -> Result<BTreeMap<String, String>>;

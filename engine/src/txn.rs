@@ -132,7 +132,8 @@ pub trait Txn: Send {
     /// `last_chunk` to `number`. Nothing is read or written after it.
     async fn store(&mut self, chunk: Chunk, number: u64) -> Result<()>;
 
-    /// The spaces, local ones aside, in which the bucket has rows.
+    /// The spaces, local ones aside, in which the bucket has rows: all of them, or as many as suit
+    /// one transaction.
     async fn occupied(&mut self) -> Result<Vec<Arc<SpaceDef>>>;
 
     /// Removes the bucket's rows from `spaces`, which are of one kind: all of them, or as many as

@@ -101,7 +101,7 @@ impl Neighbours {
             && let Some(engine) = self.engine.get().and_then(Weak::upgrade)
         {
             let config = engine.setup().borrow().config.clone();
-            client.rpc(&Push { config, replicaset: replicaset.name.clone() }, deadline).await?;
+            client.rpc(&Push::new(&config, &replicaset.name), deadline).await?;
         }
         reply
     }

@@ -103,6 +103,7 @@ impl Term {
             records: self.member.engine.records(),
             sizes: sizes.map(|(bucket, size)| (bucket, size.rows, size.bytes)).collect(),
             holds: holds.collect(),
+            renamed: self.leader.renamed_spaces(),
         })
     }
 }

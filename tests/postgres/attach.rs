@@ -1,21 +1,93 @@
 //! What `space attach` accepts, and what holds once it has returned.
 
-use crate::cluster::PostgresCluster;
+use crate::cluster::{PostgresCluster, table};
 use crate::server::Server;
 
-on_each_version!(an_attached_table_takes_plain_sql_and_moves);
+on_each_version!(
+    attach_succeeds_only_once_the_guard_is_on_every_database,
+    a_table_whose_rows_could_not_move_is_refused_by_name,
+    a_foreign_key_on_a_partition_ties_its_tables,
+);
 
-const ORDERS: &str = "
-    CREATE TABLE orders (bucket_id int, tenant int, id int, note text, PRIMARY KEY (bucket_id, tenant, id));
-    ALTER TABLE orders REPLICA IDENTITY FULL";
-
-fn an_attached_table_takes_plain_sql_and_moves(server: &'static Server) {
-    let mut cluster = PostgresCluster::start(server, 1, ORDERS);
+fn attach_succeeds_only_once_the_guard_is_on_every_database(server: &'static Server) {
+    let cluster = PostgresCluster::start(server, 2, &table("orders", "n int"));
+    let mut writer = cluster.connect(2);
+    writer.sql("BEGIN; DELETE FROM orders");
+    cluster.run("space attach orders --shard-key tenant --timeout 3").fails(1, &[]);
+    writer.sql("COMMIT");
     cluster.ok("space attach orders --shard-key tenant");
-    cluster
-        .connect(1)
-        .sql("INSERT INTO orders (tenant, id) SELECT n, n FROM generate_series(1, 20) n");
-    cluster.add(ORDERS);
+    let stray = format!("INSERT INTO orders VALUES (1, {}, 1)", cluster.tenant_in(1));
+    cluster.try_sql(2, &stray).fails(1, &["BK001"]);
+}
+
+fn partitioned(name: &str) -> String {
+    format!(
+        "CREATE TABLE {name} (bucket_id int, tenant int, id int, n int, PRIMARY KEY (bucket_id, tenant, id))
+            PARTITION BY RANGE (id);
+        CREATE TABLE {name}_1 PARTITION OF {name} DEFAULT;
+        ALTER TABLE {name} REPLICA IDENTITY FULL; ALTER TABLE {name}_1 REPLICA IDENTITY FULL;"
+    )
+}
+
+fn a_table_whose_rows_could_not_move_is_refused_by_name(server: &'static Server) {
+    let types = "CREATE DOMAIN picture AS oid; CREATE DOMAIN age AS int; CREATE TABLE plain (id int PRIMARY KEY);
+        CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.n := 1; RETURN NEW; END'";
+    let cluster = PostgresCluster::start(server, 1, types);
+    let old_row = "INSERT INTO t VALUES (bucketry.bucket_id(1), 1, 1, NULL), (bucketry.bucket_id(1), 1, 2, -1)";
+    let with = |more: &str| format!("{} {old_row}; {more}", table("t", "n int"));
+    let split = |more: &str| format!("{} {old_row}; {more}", partitioned("t"));
+    let mut cases = vec![
+        (with("ALTER TABLE t ADD CONSTRAINT positive CHECK (n > 0) NOT VALID"), "positive"),
+        (split("ALTER TABLE t_1 ADD CONSTRAINT partly CHECK (n > 0) NOT VALID"), "partly"),
+        (
+            with(
+                "ALTER DOMAIN age ADD CONSTRAINT adult CHECK (VALUE > 17) NOT VALID; ALTER TABLE t ADD a age[]",
+            ),
+            "adult",
+        ),
+        (with("ALTER TABLE t ADD scan oid"), "column scan"),
+        (with("ALTER TABLE t ADD photos picture[]"), "column photos"),
+        (split("CREATE UNIQUE INDEX only_here ON t_1 (n)"), "only_here"),
+        (
+            split(
+                "ALTER TABLE t_1 ADD CONSTRAINT lookup FOREIGN KEY (n) REFERENCES plain NOT VALID",
+            ),
+            "lookup",
+        ),
+        (
+            with(
+                "CREATE TRIGGER stamp BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION touch();
+                ALTER TABLE t ENABLE ALWAYS TRIGGER stamp",
+            ),
+            "trigger stamp",
+        ),
+    ];
+    if server.binaries.version >= 18 {
+        cases.push((with("ALTER TABLE t ADD CONSTRAINT filled NOT NULL n NOT VALID"), "filled"));
+    }
+    for (schema, name) in cases {
+        cluster.sql(1, &schema);
+        cluster.run("space attach t --shard-key tenant").fails(1, &[name]);
+        cluster.sql(1, "DROP TABLE t");
+    }
+    cluster.sql(1, &with("ALTER TABLE t ADD CHECK (n < 9) NOT VALID"));
+    cluster.ok("space attach t --shard-key tenant");
+}
+
+fn a_foreign_key_on_a_partition_ties_its_tables(server: &'static Server) {
+    let schema = table("customers", "n int")
+        + &partitioned("payments")
+        + "ALTER TABLE payments_1 ADD CONSTRAINT payer FOREIGN KEY (bucket_id, tenant, n) REFERENCES customers";
+    let mut cluster = PostgresCluster::start(server, 1, &schema);
+    cluster.ok("space attach payments --shard-key tenant");
+    let rows = "SELECT bucketry.bucket_id(n), n, 1, 1 FROM generate_series(1, 20) n";
+    cluster.sql(1, &format!("INSERT INTO customers {rows}; INSERT INTO payments {rows}"));
+    cluster.add(&schema);
+    cluster.run("bucket move 1 rs2").fails(1, &["payer", "public.customers"]);
+
+    cluster.ok("space attach customers --shard-key tenant");
     cluster.move_all_to(2);
-    assert_eq!(cluster.sql(2, "SELECT count(*) FROM orders"), "20");
+    let paid =
+        "SELECT count(*) FROM payments p JOIN customers c ON (p.tenant, p.n) = (c.tenant, c.id)";
+    assert_eq!(cluster.sql(2, paid), "20");
 }

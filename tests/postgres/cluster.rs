@@ -86,6 +86,14 @@ impl PostgresCluster {
         run(&mut self.command(&["bucket", "id", key])).ok().stdout.trim().parse().unwrap()
     }
 
+    /// The lowest positive integer whose bucket this is.
+    #[track_caller]
+    pub fn tenant_in(&self, bucket: u32) -> i64 {
+        let all = "generate_series(1, 999) n";
+        let sql = format!("SELECT min(n) FROM {all} WHERE bucketry.bucket_id(n) = {bucket}");
+        self.sql(1, &sql).parse().unwrap()
+    }
+
     #[track_caller]
     pub fn owner_of(&self, bucket: u32) -> usize {
         let info = self.ok(&format!("bucket info {bucket} --json")).json();
@@ -106,6 +114,14 @@ pub fn new_database(server: &Server, schema: &str) -> String {
     let url = server.new_database();
     server.psql(&url, schema);
     url
+}
+
+/// The SQL for a table as `attach` wants it, with a key of (tenant, id) and these further columns.
+pub fn table(name: &str, more: &str) -> String {
+    format!(
+        "CREATE TABLE {name} (bucket_id int, tenant int, id int, PRIMARY KEY (bucket_id, tenant, id), {more});
+        ALTER TABLE {name} REPLICA IDENTITY FULL;"
+    )
 }
 
 impl Deref for PostgresCluster {

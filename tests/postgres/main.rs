@@ -19,6 +19,8 @@ macro_rules! on_each_version {
 
 mod attach;
 pub mod cluster;
+mod ddl;
+mod guard;
 mod keys;
 #[path = "../support/processes.rs"]
 pub mod processes;

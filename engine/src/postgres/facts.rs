@@ -1,5 +1,8 @@
 //! What PostgreSQL's catalog says of an application's table, and what the table lacks.
 
+mod mend;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bucketry_protocol::space::{Engine, Field, FieldType, Purpose, SpaceDef};
@@ -7,36 +10,42 @@ use bucketry_protocol::sql::Connection;
 use bucketry_protocol::{Error, ErrorKind, Result};
 use serde::Deserialize;
 
-use super::table::{Attached, BUCKET, Column, Table, list, names, quote};
+use super::table::{Attached, BUCKET, Column, Table, list, names};
 use super::values::Kind;
 
-/// As `bucketry._inspect` gives them.
-#[derive(Deserialize)]
+/// As `bucketry._describe` gives them.
+#[derive(Clone, Deserialize)]
 pub struct Facts {
     pub name: String,
-    oid: u32,
+    pub oid: u32,
     plain: bool,
     owned: bool,
     user: String,
     attributes: i16,
     shape: String,
+    storage: String,
     pub published: bool,
     columns: Vec<Column>,
-    /// The table, and its partitions.
-    pub parts: Vec<Part>,
+    numbers: BTreeMap<String, i16>,
+    /// The table and those of its partitions that do not log old rows.
+    unidentified: Vec<String>,
+    obstacles: Vec<String>,
+    pub guard: Option<InstalledGuard>,
     indexes: Vec<Index>,
     references: Vec<Reference>,
 }
 
-#[derive(Deserialize)]
-pub struct Part {
-    pub name: String,
-    identified: bool,
-    /// The functions of Bucketry's enabled triggers.
-    pub guards: Vec<String>,
+#[derive(Clone, Deserialize)]
+pub struct InstalledGuard {
+    pub function: String,
+    pub source: String,
+    /// The numbers that the key's columns had when it was installed.
+    key: Option<Vec<i16>>,
+    /// Every partition has its triggers and its replica identity.
+    pub whole: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct Index {
     name: String,
     columns: Vec<String>,
@@ -47,11 +56,14 @@ struct Index {
     definition: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct Reference {
     name: String,
     child: String,
     parent: String,
+    /// The two tables, each in place of its partition.
+    roots: [u32; 2],
+    on_partition: bool,
     child_columns: Vec<String>,
     parent_columns: Vec<String>,
     definition: String,
@@ -61,33 +73,28 @@ pub fn unfit(message: String) -> Error {
     Error::of(ErrorKind::SchemaMismatch, message)
 }
 
-fn has_bucket(columns: &[String]) -> bool {
-    columns.iter().any(|name| name == BUCKET)
-}
-
-/// The SQL for the bucket of a row, whose columns are reached through `prefix`.
-pub fn bucket_expression(shard_key: &[Column], prefix: &str) -> String {
-    let parts = shard_key.iter().map(|column| format!("{prefix}{}", column.quoted));
-    match parts.collect::<Vec<_>>().as_slice() {
-        [only] => format!("bucketry.bucket_id({only})"),
-        parts => {
-            format!(
-                "bucketry.bucket_id(bucketry.key_part({}))",
-                parts.join(") || bucketry.key_part(")
-            )
-        }
-    }
+pub fn no_table(table: &str) -> Error {
+    let remedy = "create it on every replicaset, with the same columns";
+    unfit(format!("this replicaset's database has no table {table}; {remedy}"))
 }
 
 impl Facts {
     pub async fn of(connection: &Connection, table: &str) -> Result<Self> {
-        let sql = "SELECT bucketry._inspect(to_regclass($1))";
+        let sql = "SELECT bucketry._describe(to_regclass($1))";
         let json: Option<String> = connection.value(sql, &[&table]).await?;
-        let json = json.ok_or_else(|| {
-            let remedy = "create it on every replicaset, with the same columns";
-            unfit(format!("this replicaset's database has no table {table}; {remedy}"))
-        })?;
-        serde_json::from_str(&json).map_err(|cause| Error::io(format!("inspect {table}"), cause))
+        Self::parse(&json.ok_or_else(|| no_table(table))?)
+    }
+
+    /// By oid, those of the tables that exist.
+    pub async fn of_all(connection: &Connection, oids: &[u32]) -> Result<BTreeMap<u32, Arc<Self>>> {
+        let sql = "SELECT bucketry._describe(relation) FROM unnest($1::oid[]) relation";
+        let rows = connection.query(sql, &[&oids]).await?;
+        let found = rows.iter().filter_map(|row| row.get::<_, Option<&str>>(0));
+        found.map(|json| Self::parse(json).map(|facts| (facts.oid, Arc::new(facts)))).collect()
+    }
+
+    fn parse(json: &str) -> Result<Self> {
+        serde_json::from_str(json).map_err(|cause| Error::io("inspect a table", cause))
     }
 
     fn column(&self, name: &str) -> Result<Column> {
@@ -147,102 +154,45 @@ impl Facts {
         self.column(BUCKET).is_ok_and(|column| column.kind == Kind::Int && !column.generated)
     }
 
-    /// Fails with the SQL that would make the table fit. `misplaced` counts wrong bucket ids.
-    pub fn check(&self, shard_key: &[Column], misplaced: u64) -> Result<()> {
-        let name = &self.name;
-        if !self.plain || name.starts_with("bucketry.") {
-            return Err(unfit(format!(
-                "{name} is a view, a partition, unlogged, inherited or Bucketry's own; attach an ordinary or partitioned table"
-            )));
-        }
-        let mut sql = self.mend_column(shard_key, misplaced);
-        sql.extend(self.mend_keys(shard_key));
-        if !self.owned {
-            sql.push(format!(
-                "-- Bucketry's role must own the table\nALTER TABLE {name} OWNER TO {}",
-                self.user
-            ));
-        }
-        for part in self.parts.iter().filter(|part| !part.identified) {
-            let why = "-- feeds need the old row of each change";
-            sql.push(format!("{why}\nALTER TABLE {} REPLICA IDENTITY FULL", part.name));
-        }
-        if sql.is_empty() {
+    pub fn check_plain(&self) -> Result<()> {
+        if self.plain && !self.name.starts_with("bucketry.") {
             return Ok(());
         }
         Err(unfit(format!(
-            "table {name} is not ready to be sharded; run this SQL:\n{};",
-            sql.join(";\n")
+            "{} is a view, a partition, unlogged, inherited or Bucketry's own; attach an ordinary or partitioned table",
+            self.name
         )))
     }
 
-    fn mend_column(&self, shard_key: &[Column], misplaced: u64) -> Vec<String> {
-        let (name, bucket) = (&self.name, bucket_expression(shard_key, ""));
-        let fill = format!(
-            "UPDATE {name} SET bucket_id = {bucket} WHERE bucket_id IS DISTINCT FROM {bucket}"
-        );
-        let add =
-            format!("-- each row needs its bucket, in a plain integer column\nALTER TABLE {name}");
-        match self.column(BUCKET) {
-            Err(_) => vec![format!("{add} ADD COLUMN bucket_id integer"), fill],
-            Ok(column) if column.generated => {
-                vec![format!("{add} ALTER bucket_id DROP EXPRESSION"), fill]
-            }
-            Ok(column) if column.kind != Kind::Int => {
-                vec![format!("{add} ALTER bucket_id TYPE integer USING {bucket}")]
-            }
-            Ok(_) if misplaced > 0 => {
-                vec![format!(
-                    "-- {misplaced} rows have a wrong bucket_id, or a null shard key\n{fill}"
-                )]
-            }
-            Ok(_) => Vec::new(),
-        }
+    pub fn check_obstacles(&self) -> Result<()> {
+        self.check_plain()?;
+        self.obstacles.first().map_or(Ok(()), |obstacle| Err(unfit(obstacle.clone())))
     }
 
-    /// Foreign keys stand on unique keys, so they go first and come back last.
-    fn mend_keys(&self, shard_key: &[Column]) -> Vec<String> {
-        let name = &self.name;
-        let loose = self.references.iter().filter(|reference| !reference.is_within_bucket());
-        let mut sql: Vec<_> = loose.clone().flat_map(|reference| reference.undo(name)).collect();
-        let why = "-- a unique key must hold bucket_id, and so must an ON CONFLICT that names it";
-        let widened =
-            self.indexes.iter().filter(|index| index.unique && !has_bucket(&index.columns));
-        for Index { name: index, constraint, definition, .. } in widened.clone() {
-            let (head, rest) = definition.split_at(definition.find(" USING ").unwrap_or(0));
-            let added = if head == "EXCLUDE" { "(bucket_id WITH =, " } else { "(bucket_id, " };
-            let definition =
-                format!("{}{}", head.replace(" ON ONLY ", " ON "), rest.replacen('(', added, 1));
-            sql.extend(
-                (head == "EXCLUDE").then(|| "CREATE EXTENSION IF NOT EXISTS btree_gist".into()),
-            );
-            sql.push(match constraint {
-                Some(key) => format!(
-                    "{why}\nALTER TABLE {name} DROP CONSTRAINT {key}, ADD CONSTRAINT {key} {definition}"
-                ),
-                None => format!("{why}\nDROP INDEX {index};\n{definition}"),
-            });
+    /// Fails unless the rows could move. `misplaced` counts wrong bucket ids.
+    pub fn check(&self, shard_key: &[Column], misplaced: u64) -> Result<()> {
+        self.check_obstacles()?;
+        let mut loose = self.references.iter().filter(|link| !link.is_within_bucket());
+        if let Some(Reference { name, child, parent, .. }) = loose.find(|link| link.on_partition) {
+            return Err(unfit(format!(
+                "foreign key {name} of {child} could refer to a row of {parent} on another database; add bucket_id to it on both sides, or drop it"
+            )));
         }
-        if widened.clone().any(|index| index.primary) {
-            let key = list(self.primary_key(), |column| quote(column));
-            sql.push(format!(
-                "-- for statements that name no bucket\nCREATE INDEX ON {name} ({key})"
-            ));
+        self.check_prepared(shard_key, misplaced)
+    }
+
+    /// Fails if a move would leave one end of a foreign key behind.
+    fn check_references(&self, attached: &BTreeSet<u32>) -> Result<()> {
+        for Reference { name, child, parent, roots, .. } in &self.references {
+            let mut ends = [child, parent].into_iter().zip(roots);
+            if let Some((other, _)) = ends.find(|(_, root)| !attached.contains(root)) {
+                return Err(unfit(format!(
+                    "foreign key {name} ties {} to {other}, which is not attached; attach it",
+                    self.name
+                )));
+            }
         }
-        if !self.indexes.iter().any(|index| index.primary) {
-            let why = "-- rows need a primary key; add the columns that make it unique";
-            sql.push(format!(
-                "{why}\nALTER TABLE {name} ADD PRIMARY KEY (bucket_id, {})",
-                names(shard_key)
-            ));
-        } else if !{ widened }.any(|index| index.primary) && !self.has_index(&[]) {
-            let key: String = self.primary_key().map(|name| format!(", {}", quote(name))).collect();
-            sql.push(format!(
-                "-- moves find rows by bucket\nCREATE INDEX ON {name} (bucket_id{key})"
-            ));
-        }
-        sql.extend(loose.map(|reference| reference.redo(name)));
-        sql
+        Ok(())
     }
 
     /// Whether an index starts with `bucket_id` and then these columns.
@@ -253,38 +203,86 @@ impl Facts {
         whole.any(|index| index.columns.iter().take(1 + then.len()).eq(wanted()))
     }
 
-    /// `attached` names every attached table.
-    pub fn table(&self, space: &Arc<SpaceDef>, attached: &[&str]) -> Result<Table> {
-        if self.space(&space.name, &space.shard_key)?.key != space.key {
+    /// The same table, with each renamed key column under the name that the space has for it.
+    pub fn named_as(&self, space: &SpaceDef) -> Self {
+        let mut named = self.clone();
+        let guarded = self.guard.iter().filter_map(|guard| guard.key.as_ref()).flatten();
+        for (field, number) in space.key.iter().zip(guarded) {
+            let Some((now, _)) = self.numbers.iter().find(|(_, own)| *own == number) else {
+                continue;
+            };
+            if !self.numbers.contains_key(&field.name) {
+                let indexed = named.indexes.iter_mut().flat_map(|index| &mut index.columns);
+                let names = named.columns.iter_mut().map(|column| &mut column.name).chain(indexed);
+                names.filter(|name| *name == now).for_each(|name| name.clone_from(&field.name));
+                named.numbers.remove(now);
+                named.numbers.insert(field.name.clone(), *number);
+            }
+        }
+        named
+    }
+
+    /// The numbers that PostgreSQL has for these columns, as an array. A rename keeps them.
+    pub fn numbers_of<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> String {
+        let numbers = names.into_iter().filter_map(|name| self.numbers.get(name));
+        format!("{{{}}}", list(numbers, i16::to_string))
+    }
+
+    /// The space under the names that the table and its key have now, where those are new.
+    fn renamed(&self, space: &SpaceDef, named: &Self) -> Option<SpaceDef> {
+        let mut renamed = SpaceDef { table: Some(self.name.clone()), ..space.clone() };
+        let fields = renamed.key.iter_mut().map(|field| &mut field.name);
+        for name in fields.chain(&mut renamed.shard_key) {
+            let place = named.columns.iter().position(|column| column.name == *name)?;
+            name.clone_from(&self.columns[place].name);
+        }
+        (renamed != *space).then_some(renamed)
+    }
+
+    /// Fails if calls could not use the table. `attached` has every attached table.
+    pub fn table(
+        &self,
+        space: &Arc<SpaceDef>,
+        version: &str,
+        attached: &BTreeSet<u32>,
+    ) -> Result<Table> {
+        let named = self.named_as(space);
+        let shard_key = named.shard_key(&space.shard_key)?;
+        let obstacle = named.check(&shard_key, 0).and_then(|()| self.check_references(attached));
+        if !self.has_bucket_column() || named.space(&space.name, &space.shard_key)?.key != space.key
+        {
+            obstacle?;
             let (name, key) = (&self.name, list(&space.key, |f| format!("{} {}", f.name, f.kind)));
             return Err(unfit(format!(
-                "the key of {name} must be ({key}), as when it was attached"
+                "the key of {name} must be ({key}), as when it was attached; change it back, or drop the space and attach the table again"
             )));
         }
-        let mut columns = self.columns.clone();
-        columns.retain(|column| !column.generated);
-        let fields = columns.iter().filter(|column| column.name != BUCKET).cloned().collect();
-        columns.sort_by(|a, b| a.name.cmp(&b.name));
-        let key = self.columns(space.key.iter().map(|field| &field.name))?;
-        let order = Some(self.columns(self.primary_key())?).filter(|order| !order.is_empty());
-        let mut linked = self.references.iter().flat_map(|link| [&link.child, &link.parent]);
-        let tie = linked.find(|table| !attached.contains(&table.as_str())).map(|other| {
-            unfit(format!(
-                "a foreign key ties {} to {other}, which is not attached; attach it",
-                self.name
-            ))
-        });
-        let generated =
-            self.columns.iter().filter(|c| c.generated).map(|c| c.name.clone()).collect();
-        let (oid, attributes, shape) = (self.oid, self.attributes, self.shape.clone());
+        let stored = || self.columns.iter().zip(&named.columns).filter(|(own, _)| !own.generated);
+        let fields = stored().map(|(_, column)| column).filter(|column| column.name != BUCKET);
+        // Both ends of a move have the same columns, whatever their spaces call them.
+        let by_name =
+            BTreeMap::from_iter(stored().map(|(own, column)| (&own.name, column.clone())));
+        let key = named.columns(space.key.iter().map(|field| &field.name))?;
+        let order = Some(named.columns(named.primary_key())?).filter(|order| !order.is_empty());
+        let generated = self.columns.iter().filter(|c| c.generated).map(|c| c.name.clone());
         Ok(Table {
             space: space.clone(),
             name: self.name.clone(),
-            columns,
-            ordered: order.as_ref().is_some_and(|order| self.has_index(order)),
+            columns: by_name.into_values().collect(),
+            ordered: order.as_ref().is_some_and(|order| named.has_index(order)),
             order: order.unwrap_or_else(|| key.clone()),
             key,
-            attached: Some(Attached { oid, attributes, shape, fields, generated, tie }),
+            attached: Some(Attached {
+                oid: self.oid,
+                attributes: self.attributes,
+                shape: self.shape.clone(),
+                version: version.to_owned(),
+                storage: self.storage.clone(),
+                fields: fields.cloned().collect(),
+                generated: generated.collect(),
+                renamed: self.renamed(space, &named),
+                obstacle: obstacle.err(),
+            }),
         })
     }
 }
@@ -292,36 +290,5 @@ impl Facts {
 impl Reference {
     fn is_within_bucket(&self) -> bool {
         self.child_columns.iter().zip(&self.parent_columns).any(|(a, b)| a == BUCKET && b == BUCKET)
-    }
-
-    /// A table that refers to `table` takes its bucket ids from it.
-    fn undo(&self, table: &str) -> Vec<String> {
-        let Self { name, child, parent, .. } = self;
-        let why = "-- a foreign key must hold bucket_id on both sides";
-        let mut sql = vec![format!("{why}\nALTER TABLE {child} DROP CONSTRAINT {name}")];
-        if child != table {
-            let own = list(&self.child_columns, |name| format!("c.{}", quote(name)));
-            let theirs = list(&self.parent_columns, |name| format!("p.{}", quote(name)));
-            sql.push(format!("ALTER TABLE {child} ADD COLUMN IF NOT EXISTS bucket_id integer"));
-            sql.push(format!(
-                "UPDATE {child} c SET bucket_id = p.bucket_id FROM {parent} p WHERE ({own}) = ({theirs})"
-            ));
-        }
-        sql
-    }
-
-    fn redo(&self, table: &str) -> String {
-        let Self { name, child, parent, definition, .. } = self;
-        let cleared = list(&self.child_columns, |name| quote(name));
-        let definition = (definition.replacen('(', "(bucket_id, ", 1))
-            .replacen(&format!("{parent}("), &format!("{parent}(bucket_id, "), 1)
-            .replace("ON DELETE SET NULL", &format!("ON DELETE SET NULL ({cleared})"));
-        let note = match parent == table {
-            true => String::new(),
-            false => format!(
-                "-- prepare {parent} first; if it is not to be sharded, leave this key out\n"
-            ),
-        };
-        format!("{note}ALTER TABLE {child} ADD CONSTRAINT {name} {definition}")
     }
 }

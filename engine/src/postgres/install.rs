@@ -4,15 +4,20 @@ use bucketry_protocol::limits::check_format;
 use bucketry_protocol::sql::Connection;
 use bucketry_protocol::{Error, Result};
 
+use super::settings::TEXT_SETTINGS;
+
 /// The version of the tables in the `bucketry` schema, and of what they hold.
 const FORMAT: u32 = 1;
 const OLDEST_SERVER: i32 = 150_000;
 
 const FUNCTIONS: &[&str] = &[
     include_str!("sql/guard.sql"),
+    include_str!("sql/transitions.sql"),
     include_str!("sql/hash.sql"),
     include_str!("sql/types.sql"),
     include_str!("sql/inspect.sql"),
+    include_str!("sql/triggers.sql"),
+    include_str!("sql/occupied.sql"),
     include_str!("sql/chunks.sql"),
     include_str!("sql/sequences.sql"),
 ];
@@ -56,6 +61,14 @@ const ORIGINS: &str = "
         END;
     END LOOP; END $$";
 
+/// From version 18 on, a table whose old rows are logged whole takes no update without this.
+const GENERATED_COLUMNS: &str = "
+    DO $$ BEGIN
+        IF (SELECT to_jsonb(p) ->> 'pubgencols' = 'n' FROM pg_publication p WHERE pubname = 'bucketry') THEN
+            EXECUTE 'ALTER PUBLICATION bucketry SET (publish_generated_columns = stored)';
+        END IF;
+    END $$";
+
 /// The SQL that would mend the server, if it needs any.
 pub async fn shortcomings(connection: &Connection) -> Result<Option<String>> {
     let rows = connection.query(SHORTCOMINGS, &[]).await?;
@@ -95,13 +108,16 @@ pub async fn install(connection: &Connection) -> Result<()> {
 
     // Left alone when they are current, so that a restart commits nothing.
     let functions = FUNCTIONS.concat().replace("CRC_TABLE", &crc_table());
+    let set = |(name, value): &(&str, &str)| format!("SET {name} = '{value}' ");
+    let functions =
+        functions.replace("TEXT_SETTINGS", &String::from_iter(TEXT_SETTINGS.iter().map(set)));
     let stamp = format!("Bucketry member, functions {:08x}", crc32c::crc32c(functions.as_bytes()));
     let stale = "SELECT obj_description('bucketry._member'::regclass) IS DISTINCT FROM $1";
     if connection.value(stale, &[&stamp]).await? {
         let comment = format!("COMMENT ON TABLE bucketry._member IS '{stamp}'");
         connection.script(&format!("{functions}; {comment}")).await?;
     }
-    connection.script(&format!("{ORIGINS}; COMMIT")).await.map(drop)
+    connection.script(&format!("{ORIGINS}; {GENERATED_COLUMNS}; COMMIT")).await.map(drop)
 }
 
 /// CRC-32C of each byte, with neither inversion.

@@ -10,7 +10,7 @@ use bucketry_protocol::journal::Position;
 use bucketry_protocol::record::Record;
 use bucketry_protocol::space::SpaceDef;
 use bucketry_protocol::tasks::{Backoff, deadline_in};
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result};
+use bucketry_protocol::{BucketId, Error, ErrorKind, Result, SpaceId};
 use futures::future::try_join_all;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -109,13 +109,7 @@ impl Term {
                 }
             }
         }
-        loop {
-            let schema = self.session.reload(Some(self.number)).await?;
-            let in_use = schema.faults().any(|fault| fault.kind() == ErrorKind::Busy);
-            if !in_use || !backoff.pause_before(deadline).await {
-                return Ok(());
-            }
-        }
+        self.session.reload(Some(self.number)).await.map(drop)
     }
 }
 
@@ -157,6 +151,17 @@ impl Leader for Term {
             attach::describe(&*self.session.calls.lease().await?, table, shard_key, count).await
         })
         .await
+    }
+
+    async fn guard_tables(&self, spaces: &[SpaceId]) -> Result<()> {
+        let schema = self.read(self.session.reload(Some(self.number))).await?;
+        let faults = spaces.iter().filter_map(|space| schema.unguarded(*space));
+        faults.max_by_key(Error::is_transient).map_or(Ok(()), Err)
+    }
+
+    fn renamed_spaces(&self) -> Vec<SpaceDef> {
+        let schema = self.session.member.schema.load();
+        schema.sharded().filter_map(|table| table.attached.as_ref()?.renamed.clone()).collect()
     }
 
     async fn shapes(&self) -> Result<BTreeMap<String, String>> {

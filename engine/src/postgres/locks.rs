@@ -15,14 +15,17 @@ const FIRST_WAIT_MS: i32 = 20;
 const LONGEST_WAIT_MS: i32 = 640;
 const WORTH_AN_ALERT: Duration = Duration::from_millis(500);
 
-/// Names no statement, since one may hold a secret.
+/// Names no statement, since one may hold a secret. A transaction in `guard_all` is in the way of
+/// a bucket at rest only.
 const WRITERS: &str = "
     SELECT virtualtransaction, coalesce(
         'process ' || l.pid || format(' (user %s, application %L', usename, application_name)
             || coalesce(', open since ' || date_trunc('second', xact_start), '') || ')',
         'a prepared transaction')
     FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
-    WHERE locktype = 'advisory' AND classid = 1651862388 AND objid = $1 AND objsubid = 2 AND granted
+    WHERE locktype = 'advisory' AND classid = 1651862388 AND objsubid = 2 AND granted
+        AND (objid = $1 OR (objid = (-3)::oid AND mode = 'ShareLock' AND NOT EXISTS (
+            SELECT FROM bucketry._bucket WHERE bucket::oid = $1 AND state NOT IN ('active', 'gone'))))
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 
 /// The state between attempts at a bucket's exclusive lock.

@@ -6,12 +6,14 @@
 mod attach;
 mod chunk;
 mod facts;
+mod guard;
 mod health;
 mod install;
 mod keys;
 mod leader;
 mod locks;
 mod log;
+mod occupied;
 mod outgoing;
 mod records;
 mod rows;

@@ -20,6 +20,7 @@ use super::chunk::{self, Section};
 use super::facts::unfit;
 use super::leader::Term;
 use super::locks::Patience;
+use super::occupied::{TABLES_AT_ONCE, occupied};
 use super::records::Stored;
 use super::schema::Schema;
 use super::session::Session;
@@ -47,7 +48,8 @@ pub struct Copy {
 }
 
 struct Progress {
-    shape: Option<String>,
+    /// The shape and the storage that an attached table had when the copy began.
+    form: Option<(String, String)>,
     /// The last row's values in the table's order.
     after: Vec<Param>,
     done: bool,
@@ -125,6 +127,10 @@ fn raw(row: &Row, at: usize) -> Option<&[u8]> {
     row.get::<_, Option<Raw>>(at).map(|raw| raw.0)
 }
 
+fn altered(table: &Table) -> Error {
+    unfit(format!("{} was altered during the move; move the bucket again", table.name))
+}
+
 impl Copy {
     pub fn new(
         term: &Term,
@@ -155,46 +161,57 @@ impl Copy {
     }
 
     /// Opens one snapshot, in which the move is still on and the tables are as they were.
+    ///
+    /// It locks no table. DDL that spoils a read is found by the next one, and the last read of a
+    /// move finds no row.
     async fn begin(&mut self) -> Result<(Lease, Arc<Schema>)> {
         let mut schema = self.session.member.schema.load_full();
+        if schema.check_movable().is_err() {
+            schema = self.session.reload(Some(self.term)).await?;
+        }
         loop {
             schema.check_movable()?;
             let connection = self.session.moves.lease().await?;
-            let attached = || schema.sharded().filter_map(|t| Some((t, t.attached.as_ref()?)));
-            let locks = attached().map(|(t, _)| format!("LOCK {} IN ACCESS SHARE MODE;", t.name));
-            let shapes = attached().map(|(_, it)| format!(", bucketry._shape({})", it.oid));
             let sql = format!(
-                "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL row_security = off; {}
-                SELECT bucketry._check_term({}), revision,
-                    (SELECT b::text FROM bucketry._bucket b WHERE bucket = {}){} FROM bucketry._setup",
-                locks.collect::<String>(),
+                "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL row_security = off;
+                SELECT bucketry._check_term({}), {},
+                    (SELECT b::text FROM bucketry._bucket b WHERE bucket = {})",
                 self.term,
+                schema.is_current(),
                 self.bucket,
-                shapes.collect::<String>(),
             );
             let row = connection.script(&sql).await?;
             let column = |at: usize| row.get(at).and_then(Option::as_deref);
             self.check(column(2))?;
-            let same = attached().zip(3..).all(|((_, it), at)| column(at) == Some(&it.shape));
-            if same && column(1) == Some(&schema.revision.to_string()) {
-                return self.note_tables(&schema).map(|()| (connection, schema));
+            if column(1) == Some("t") {
+                self.note_tables(&connection, &schema).await?;
+                return Ok((connection, schema));
             }
             drop(connection);
             schema = self.session.reload(Some(self.term)).await?;
         }
     }
 
-    fn note_tables(&mut self, schema: &Schema) -> Result<()> {
+    async fn note_tables(&mut self, connection: &Connection, schema: &Schema) -> Result<()> {
+        let mut new = Vec::new();
         for table in schema.sharded() {
-            let shape = table.attached.as_ref().map(|attached| attached.shape.clone());
-            let (after, gauge) = Default::default();
-            let new = Progress { shape: shape.clone(), after, done: false, gauge };
-            if self.tables.entry(table.space.id).or_insert(new).shape != shape {
-                return Err(unfit(format!(
-                    "the columns of {} changed during the move",
-                    table.name
-                )));
+            let form = table.attached.as_ref().map(|it| (it.shape.clone(), it.storage.clone()));
+            let progress = self.tables.entry(table.space.id).or_insert_with(|| {
+                new.push(table);
+                Progress {
+                    form: form.clone(),
+                    after: Vec::new(),
+                    done: true,
+                    gauge: Gauge::default(),
+                }
+            });
+            if progress.form != form {
+                return Err(altered(table));
             }
+        }
+        // Whatever comes to the other tables from now on comes as a changed key.
+        for table in occupied(connection, new, self.bucket, usize::MAX).await? {
+            self.tables.entry(table.space.id).and_modify(|progress| progress.done = false);
         }
         self.changed.retain(|space, _| schema.tables.contains_key(space));
         Ok(())
@@ -256,7 +273,7 @@ impl Copy {
                 piece.section.sequences = sequences(connection, table).await?;
                 pieces.push(piece);
             }
-            if room == 0 {
+            if room == 0 || pieces.len() == TABLES_AT_ONCE {
                 break;
             }
         }
@@ -322,8 +339,12 @@ impl Copy {
             }
             for row in taken {
                 let space = row.get::<_, i64>(0) as SpaceId;
-                if schema.tables.contains_key(&space) {
-                    let key = row.try_get(1).map_err(|cause| connection.failed(cause))?;
+                if let Some(Ok(table)) = schema.tables.get(&space) {
+                    let key: Vec<_> = row.try_get(1).map_err(|cause| connection.failed(cause))?;
+                    // A guard that DDL has outdated cannot tell the key.
+                    if key.is_empty() {
+                        return Err(altered(table));
+                    }
                     self.changed.entry(space).or_default().insert(key);
                 }
             }

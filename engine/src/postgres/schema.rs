@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bucketry_protocol::config::Setup;
+use bucketry_protocol::config::{PROVEN_IDENTITY, Setup};
 use bucketry_protocol::space::SpaceDef;
 use bucketry_protocol::sql::Connection;
 use bucketry_protocol::{Error, ErrorKind, Result, SpaceId, value};
 
-use super::attach;
+use super::facts::{Facts, no_table};
+use super::guard::{self, PendingGuard};
 use super::table::{Table, list};
 
 #[derive(Default)]
@@ -18,6 +19,13 @@ pub struct Schema {
     pub setup: Arc<Setup>,
     /// For an attached table that cannot be used, the reason.
     pub tables: BTreeMap<SpaceId, Result<Arc<Table>>>,
+    /// What the leader has yet to install.
+    pub pending: BTreeMap<SpaceId, PendingGuard>,
+    /// Of the attached spaces' tables, in the setup's order.
+    oids: Vec<u32>,
+    versions: Vec<String>,
+    /// By version, which names the table too.
+    facts: BTreeMap<String, Arc<Facts>>,
 }
 
 pub fn spaces(setup: &Setup) -> impl Iterator<Item = &Arc<SpaceDef>> {
@@ -30,22 +38,58 @@ pub fn decode_setup(stored: Option<&[u8]>) -> Result<Arc<Setup>> {
 }
 
 impl Schema {
-    /// With `term`, attached tables are put under guard if they are not.
-    pub async fn load(connection: &Connection, term: Option<i64>) -> Result<Self> {
-        let row = connection.row("SELECT revision, setup FROM bucketry._setup", &[]).await?;
-        let setup = decode_setup(row.get(1))?;
-        let attached: Vec<_> = spaces(&setup).filter_map(|space| space.table.as_deref()).collect();
-        let mut tables = BTreeMap::new();
-        for space in spaces(&setup) {
-            let table = match space.table {
-                None => Ok(Table::created(space.clone())),
-                Some(_) => attach::adopt(connection, space, &attached, term).await,
-            };
-            tables.insert(space.id, table.map(Arc::new));
+    /// The schema as it is now. Only the tables whose versions have changed are inspected.
+    pub async fn refresh(self: &Arc<Self>, connection: &Connection) -> Result<Arc<Self>> {
+        let sql = "SELECT revision, CASE WHEN revision <> $1 THEN setup END FROM bucketry._setup";
+        let row = connection.row(sql, &[&self.revision]).await?;
+        let revision = row.get(0);
+        let setup =
+            if revision == self.revision { self.setup.clone() } else { decode_setup(row.get(1))? };
+        let (oids, versions) = find_attached(connection, &setup).await?;
+        if revision == self.revision && versions == self.versions {
+            return Ok(self.clone());
         }
-        // A failed link must not pass for a fault of the tables.
-        connection.script("").await?;
-        Ok(Self { revision: row.get(0), setup, tables })
+        let found = || oids.iter().copied().zip(&versions);
+        let changed = found().filter(|(_, version)| !self.facts.contains_key(*version));
+        let inspected = Facts::of_all(connection, &Vec::from_iter(changed.map(|it| it.0))).await?;
+        let facts = found().filter_map(|(oid, version)| {
+            Some((version.clone(), inspected.get(&oid).or(self.facts.get(version))?.clone()))
+        });
+        let (facts, tables, pending) = (facts.collect(), BTreeMap::new(), BTreeMap::new());
+        let mut schema = Self { revision, setup, tables, pending, oids, versions, facts };
+        schema.derive_tables();
+        Ok(Arc::new(schema))
+    }
+
+    fn derive_tables(&mut self) {
+        let (oids, mut versions) = (self.oids.iter().copied().collect(), self.versions.iter());
+        for space in spaces(&self.setup) {
+            let mut attached = |name| {
+                let found = versions.next().and_then(|version| self.facts.get_key_value(version));
+                let (version, facts) = found.ok_or_else(|| no_table(name))?;
+                let table = facts.table(space, version, &oids)?;
+                let count = self.setup.config.bucket_count;
+                let Some(guard) = PendingGuard::of(&table, facts, count)? else { return Ok(table) };
+                let usable = if guard.is_replacement { Ok(table) } else { Err(guard.fault()) };
+                self.pending.insert(space.id, guard);
+                usable
+            };
+            let table = match space.table.as_deref() {
+                None => Ok(Table::created(space.clone())),
+                Some(name) => attached(name),
+            };
+            self.tables.insert(space.id, table.map(Arc::new));
+        }
+    }
+
+    /// An SQL condition which holds while the setup and the attached tables are as they are here.
+    pub fn is_current(&self) -> String {
+        let same = format!("(SELECT revision FROM bucketry._setup) = {}", self.revision);
+        if self.oids.is_empty() {
+            return same;
+        }
+        let (oids, versions) = (list(&self.oids, u32::to_string), self.versions.join(","));
+        format!("{same} AND bucketry._versions('{{{oids}}}') = '{{{versions}}}'")
     }
 
     pub fn table(&self, space: &SpaceDef) -> Result<Arc<Table>> {
@@ -62,17 +106,36 @@ impl Schema {
         self.tables.values().flatten().filter(|table| !table.space.is_local())
     }
 
+    /// Why a space's table is not under a guard that is up to date.
+    pub fn unguarded(&self, space: SpaceId) -> Option<Error> {
+        let unusable = || self.tables.get(&space)?.clone().err();
+        self.pending.get(&space).map(PendingGuard::fault).or_else(unusable)
+    }
+
     /// Why rows cannot move.
-    pub fn faults(&self) -> impl Iterator<Item = &Error> {
-        self.tables.values().filter_map(|table| match table {
-            Ok(table) => table.attached.as_ref()?.tie.as_ref(),
-            Err(fault) => Some(fault),
+    pub fn faults(&self) -> impl Iterator<Item = Error> {
+        self.tables.iter().filter_map(|(space, table)| {
+            let obstacle = || table.as_ref().ok()?.attached.as_ref()?.obstacle.clone();
+            self.unguarded(*space).or_else(obstacle)
         })
     }
 
     pub fn check_movable(&self) -> Result<()> {
-        self.faults().next().cloned().map_or(Ok(()), Err)
+        self.faults().next().map_or(Ok(()), Err)
     }
+}
+
+/// The oid and the version of each attached space's table. A missing one has oid 0.
+async fn find_attached(connection: &Connection, setup: &Setup) -> Result<(Vec<u32>, Vec<String>)> {
+    let (names, guards): (Vec<_>, Vec<_>) = spaces(setup)
+        .filter_map(|space| Some((space.table.as_deref()?, guard::function_name(space))))
+        .unzip();
+    if names.is_empty() {
+        return Ok(Default::default());
+    }
+    let sql = "SELECT oids, bucketry._versions(oids) FROM bucketry._find_tables($1, $2) oids";
+    let row = connection.row(sql, &[&names, &guards]).await?;
+    Ok((row.get(0), row.get(1)))
 }
 
 /// Creates and drops tables and holds, and stores the setup, in one transaction. `Busy` means
@@ -82,7 +145,7 @@ pub async fn commit(connection: &Connection, term: i64, new: &Setup) -> Result<(
     let row = connection.row("SELECT setup FROM bucketry._setup FOR UPDATE", &[]).await?;
     let old = decode_setup(row.get(0))?;
     for space in spaces(&old).filter(|space| new.space(space.id).is_none()) {
-        connection.script(&attach::release(connection, space).await?).await?;
+        connection.script(&guard::release(space)).await?;
     }
     for space in spaces(new).filter(|space| old.space(space.id).is_none() && space.table.is_none())
     {
@@ -102,7 +165,16 @@ pub async fn commit(connection: &Connection, term: i64, new: &Setup) -> Result<(
         let count = new.config.bucket_count.cast_signed();
         connection.execute(sql, &[&value::encode(new)?, &count, &new.config.feeds]).await?;
     }
+    let sql = "INSERT INTO bucketry._topology VALUES (true, $1) ON CONFLICT (one)
+        DO UPDATE SET has_peers = $1 WHERE _topology.has_peers <> $1";
+    connection.execute(sql, &[&has_peers(new)]).await?;
     connection.commit("COMMIT").await
+}
+
+/// Members of an older release do not name their buckets, so the guard cannot ask for that yet.
+fn has_peers(setup: &Setup) -> bool {
+    let mut replicasets = setup.config.replicasets.iter();
+    setup.config.format >= PROVEN_IDENTITY && replicasets.any(|other| other.id != setup.replicaset)
 }
 
 fn create(table: &Table) -> String {
@@ -114,10 +186,13 @@ fn create(table: &Table) -> String {
         ),
         format!("ALTER TABLE {name} REPLICA IDENTITY FULL"),
         format!("ALTER PUBLICATION bucketry ADD TABLE {name}"),
-        attach::refuse_truncate(name),
+        format!(
+            "CREATE TRIGGER bucketry_truncate BEFORE TRUNCATE ON {name}
+            EXECUTE FUNCTION bucketry._refuse_truncate()"
+        ),
     ];
     let index = |n| format!("CREATE INDEX _index_{id}_{n} ON {name} (bucket_id, index_{n})");
     sql.extend((0..table.space.indexes.len()).map(index));
-    sql.extend((!table.space.is_local()).then(|| attach::guard(table, &[])));
+    sql.extend((!table.space.is_local()).then(|| guard::for_created(table)));
     sql.join(";\n")
 }

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::leader::Term;
 use super::records::Stored;
 use super::schema::Schema;
-use super::{Member, health, install, log};
+use super::{Member, guard, health, install, log};
 use crate::Role;
 
 const BEAT: Duration = Duration::from_millis(200);
@@ -47,7 +47,9 @@ pub struct Session {
     pub clean_ups: Arc<Pool>,
     pub chores: Arc<Pool>,
     pub tasks: Tasks,
-    reloading: tokio::sync::Mutex<()>,
+    /// As this server last showed it. The lock puts refreshes in one order.
+    schema: tokio::sync::Mutex<Arc<Schema>>,
+    guarding: tokio::sync::Mutex<()>,
 }
 
 /// The control connection. Dropping it ends the session.
@@ -71,9 +73,18 @@ impl Session {
         let (server, connection) = find_primary(&member.database, &tasks).await?;
         let pool = |size| Pool::new(server.clone(), size, tasks.clone());
         let [calls, moves, clean_ups, chores] = [member.pool_size, 4, 2, 4].map(pool);
-        let (member, reloading) = (member.clone(), Default::default());
-        let session =
-            Arc::new(Self { member, server, calls, moves, clean_ups, chores, tasks, reloading });
+        let (member, (schema, guarding)) = (member.clone(), Default::default());
+        let session = Arc::new(Self {
+            member,
+            server,
+            calls,
+            moves,
+            clean_ups,
+            chores,
+            tasks,
+            schema,
+            guarding,
+        });
         let control = Control { session: session.clone(), connection };
         let (member, connection) = (&session.member, &control.connection);
         if starting {
@@ -94,9 +105,35 @@ impl Session {
 
     /// Reads the setup and the tables afresh. A leader gives its `term`, and guards them too.
     pub async fn reload(&self, term: Option<i64>) -> Result<Arc<Schema>> {
-        let _alone = self.reloading.lock().await;
+        let schema = self.refresh().await?;
+        let Some(term) = term.filter(|_| !schema.pending.is_empty()) else { return Ok(schema) };
+        let _alone = self.guarding.lock().await;
+        let mut failures = Vec::new();
+        for (space, guard) in &self.refresh().await?.pending {
+            let connection = self.chores.lease().await?;
+            match guard.install(&connection, term).await {
+                Ok(()) => connection.release(),
+                Err(error) => failures.push((*space, error)),
+            }
+        }
+        let schema = self.refresh().await?;
+        for (space, error) in failures {
+            schema.pending.get(&space).into_iter().for_each(|it| it.set_fault(error.clone()));
+        }
+        Ok(schema)
+    }
+
+    /// A refresh under way may have read an older setup, and the next beat then comes here again.
+    async fn catch_up(self: Arc<Self>) {
+        if self.schema.try_lock().is_ok() {
+            self.refresh().await.ok();
+        }
+    }
+
+    async fn refresh(&self) -> Result<Arc<Schema>> {
+        let mut schema = self.schema.lock().await;
         let connection = self.chores.lease().await?;
-        let schema = Arc::new(Schema::load(&connection, term).await?);
+        *schema = schema.refresh(&connection).await?;
         connection.release();
         self.member.schema.store(schema.clone());
         self.member.setup.send_if_modified(|setup| {
@@ -104,7 +141,7 @@ impl Session {
             *setup = schema.setup.clone();
             changed
         });
-        Ok(schema)
+        Ok(schema.clone())
     }
 
     /// What an error means once the session is over.
@@ -230,8 +267,8 @@ impl Control {
             member.learn_enrolment(stored)?;
         }
         if row.get::<_, i64>(4) > member.schema.load().revision {
-            // It may have to wait for a connection, and the beat must go on.
-            timeout(BEAT * 10, session.reload(None)).await.ok();
+            // It may have to wait for a connection or inspect many tables, and the beat must go on.
+            timeout(BEAT * 10, session.tasks.spawn(session.clone().catch_up())).await.ok();
         }
         Ok(Office { term: row.get(0), leader: row.get(1), eligible: row.get(2) })
     }
@@ -244,8 +281,10 @@ async fn lead(session: &Arc<Session>) -> Result<Infallible> {
     let sql = "UPDATE bucketry._member SET term = term + 1, leader = $1, heir_until = NULL RETURNING term";
     let number: i64 = connection.value(sql, &[&member.address]).await?;
     member.records.learn(Stored::load_all(&connection).await?);
+    let schema = session.reload(None).await?;
+    let created = Vec::from_iter(schema.sharded().filter(|table| table.attached.is_none()));
+    guard::update_created(&connection, &created).await?;
     connection.release();
-    let schema = session.reload(Some(number)).await?;
     let term = Arc::new(Term::new(session.clone(), number));
     let announce = async {
         // The log of a new replicaset must hold everything.

@@ -96,11 +96,17 @@ pub struct Attached {
     /// Rises when a column is added.
     pub attributes: i16,
     pub shape: String,
+    /// Changes with any DDL that touches the table.
+    pub version: String,
+    /// Changes when rows may have been written past the guard.
+    pub storage: String,
     /// Those that a row shows.
     pub fields: Vec<Column>,
     pub generated: Vec<String>,
     /// Why its rows cannot move.
-    pub tie: Option<Error>,
+    pub obstacle: Option<Error>,
+    /// The space under the new names of its table and key.
+    pub renamed: Option<SpaceDef>,
 }
 
 /// The unquoted name of a created space's table, in the schema `bucketry`.

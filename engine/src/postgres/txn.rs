@@ -17,10 +17,11 @@ use super::chunk;
 use super::leader::Term;
 use super::locks::Patience;
 use super::log::Label;
+use super::occupied::{TABLES_AT_ONCE, occupied};
 use super::records::Stored;
 use super::rows::Rows;
 use super::session::Session;
-use super::table::{Table, list};
+use super::table::Table;
 use crate::{Access, Entry, KeyRange, Scan, Txn};
 
 const READ: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
@@ -100,8 +101,9 @@ pub async fn begin(term: &Term, bucket: BucketId, access: Access) -> Result<Open
         Some(BucketState::Garbage) => &session.clean_ups,
         _ => &session.moves,
     };
+    let named = if mover { "all".into() } else { format!("{{{bucket}}}") };
     let enter = format!(
-        "BEGIN ISOLATION LEVEL {level};
+        "BEGIN ISOLATION LEVEL {level}; SET LOCAL bucketry.named = '{named}'; SET LOCAL bucketry.routed = on;
         SELECT CASE WHEN bucket IS NOT NULL THEN b::text END, NULL, {check}
         FROM bucketry._enter({bucket}, {mover}) b"
     );
@@ -297,20 +299,9 @@ impl Txn for Open {
     async fn occupied(&mut self) -> Result<Vec<Arc<SpaceDef>>> {
         let schema = self.session.member.schema.load_full();
         schema.tables.values().try_for_each(|table| table.clone().map(drop))?;
-        let tests = list(schema.sharded(), |table| {
-            format!(
-                "(SELECT min(bucket_id) FROM {} WHERE bucket_id >= $1::integer) = $1",
-                table.name
-            )
-        });
-        let (sql, bucket) =
-            (format!("SELECT ARRAY[{tests}]::boolean[]"), self.bucket.cast_signed());
-        let found: Vec<Option<bool>> = match tests.is_empty() {
-            true => Vec::new(),
-            false => self.sql.value(&sql, &[&bucket]).await.map_err(|e| self.session.explain(e))?,
-        };
-        let occupied = schema.sharded().zip(found).filter(|(_, found)| *found == Some(true));
-        Ok(occupied.map(|(table, _)| table.space.clone()).collect())
+        let found = occupied(&self.sql, schema.sharded(), self.bucket, TABLES_AT_ONCE).await;
+        let found = found.map_err(|error| self.session.explain(error))?;
+        Ok(found.into_iter().map(|table| table.space.clone()).collect())
     }
 
     async fn clear(&mut self, spaces: &[Arc<SpaceDef>]) -> Result<()> {

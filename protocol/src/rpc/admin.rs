@@ -9,6 +9,7 @@ use crate::alert::Alert;
 use crate::config::Config;
 use crate::journal::Position;
 use crate::record::Record;
+use crate::space::SpaceDef;
 use crate::{BucketId, ReplicasetId, rpc};
 
 /// To any member: who it is. A client asks this first on each connection.
@@ -114,6 +115,9 @@ pub struct Lead {
     /// Buckets whose last attempt to leave failed.
     pub setbacks: Vec<Setback>,
     pub holds: Vec<HoldReport>,
+    /// The attached spaces whose table or key columns have new names here.
+    #[serde(default)]
+    pub renamed: Vec<SpaceDef>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

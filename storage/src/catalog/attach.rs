@@ -1,17 +1,23 @@
 //! Adopting an application's table.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::config::{Config, Phase};
+use bucketry_protocol::config::{Config, Phase, Replicaset};
+use bucketry_protocol::rpc::Lead;
 use bucketry_protocol::space::SpaceDef;
-use bucketry_protocol::{Error, ErrorKind, Result, rpc};
+use bucketry_protocol::{Error, ErrorKind, Result, SpaceId, rpc};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
+use super::Push;
+use super::forming::is_forming;
 use crate::term::Term;
 
 /// Every row is read, and a table may be large.
 const PATIENCE: Duration = Duration::from_secs(3600);
+/// How long a replicaset may try for the locks of tables that are in use.
+const GUARDING: Duration = Duration::from_secs(20);
 
 /// To a leader: the space that its table would make. It changes nothing.
 #[derive(Serialize, Deserialize)]
@@ -66,5 +72,71 @@ impl Term {
             }
         });
         join_all(Vec::from_iter(answers)).await.into_iter().collect::<Result<()>>().map(|()| own)
+    }
+
+    async fn guard(
+        &self,
+        config: &Arc<Config>,
+        at: &Replicaset,
+        spaces: Vec<SpaceId>,
+    ) -> Result<()> {
+        let push = Push { guarded: spaces, ..Push::new(config, &at.name) };
+        self.member.neighbours.ask(at, &push, GUARDING).await
+    }
+
+    /// Returns once the space's table is under guard on every replicaset.
+    pub(super) async fn guard_everywhere(
+        &self,
+        config: &Arc<Config>,
+        space: &SpaceDef,
+    ) -> Result<()> {
+        let taken_in = config.replicasets.iter().filter(|replicaset| !is_forming(replicaset));
+        let guards = taken_in.map(|replicaset| self.guard(config, replicaset, vec![space.id]));
+        let guarded = join_all(Vec::from_iter(guards)).await.into_iter().collect::<Result<()>>();
+        guarded.map_err(|error| {
+            Error::blocked(format!(
+                "{} is in the catalog, but not yet under guard everywhere: {error}; then attach it again",
+                space.name
+            ))
+        })
+    }
+
+    /// A table that is missing or unfit raises an alert, and keeps buckets away until it is mended.
+    pub(super) async fn guard_newcomer(
+        &self,
+        config: &Arc<Config>,
+        new: &Replicaset,
+    ) -> Result<()> {
+        let attached = config.spaces.iter().filter(|space| space.table.is_some());
+        let spaces = Vec::from_iter(attached.map(|space| space.id));
+        if spaces.is_empty() {
+            return Ok(());
+        }
+        let guarded = self.guard(config, new, spaces).await;
+        guarded.or_else(|e| if e.kind() == ErrorKind::SchemaMismatch { Ok(()) } else { Err(e) })
+    }
+
+    /// Gives a space the new names of its table and key, once every replicaset has them.
+    /// `leads` are the reports of the replicasets in `config` that have a leader.
+    pub(crate) async fn follow_renames(&self, config: &Config, leads: &[&Lead]) -> Result<()> {
+        let everywhere = |space: &&SpaceDef| {
+            let reporting = leads.iter().filter(|lead| lead.renamed.contains(space));
+            reporting.count() == config.replicasets.len()
+                && config.space(space.id).is_some_and(|known| **known != **space)
+        };
+        let reported = leads.first().into_iter().flat_map(|lead| &lead.renamed);
+        let renamed = Vec::from_iter(reported.filter(everywhere));
+        if renamed.is_empty() {
+            return Ok(());
+        }
+        let rename = |latest: &mut Config| {
+            for space in &mut latest.spaces {
+                if let Some(new) = renamed.iter().find(|new| new.id == space.id) {
+                    *space = Arc::new((*new).clone());
+                }
+            }
+            Ok(())
+        };
+        self.member.publish_config(&self.change_catalog(rename).await?).await
     }
 }

@@ -216,7 +216,7 @@ impl Member {
             secret: self.door.secret().cloned().map_or_else(Secret::random, Ok)?,
         };
         config.cluster = self.engine.enrol(own).await?.cluster.clone();
-        let push = Push { replicaset: self.name.clone(), config: Arc::new(config) };
+        let push = Push::new(&Arc::new(config), &self.name);
         self.neighbours.ask(&push.config.replicasets[0], &push, FORMING).await
     }
 
@@ -373,8 +373,9 @@ impl Term {
             let founder = member.neighbours.dialer().peer(&replicaset.members[0]);
             founder.rpc(&join, deadline_in(MEETING)).await?;
         }
-        let push = Push { config: config.clone(), replicaset: replicaset.name.clone() };
+        let push = Push::new(config, &replicaset.name);
         member.neighbours.ask(replicaset, &push, FORMING).await?;
+        self.guard_newcomer(config, replicaset).await?;
         let (deadline, mut backoff) = (deadline_in(FORMING), Backoff::from_millis(2, 100));
         loop {
             let get = GetReport { sizes: Sizes::Omit };

@@ -17,7 +17,7 @@ pub(crate) use attach::Describe;
 use bucketry_protocol::access::{Role, require};
 use bucketry_protocol::config::{CATALOG_FORMAT, Config, Replicaset, Setup};
 use bucketry_protocol::rpc::{Edit, ListAlone};
-use bucketry_protocol::{Error, Result, limits, rpc};
+use bucketry_protocol::{Error, Result, SpaceId, limits, rpc};
 pub(crate) use declared::check_declared;
 pub(crate) use forming::{Hello, Join};
 use futures::future::join_all;
@@ -35,8 +35,17 @@ const PUSH_PATIENCE: Duration = Duration::from_secs(2);
 pub(crate) struct Push {
     pub config: Arc<Config>,
     pub replicaset: String,
+    /// The reply waits until these attached spaces' tables are under guard.
+    #[serde(default)]
+    guarded: Vec<SpaceId>,
 }
 rpc!(Push => (), "push", Cluster, true);
+
+impl Push {
+    pub(crate) fn new(config: &Arc<Config>, replicaset: &str) -> Self {
+        Self { config: config.clone(), replicaset: replicaset.to_owned(), guarded: Vec::new() }
+    }
+}
 
 impl Term {
     pub(crate) async fn edit(self: &Arc<Self>, edit: Edit, role: Role) -> Result<Arc<Config>> {
@@ -72,6 +81,11 @@ impl Term {
         }
         let kinds = self.member.engine.kinds();
         let config = self.change_catalog(|config| edit::apply(config, &edit, kinds)).await?;
+        if let Edit::CreateSpace(space) = &edit
+            && space.table.is_some()
+        {
+            self.guard_everywhere(&config, config.space_named(&space.name)?).await?;
+        }
         match self.member.publish_config(&config).await {
             // A feed is safe only with a hold on every log. Any other error is the replicaset's
             // refusal of a change that is made, and which it gets again with each survey.
@@ -95,7 +109,12 @@ impl Term {
 
     pub(crate) async fn pushed(self: &Arc<Self>, push: Push) -> Result<()> {
         self.member.check_name(&push.replicaset)?;
-        self.adopt(Some(push.config)).await
+        self.adopt(Some(push.config)).await?;
+        if push.guarded.is_empty() {
+            return Ok(());
+        }
+        // The work goes on if the coordinator stops waiting, so a repeat gets further.
+        self.detach(|term| async move { term.leader.guard_tables(&push.guarded).await }).await
     }
 
     /// Commits the setup that follows from a config, if it is newer, and the declared local spaces.
@@ -137,7 +156,6 @@ impl crate::member::Member {
     }
 
     pub(crate) async fn push(&self, to: &Replicaset, config: &Arc<Config>) -> Result<()> {
-        let push = Push { config: config.clone(), replicaset: to.name.clone() };
-        self.neighbours.ask(to, &push, PUSH_PATIENCE).await
+        self.neighbours.ask(to, &Push::new(config, &to.name), PUSH_PATIENCE).await
     }
 }

@@ -116,6 +116,7 @@ impl Term {
         self.stop_stale_copies(&survey).await;
         let leads: Vec<_> = survey.leads().map(|(_, lead)| lead).collect();
         self.raise_format(&survey.config, &leads).await?;
+        self.follow_renames(&survey.config, &leads).await?;
         let plan = survey.plan(self.coordinator.threshold(&survey.config));
         let in_flight = survey.records().filter(|(.., r)| r.state == BucketState::Sending).count();
         let mut moves = plan.moves;

@@ -62,6 +62,30 @@ async fn sql_by_either_way_follows_its_bucket_and_reaches_the_feed() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_routed_transaction_writes_its_own_bucket_only_wherever_the_other_is() {
+    let Some(databases) = Databases::on(15) else { return };
+    let plan = databases.plan().each(|member| member.procedure("deposit", deposit));
+    let lab = databases.with_accounts(plan).await;
+    let router = lab.router().with_postgres("user=postgres").await.unwrap();
+    let [own, near, far] = [1, 2, 30].map(|bucket| lab.ids_in(bucket).next().unwrap() as i64);
+    deposit_directly(&router, near).await.unwrap();
+    for (statement, other) in [
+        (DEPOSIT, near),
+        (DEPOSIT, far),
+        ("DELETE FROM accounts WHERE id = $1", near),
+        ("SELECT bucketry.guard(bucketry.bucket_id($1::bigint))", near),
+        ("SELECT bucketry.guard_all(), $1::bigint", near),
+    ] {
+        let write = |sql: bucketry::Sql| async move { sql.execute(statement, &[&other]).await };
+        let refusal = router.transaction(&own, write).await.unwrap_err();
+        assert_eq!(refusal.sql_state(), Some("BK002"), "{statement}: {refusal}");
+    }
+    let refusal = router.call_rw::<Value>(1, "deposit", (near,)).await.unwrap_err();
+    assert!(refusal.to_string().contains("cannot write bucket 2"), "{refusal}");
+    assert_eq!(databases.psql("rs1", "SELECT sum(balance) FROM accounts"), "1");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn status_names_the_transaction_that_a_move_waits_for() {
     let Some(databases) = Databases::on(15) else { return };
     let lab = databases.with_accounts(databases.plan()).await;

@@ -6,7 +6,7 @@ DECLARE
     i record;
 BEGIN
     FOR i IN
-        SELECT coalesce(pg_get_expr(indpred, indrelid), 'true') AS predicate,
+        SELECT concat_ws(' AND ', 'true', pg_get_expr(indpred, indrelid), pg_get_partition_constraintdef(indrelid)) AS predicate,
             string_agg(format('%s AS _key_%s', value, n), ', ') AS keys,
             string_agg(format('%s %s s._key_%s', value, operator, n), ' AND ') AS conflict
         FROM pg_index
@@ -24,7 +24,9 @@ BEGIN
                     WHERE o.oid = indclass[n - 1] AND amopstrategy = 3
                         AND amoplefttype = opcintype AND amoprighttype = opcintype))) END, '=') AS operator
         ) part
-        WHERE indrelid = relation AND (indisunique OR indisexclusion)
+        -- A partition may have indexes of its own.
+        WHERE indrelid = ANY (bucketry._parts(relation)) AND (indisunique OR indisexclusion)
+            AND (SELECT NOT relispartition FROM pg_class WHERE oid = indexrelid)
         GROUP BY indexrelid, 1
     LOOP
         EXECUTE format(

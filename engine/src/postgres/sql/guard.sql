@@ -1,5 +1,14 @@
--- A writer holds the advisory lock (1651862388, bucket) shared. Whatever must wait for writers
--- takes it exclusively.
+-- Which buckets a transaction may write.
+--
+-- A writer holds the advisory lock (1651862388, bucket) shared, and whatever must wait for writers
+-- takes it exclusively. The setting `bucketry.named` holds the buckets that a transaction has
+-- named, as an array or `all`. Where `bucketry.routed` is on, it can name no others.
+
+-- One row, which says whether another database of the cluster may own buckets.
+CREATE TABLE IF NOT EXISTS bucketry._topology (
+    one boolean PRIMARY KEY DEFAULT true CHECK (one),
+    has_peers boolean NOT NULL
+);
 
 -- Returns the bucket's record, and keeps the bucket as it is, owned or not, until the transaction ends.
 CREATE OR REPLACE FUNCTION bucketry._enter(wanted integer, mover boolean)
@@ -41,8 +50,16 @@ END $$;
 CREATE OR REPLACE FUNCTION bucketry._admit(wanted integer)
 RETURNS boolean LANGUAGE plpgsql VOLATILE AS $$
 DECLARE
-    state constant text := (bucketry._enter(wanted, false)).state;
+    named constant text := current_setting('bucketry.named', true);
+    state text;
 BEGIN
+    IF named LIKE '{%' THEN
+        IF wanted <> ALL (named::integer[]) THEN
+            RAISE 'a transaction on bucket % cannot write bucket %', btrim(named, '{}'), wanted
+                USING ERRCODE = 'BK002', HINT = 'Give each shard key a transaction of its own.';
+        END IF;
+    END IF;
+    state := (bucketry._enter(wanted, false)).state;
     IF state IS NULL OR state NOT IN ('active', 'sending') THEN
         RAISE 'bucket % is not on this server', wanted USING ERRCODE = 'BK001',
             HINT = format('Write to the replicaset that `bucketry bucket info %s` names.', wanted);
@@ -53,8 +70,44 @@ END $$;
 -- For applications: call it first, and the bucket stays here until the transaction ends.
 CREATE OR REPLACE FUNCTION bucketry.guard(bucket_id integer)
 RETURNS void LANGUAGE plpgsql VOLATILE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    named constant text := coalesce(nullif(current_setting('bucketry.named', true), ''), '{}');
 BEGIN
+    IF named <> 'all' AND current_setting('bucketry.routed', true) IS DISTINCT FROM 'on' THEN
+        PERFORM set_config(
+            'bucketry.named', (array_remove(named::integer[], bucket_id) || bucket_id)::text, true);
+    END IF;
     PERFORM bucketry._admit(bucket_id);
+END $$;
+
+-- For maintenance: until the transaction ends, the database holds its own buckets and no others.
+CREATE OR REPLACE FUNCTION bucketry.guard_all()
+RETURNS void LANGUAGE plpgsql VOLATILE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    fresh constant boolean := current_setting('transaction_isolation') LIKE 'read %';
+    since constant timestamptz := clock_timestamp();
+    moving integer;
+BEGIN
+    IF current_setting('bucketry.routed', true) = 'on' THEN
+        RAISE 'a routed transaction writes its own bucket only'
+            USING ERRCODE = 'BK002', HINT = 'Run maintenance on a connection of its own.';
+    END IF;
+    PERFORM pg_advisory_xact_lock_shared(1651862388, -3);
+    LOOP
+        moving := (SELECT min(bucket) FROM bucketry._bucket WHERE state NOT IN ('active', 'gone', 'stale'));
+        EXIT WHEN moving IS NULL;
+        -- An old snapshot would never see the move end.
+        IF NOT fresh OR clock_timestamp() > since + interval '60 s' THEN
+            RAISE 'bucket % is being moved or cleaned up', moving USING ERRCODE = 'serialization_failure',
+                HINT = 'Run the transaction again; `bucketry status` shows what a move waits for.';
+        END IF;
+        PERFORM pg_sleep(0.02);
+    END LOOP;
+    IF NOT fresh THEN
+        -- Fails if a move began after the snapshot.
+        PERFORM FROM bucketry._bucket FOR KEY SHARE;
+    END IF;
+    PERFORM set_config('bucketry.named', 'all', true);
 END $$;
 
 -- For routers, which know a database only by its address. The enrolment is MessagePack, and its
@@ -62,162 +115,11 @@ END $$;
 CREATE OR REPLACE FUNCTION bucketry._guard_in(cluster text, bucket_id integer)
 RETURNS void LANGUAGE plpgsql VOLATILE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM FROM bucketry._member WHERE substring(enrolment FROM 12 FOR 36) = convert_to(cluster, 'UTF8');
+    PERFORM set_config('bucketry.named', '{' || bucket_id || '}', true), set_config('bucketry.routed', 'on', true)
+    FROM bucketry._member WHERE substring(enrolment FROM 12 FOR 36) = convert_to(cluster, 'UTF8');
     IF NOT FOUND THEN
         RAISE 'this database belongs to another cluster' USING ERRCODE = 'BK001',
             HINT = 'Put the replicaset''s own database back at this address.';
     END IF;
     PERFORM bucketry._admit(bucket_id);
-END $$;
-
-CREATE OR REPLACE FUNCTION bucketry._refuse_truncate() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    RAISE 'cannot truncate %, which Bucketry shards', TG_TABLE_NAME
-        USING ERRCODE = 'feature_not_supported', HINT = 'Use DELETE, which moves and feeds can see.';
-END $$;
-
-CREATE OR REPLACE FUNCTION bucketry._check_term(expected bigint)
-RETURNS void LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF (SELECT term FROM bucketry._member) <> expected THEN
-        RAISE 'another member leads' USING ERRCODE = 'BK000';
-    END IF;
-END $$;
-
--- Take it after every other lock. It also makes the commit wait for synchronous standbys.
-CREATE OR REPLACE FUNCTION bucketry._lead(expected bigint) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    IF (SELECT term FROM bucketry._member FOR UPDATE) <> expected THEN
-        RAISE 'another member leads' USING ERRCODE = 'BK000';
-    END IF;
-END $$;
-
--- Commit records are aligned, so one byte back lies after every earlier one and before the next.
-CREATE OR REPLACE FUNCTION bucketry._position() RETURNS bigint LANGUAGE sql VOLATILE AS $$
-    SELECT (pg_current_wal_insert_lsn() - '0/1')::bigint
-$$;
-
--- Puts a commit in the log, so that readers get at least this far.
-CREATE OR REPLACE FUNCTION bucketry._tick() RETURNS void LANGUAGE sql VOLATILE AS $$
-    SELECT pg_logical_emit_message(true, 'bucketry', '')
-$$;
-
--- Waits for the bucket's writers. Those that come later queue behind it, so the wait is short.
-CREATE OR REPLACE FUNCTION bucketry._exclude(wanted integer, wait_ms integer, session boolean)
-RETURNS boolean LANGUAGE plpgsql SET lock_timeout = 0 AS $$
-BEGIN
-    IF wait_ms = 0 THEN
-        RETURN pg_try_advisory_xact_lock(1651862388, wanted);
-    END IF;
-    PERFORM set_config('lock_timeout', wait_ms::text, true);
-    BEGIN
-        IF session THEN
-            PERFORM pg_advisory_lock(1651862388, wanted);
-        ELSE
-            PERFORM pg_advisory_xact_lock(1651862388, wanted);
-        END IF;
-    EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
-        RETURN false;
-    END;
-    RETURN true;
-END $$;
-
-CREATE OR REPLACE FUNCTION bucketry._same(a bucketry._bucket, b bucketry._bucket)
-RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
-    SELECT (a.state, a.generation, a.peer, a.last_chunk, a.pinned, a.placed)
-        IS NOT DISTINCT FROM (b.state, b.generation, b.peer, b.last_chunk, b.pinned, b.placed)
-$$;
-
--- Compares and sets. `made` is null for a change that writers held up.
-CREATE OR REPLACE FUNCTION bucketry._transition(term bigint, olds text[], news text[], wait_ms integer)
-RETURNS TABLE (made boolean, stored text) LANGUAGE plpgsql SET lock_timeout = '5s' AS $$
-DECLARE
-    was bucketry._bucket;
-    wish bucketry._bucket;
-    held bucketry._bucket;
-    harmless boolean[];
-    free boolean[];
-BEGIN
-    FOR i IN 1 .. cardinality(news) LOOP
-        was := olds[i]::bucketry._bucket;
-        wish := news[i]::bucketry._bucket;
-        -- An abort or a pin harms no writer. A frozen bucket has none, only those that wait for this.
-        harmless[i] := coalesce(was.generation = wish.generation
-            AND (was.state = wish.state OR (was.state, wish.state) = ('sending', 'active')), false);
-        free[i] := harmless[i] OR EXISTS (
-            SELECT FROM bucketry._bucket b
-            WHERE b.bucket = wish.bucket AND b.frozen AND bucketry._same(b, was));
-        IF NOT free[i] THEN
-            free[i] := bucketry._exclude(wish.bucket, wait_ms, false);
-        END IF;
-    END LOOP;
-    PERFORM bucketry._lead(term);
-    FOR i IN 1 .. cardinality(news) LOOP
-        was := olds[i]::bucketry._bucket;
-        wish := news[i]::bucketry._bucket;
-        IF harmless[i] AND NOT bucketry._same(was, wish) THEN
-            -- A freeze under way must not give its row the same version as this change.
-            PERFORM FROM bucketry._bucket WHERE bucket = wish.bucket FOR NO KEY UPDATE;
-        END IF;
-        SELECT * INTO held FROM bucketry._bucket WHERE bucket = wish.bucket;
-        made := bucketry._same(held, was);
-        IF made AND NOT free[i] THEN
-            made := NULL;
-        ELSIF made AND NOT bucketry._same(was, wish) THEN
-            IF NOT harmless[i] THEN
-                PERFORM FROM bucketry._bucket WHERE bucket = wish.bucket FOR UPDATE;
-            END IF;
-            IF held.state = 'sending' AND (wish.state, wish.generation) = (held.state, held.generation) THEN
-                wish.frozen := held.frozen;
-            ELSIF 'sending' IN (held.state, wish.state) THEN
-                DELETE FROM bucketry._changed WHERE bucket = wish.bucket;
-                DELETE FROM bucketry._slowed WHERE bucket = wish.bucket;
-            END IF;
-            wish.version := coalesce(held.version, 0) + 1;
-            INSERT INTO bucketry._bucket SELECT wish.* ON CONFLICT (bucket) DO UPDATE
-            SET (state, generation, peer, last_chunk, pinned, placed, frozen, version) = (
-                wish.state, wish.generation, wish.peer, wish.last_chunk, wish.pinned, wish.placed,
-                wish.frozen, wish.version);
-            held := wish;
-        END IF;
-        stored := CASE WHEN held.bucket IS NOT NULL THEN held::text END;
-        RETURN NEXT;
-    END LOOP;
-END $$;
-
--- Returns the record, frozen if it is still being sent, or null if writers held it up.
-CREATE OR REPLACE FUNCTION bucketry._freeze(term bigint, wanted integer, sending bigint, wait_ms integer)
-RETURNS text LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM bucketry._check_term(term);
-    PERFORM FROM bucketry._bucket
-    WHERE bucket = wanted AND state = 'sending' AND generation = sending AND NOT frozen;
-    IF FOUND THEN
-        IF NOT bucketry._exclude(wanted, wait_ms, false) THEN
-            RETURN NULL;
-        END IF;
-        -- The change that ends the freeze is durable, and with it all that came before.
-        SET LOCAL synchronous_commit = off;
-        PERFORM FROM bucketry._bucket WHERE bucket = wanted FOR UPDATE;
-        UPDATE bucketry._bucket SET frozen = true, version = version + 1
-        WHERE bucket = wanted AND state = 'sending' AND generation = sending;
-    END IF;
-    RETURN (SELECT b::text FROM bucketry._bucket b WHERE bucket = wanted);
-END $$;
-
--- An origin serves one session at a time, so a mover takes one only for its commit.
-CREATE OR REPLACE FUNCTION bucketry._take_origin() RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    FOR attempt IN 0 .. 20000 LOOP
-        BEGIN
-            PERFORM pg_replication_origin_session_setup('bucketry_move_' || attempt % 3);
-            RETURN;
-        EXCEPTION WHEN object_in_use OR configuration_limit_exceeded THEN
-            IF attempt % 3 = 2 THEN
-                PERFORM pg_sleep(0.001);
-            END IF;
-        END;
-    END LOOP;
-    RAISE 'no replication origin is free' USING ERRCODE = 'lock_not_available',
-        HINT = 'Raise max_replication_slots, or on PostgreSQL 18 max_active_replication_origins.';
 END $$;

@@ -1,61 +1,206 @@
 -- What Bucketry needs to know of a table. With this search path, names come out qualified.
 
--- With an empty name for an expression.
-CREATE OR REPLACE FUNCTION bucketry._names(relation oid, numbers smallint[])
-RETURNS text[] LANGUAGE sql STABLE SET search_path = pg_catalog AS $$
-    SELECT array_agg(coalesce(attname::text, '') ORDER BY place)
-    FROM unnest(numbers) WITH ORDINALITY n (number, place)
-    LEFT JOIN pg_attribute ON attrelid = relation AND attnum = number
+-- The table of each attached space: the one that has its name, or else the one that has its guard.
+CREATE OR REPLACE FUNCTION bucketry._find_tables(names text[], guards text[])
+RETURNS oid[] LANGUAGE sql STABLE SET search_path = pg_catalog AS $$
+    SELECT ARRAY(
+        SELECT coalesce(
+            (SELECT oid FROM pg_class WHERE relname = parts[2]::name AND relkind IN ('r', 'p')
+                AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = parts[1]::name)),
+            (SELECT min(tgrelid) FROM pg_trigger WHERE tgfoid = (SELECT to_regproc(guard)) AND tgparentid = 0),
+            0)
+        FROM unnest(names, guards) WITH ORDINALITY s (name, guard, place), parse_ident(name) parts ORDER BY place)
 $$;
 
-CREATE OR REPLACE FUNCTION bucketry._inspect(relation regclass)
+-- A text for each table, which changes with every catalog row that its description is made of.
+-- A changed row has a new xmin.
+CREATE OR REPLACE FUNCTION bucketry._versions(relations oid[])
+RETURNS text[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog SET enable_nestloop = off AS $$
+BEGIN
+    RETURN (
+        WITH RECURSIVE part (root, relation) AS (
+            SELECT root, root FROM unnest(relations) root
+            UNION ALL SELECT root, inhrelid FROM part JOIN pg_inherits ON inhparent = relation),
+        entry (relation, written) AS (
+            SELECT oid, xmin FROM pg_class WHERE oid >= 16384
+            UNION ALL SELECT attrelid, xmin FROM pg_attribute WHERE attrelid >= 16384 AND attnum > 0
+            UNION ALL SELECT tgrelid, xmin FROM pg_trigger
+            UNION ALL SELECT indrelid, xmin FROM pg_index WHERE indrelid >= 16384
+            UNION ALL SELECT conrelid, xmin FROM pg_constraint WHERE conrelid >= 16384
+            UNION ALL SELECT ev_class, xmin FROM pg_rewrite WHERE ev_class >= 16384
+            UNION ALL SELECT inhrelid, xmin FROM pg_inherits
+            UNION ALL SELECT prrelid, xmin FROM pg_publication_rel),
+        own AS (
+            SELECT root, count(*), sum(written::text::bigint) FROM part JOIN entry USING (relation) GROUP BY root),
+        common AS (
+            SELECT format('%s+%s+%s', count(*), sum(written::text::bigint),
+                (SELECT rolsuper OR rolbypassrls FROM pg_roles WHERE rolname = current_user)) AS version
+            FROM (
+                SELECT xmin FROM pg_enum
+                UNION ALL SELECT xmin FROM pg_type WHERE oid >= 16384 AND typrelid = 0 AND typelem = 0
+                UNION ALL SELECT xmin FROM pg_constraint WHERE contypid >= 16384
+                UNION ALL SELECT xmin FROM pg_namespace WHERE NOT starts_with(nspname, 'pg_')
+                UNION ALL SELECT xmin FROM pg_class WHERE relkind = 'c'
+                UNION ALL SELECT xmin FROM pg_attribute
+                    WHERE attrelid = ANY (ARRAY(SELECT oid FROM pg_class WHERE relkind = 'c'))) t (written))
+        SELECT ARRAY(
+            SELECT format('%s+%s+%s+%s', root, count, sum, (SELECT version FROM common))
+            FROM unnest(relations) WITH ORDINALITY r (root, place) LEFT JOIN own USING (root) ORDER BY place));
+END $$;
+
+-- With an empty name for an expression.
+CREATE OR REPLACE FUNCTION bucketry._names(relation oid, numbers smallint[])
+RETURNS text[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT coalesce((SELECT attname::text FROM pg_attribute WHERE attrelid = relation AND attnum = number), '')
+        FROM unnest(numbers) number);
+END $$;
+
+-- A type, and all those that its values are made of.
+CREATE OR REPLACE FUNCTION bucketry._types_within(type oid)
+RETURNS oid[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
+BEGIN
+    RETURN type || ARRAY(
+        SELECT unnest(bucketry._types_within(inner_type)) FROM pg_type t, LATERAL (
+            SELECT typbasetype WHERE typbasetype <> 0
+            UNION ALL SELECT typelem WHERE typelem <> 0
+            UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped
+        ) i (inner_type) WHERE t.oid = type);
+END $$;
+
+-- What would make a move fail or change the rows, beyond the keys. Each is a cause and a remedy.
+CREATE OR REPLACE FUNCTION bucketry._obstacles(root regclass, parts oid[])
+RETURNS SETOF text LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
+BEGIN
+    RETURN QUERY
+    WITH typed (name, types) AS (
+        SELECT attname, bucketry._types_within(atttypid) FROM pg_attribute
+        WHERE attrelid = root AND attnum > 0 AND NOT attisdropped
+            AND (atttypid >= 16384 OR atttypid IN ('oid'::regtype, 'oid[]'::regtype)))
+    SELECT format('column %1$I of %2$s holds an oid, and the large object that it names would stay behind in a move; keep the data in the row, as with ALTER TABLE %2$s ALTER %1$I TYPE bytea USING lo_get(%1$I), or make a plain number a bigint', name, root)
+    FROM typed WHERE 'oid'::regtype::oid = ANY (types)
+    UNION ALL
+    SELECT format('column %I of %s may hold a value that the target of a move would refuse; run ALTER DOMAIN %s VALIDATE CONSTRAINT %I', name, root, contypid::regtype, conname)
+    FROM typed JOIN pg_constraint ON contypid = ANY (types) WHERE NOT convalidated
+    UNION ALL
+    SELECT format('row-level security hides rows of %s from role %2$I; run ALTER ROLE %2$I BYPASSRLS', root, current_user)
+    WHERE row_security_active(root)
+    UNION ALL
+    SELECT format('partition %s is unlogged or foreign, so feeds would miss its changes; make it an ordinary table', oid::regclass)
+    FROM pg_class WHERE oid = ANY (parts) AND oid <> root AND (relpersistence <> 'p' OR relkind = 'f')
+    UNION ALL
+    SELECT format('unique index %s of partition %s lacks bucket_id, so rows from another database could collide; add that column to it', indexrelid::regclass, indrelid::regclass)
+    FROM pg_index WHERE indrelid = ANY (parts) AND indrelid <> root AND (indisunique OR indisexclusion)
+        AND (SELECT NOT relispartition FROM pg_class WHERE oid = indexrelid)
+        AND 'bucket_id' <> ALL (bucketry._names(indrelid, (indkey::smallint[])[0 : indnkeyatts - 1]))
+    UNION ALL
+    -- The two lowest bits mean BEFORE and FOR EACH ROW, and the next two INSERT and DELETE.
+    SELECT format('trigger %1$I of %2$s fires on moved rows, and could change or keep them; run ALTER TABLE %2$s ENABLE TRIGGER %1$I', tgname, tgrelid::regclass)
+    FROM pg_trigger WHERE tgrelid = ANY (parts) AND tgenabled IN ('A', 'R') AND tgtype & 3 = 3 AND tgtype & 12 <> 0
+        AND NOT starts_with(tgname, 'bucketry_')
+    UNION ALL
+    SELECT format('rule %1$I of %2$s applies to moved rows; run ALTER TABLE %2$s ENABLE RULE %1$I', rulename, root)
+    FROM pg_rewrite WHERE ev_class = root AND ev_enabled IN ('A', 'R');
+END $$;
+
+-- The first constraint that a stored row breaks, as one that is NOT VALID or reads the clock allows.
+CREATE OR REPLACE FUNCTION bucketry._broken_constraint(root regclass)
 RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
+DECLARE
+    k record;
+    broken boolean;
+BEGIN
+    FOR k IN
+        SELECT conname, conrelid::regclass AS relation, coalesce(
+            pg_get_expr(conbin, conrelid), format('%I IS DISTINCT FROM NULL', (bucketry._names(conrelid, conkey))[1])) AS test
+        FROM pg_constraint c
+        WHERE conrelid = ANY (bucketry._parts(root)) AND (coninhcount = 0 OR conrelid = root)
+            AND (contype = 'c' OR (contype = 'n' AND NOT convalidated))
+            AND to_jsonb(c) ->> 'conenforced' IS DISTINCT FROM 'false'
+    LOOP
+        EXECUTE format('SELECT EXISTS (SELECT FROM %s WHERE NOT (%s))', k.relation, k.test) INTO broken;
+        IF broken THEN
+            RETURN format('a row of %s breaks constraint %I, so the target of a move would refuse it; correct the rows and run ALTER TABLE %1$s VALIDATE CONSTRAINT %2$I, or drop the constraint', k.relation, k.conname);
+        END IF;
+    END LOOP;
+    RETURN NULL;
+END $$;
+
+-- The `Facts` of facts.rs. A definition is read only where it must be mended, since that takes a lock.
+CREATE OR REPLACE FUNCTION bucketry._describe(relation regclass)
+RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off AS $$
+DECLARE
+    parts constant oid[] := bucketry._parts(relation);
 BEGIN
     RETURN (SELECT json_build_object(
         'name', relation::text,
         'oid', c.oid::bigint,
         'plain', c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AND NOT c.relispartition
-            AND (c.relkind = 'p' OR NOT EXISTS (SELECT FROM pg_inherits WHERE c.oid IN (inhparent, inhrelid))),
+            AND (c.relkind = 'p' OR (cardinality(parts) = 1 AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid))),
         'owned', pg_has_role(c.relowner, 'USAGE'),
         'user', quote_ident(current_user),
         'attributes', c.relnatts,
         'shape', coalesce(bucketry._shape(relation), ''),
+        'storage', (
+            SELECT string_agg(format('%s:%s:%s', p.oid, p.relfilenode, (
+                SELECT xmin FROM pg_trigger WHERE tgrelid = p.oid AND tgname = 'bucketry_guard')), ' ' ORDER BY p.oid)
+            FROM pg_class p WHERE p.oid = ANY (parts)),
         'published', EXISTS (
             SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
             WHERE prrelid = c.oid AND pubname = 'bucketry'),
         'columns', ARRAY(
-            SELECT bucketry._column(a)
-            FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
-        'parts', ARRAY(
+            SELECT bucketry._column(a) FROM pg_attribute a
+            WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
+        'numbers', (
+            SELECT coalesce(json_object_agg(attname, attnum), '{}') FROM pg_attribute
+            WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
+        'unidentified', ARRAY(
+            SELECT p.oid::regclass::text FROM pg_class p WHERE p.oid = ANY (parts) AND p.relreplident <> 'f'
+                AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v')),
+        'obstacles', ARRAY(SELECT bucketry._obstacles(relation, parts)),
+        'guard', (
             SELECT json_build_object(
-                'name', p.oid::regclass::text,
-                'identified', p.relreplident = 'f',
-                'guards', ARRAY(
-                    SELECT tgfoid::regproc::text FROM pg_trigger
-                    WHERE tgrelid = p.oid AND tgenabled = 'O' AND tgname LIKE 'bucketry\_%'))
-            FROM pg_class p
-            WHERE p.oid = c.oid OR p.oid IN (SELECT relid FROM pg_partition_tree(relation))),
+                'function', tgfoid::regproc::text,
+                'source', (SELECT prosrc FROM pg_proc WHERE oid = tgfoid),
+                'key', nullif(convert_from(rtrim(tgargs, decode('00', 'hex')), 'UTF8'), '')::smallint[],
+                'whole', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'bucketry_fill')
+                    AND NOT EXISTS (SELECT FROM bucketry._repairs(relation)))
+            FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'bucketry_guard'),
         'indexes', ARRAY(
             SELECT json_build_object(
                 'name', indexrelid::regclass::text,
-                'columns', bucketry._names(c.oid, (indkey::smallint[])[0 : indnkeyatts - 1]),
+                'columns', columns,
                 'primary', indisprimary,
                 'unique', indisunique OR indisexclusion,
                 'whole', indisvalid AND indpred IS NULL AND (SELECT relam = 403 FROM pg_class WHERE oid = indexrelid),
                 'constraint', quote_ident(conname),
-                'definition', coalesce(pg_get_constraintdef(k.oid), pg_get_indexdef(indexrelid)))
+                'definition', CASE WHEN (indisunique OR indisexclusion) AND 'bucket_id' <> ALL (columns)
+                    THEN coalesce(pg_get_constraintdef(k.oid), pg_get_indexdef(indexrelid)) ELSE '' END)
             FROM pg_index
+            CROSS JOIN bucketry._names(c.oid, (indkey::smallint[])[0 : indnkeyatts - 1]) columns
             LEFT JOIN pg_constraint k ON conindid = indexrelid AND conrelid = c.oid AND contype IN ('p', 'u', 'x')
             WHERE indrelid = c.oid ORDER BY indexrelid),
+        -- A foreign key has a trigger on either side, and only those are indexed by table.
         'references', ARRAY(
             SELECT json_build_object(
                 'name', quote_ident(conname),
                 'child', conrelid::regclass::text,
                 'parent', confrelid::regclass::text,
-                'child_columns', bucketry._names(conrelid, conkey),
-                'parent_columns', bucketry._names(confrelid, confkey),
-                'definition', pg_get_constraintdef(oid))
-            FROM pg_constraint
-            WHERE contype = 'f' AND conparentid = 0 AND c.oid IN (conrelid, confrelid) ORDER BY oid)
+                'roots', roots::bigint[],
+                'on_partition', roots <> ARRAY[conrelid, confrelid],
+                'child_columns', child_columns,
+                'parent_columns', parent_columns,
+                'definition', CASE WHEN array_position(child_columns, 'bucket_id') = array_position(parent_columns, 'bucket_id')
+                    THEN '' ELSE pg_get_constraintdef(k.oid) END)
+            FROM pg_constraint k,
+                bucketry._names(conrelid, conkey) child_columns, bucketry._names(confrelid, confkey) parent_columns,
+                LATERAL (SELECT ARRAY[
+                    coalesce(pg_partition_root(conrelid)::oid, conrelid),
+                    coalesce(pg_partition_root(confrelid)::oid, confrelid)]) r (roots)
+            WHERE contype = 'f' AND conparentid = 0
+                AND k.oid = ANY (ARRAY(SELECT tgconstraint FROM pg_trigger WHERE tgrelid = ANY (parts)))
+            ORDER BY k.oid)
     )::text FROM pg_class c WHERE c.oid = relation);
 END $$;

@@ -295,3 +295,72 @@ async fn unlike_or_missing_tables_stop_a_move_until_they_are_mended() {
     source.sql("ALTER TABLE items ADD late int DEFAULT 1").await;
     assert_eq!(outgoing.next(1).await.unwrap_err().kind(), ErrorKind::SchemaMismatch);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rows_that_are_written_past_the_guard_abort_their_move() {
+    let Some(lab) = Databases::on(15) else { return };
+    let site = Site::start(&lab, 1).await;
+    let tenant = site.tenant_in(1).await;
+    site.table("items", "n int").await;
+    site.sql(&format!("INSERT INTO items VALUES (1, {tenant}, 1, 1)")).await;
+    for (generation, (ddl, aborts)) in (2..).zip([
+        ("CREATE INDEX ON items (n); CREATE TYPE mood AS ENUM ('sad'); ANALYZE items", false),
+        ("ALTER TABLE items ALTER n TYPE int USING n + 1", true),
+        ("ALTER TABLE items DISABLE TRIGGER ALL; UPDATE items SET n = 7; ALTER TABLE items ENABLE TRIGGER ALL", true),
+        ("ALTER TABLE items RENAME id TO a; UPDATE items SET n = 8; ALTER TABLE items RENAME a TO id", true),
+    ]) {
+        let sending = Record::new(BucketState::Sending, generation, 2);
+        site.member.change(1, sending).await;
+        let mut outgoing = site.member.leader.outgoing(1, sending).await.unwrap();
+        outgoing.next(1000).await.unwrap().unwrap();
+        // A new session has no plan from before the DDL.
+        super::connect(&site.url).await.script(ddl).await.unwrap();
+        let refusal = outgoing.next(1000).await.err().map(|error| error.to_string());
+        assert_eq!(refusal.is_some_and(|error| error.contains("was altered")), aborts, "{ddl}");
+        site.member.change(1, active(generation)).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn hundreds_of_tables_move_and_are_inspected_only_after_a_change() {
+    let Some((source, target, tenant)) = pair().await else { return };
+    let count = 300;
+    for site in [&source, &target] {
+        let create = |n| {
+            format!(
+                "CREATE TABLE t{n} (bucket_id int, tenant int, PRIMARY KEY (bucket_id, tenant));
+                ALTER TABLE t{n} REPLICA IDENTITY FULL;"
+            )
+        };
+        site.sql(&String::from_iter((0..count).map(create))).await;
+        let first = site.member.leader.describe_table("t0", &["tenant".into()]).await.unwrap();
+        let add = |config: &mut bucketry_protocol::config::Config| {
+            for n in 0..count {
+                let mut space = first.clone();
+                (space.id, space.name) = (config.next_space, format!("t{n}"));
+                space.table = Some(format!("public.t{n}"));
+                config.next_space += 1;
+                config.spaces.push(space.into());
+            }
+        };
+        site.member.reconfigure(add).await;
+        site.sql("ALTER FUNCTION bucketry._describe RENAME TO kept").await;
+        site.sql(
+            "CREATE FUNCTION bucketry._describe(relation regclass) RETURNS text LANGUAGE plpgsql
+            AS $$ BEGIN ASSERT relation = 't7'::regclass; RETURN bucketry.kept(relation); END $$;
+            ALTER TABLE t7 ADD n int",
+        )
+        .await;
+        assert!(site.member.leader.shapes().await.unwrap()["t7"].contains(" n integer"));
+    }
+    let filled = || (0..count).step_by(2);
+    let insert = |n| format!("INSERT INTO t{n} (tenant) VALUES ({tenant});");
+    source.sql(&String::from_iter(filled().map(insert))).await;
+    let mut outgoing = source.member.start_sending(1).await;
+    target.member.receive(1, outgoing.as_mut(), 1 << 20).await;
+    source.member.change(1, Record::new(BucketState::Garbage, 2, 2)).await;
+    source.member.clean_up(1).await;
+    let rows = Vec::from_iter(filled().map(|n| format!("(SELECT count(*) FROM t{n})")));
+    let rows = format!("SELECT {}", rows.join(" + "));
+    assert_eq!([source.sql(&rows).await, target.sql(&rows).await], ["0", "150"]);
+}

@@ -1,0 +1,170 @@
+-- The triggers that all guarded tables share, and their upkeep. Each table also has a function of
+-- its own, which guard.rs writes.
+
+-- A value as every member reads it, whatever the writer's settings.
+CREATE OR REPLACE FUNCTION bucketry._text(value anyelement)
+RETURNS text LANGUAGE plpgsql STABLE TEXT_SETTINGS AS $$
+BEGIN
+    RETURN pg_catalog.format('%s', value);
+END $$;
+
+-- A table and its partitions. Unlike pg_partition_tree, it takes no lock.
+CREATE OR REPLACE FUNCTION bucketry._parts(root oid) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    parts oid[] := '{}';
+    level oid[] := ARRAY[root];
+BEGIN
+    WHILE level <> '{}' LOOP
+        parts := parts || level;
+        level := ARRAY(SELECT inhrelid FROM pg_catalog.pg_inherits WHERE inhparent = ANY (level) ORDER BY 1);
+    END LOOP;
+    RETURN parts;
+END $$;
+
+-- A detached partition loses its row triggers, and keeps those on statements.
+CREATE OR REPLACE FUNCTION bucketry._is_guarded(relation oid) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = relation AND tgname = 'bucketry_guard')
+$$;
+
+CREATE OR REPLACE FUNCTION bucketry._refuse_truncate() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF TG_TABLE_SCHEMA = 'bucketry' OR bucketry._is_guarded(TG_RELID) THEN
+        RAISE 'cannot truncate %, which Bucketry shards', TG_TABLE_NAME
+            USING ERRCODE = 'feature_not_supported', HINT = 'Use DELETE, which moves and feeds can see.';
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- A row trigger never hears of the rows that have left, so the statement itself is refused.
+CREATE OR REPLACE FUNCTION bucketry._refuse_unnamed()
+RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF (SELECT has_peers FROM bucketry._topology) AND bucketry._is_guarded(TG_RELID) THEN
+        RAISE '% is spread over several databases, so this % could miss rows', TG_TABLE_NAME, TG_OP
+            USING ERRCODE = 'BK001',
+                HINT = 'Use a router, or begin the transaction with SELECT bucketry.guard(bucket) or, for maintenance, SELECT bucketry.guard_all().';
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- PostgreSQL cannot log the whole old row of a table with a virtual generated column.
+CREATE OR REPLACE FUNCTION bucketry._log_old_row()
+RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM pg_logical_emit_message(true, 'bucketry_old', convert_to(format(
+        E'%s %s\n%s', coalesce(pg_partition_root(TG_RELID)::oid, TG_RELID),
+        to_json(array_agg(attname ORDER BY attnum)), bucketry._text(OLD)), 'UTF8'))
+    FROM pg_attribute WHERE attrelid = TG_RELID AND attnum > 0 AND NOT attisdropped;
+    IF TG_OP = 'DELETE' THEN
+        RETURN OLD;
+    END IF;
+    RETURN NEW;
+END $$;
+
+-- What a table's guard reads of a row, for the moments after DDL in which its own code is out of
+-- date. `numbers` are the columns of the bucket and the shard key.
+CREATE OR REPLACE FUNCTION bucketry._read_buckets(
+    relation oid, numbers smallint[], bucket_count integer, image anyelement,
+    OUT name text, OUT given integer, OUT due integer)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    names constant text[] := bucketry._names(coalesce(pg_partition_root(relation)::oid, relation), numbers);
+BEGIN
+    name := names[1];
+    EXECUTE format('SELECT ($1).%I, bucketry.bucket_id(%s, $2)', name, (
+        SELECT string_agg(format('bucketry.key_part(($1).%I)', part), ' || ') FROM unnest(names[2:]) part))
+    INTO given, due USING image, bucket_count;
+END $$;
+
+-- The statements that a guarded table needs, as after it has gained a partition or a column.
+CREATE OR REPLACE FUNCTION bucketry._repairs(root regclass)
+RETURNS SETOF text LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    parts constant oid[] := bucketry._parts(root);
+    is_virtual constant boolean := EXISTS (
+        SELECT FROM pg_attribute WHERE attrelid = root AND attgenerated = 'v' AND NOT attisdropped);
+BEGIN
+    RETURN QUERY
+    SELECT format('ALTER TABLE %s REPLICA IDENTITY %s', oid::regclass, CASE WHEN is_virtual THEN 'DEFAULT' ELSE 'FULL' END)
+    FROM pg_class WHERE oid = ANY (parts) AND relkind <> 'f' AND relreplident <> CASE WHEN is_virtual THEN 'd' ELSE 'f' END;
+
+    RETURN QUERY
+    SELECT format('CREATE TRIGGER %s ' || definition, name, part::regclass) FROM unnest(parts) part, (VALUES
+        ('bucketry_truncate', 'BEFORE TRUNCATE ON %s EXECUTE FUNCTION bucketry._refuse_truncate()'),
+        ('bucketry_statement', 'BEFORE UPDATE OR DELETE ON %s
+            WHEN (coalesce(current_setting(''bucketry.named'', true), '''') = '''')
+            EXECUTE FUNCTION bucketry._refuse_unnamed()')) wanted (name, definition)
+    WHERE NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = part AND tgname = name::name)
+        AND (SELECT relkind <> 'f' FROM pg_class WHERE oid = part);
+
+    IF is_virtual <> EXISTS (SELECT FROM pg_trigger WHERE tgrelid = root AND tgname = 'bucketry_old') THEN
+        RETURN NEXT format(CASE WHEN is_virtual
+            THEN 'CREATE TRIGGER bucketry_old BEFORE UPDATE OR DELETE ON %s FOR EACH ROW
+                WHEN (current_setting(''session_replication_role'') <> ''replica''
+                    OR current_setting(''bucketry.entered'', true) IS DISTINCT FROM ''mover'')
+                EXECUTE FUNCTION bucketry._log_old_row()'
+            ELSE 'DROP TRIGGER bucketry_old ON %s' END, root);
+    END IF;
+
+    -- Two of them also fire for a writer in the replica role, such as a subscription.
+    RETURN QUERY
+    SELECT format('ALTER TABLE ONLY %s ENABLE %s TRIGGER %I', tgrelid::regclass, CASE WHEN always THEN 'ALWAYS' END, tgname)
+    FROM pg_trigger, LATERAL (SELECT tgname IN ('bucketry_guard', 'bucketry_old') AND tgqual IS NOT NULL) t (always)
+    WHERE tgrelid = ANY (parts) AND starts_with(tgname, 'bucketry_') AND tgenabled <> CASE WHEN always THEN 'A' ELSE 'O' END;
+END $$;
+
+CREATE OR REPLACE FUNCTION bucketry._repair(root regclass) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    repair text;
+BEGIN
+    PERFORM set_config('bucketry.repairing', 'on', true);
+    -- The second round enables the triggers that the first has made.
+    FOR round IN 1 .. 2 LOOP
+        FOREACH repair IN ARRAY ARRAY(SELECT bucketry._repairs(root)) LOOP
+            EXECUTE repair;
+        END LOOP;
+    END LOOP;
+    PERFORM set_config('bucketry.repairing', '', true);
+END $$;
+
+-- Makes the repairs in the DDL's own transaction. The leader makes those that this cannot.
+CREATE OR REPLACE FUNCTION bucketry._repair_after_ddl()
+RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF current_setting('bucketry.repairing', true) IS DISTINCT FROM 'on' THEN
+        PERFORM bucketry._repair(root) FROM (
+            SELECT DISTINCT coalesce(pg_partition_root(objid)::oid, objid) FROM pg_event_trigger_ddl_commands()
+            WHERE classid = 'pg_class'::regclass AND schema_name <> 'bucketry') altered (root)
+        WHERE bucketry._is_guarded(root);
+    END IF;
+EXCEPTION WHEN OTHERS THEN
+    RAISE LOG 'Bucketry leaves a repair to its leader: %', SQLERRM;
+END $$;
+
+DO $$ BEGIN
+    CREATE EVENT TRIGGER bucketry_repair ON ddl_command_end WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE')
+    EXECUTE FUNCTION bucketry._repair_after_ddl();
+EXCEPTION WHEN insufficient_privilege OR duplicate_object THEN NULL;
+END $$;
+
+-- Takes a space's triggers off its table, unless that is `kept`, and the table out of the log.
+CREATE OR REPLACE FUNCTION bucketry._release(guard text, kept oid)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    function constant oid := to_regproc(guard);
+    step text;
+BEGIN
+    FOREACH step IN ARRAY ARRAY(
+        WITH guarded (root) AS (
+            SELECT DISTINCT tgrelid FROM pg_trigger WHERE tgfoid = function AND tgparentid = 0 AND tgrelid <> kept)
+        SELECT format('DROP TRIGGER %I ON %s', tgname, tgrelid::regclass)
+        FROM guarded JOIN pg_trigger ON tgrelid = ANY (bucketry._parts(root))
+        WHERE starts_with(tgname, 'bucketry_') AND tgparentid = 0
+        UNION ALL
+        SELECT format('ALTER PUBLICATION bucketry DROP TABLE %s', root::regclass)
+        FROM guarded JOIN pg_publication_rel ON prrelid = root
+        WHERE prpubid = (SELECT oid FROM pg_publication WHERE pubname = 'bucketry'))
+    LOOP
+        EXECUTE step;
+    END LOOP;
+END $$;
