@@ -25,6 +25,11 @@ async fn main() -> bucketry::Result<()> {
                 };
             }
             Event::DropSpace { name, .. } => sink.retain(|(space, _), _| *space != name),
+            // A PostgreSQL table was altered, and no change says what became of its rows.
+            Event::AlterSpace { .. } => {
+                sink.clear();
+                feed = Feed::builder(&router).snapshot().start().await?;
+            }
             Event::CaughtUp => println!("caught up with {} rows", sink.len()),
             _ => {}
         }

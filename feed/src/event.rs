@@ -28,6 +28,14 @@ pub enum Event {
         /// Its name.
         name: String,
     },
+    /// Rows of an attached PostgreSQL table have changed in a way that no [`Change`] tells, as when
+    /// a column is added or a partition dropped. The feed goes on, but a copy of the space is now
+    /// wrong: make it anew from a feed with a snapshot. It comes once for each database.
+    #[non_exhaustive]
+    AlterSpace {
+        /// The space's name.
+        name: String,
+    },
     /// The snapshot, if any, is complete, and every change made before the feed was started or
     /// resumed has been given. It comes once, and only from a feed that follows.
     CaughtUp,

@@ -6,6 +6,7 @@
 //!             | 1 len:u16 key len:u32 after len:u32 before   put; an empty `before` is no row
 //!             | 2 len:u16 key len:u32 before                 delete
 //!             | 3                                            drop_bucket
+//!             | 4                                            alter_space
 //! page        = (entry:u64 transaction:u32 len:u32 transaction)*
 //! ```
 //!
@@ -149,6 +150,13 @@ impl<'a> Txn<'a> {
     pub fn note(&self) -> Result<Option<Note>> {
         (!self.note.is_empty()).then(|| value::decode(self.note)).transpose()
     }
+
+    /// The space, if the transaction is an [`Op::AlterSpace`].
+    pub fn altered(&self) -> Option<SpaceTag<'a>> {
+        let ops = if self.head.origin == Origin::System { self.ops } else { &[] };
+        let (space, op) = Ops::new(ops).next()?.ok()?;
+        (op == Op::AlterSpace).then_some(space)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -171,12 +179,16 @@ pub enum Op<'a> {
     Row { key: &'a [u8], before: Option<&'a [u8]>, after: Option<&'a [u8]> },
     /// Removes the bucket's rows from the space.
     DropBucket,
+    /// Rows of the space have changed in a way that no operation tells. It is a transaction of its
+    /// own, of [`Origin::System`] and no bucket, and needs catalog format 2.
+    AlterSpace,
 }
 
 const SPACE: u8 = 0;
 const PUT: u8 = 1;
 const DELETE: u8 = 2;
 const DROP_BUCKET: u8 = 3;
+const ALTER_SPACE: u8 = 4;
 
 /// Appends operations, naming the space whenever it changes.
 #[derive(Default)]
@@ -191,7 +203,11 @@ impl OpWriter {
             out.extend_from_slice(&[space.engine as u8, space.local.into()]);
             put_medium(out, space.name.as_bytes());
         }
-        let Op::Row { key, before, after } = op else { return out.push(DROP_BUCKET) };
+        let (key, before, after) = match op {
+            Op::Row { key, before, after } => (key, before, after),
+            Op::DropBucket => return out.push(DROP_BUCKET),
+            Op::AlterSpace => return out.push(ALTER_SPACE),
+        };
         out.push(if after.is_some() { PUT } else { DELETE });
         put_medium(out, key);
         if let Some(after) = after {
@@ -237,6 +253,7 @@ impl<'a> Ops<'a> {
                 Op::Row { key, after, before: Some(reader.long()?).filter(|row| !row.is_empty()) }
             }
             DROP_BUCKET => Op::DropBucket,
+            ALTER_SPACE => Op::AlterSpace,
             tag => return Err(unknown("operation", tag)),
         };
         Ok((self.space.ok_or_else(|| unknown("space for operation", tag))?, op))

@@ -14,6 +14,7 @@ use bucketry_protocol::{BucketId, Error, ReplicasetId, Result, Value, key};
 use bytes::Bytes;
 use futures::Stream;
 use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
 use crate::Router;
 
@@ -145,7 +146,19 @@ impl LogReader {
             wait_ms: wait.as_millis() as u64,
             sift,
         };
-        async move { router.inner().to_replicaset(replicaset, &request, router.deadline() + wait).await }
+        // Short of a known end there is more to read, so an empty log is a stalled one.
+        let owed = after.filter(|_| self.end.is_some() && !wait.is_zero());
+        async move {
+            let (routing, deadline) = (router.inner(), router.deadline());
+            loop {
+                let slice = routing.to_replicaset(replicaset, &request, deadline + wait).await?;
+                if owed.is_none_or(|after| slice.through > after) {
+                    return Ok(slice);
+                } else if Instant::now() >= deadline {
+                    return Err(LogSlice::stalled());
+                }
+            }
+        }
     }
 
     fn accept(&mut self, slice: &LogSlice) -> Result<()> {
@@ -242,7 +255,7 @@ impl fmt::Debug for LogTransaction {
     }
 }
 
-/// What an operation does. Displays as `put`, `delete` or `drop_bucket`.
+/// What an operation does. Displays as `put`, `delete`, `drop_bucket` or `alter_space`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LogOpKind {
@@ -252,6 +265,8 @@ pub enum LogOpKind {
     Delete,
     /// Removes all of the bucket's rows from the space, once they have moved away.
     DropBucket,
+    /// Says that rows of a PostgreSQL table have changed in a way that the log does not show.
+    AlterSpace,
 }
 
 impl fmt::Display for LogOpKind {
@@ -260,6 +275,7 @@ impl fmt::Display for LogOpKind {
             Self::Put => "put",
             Self::Delete => "delete",
             Self::DropBucket => "drop_bucket",
+            Self::AlterSpace => "alter_space",
         })
     }
 }
@@ -279,6 +295,7 @@ impl<'a> LogOp<'a> {
             Op::Row { after: Some(_), .. } => LogOpKind::Put,
             Op::Row { after: None, .. } => LogOpKind::Delete,
             Op::DropBucket => LogOpKind::DropBucket,
+            Op::AlterSpace => LogOpKind::AlterSpace,
         }
     }
 
@@ -292,9 +309,9 @@ impl<'a> LogOp<'a> {
         self.space.engine
     }
 
-    /// `None` in a local space.
+    /// `None` in a local space, and for an alteration, which is of all buckets.
     pub fn bucket(&self) -> Option<BucketId> {
-        (!self.space.local).then_some(self.bucket)
+        (!self.space.local && self.op != Op::AlterSpace).then_some(self.bucket)
     }
 
     /// The key of a put or a delete, as an array.

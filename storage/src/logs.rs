@@ -106,6 +106,10 @@ fn sift_changes(
         return Ok(());
     }
     tally.has_traffic.store(true, Relaxed);
+    if txn.altered().is_some() {
+        push_to_page(page, position, bytes);
+        return Ok(());
+    }
     let wanted = match (note, txn.head.origin, spaces) {
         (Some(Note::Setup(setup)), ..) => {
             let setup = Setup { config: without_users(&setup.config), ..Setup::clone(&setup) };
@@ -131,6 +135,9 @@ fn sift_outline(page: &mut Vec<u8>, position: Position, bytes: &[u8]) -> Result<
     use BucketState::{Active, Sending, Sent};
     let txn = Txn::parse(bytes)?;
     if [CATALOG_BUCKET, LOCAL_BUCKET].contains(&txn.head.bucket) {
+        if txn.altered().is_some() {
+            push_to_page(page, position, bytes);
+        }
         return Ok(());
     }
     if let Some(Note::Record(old, new)) = txn.note()? {

@@ -20,6 +20,7 @@ macro_rules! on_each_version {
 mod attach;
 pub mod cluster;
 mod ddl;
+mod feeds;
 mod guard;
 mod keys;
 #[path = "../support/processes.rs"]

@@ -24,6 +24,7 @@ pub async fn describe(
     let columns = facts.shard_key(shard_key)?;
     // A table whose rows are hidden or foreign is refused before any is read.
     facts.check_obstacles()?;
+    super::encoding::check_rows(connection, &facts.name).await?;
     let misplaced = match facts.has_bucket_column() {
         true => count_misplaced(connection, &facts.name, &columns, bucket_count).await?,
         false => 0,

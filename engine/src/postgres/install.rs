@@ -19,6 +19,7 @@ const FUNCTIONS: &[&str] = &[
     include_str!("sql/triggers.sql"),
     include_str!("sql/occupied.sql"),
     include_str!("sql/chunks.sql"),
+    include_str!("sql/alterations.sql"),
     include_str!("sql/sequences.sql"),
 ];
 

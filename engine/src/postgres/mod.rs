@@ -3,8 +3,10 @@
 //! Members keep nothing themselves. The one that holds an advisory lock leads, and replication,
 //! backup and promotion stay PostgreSQL's. `sql/` holds what is installed in the database.
 
+mod alterations;
 mod attach;
 mod chunk;
+mod encoding;
 mod facts;
 mod guard;
 mod health;

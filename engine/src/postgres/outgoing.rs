@@ -114,9 +114,10 @@ impl<'a> Piece<'a> {
     fn place(&self, row: &Row) -> Vec<Param> {
         let value = |column: &Column| {
             let at = self.table.columns.iter().position(|own| own.name == column.name)?;
-            raw(row, at).map(|bytes| match self.section.binary {
-                true => Param::Binary(bytes.to_vec()),
-                false => Param::text(String::from_utf8_lossy(bytes)),
+            // Text that is not UTF-8 is its own binary form.
+            raw(row, at).map(|bytes| match str::from_utf8(bytes) {
+                Ok(text) if !self.section.binary => Param::text(text),
+                _ => Param::Binary(bytes.to_vec()),
             })
         };
         self.table.order.iter().map(|column| value(column).unwrap_or(Param::Null)).collect()

@@ -22,7 +22,7 @@ pub struct Schema {
     /// What the leader has yet to install.
     pub pending: BTreeMap<SpaceId, PendingGuard>,
     /// Of the attached spaces' tables, in the setup's order.
-    oids: Vec<u32>,
+    pub oids: Vec<u32>,
     versions: Vec<String>,
     /// By version, which names the table too.
     facts: BTreeMap<String, Arc<Facts>>,

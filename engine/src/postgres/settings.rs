@@ -45,10 +45,15 @@ pub fn options() -> String {
     Vec::from_iter(fixed().map(option)).join(" ")
 }
 
-/// Fixes the settings for the rest of a transaction.
+/// Fixes the settings for the rest of a move's transaction. The bytes of a `SQL_ASCII` database
+/// pass unchecked, as it stores them.
 pub async fn fix(connection: &Connection) -> Result<()> {
     let (names, values): (Vec<&str>, Vec<&str>) = fixed().unzip();
-    connection.execute(EXCHANGE, &[&names, &values]).await.map(drop)
+    let sql = "
+        SELECT set_config(name, CASE WHEN name = 'client_encoding' AND getdatabaseencoding() = 'SQL_ASCII'
+            THEN 'SQL_ASCII' ELSE value END, true)
+        FROM unnest($1::text[], $2::text[]) s (name, value)";
+    connection.execute(sql, &[&names, &values]).await.map(drop)
 }
 
 /// Runs `work` under the fixed settings, and with `search_path` if that is given. A procedure or a

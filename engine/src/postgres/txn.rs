@@ -13,7 +13,6 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedMutexGuard, OwnedRwLockReadGuard, RwLock, RwLockWriteGuard};
 
-use super::chunk;
 use super::leader::Term;
 use super::locks::Patience;
 use super::log::Label;
@@ -22,6 +21,7 @@ use super::records::Stored;
 use super::rows::Rows;
 use super::session::Session;
 use super::table::Table;
+use super::{chunk, encoding};
 use crate::{Access, Entry, KeyRange, Scan, Txn};
 
 const READ: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
@@ -180,6 +180,7 @@ impl Open {
     async fn settle<T>(&self, table: &Table, outcome: Result<T>) -> Result<T> {
         let error = match outcome {
             Ok(value) => return Ok(value),
+            Err(error) if encoding::is_fault(&error) => encoding::explain(error, &table.name),
             Err(error) => self.session.explain(error),
         };
         let Some(old) = &table.attached else { return Err(error) };

@@ -189,6 +189,11 @@ impl Writer<'_> {
                     let space = Arc::new(space.into_def());
                     spaces.insert(space.id, (space, Tally::default()));
                 }
+                Event::AlterSpace { name } => {
+                    let message =
+                        format!("table {name} was altered during the backup; take it again");
+                    return Err(Error::blocked(message));
+                }
                 _ => {}
             }
         }

@@ -169,7 +169,10 @@ impl Merge {
             true => self.pass(log, position),
             false => input.changed_ms = txn.head.time_ms,
         }
-        Ok(Step::Moved)
+        Ok(match txn.altered().and_then(|space| self.state.schema.name(space.id)) {
+            Some(name) => Step::Gave(Event::AlterSpace { name: name.to_string() }),
+            None => Step::Moved,
+        })
     }
 
     /// `None` once the note is done with. Until then it is read again.

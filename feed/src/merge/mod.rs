@@ -202,6 +202,12 @@ impl Merge {
         }
     }
 
+    /// The ends that the merge has yet to pass.
+    pub fn ends(&self) -> Option<&Positions> {
+        let Goal::Set { ends, .. } = &self.goal else { return None };
+        ends.as_ref()
+    }
+
     /// Makes the merge ask for ends again, and give `CaughtUp` when it has passed those.
     pub fn forget_goal(&mut self) {
         self.goal = Goal::Unset;

@@ -77,11 +77,17 @@ pub(crate) struct Fetcher {
     /// Whether outages are waited out, or end the feed after the router's timeout.
     patient: bool,
     silent: Arc<Mutex<BTreeSet<ReplicasetId>>>,
+    /// How far the logs are known to go.
+    expected: Arc<Mutex<Positions>>,
 }
 
 impl Fetcher {
     pub fn new(router: &Router, patient: bool) -> Self {
-        Self { router: router.clone(), patient, silent: Arc::default() }
+        Self { router: router.clone(), patient, silent: Arc::default(), expected: Arc::default() }
+    }
+
+    pub fn expect(&self, ends: Option<&Positions>) {
+        self.expected.lock().extend(ends.into_iter().flatten());
     }
 
     pub fn silent(&self) -> Vec<String> {
@@ -134,10 +140,18 @@ impl Fetcher {
         sift: Sift,
         slices: mpsc::Sender<Result<Piece>>,
     ) {
+        let mut moves_by = None;
         while let Ok(room) = slices.reserve().await {
+            let is_owed = !self.patient && self.expected.lock().get(&log) > Some(&after);
+            moves_by = moves_by.or_else(|| is_owed.then(|| self.router.deadline()));
             let (bytes, wait_ms, sift) = (SLICE_BYTES, IDLE_WAIT_MS, sift.clone());
             let read = ReadLog { after: Some(after), era, bytes, wait_ms, sift };
-            let slice = self.persist(|| self.slice(log, after, &read)).await;
+            let mut slice = self.persist(|| self.slice(log, after, &read)).await;
+            if !matches!(&slice, Ok(Piece::Slice(slice)) if slice.through <= after) {
+                moves_by = None;
+            } else if moves_by.is_some_and(|deadline| Instant::now() >= deadline) {
+                slice = Err(LogSlice::stalled());
+            }
             if self.silent.lock().remove(&log) && slice.is_ok() {
                 tracing::info!(replicaset = self.name_of(log), "the feed has reconnected");
             }

@@ -70,12 +70,14 @@ impl Feed {
     }
 
     fn new(router: &Router, merge: Merge, follows: bool, named: Option<Named>) -> Self {
+        let fetcher = Fetcher::new(router, follows);
+        fetcher.expect(merge.ends());
         Self {
             merge,
             follows,
             ended: false,
             named,
-            fetcher: Fetcher::new(router, follows),
+            fetcher,
             tasks: OwnedTasks::default(),
             logs: BTreeMap::new(),
             pages: FuturesUnordered::new(),
@@ -157,6 +159,7 @@ impl Feed {
         };
         self.ends = None;
         self.merge.offer_ends(outcome(ends)?.positions());
+        self.fetcher.expect(self.merge.ends());
         Ok(true)
     }
 

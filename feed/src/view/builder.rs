@@ -96,7 +96,8 @@ impl Job {
         }
         tracing::warn!(view = self.view, %error, "the view has to be built again");
         self.rebuild().await?;
-        let cause = Error::blocked("this version cannot catch up with its base");
+        let cause =
+            Error::blocked("its base was altered, or history that this version needs is gone");
         halt("view_stalled", cause, "wait for the new version, which is being built").await
     }
 

@@ -46,6 +46,11 @@ pub(crate) fn space_for(config: &Config, name: &str, recipe: &ViewRecipe) -> Res
     Ok(space)
 }
 
+/// Whether the base is an attached table, which can be altered.
+pub(super) fn is_on_table(config: &Config, recipe: &ViewRecipe) -> bool {
+    config.space_named(&recipe.base).is_ok_and(|base| base.table.is_some())
+}
+
 pub(crate) fn unwrap_row(envelope: &[u8]) -> Result<&[u8]> {
     msgpack::field(envelope, "row")?.ok_or_else(|| {
         Error::of(
@@ -68,6 +73,8 @@ pub(crate) struct Mapper {
     recipe: ViewRecipe,
     function: Option<ViewFunction>,
     bucket_count: u32,
+    /// The rows are an attached table's, so a field that one lacks is a column that is not there.
+    has_columns: bool,
 }
 
 impl Mapper {
@@ -85,6 +92,7 @@ impl Mapper {
             function: version.recipe.function.as_ref().map(find).transpose()?,
             recipe: version.recipe.clone(),
             bucket_count: config.bucket_count,
+            has_columns: version.recipe.function.is_none() && is_on_table(config, &version.recipe),
         })
     }
 
@@ -109,6 +117,13 @@ impl Mapper {
         envelope.map(self.space.key.len() + 1);
         for (field, stored) in self.recipe.key.iter().zip(&self.space.key) {
             let value = match msgpack::field(row, &field.name)? {
+                None if self.has_columns => {
+                    let message = format!(
+                        "its table has no column {:?}, which is the view's key",
+                        field.name
+                    );
+                    return Err(Error::of(ErrorKind::SchemaMismatch, message));
+                }
                 None | Some([NIL]) => return Ok(None),
                 Some(value) => field.canonical(value),
             };
@@ -164,7 +179,7 @@ mod tests {
 
     fn mapper(view: View, function: Option<ViewFunction>) -> Mapper {
         let space = Arc::new(space_for(&config(), &view.name, &view.recipe).unwrap());
-        Mapper { space, recipe: view.recipe, function, bucket_count: 3000 }
+        Mapper { space, recipe: view.recipe, function, bucket_count: 3000, has_columns: false }
     }
 
     /// What readers get, having checked that a member would file each entry as the mapper does.

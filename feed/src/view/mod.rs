@@ -119,7 +119,8 @@ impl Views {
 
     /// The rows with this view key, in the order of their base rows' keys, all of one version.
     ///
-    /// It is `Blocked` while the view's function fails on a base row, which could have this key.
+    /// It is `Blocked` while the view's function fails on a base row, which could have this key,
+    /// and while the view cannot be rebuilt from a table that was altered.
     pub async fn get<T: DeserializeOwned + 'static>(
         &self,
         name: &str,
@@ -143,7 +144,7 @@ impl Views {
         key: &Value,
     ) -> Result<Vec<T>> {
         source.locate(key.as_msgpack(), true)?;
-        self.check_function(source).await?;
+        self.check_keys(source).await?;
         let (space, mut rows) = (self.router.space(&source.space.name), Vec::new());
         let first = Select::new().limit(PAGE_ROWS);
         let mut select = first.clone();

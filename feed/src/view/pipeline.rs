@@ -193,6 +193,9 @@ impl Window {
         for event in events.take(BURST) {
             match event.ok_or_else(stopped)?? {
                 Event::Change(change) => self.apply(mapper, &change),
+                Event::AlterSpace { .. } => {
+                    return Err(Error::of(ErrorKind::Gap, "the table of its base was altered"));
+                }
                 // A base space cannot be dropped, so there is no other event.
                 event => self.caught_up |= event == Event::CaughtUp,
             }

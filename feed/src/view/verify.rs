@@ -13,7 +13,7 @@ use bucketry_router::Router;
 use futures::TryStreamExt;
 use serde::Serialize;
 
-use super::mapper::{Entry, Mapper};
+use super::mapper::{Entry, Mapper, is_on_table};
 use super::wait::wait;
 use crate::source::{Name, Source};
 use crate::stream::fetch::latest_config;
@@ -70,8 +70,13 @@ pub(super) async fn verify(
     functions: &[ViewFunction],
     pass_bytes: usize,
 ) -> Result<Verification> {
-    let config = latest_config(router).await?;
-    Source::resolve(&config, &Name::View(name.to_owned()))?;
+    let mut config = latest_config(router).await?;
+    let recipe = Source::resolve(&config, &Name::View(name.to_owned()))?.recipe;
+    // An alteration of the table may be about to replace the version.
+    if recipe.is_some_and(|recipe| is_on_table(&config, &recipe)) {
+        wait(router, name, |view| view.serving.as_ref()).await?;
+        config = latest_config(router).await?;
+    }
     let version = config.view_named(name)?.serving.as_ref().ok_or_else(|| replaced(name))?;
     let mapper = Mapper::new(&config, version, functions).map_err(|error| {
         let remedy = "verify it from Rust, with `Views::with_function`";
@@ -113,6 +118,7 @@ impl Verifier<'_> {
             }
         }
         wait(self.router, self.name, |view| view.serving.as_ref()).await?;
+        self.check_serving().await?;
         found.rows += self.scan_view(&buckets, &mut ledger).await?;
         base.catch_up();
         while let Some(change) = self.next_change(&mut base).await? {
@@ -122,10 +128,14 @@ impl Verifier<'_> {
                 }
             }
         }
-        let config = latest_config(self.router).await?;
-        config.space(self.mapper.space.id).ok_or_else(|| replaced(self.name))?;
+        self.check_serving().await?;
         ledger.into_iter().try_for_each(|((_, key), digests)| self.judge(&key, digests, found))?;
         Ok(*buckets.end())
+    }
+
+    async fn check_serving(&self) -> Result<()> {
+        let config = latest_config(self.router).await?;
+        config.space(self.mapper.space.id).map(drop).ok_or_else(|| replaced(self.name))
     }
 
     /// `None` once the feed has caught up.

@@ -16,11 +16,11 @@ use crate::stream::fetch::{ends, latest_config};
 use crate::stream::keeper::Kept;
 use crate::{Cursor, Feed};
 
-/// Waits for the version that `pick` names, which must also come to serve.
+/// Waits for the version that `pick` names, which must also come to serve, or for its rebuild.
 pub(super) async fn wait(
     router: &Router,
     name: &str,
-    pick: fn(&ViewDef) -> Option<&ViewVersion>,
+    mut pick: fn(&ViewDef) -> Option<&ViewVersion>,
 ) -> Result<()> {
     latest_config(router).await?.view_named(name)?;
     let ends = ends(router).await?.positions();
@@ -36,6 +36,10 @@ pub(super) async fn wait(
             kept => Some(kept?),
         };
         let progress = kept.as_ref().map(Progress::of).transpose()?.unwrap_or_default();
+        if progress.halt.is_some() && rebuild_of(view, version).is_some() {
+            pick = |view| view.versions().next_back();
+            continue;
+        }
         let cursor = kept.as_ref().map(Kept::cursor).transpose()?.flatten();
         if cursor != probed {
             reflects = match &cursor {
@@ -59,6 +63,13 @@ pub(super) async fn wait(
         }
         backoff.pause().await;
     }
+}
+
+/// The version that is being built from the same recipe, to take this one's place.
+fn rebuild_of<'a>(view: &'a ViewDef, version: &ViewVersion) -> Option<&'a ViewVersion> {
+    view.building
+        .as_ref()
+        .filter(|next| next.space != version.space && next.recipe == version.recipe)
 }
 
 pub(super) fn failed(name: &str, problem: &str) -> Error {

@@ -11,10 +11,11 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Views;
+use super::mapper::is_on_table;
 use super::progress::Progress;
 use super::wait::failed;
 use crate::source::Source;
-use crate::stream::fetch::is_passing;
+use crate::stream::fetch::{is_passing, latest_config};
 use crate::stream::keeper::Kept;
 
 /// How long reads by key rely on one look at the catalog.
@@ -32,9 +33,10 @@ impl Views {
     }
 
     /// A row that a function fails on could be under any key. One with a bad key is under none.
-    pub(super) async fn check_function(&self, source: &Source) -> Result<()> {
-        let version = source.space.id;
-        if source.recipe.as_ref().is_none_or(|recipe| recipe.function.is_none()) {
+    /// A version whose table was altered is read only while its rebuild is getting on.
+    pub(super) async fn check_keys(&self, source: &Source) -> Result<()> {
+        let (version, Some(recipe)) = (source.space.id, &source.recipe) else { return Ok(()) };
+        if recipe.function.is_none() && !is_on_table(&self.router.inner().config(), recipe) {
             return Ok(());
         }
         let router = match self.checked.lock().get_mut(&version) {
@@ -46,7 +48,11 @@ impl Views {
                 Some(self.router.with_timeout(CATALOG_PATIENCE))
             }
         };
-        let outcome = match check(router.as_ref().unwrap_or(&self.router), source).await {
+        let outcome = match recipe.function {
+            Some(_) => check(router.as_ref().unwrap_or(&self.router), source).await,
+            None => check_rebuild(router.as_ref().unwrap_or(&self.router), source).await,
+        };
+        let outcome = match outcome {
             // Without the catalog no builder runs, so a version that was whole is only behind.
             Err(error) if router.is_some() && is_passing(&error) => Ok(()),
             outcome => outcome,
@@ -60,13 +66,27 @@ impl Views {
 
 async fn check(router: &Router, source: &Source) -> Result<()> {
     let Some(ViewRecipe { base, .. }) = &source.recipe else { return Ok(()) };
-    let kept = match Kept::load(router, &source.space.name).await {
-        // It has been replaced, which the read itself finds out.
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        kept => kept?,
+    let problem = progress(router, &source.space.name).await?.problem(base);
+    problem.map_or(Ok(()), |problem| Err(failed(source.name.as_str(), &problem)))
+}
+
+async fn check_rebuild(router: &Router, source: &Source) -> Result<()> {
+    if progress(router, &source.space.name).await?.halt.is_none() {
+        return Ok(());
+    }
+    let (config, name) = (latest_config(router).await?, source.name.as_str());
+    let next = config.view_named(name)?.building.as_ref();
+    let Some((next, space)) = next.and_then(|it| Some((it, config.space(it.space)?))) else {
+        return Ok(());
     };
-    match Progress::of(&kept)?.problem(base) {
-        Some(problem) => Err(failed(source.name.as_str(), &problem)),
-        None => Ok(()),
+    let problem = progress(router, &space.name).await?.problem(&next.recipe.base);
+    problem.map_or(Ok(()), |problem| Err(failed(name, &problem)))
+}
+
+async fn progress(router: &Router, version: &str) -> Result<Progress> {
+    match Kept::load(router, version).await {
+        // It has been replaced, which the read itself finds out.
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Progress::default()),
+        kept => Progress::of(&kept?),
     }
 }

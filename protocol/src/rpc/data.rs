@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::journal::Position;
 use crate::record::Record;
 use crate::rpc::Fence;
-use crate::{BucketId, Result, SpaceId, rpc};
+use crate::{BucketId, Error, ErrorKind, Result, SpaceId, rpc};
 
 /// To a leader.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,11 +47,12 @@ pub enum Sift {
     /// Transactions with operations. Given any `markers`, neither moves, nor the upkeep of views,
     /// nor those whose first operation is in one of these spaces.
     Raw { markers: Vec<String> },
-    /// `Note::Setup` without users; and for the `buckets`, `Note::Record` and whole transactions
-    /// that change one of the `spaces` and are not of a move. Without names, any user's space.
+    /// `Note::Setup` without users; `Op::AlterSpace`; and for the `buckets`, `Note::Record` and
+    /// whole transactions that change one of the `spaces` and are not of a move. Without names,
+    /// any user's space.
     Changes { spaces: Option<Vec<String>>, buckets: Option<BucketSet> },
-    /// `Note::Record` where a bucket is handed over or activated; and each transaction of a user or
-    /// a view as one empty operation for each sharded space that it changes.
+    /// `Note::Record` where a bucket is handed over or activated; `Op::AlterSpace`; and each
+    /// transaction of a user or a view as one empty operation for each sharded space that it changes.
     Outline,
 }
 
@@ -66,6 +67,14 @@ pub struct LogSlice {
     pub has_traffic: bool,
     /// How much of the saving of cursors it passed.
     pub bookkeeping_bytes: u64,
+}
+
+impl LogSlice {
+    /// For a reader that has waited out its timeout for a log to reach an end that it reported.
+    pub fn stalled() -> Error {
+        let remedy = "see the alerts of `bucketry status`, or allow a large commit more time";
+        Error::of(ErrorKind::Timeout, format!("the log stands still short of its end; {remedy}"))
+    }
 }
 
 /// A bitmap of bucket ids.

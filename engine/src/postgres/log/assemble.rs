@@ -7,26 +7,25 @@ use bucketry_protocol::config::Setup;
 use bucketry_protocol::journal::{Head, Note, Op, OpWriter, Origin, Position, push_to_page};
 use bucketry_protocol::record::BucketState;
 use bucketry_protocol::space::SpaceDef;
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, LOCAL_BUCKET, Result, limits};
+use bucketry_protocol::{
+    BucketId, CATALOG_BUCKET, Error, ErrorKind, LOCAL_BUCKET, Result, SpaceId, limits,
+};
 use rustc_hash::FxHashMap;
 
 use super::Label;
-use super::pgoutput::{Message, Tuple};
+use super::net::{Net, Outcome};
+use super::old_rows::OldRows;
+use super::pgoutput::{Change, Message, Tuple};
+use super::tables::{Image, Mapping, Tables};
 use crate::postgres::records::Stored;
-use crate::postgres::schema::{decode_setup, spaces};
-use crate::postgres::table::{BUCKET, key_of, own_name, pack_row};
-use crate::postgres::values::{Kind, unhex};
+use crate::postgres::schema::decode_setup;
+use crate::postgres::values::unhex;
 
+/// Before this catalog format, a reader may not know [`Op::AlterSpace`].
+const CATALOG_WITH_ALTERATIONS: u32 = 2;
 /// A larger commit is given in several parts, so that memory and frames stay bounded.
 const PART_BYTES: usize = 16 << 20;
 const ROW_CHANGE_BYTES: usize = limits::FRAME_BYTES - PART_BYTES - (1 << 20);
-
-pub struct Relation {
-    /// The bare name if it is in the schema `bucketry`, and the qualified, quoted one otherwise.
-    pub name: String,
-    pub own: bool,
-    pub columns: Vec<(String, Kind)>,
-}
 
 /// What has been assembled since it was last taken.
 #[derive(Default)]
@@ -60,12 +59,20 @@ struct Commit {
     parts: Vec<Part>,
     places: FxHashMap<BucketId, usize>,
     bytes: usize,
+    /// An earlier pump has given its first parts.
+    resumed: bool,
+    old_rows: OldRows,
+    net: Net,
+    /// The spaces whose rows changed in ways that the parts do not tell.
+    altered: BTreeMap<SpaceId, Arc<SpaceDef>>,
+    /// Where it ends, once all of it has been taken.
+    end_lsn: Option<u64>,
 }
 
 pub struct Assembler {
     setup: Arc<Setup>,
     epochs: FxHashMap<BucketId, u64>,
-    relations: FxHashMap<u32, (Arc<Relation>, Option<Arc<SpaceDef>>)>,
+    pub tables: Tables,
     commit: Commit,
     in_commit: bool,
     /// All up to here is in `output` or was in an earlier one.
@@ -80,13 +87,12 @@ fn lost(why: String) -> Error {
 
 impl Assembler {
     pub fn new(through: Position, setup: Arc<Setup>, epochs: FxHashMap<BucketId, u64>) -> Self {
-        let (relations, commit, output) = Default::default();
-        Self { setup, epochs, relations, commit, in_commit: false, through, output }
+        let (tables, commit, output) = Default::default();
+        Self { setup, epochs, tables, commit, in_commit: false, through, output }
     }
 
-    pub fn describe(&mut self, oid: u32, relation: Relation) {
-        let space = space_of(&self.setup, &relation);
-        self.relations.insert(oid, (Arc::new(relation), space));
+    pub fn is_in_alteration(&self) -> bool {
+        !self.commit.altered.is_empty()
     }
 
     pub fn is_in_move(&self) -> bool {
@@ -103,68 +109,108 @@ impl Assembler {
     pub fn take(&mut self, message: Message<'_>) -> Result<()> {
         match message {
             Message::Begin { commit_lsn: lsn, time_ms } => {
+                let resumed = self.through.entry() == lsn;
                 (self.commit, self.in_commit) =
-                    (Commit { lsn, time_ms, ..Commit::default() }, true);
+                    (Commit { lsn, time_ms, resumed, ..Commit::default() }, true);
             }
             Message::Commit { end_lsn } => {
-                self.emit_parts()?;
-                self.in_commit = false;
-                self.output.ticked |= self.commit.ticked;
-                self.pass(end_lsn);
+                self.commit.end_lsn = Some(end_lsn);
+                self.finish()?;
             }
             Message::Origin(name) => self.commit.moving = name.starts_with("bucketry_move_"),
             Message::Logical { prefix: "bucketry", content: b"" } => self.commit.ticked = true,
             Message::Logical { prefix: "bucketry", content } => {
                 self.commit.label = Label::parse(content)
             }
-            Message::Change { oid, old, new } => self.change(oid, old, new)?,
-            Message::Untold { oid } => {
-                let (relation, _) = self.relation(oid)?;
-                return Err(lost(format!(
-                    "{} was truncated, or changed without REPLICA IDENTITY FULL",
-                    relation.name
-                )));
+            Message::Logical { prefix: "bucketry_old", content } => {
+                self.commit.old_rows.keep(content);
+            }
+            Message::Logical { prefix: "bucketry_altered", content } => {
+                let id = str::from_utf8(content).ok().and_then(|id| id.parse().ok());
+                let space = id.and_then(|id| self.setup.space(id));
+                self.commit.altered.extend(space.map(|space| (space.id, space.clone())));
+            }
+            Message::Change(change) => self.change(change)?,
+            Message::Truncate(oids) => {
+                for oid in oids {
+                    let table = self.table(oid)?;
+                    self.announce(table.space.as_ref().ok_or_else(|| no_space(&table))?);
+                }
             }
             Message::Relation { .. } | Message::Logical { .. } | Message::Other => {}
         }
         Ok(())
     }
 
-    fn relation(&self, oid: u32) -> Result<(Arc<Relation>, Option<Arc<SpaceDef>>)> {
-        self.relations
-            .get(&oid)
-            .cloned()
-            .ok_or_else(|| lost(format!("table {oid} was not described")))
+    /// Whether [`finish`](Self::finish) must be called before the next message.
+    pub fn is_finishing(&self) -> bool {
+        self.commit.end_lsn.is_some()
     }
 
-    fn change(&mut self, oid: u32, old: Option<Tuple<'_>>, new: Option<Tuple<'_>>) -> Result<()> {
-        let (relation, space) = self.relation(oid)?;
-        let Some(space) = space else {
-            return match (relation.own, relation.name.as_str(), new) {
-                (true, "_bucket", Some(new)) => self.record_changed(old, new),
+    /// Gives the rest of a commit that has ended, or as much as fills a part.
+    pub fn finish(&mut self) -> Result<()> {
+        while let Some(Outcome { space, before, after }) = self.commit.net.pop() {
+            self.push_change(&space, before, after);
+            if self.commit.bytes > PART_BYTES {
+                return self.emit_parts();
+            }
+        }
+        for space in std::mem::take(&mut self.commit.altered).values() {
+            if self.setup.config.format < CATALOG_WITH_ALTERATIONS {
+                return Err(lost(format!("{} was altered", space.name)));
+            }
+            let mut ops = Vec::new();
+            OpWriter::default().push(&mut ops, (&**space).into(), Op::AlterSpace);
+            self.emit(Origin::System, LOCAL_BUCKET, None, &ops)?;
+        }
+        self.emit_parts()?;
+        let Commit { ticked, end_lsn, .. } = std::mem::take(&mut self.commit);
+        self.in_commit = false;
+        self.output.ticked |= ticked;
+        self.pass(end_lsn.unwrap_or_default());
+        Ok(())
+    }
+
+    fn table(&mut self, oid: u32) -> Result<Arc<Mapping>> {
+        let table = self.tables.mapping(oid, &self.setup);
+        table.ok_or_else(|| lost(format!("table {oid} was not described")))
+    }
+
+    fn announce(&mut self, space: &Arc<SpaceDef>) {
+        self.commit.altered.insert(space.id, space.clone());
+    }
+
+    fn change(&mut self, change: Change<'_>) -> Result<()> {
+        let (table, lsn) = (self.table(change.oid)?, self.commit.lsn);
+        let is_altered = self.tables.shows_alteration(&table, lsn);
+        let Some(space) = &table.space else {
+            let is_own = table.relation.own && !change.lacks_old;
+            return match (is_own, table.relation.name.as_str(), change.new) {
+                (true, "_bucket", Some(new)) => self.record_changed(change.old, new),
                 (true, "_setup", Some(new)) => self.setup_changed(new),
-                (_, name, _) => {
-                    Err(lost(format!("{name} is published and is no space; was it renamed?")))
-                }
+                _ => Err(no_space(&table)),
             };
         };
+        let content = table.content.as_deref();
+        // The commit might now be cut into other parts than those that readers have.
+        if self.commit.resumed && content.is_some_and(|content| content.announced > lsn) {
+            return Err(lost(format!("{} was altered while a commit was read", space.name)));
+        }
+        if is_altered {
+            self.announce(space);
+        }
         let clearing = self.commit.label.filter(|label| label.clearing && !space.is_local());
         if let Some(label) = clearing {
-            if self.commit.cleared.replace(oid) != Some(oid) {
-                self.push(Some(label.bucket), &space, Op::DropBucket);
+            if self.commit.cleared.replace(change.oid) != Some(change.oid) {
+                self.push(Some(label.bucket), space, Op::DropBucket);
             }
             return Ok(());
         }
-        let image =
-            |tuple: Option<Tuple<'_>>| tuple.map(|t| Image::of(&space, &relation, t)).transpose();
-        match (image(old)?, image(new)?) {
-            (Some(old), Some(new)) if (old.bucket, &old.key) == (new.bucket, &new.key) => {
-                self.push_row(&space, &new, Some(&old.row), Some(&new.row))?;
-            }
-            (old, new) => {
-                old.map(|old| self.push_row(&space, &old, Some(&old.row), None)).transpose()?;
-                new.map(|new| self.push_row(&space, &new, None, Some(&new.row))).transpose()?;
-            }
+        let is_netted = content.is_some_and(|content| content.deferrable) && !self.commit.moving;
+        match self.images(&table, change) {
+            None => self.announce(space),
+            Some((old, new)) if is_netted => self.net(space, old, new),
+            Some((old, new)) => self.push_change(space, old, new),
         }
         // A move's transaction is no larger than a chunk, and its marker must cover all of it.
         if self.commit.bytes > PART_BYTES && !self.commit.moving {
@@ -174,21 +220,68 @@ impl Assembler {
         }
     }
 
+    /// The row before and after a change, unless either cannot be given whole.
+    fn images(
+        &mut self,
+        table: &Mapping,
+        change: Change<'_>,
+    ) -> Option<(Option<Image>, Option<Image>)> {
+        let Change { old, new, lacks_old, unchanged, garbled, .. } = change;
+        let lsn = self.commit.lsn;
+        let is_partial = lacks_old
+            || !unchanged.is_empty()
+            || old.as_ref().is_some_and(|old| self.tables.may_be_partial(table, old, lsn));
+        // A move gives only the keys of the rows that it deletes.
+        if is_partial && !(self.commit.moving && new.is_none()) {
+            let old = self.commit.old_rows.take(table, old.as_ref().or(new.as_ref())?)?;
+            let mut new: Option<Tuple<'_>> = new;
+            for at in unchanged {
+                *new.as_mut()?.get_mut(at)? = old.get(at)?.as_deref();
+            }
+            let new = new.map_or(Some(None), |new| table.image(&new).map(Some))?;
+            return Some((Some(table.image(&old)?), new)).filter(|_| !garbled);
+        }
+        let image =
+            |row: Option<Tuple<'_>>| row.map_or(Some(None), |row| table.image(&row).map(Some));
+        Some((image(old)?, image(new)?)).filter(|_| !garbled)
+    }
+
+    fn net(&mut self, space: &Arc<SpaceDef>, old: Option<Image>, new: Option<Image>) {
+        let Commit { net, altered, .. } = &mut self.commit;
+        if altered.contains_key(&space.id) {
+            return;
+        }
+        old.into_iter().for_each(|old| net.count(space, old, -1));
+        new.into_iter().for_each(|new| net.count(space, new, 1));
+        if net.is_full() {
+            altered.extend(std::mem::take(net).spaces);
+        }
+    }
+
+    fn push_change(&mut self, space: &Arc<SpaceDef>, old: Option<Image>, new: Option<Image>) {
+        match (old, new) {
+            (Some(old), Some(new)) if (old.bucket, &old.key) == (new.bucket, &new.key) => {
+                self.push_row(space, &new, Some(&old.row), Some(&new.row));
+            }
+            (old, new) => {
+                old.iter().for_each(|old| self.push_row(space, old, Some(&old.row), None));
+                new.iter().for_each(|new| self.push_row(space, new, None, Some(&new.row)));
+            }
+        }
+    }
+
     fn push_row(
         &mut self,
-        space: &SpaceDef,
+        space: &Arc<SpaceDef>,
         Image { bucket, key, .. }: &Image,
         before: Option<&[u8]>,
         after: Option<&[u8]>,
-    ) -> Result<()> {
+    ) {
         // A chunk's size does not bound the rows that it deletes.
         let before = before.filter(|_| !self.commit.moving || space.is_local());
         let size: usize = before.iter().chain(&after).map(|row| row.len()).sum();
         if size > ROW_CHANGE_BYTES || key.len() > u16::MAX.into() {
-            return Err(lost(format!(
-                "a change of {size} bytes to {} is too large to read",
-                space.name
-            )));
+            return self.announce(space);
         }
         self.push(
             Some(*bucket).filter(|_| !space.is_local()),
@@ -196,7 +289,6 @@ impl Assembler {
             Op::Row { key, before, after },
         );
         self.commit.bytes += size + key.len();
-        Ok(())
     }
 
     /// Local rows go with the commit's first bucket.
@@ -262,44 +354,20 @@ impl Assembler {
 
     fn setup_changed(&mut self, new: Tuple<'_>) -> Result<()> {
         self.output.setup = new.get(2).copied().flatten().and_then(unhex);
-        self.setup = decode_setup(self.output.setup.as_deref())?;
-        for (relation, space) in self.relations.values_mut() {
-            *space = space_of(&self.setup, relation);
-        }
+        let old = std::mem::replace(&mut self.setup, decode_setup(self.output.setup.as_deref())?);
+        // Rows take the new name of a key column when their space does.
+        let renamed = self
+            .setup
+            .config
+            .spaces
+            .iter()
+            .filter(|space| old.space(space.id).is_some_and(|old| old.key != space.key));
+        self.commit.altered.extend(renamed.map(|space| (space.id, space.clone())));
+        self.tables.forget_spaces();
         self.emit(Origin::System, CATALOG_BUCKET, Some(&Note::Setup(self.setup.clone())), &[])
     }
 }
 
-fn space_of(setup: &Setup, relation: &Relation) -> Option<Arc<SpaceDef>> {
-    let found = spaces(setup).find(|space| match &space.table {
-        None => relation.own && own_name(space) == relation.name,
-        Some(table) => !relation.own && *table == relation.name,
-    });
-    found.cloned()
-}
-
-struct Image {
-    bucket: BucketId,
-    key: Vec<u8>,
-    row: Vec<u8>,
-}
-
-impl Image {
-    fn of(space: &SpaceDef, relation: &Relation, tuple: Tuple<'_>) -> Result<Self> {
-        let unreadable = || lost(format!("a row of {} has no bucket or key", relation.name));
-        let column = |at: usize| tuple.get(at).copied().flatten();
-        let place = relation.columns.iter().position(|(name, _)| name == BUCKET);
-        let bucket =
-            place.and_then(column).and_then(|text| text.parse().ok()).ok_or_else(unreadable)?;
-        if space.table.is_none() {
-            let bytes = |at| column(at).and_then(unhex).ok_or_else(unreadable);
-            return Ok(Self { bucket, key: bytes(1)?, row: bytes(2)? });
-        }
-        let fields = (0..relation.columns.len() - 1).map(|n| n + usize::from(Some(n) >= place));
-        let row = pack_row(fields.map(|at| {
-            let (name, kind) = &relation.columns[at];
-            (name.as_str(), kind, column(at).map(Into::into))
-        }));
-        Ok(Self { bucket, key: key_of(space, &row)?, row })
-    }
+fn no_space(table: &Mapping) -> Error {
+    lost(format!("{} is published and is no space, or was changed by hand", table.relation.name))
 }

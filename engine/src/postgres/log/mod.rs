@@ -7,9 +7,12 @@
 //! A position is a commit's LSN and a part: one commit gives a transaction for each bucket.
 
 mod assemble;
+mod net;
+mod old_rows;
 mod pgoutput;
 mod pump;
 mod stream;
+mod tables;
 
 use std::time::Duration;
 
@@ -23,6 +26,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 pub use self::pump::pump;
+use super::alterations::{self, Alterations};
 use super::leader::Term;
 use super::records::Stored;
 use crate::leader::gap;
@@ -75,6 +79,7 @@ pub struct Log {
     through: watch::Sender<Option<Position>>,
     /// Until when a reader is taken to be waiting.
     wanted: Mutex<Option<Instant>>,
+    pub alterations: Alterations,
 }
 
 impl Log {
@@ -114,6 +119,7 @@ async fn cut(connection: &Connection, term: i64) -> Result<(Position, Vec<Stored
 
 pub async fn end(term: &Term) -> Result<(Position, Vec<(BucketId, Record)>)> {
     term.log.ready().await;
+    alterations::record(term).await?;
     let connection = term.session.chores.lease().await?;
     let (position, records) = cut(&connection, term.number).await?;
     connection.commit("COMMIT").await?;

@@ -1,7 +1,7 @@
 //! Version 1 of the messages of PostgreSQL's `pgoutput` plugin, with values as text.
 
+use bucketry_protocol::Result;
 use bucketry_protocol::msgpack::Reader;
-use bucketry_protocol::{Error, Result};
 
 /// From 1970 to 2000, where PostgreSQL's clock starts.
 const EPOCH_MS: u64 = 946_684_800_000;
@@ -22,17 +22,11 @@ pub enum Message<'a> {
         oid: u32,
         schema: &'a str,
         name: &'a str,
-        columns: Vec<(&'a str, u32)>,
+        /// Each one's name and type, and whether old rows have it.
+        columns: Vec<(&'a str, u32, bool)>,
     },
-    Change {
-        oid: u32,
-        old: Option<Tuple<'a>>,
-        new: Option<Tuple<'a>>,
-    },
-    /// An update or delete without its old row, or a truncation.
-    Untold {
-        oid: u32,
-    },
+    Change(Change<'a>),
+    Truncate(Vec<u32>),
     Logical {
         prefix: &'a str,
         content: &'a [u8],
@@ -40,43 +34,80 @@ pub enum Message<'a> {
     Other,
 }
 
-fn text(bytes: &[u8]) -> Result<&str> {
-    str::from_utf8(bytes)
-        .map_err(|_| Error::protocol("the change log holds text that is not UTF-8"))
+#[derive(Default)]
+pub struct Change<'a> {
+    pub oid: u32,
+    pub old: Option<Tuple<'a>>,
+    pub new: Option<Tuple<'a>>,
+    /// It is an update or a delete, and has only a key or nothing in place of its old row.
+    pub lacks_old: bool,
+    /// The places of large values that an update left alone, and that `old` does not have either.
+    pub unchanged: Vec<usize>,
+    /// A value has no UTF-8 form.
+    pub garbled: bool,
 }
 
-fn name<'a>(reader: &mut Reader<'a>) -> Result<&'a str> {
+/// Gives stored text as UTF-8, if it has such a form.
+pub type Decode<'a, 'd> = &'d mut dyn FnMut(&'a [u8]) -> Option<&'a str>;
+
+fn name<'a>(reader: &mut Reader<'a>, decode: Decode<'a, '_>) -> Result<&'a str> {
     let name = reader.take(reader.rest().iter().take_while(|byte| **byte != 0).count())?;
-    reader.u8().and_then(|_| text(name))
+    reader.u8().map(|_| decode(name).unwrap_or_default())
 }
 
-/// A large value that an update left alone is only in the `old` row.
-fn tuple<'a>(reader: &mut Reader<'a>, old: &[Option<&'a str>]) -> Result<Tuple<'a>> {
-    (0..usize::from(reader.u16()?))
-        .map(|at| match reader.u8()? {
-            b'n' => Ok(None),
-            b'u' => Ok(old.get(at).copied().flatten()),
-            _ => text(reader.long()?).map(Some),
-        })
-        .collect()
+impl<'a> Change<'a> {
+    fn parse(tag: u8, reader: &mut Reader<'a>, decode: Decode<'a, '_>) -> Result<Self> {
+        let (oid, kind) = (reader.u32()?, reader.u8()?);
+        let mut change = Self { oid, lacks_old: tag != b'I' && kind != b'O', ..Self::default() };
+        if kind != b'N' {
+            change.old = Some(change.tuple(reader, decode)?);
+            if tag == b'D' {
+                return Ok(change);
+            }
+            reader.u8()?;
+        }
+        change.new = Some(change.tuple(reader, decode)?);
+        Ok(change)
+    }
+
+    fn tuple(&mut self, reader: &mut Reader<'a>, decode: Decode<'a, '_>) -> Result<Tuple<'a>> {
+        let count = usize::from(reader.u16()?);
+        let value = |at: usize| {
+            Ok(match reader.u8()? {
+                b'n' => None,
+                b'u' => {
+                    let old = self.old.as_ref().and_then(|old| *old.get(at)?);
+                    self.unchanged.extend(old.is_none().then_some(at));
+                    old
+                }
+                _ => {
+                    let text = decode(reader.long()?);
+                    self.garbled |= text.is_none();
+                    text
+                }
+            })
+        };
+        (0..count).map(value).collect()
+    }
 }
 
 impl<'a> Message<'a> {
-    pub fn parse(bytes: &'a [u8]) -> Result<Self> {
+    pub fn parse(bytes: &'a [u8], decode: Decode<'a, '_>) -> Result<Self> {
         let reader = &mut Reader::new(bytes);
         Ok(match reader.u8()? {
             b'B' => {
                 Self::Begin { commit_lsn: reader.u64()?, time_ms: reader.u64()? / 1000 + EPOCH_MS }
             }
             b'C' => Self::Commit { end_lsn: reader.take(9).and_then(|_| reader.u64())? },
-            b'O' => Self::Origin(reader.u64().and_then(|_| name(reader))?),
+            b'O' => Self::Origin(reader.u64().and_then(|_| name(reader, decode))?),
             b'R' => {
-                let (oid, schema, table) = (reader.u32()?, name(reader)?, name(reader)?);
+                let (oid, schema, table) =
+                    (reader.u32()?, name(reader, decode)?, name(reader, decode)?);
                 let count = reader.u8().and_then(|_identity| reader.u16())?;
                 let columns = (0..count).map(|_| {
-                    let (_flags, name, oid, _modifier) =
-                        (reader.u8()?, name(reader)?, reader.u32()?, reader.u32()?);
-                    Ok((name, oid))
+                    let (flags, name, oid, _modifier) =
+                        (reader.u8()?, name(reader, decode)?, reader.u32()?, reader.u32()?);
+                    Ok((name, oid, flags & 1 != 0))
                 });
                 Self::Relation {
                     oid,
@@ -85,20 +116,13 @@ impl<'a> Message<'a> {
                     columns: columns.collect::<Result<_>>()?,
                 }
             }
-            tag @ (b'I' | b'U' | b'D') => match (reader.u32()?, reader.u8()?) {
-                (oid, b'N') if tag == b'I' => {
-                    Self::Change { oid, old: None, new: Some(tuple(reader, &[])?) }
-                }
-                (oid, b'O') => {
-                    let old = tuple(reader, &[])?;
-                    let new = (tag == b'U').then(|| reader.u8().and_then(|_| tuple(reader, &old)));
-                    Self::Change { oid, new: new.transpose()?, old: Some(old) }
-                }
-                (oid, _) => Self::Untold { oid },
-            },
-            b'T' => Self::Untold { oid: reader.take(5).and_then(|_| reader.u32())? },
+            tag @ (b'I' | b'U' | b'D') => Self::Change(Change::parse(tag, reader, decode)?),
+            b'T' => {
+                let (count, _options) = (reader.u32()?, reader.u8()?);
+                Self::Truncate((0..count).map(|_| reader.u32()).collect::<Result<_>>()?)
+            }
             b'M' => {
-                let prefix = reader.take(9).and_then(|_| name(reader))?;
+                let prefix = reader.take(9).and_then(|_| name(reader, decode))?;
                 Self::Logical { prefix, content: reader.long()? }
             }
             _ => Self::Other,

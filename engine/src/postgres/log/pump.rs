@@ -10,13 +10,15 @@ use bucketry_protocol::tasks::{Backoff, deadline_in};
 use bucketry_protocol::{Error, ErrorKind, Result};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::assemble::{Assembler, Relation};
+use super::assemble::Assembler;
 use super::pgoutput::Message;
 use super::stream::{Event, Stream};
+use super::tables::{Column, Relation};
 use super::{columns, cut, position};
 use crate::postgres::install::server_version;
 use crate::postgres::leader::Term;
 use crate::postgres::schema::decode_setup;
+use crate::postgres::{alterations, encoding};
 
 const PAGE_BYTES: usize = 512 << 10;
 /// How long changes gather into a page while a reader waits, and while none does.
@@ -28,20 +30,25 @@ const CONNECTING: Duration = Duration::from_secs(30);
 const FAILOVER_SLOTS_SINCE: i32 = 170_000;
 
 pub async fn pump(term: &Term) -> Infallible {
+    tokio::join!(keep_pumping(term), alterations::watch(term)).0
+}
+
+async fn keep_pumping(term: &Term) -> Infallible {
     let (session, mut backoff) = (&term.session, Backoff::from_millis(20, 2000));
     let pool = Pool::new(session.server.clone(), 1, session.tasks.clone());
-    let mut afresh = false;
+    let (mut afresh, mut as_stored) = (false, false);
     loop {
         let started = Instant::now();
         let Err(error) = async {
             let connection = pool.lease().await?;
-            let pump = Pump::start(term, &connection, afresh).await?;
+            let pump = Pump::start(term, &connection, afresh, as_stored).await?;
             afresh = false;
             session.member.alerts.set("log", None);
             pump.run().await
         }
         .await;
         afresh |= error.kind() == ErrorKind::Gap;
+        as_stored |= encoding::is_fault(&error);
         tracing::warn!(%error, afresh, "restarting the change log");
         if started.elapsed() > CONNECTING {
             backoff = Backoff::from_millis(20, 2000);
@@ -61,17 +68,26 @@ struct Pump<'a> {
     stream: Stream,
     assembler: Assembler,
     saved: Position,
+    /// The server cannot get past text that has no UTF-8 form, so each change is converted alone.
+    as_stored: bool,
 }
 
 impl<'a> Pump<'a> {
     /// With `afresh`, or if the slot cannot go on where the log ends, the log restarts at the present.
-    async fn start(term: &'a Term, connection: &'a Connection, afresh: bool) -> Result<Self> {
+    async fn start(
+        term: &'a Term,
+        connection: &'a Connection,
+        afresh: bool,
+        as_stored: bool,
+    ) -> Result<Self> {
         let sql = "SELECT session_user::text, datname::text, 'bucketry_' || oid
             FROM pg_database WHERE datname = current_database()";
         let names = connection.row(sql, &[]).await?;
         let slot: &str = names.get(2);
         let sql = "SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots WHERE slot_name = $1";
         connection.execute(sql, &[&slot]).await?;
+        // Should the log restart, it then does so after the alterations so far.
+        alterations::record(term).await?;
         // A slot that is asked for what it has passed skips ahead without a word.
         let sql = "SELECT EXISTS (
             SELECT FROM pg_replication_slots r, bucketry._log_state s
@@ -91,11 +107,16 @@ impl<'a> Pump<'a> {
         // What an earlier pump saved may not have reached the standbys yet.
         connection.commit("SELECT bucketry._tick()").await?;
         term.log.through.send_replace(Some(saved));
-        let open =
-            Stream::open(&term.session.server, [names.get(0), names.get(1)], slot, saved.entry());
+        let open = Stream::open(
+            &term.session.server,
+            [names.get(0), names.get(1)],
+            slot,
+            saved.entry(),
+            as_stored,
+        );
         let silent = |_| Error::unavailable("the replication connection timed out");
         let stream = timeout(CONNECTING, open).await.map_err(silent)??;
-        Ok(Self { term, connection, stream, assembler, saved })
+        Ok(Self { term, connection, stream, assembler, saved, as_stored })
     }
 
     async fn run(mut self) -> Result<Infallible> {
@@ -113,6 +134,10 @@ impl<'a> Pump<'a> {
                 }
             }
             if output.page.len() < PAGE_BYTES {
+                if self.assembler.is_finishing() {
+                    self.assembler.finish()?;
+                    continue;
+                }
                 tokio::select! {
                     biased;
                     () = &mut timer => {}
@@ -145,19 +170,77 @@ impl<'a> Pump<'a> {
             }
         };
         let unreadable = |error: Error| error.as_kind(ErrorKind::Gap);
-        let message = Message::parse(&data).map_err(unreadable)?;
-        let Message::Relation { oid, schema, name, columns } = message else {
-            return self.assembler.take(message).map_err(unreadable);
-        };
-        let (names, types): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
+        let converted = self.convert(&data).await?;
+        let (as_stored, mut converted) = (self.as_stored, converted.iter());
+        let message = Message::parse(&data, &mut |text| match as_stored && !text.is_ascii() {
+            true => converted.next().map(String::as_str),
+            false => str::from_utf8(text).ok(),
+        });
+        let contents = &self.term.log.alterations.contents;
+        match message.map_err(unreadable)? {
+            Message::Relation { oid, schema, name, columns } => {
+                let relation = self.relation(oid, schema, name, &columns).await?;
+                if !self.assembler.tables.describe(relation) {
+                    alterations::record(self.term).await?;
+                    self.assembler.tables.learn(contents.load_full());
+                }
+                return Ok(());
+            }
+            message @ Message::Begin { .. } => {
+                self.assembler.tables.learn(contents.load_full());
+                self.assembler.take(message)
+            }
+            // What follows an alteration must be read by the columns that it left.
+            message @ Message::Commit { .. } if self.assembler.is_in_alteration() => {
+                alterations::record(self.term).await?;
+                self.assembler.take(message)
+            }
+            message => self.assembler.take(message),
+        }
+        .map_err(unreadable)
+    }
+
+    /// The texts of a message that came as stored and are not ASCII; or none, if any has no UTF-8 form.
+    async fn convert(&self, message: &[u8]) -> Result<Vec<String>> {
+        let mut stored = Vec::new();
+        if self.as_stored {
+            let parsed = Message::parse(message, &mut |text| {
+                stored.extend((!text.is_ascii()).then_some(text));
+                None
+            });
+            parsed.map_err(|error| error.as_kind(ErrorKind::Gap))?;
+        }
+        if stored.is_empty() {
+            return Ok(Vec::new());
+        }
+        let sql = "SELECT ARRAY(SELECT convert_from(text, getdatabaseencoding()) FROM unnest($1::bytea[]) text)";
+        match self.connection.value(sql, &[&stored]).await {
+            Err(error) if encoding::is_fault(&error) => Ok(Vec::new()),
+            converted => converted,
+        }
+    }
+
+    async fn relation(
+        &self,
+        oid: u32,
+        schema: &str,
+        name: &str,
+        columns: &[(&str, u32, bool)],
+    ) -> Result<Relation> {
+        let types = Vec::from_iter(columns.iter().map(|column| column.1));
         let sql = "SELECT format('%I.%I', $1::text, $2::text),
             ARRAY(SELECT bucketry._field_kind(type) FROM unnest($3::oid[]) type)";
         let row = self.connection.row(sql, &[&schema, &name, &types]).await?;
-        let kinds = row.get::<_, Vec<String>>(1).into_iter().map(Into::into);
-        let (own, columns) = (schema == "bucketry", names.into_iter().map(Into::into).zip(kinds));
+        let columns = columns.iter().zip(row.get::<_, Vec<String>>(1));
+        let columns = columns.map(|(&(name, type_oid, identifies), kind)| Column {
+            name: name.to_owned(),
+            type_oid,
+            kind: kind.into(),
+            identifies,
+        });
+        let own = schema == "bucketry";
         let name = if own { name.to_owned() } else { row.get(0) };
-        self.assembler.describe(oid, Relation { name, own, columns: columns.collect() });
-        Ok(())
+        Ok(Relation { oid, name, own, columns: columns.collect() })
     }
 
     /// The slot is told only of what is committed here, so a crash repeats and never skips.

@@ -39,8 +39,15 @@ fn broken(cause: impl std::fmt::Display) -> Error {
 }
 
 impl Stream {
-    /// Streams the commits from `lsn` on. `login` has the names that the server knows.
-    pub async fn open(server: &Database, login: [&str; 2], slot: &str, lsn: u64) -> Result<Self> {
+    /// Streams the commits from `lsn` on. `login` has the names that the server knows. With
+    /// `as_stored`, text comes in the database's own encoding.
+    pub async fn open(
+        server: &Database,
+        login: [&str; 2],
+        slot: &str,
+        lsn: u64,
+        as_stored: bool,
+    ) -> Result<Self> {
         let config = server.config()?;
         let (socket, binding) = dial(server, &config).await?;
         let mut stream =
@@ -49,7 +56,7 @@ impl Stream {
             ("user", login[0]),
             ("database", login[1]),
             ("replication", "database"),
-            ("client_encoding", "UTF8"),
+            ("client_encoding", if as_stored { "SQL_ASCII" } else { "UTF8" }),
             // Names in `regclass` columns and their kin come out qualified.
             ("search_path", "pg_catalog"),
             ("application_name", "bucketry_log"),

@@ -47,14 +47,24 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- PostgreSQL cannot log the whole old row of a table with a virtual generated column.
+-- PostgreSQL does not log the whole old row of a table with a virtual generated column, or of a
+-- new partition, which inherits this trigger but not the replica identity.
 CREATE OR REPLACE FUNCTION bucketry._log_old_row()
 RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    message bytea;
 BEGIN
-    PERFORM pg_logical_emit_message(true, 'bucketry_old', convert_to(format(
-        E'%s %s\n%s', coalesce(pg_partition_root(TG_RELID)::oid, TG_RELID),
-        to_json(array_agg(attname ORDER BY attnum)), bucketry._text(OLD)), 'UTF8'))
-    FROM pg_attribute WHERE attrelid = TG_RELID AND attnum > 0 AND NOT attisdropped;
+    IF (SELECT relreplident <> 'f' FROM pg_class WHERE oid = TG_RELID) THEN
+        BEGIN
+            SELECT convert_to(format(
+                E'%s %s\n%s', coalesce(pg_partition_root(TG_RELID)::oid, TG_RELID),
+                to_json(array_agg(attname ORDER BY attnum)), bucketry._text(OLD)), 'UTF8')
+            INTO message FROM pg_attribute WHERE attrelid = TG_RELID AND attnum > 0 AND NOT attisdropped;
+        -- The write goes on, and readers are told that they lack it.
+        EXCEPTION WHEN character_not_in_repertoire OR untranslatable_character THEN NULL;
+        END;
+        PERFORM pg_logical_emit_message(true, 'bucketry_old', message);
+    END IF;
     IF TG_OP = 'DELETE' THEN
         RETURN OLD;
     END IF;
@@ -83,6 +93,7 @@ DECLARE
     parts constant oid[] := bucketry._parts(root);
     is_virtual constant boolean := EXISTS (
         SELECT FROM pg_attribute WHERE attrelid = root AND attgenerated = 'v' AND NOT attisdropped);
+    logs_old constant boolean := is_virtual OR (SELECT relkind = 'p' FROM pg_class WHERE oid = root);
 BEGIN
     RETURN QUERY
     SELECT format('ALTER TABLE %s REPLICA IDENTITY %s', oid::regclass, CASE WHEN is_virtual THEN 'DEFAULT' ELSE 'FULL' END)
@@ -97,8 +108,8 @@ BEGIN
     WHERE NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = part AND tgname = name::name)
         AND (SELECT relkind <> 'f' FROM pg_class WHERE oid = part);
 
-    IF is_virtual <> EXISTS (SELECT FROM pg_trigger WHERE tgrelid = root AND tgname = 'bucketry_old') THEN
-        RETURN NEXT format(CASE WHEN is_virtual
+    IF logs_old <> EXISTS (SELECT FROM pg_trigger WHERE tgrelid = root AND tgname = 'bucketry_old') THEN
+        RETURN NEXT format(CASE WHEN logs_old
             THEN 'CREATE TRIGGER bucketry_old BEFORE UPDATE OR DELETE ON %s FOR EACH ROW
                 WHEN (current_setting(''session_replication_role'') <> ''replica''
                     OR current_setting(''bucketry.entered'', true) IS DISTINCT FROM ''mover'')

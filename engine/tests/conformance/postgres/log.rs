@@ -21,6 +21,7 @@ async fn plain_sql_is_logged_by_bucket_and_by_the_schema_of_its_time() {
     let Some(lab) = Databases::on(15) else { return };
     let site = Site::start(&lab, 1).await;
     site.table("items", "old int, big text").await;
+    site.member.reconfigure(|config| config.format = 2).await;
     site.member.change(2, active(5)).await;
     let (one, two, start) =
         (site.tenant_in(1).await, site.tenant_in(2).await, site.member.log_end().await);
@@ -36,7 +37,9 @@ async fn plain_sql_is_logged_by_bucket_and_by_the_schema_of_its_time() {
     site.sql(&format!("UPDATE items SET bucket_id = 2, tenant = {two} WHERE id = 2")).await;
 
     let member = Member::reopen(&lab, "rs1").await;
-    let log = member.log(Some(start)).await;
+    let mut log = member.log(Some(start)).await;
+    let alteration = log.pop().unwrap();
+    assert_eq!((alteration.head.origin, &*alteration.ops[0].0), (Origin::System, "items"));
     let heads = Vec::from_iter(log.iter().map(|t| (t.head.bucket, t.head.epoch, t.ops.len())));
     assert_eq!(heads, [(1, 1, 2), (2, 5, 1), (1, 1, 1), (1, 1, 1), (2, 5, 1)]);
     assert!(log.iter().all(|txn| txn.head.origin == Origin::User));
@@ -49,6 +52,17 @@ async fn plain_sql_is_logged_by_bucket_and_by_the_schema_of_its_time() {
     );
     assert_eq!(member.rows(1, "items").await, [after(2).unwrap()]);
     assert_eq!((after(3), &log[4].ops[0].2), (None, &None));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_alteration_is_a_gap_while_readers_of_the_last_release_may_run() {
+    let Some(lab) = Databases::on(15) else { return };
+    let site = Site::start(&lab, 1).await;
+    site.table("items", "old int").await;
+    let start = site.member.log_end().await;
+    site.sql("ALTER TABLE items DROP old").await;
+    site.member.log_end().await;
+    until(async || is_gap(&site, start).await).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -93,7 +93,7 @@ pub fn decode_ops(ops: &[u8]) -> Vec<LoggedOp> {
         Op::Row { key, before, after } => {
             (space.name.to_owned(), key.to_vec(), owned(before), owned(after))
         }
-        Op::DropBucket => (space.name.to_owned(), Vec::new(), None, None),
+        Op::DropBucket | Op::AlterSpace => (space.name.to_owned(), Vec::new(), None, None),
     });
     decoded.collect()
 }

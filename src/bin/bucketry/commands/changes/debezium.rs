@@ -46,6 +46,14 @@ pub fn dropped_space(name: &str, out: &mut Vec<u8>) -> Result<()> {
     plain(&json!({"before": null, "after": null, "source": source, "op": "t", "ts_ms": now}), out)
 }
 
+/// Debezium has no word for it, so it goes as a message, which changes no row of a sink.
+pub fn altered_space(name: &str, out: &mut Vec<u8>) -> Result<()> {
+    let now = now_ms();
+    let source = json!({"connector": "bucketry", "table": name, "ts_ms": now});
+    let message = json!({"prefix": "alter_space", "content": BASE64_STANDARD.encode(name)});
+    plain(&json!({"message": message, "source": source, "op": "m", "ts_ms": now}), out)
+}
+
 fn write(reader: &mut Reader<'_>, depth: usize, out: &mut Vec<u8>) -> Result<()> {
     match reader.token()? {
         Token::Nil => plain(&(), out),

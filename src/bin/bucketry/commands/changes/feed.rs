@@ -122,6 +122,12 @@ async fn event(
         (Event::DropSpace { name, .. }, FeedFormat::Debezium) => {
             debezium::dropped_space(&name, out)?
         }
+        (Event::AlterSpace { name, .. }, FeedFormat::Json) => {
+            plain(&json!({"space": name, "op": "alter_space"}), out)?
+        }
+        (Event::AlterSpace { name, .. }, FeedFormat::Debezium) => {
+            debezium::altered_space(&name, out)?
+        }
         _ => return Ok(()),
     }
     put(out, "\n");
