@@ -1,13 +1,6 @@
 -- The triggers that all guarded tables share, and their upkeep. Each table also has a function of
 -- its own, which guard.rs writes.
 
--- A value as every member reads it, whatever the writer's settings.
-CREATE OR REPLACE FUNCTION bucketry._text(value anyelement)
-RETURNS text LANGUAGE plpgsql STABLE TEXT_SETTINGS AS $$
-BEGIN
-    RETURN pg_catalog.format('%s', value);
-END $$;
-
 -- A table and its partitions. Unlike pg_partition_tree, it takes no lock.
 CREATE OR REPLACE FUNCTION bucketry._parts(root oid) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
 DECLARE

@@ -151,9 +151,9 @@ BEGIN
         'sequence', pg_get_serial_sequence(a.attrelid::regclass::text, a.attname));
 END $$;
 
--- A value as its type prints it, with any name in it qualified.
+-- A value as every member reads it, whatever the caller's settings. A null stays one.
 CREATE OR REPLACE FUNCTION bucketry._text(value anyelement)
-RETURNS text LANGUAGE plpgsql STABLE STRICT SET search_path = pg_catalog AS $$
+RETURNS text LANGUAGE plpgsql STABLE STRICT TEXT_SETTINGS AS $$
 BEGIN
     RETURN format('%s', value);
 END $$;
