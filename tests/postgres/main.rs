@@ -27,4 +27,5 @@ mod keys;
 pub mod processes;
 #[path = "../../engine/tests/conformance/postgres/server.rs"]
 pub mod server;
+mod settings;
 mod values;

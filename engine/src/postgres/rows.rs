@@ -314,7 +314,7 @@ impl Rows<'_> {
 
 /// A comment that keeps a statement prepared for other column types from being used.
 fn version(attached: &Attached) -> String {
-    format!("/* {:x} */", crc32c::crc32c(attached.shape.as_bytes()))
+    format!("/* {:x} */", crc32c::crc32c(attached.version.as_bytes()))
 }
 
 /// The conditions of a scan on a created space's `column` of stored keys.

@@ -71,6 +71,7 @@ impl Session {
     pub async fn connect(member: &Arc<Member>, starting: bool) -> Result<Control> {
         let tasks = member.tasks.child();
         let (server, connection) = find_primary(&member.database, &tasks).await?;
+        let server = super::settings::override_defaults(server, &connection).await?;
         let pool = |size| Pool::new(server.clone(), size, tasks.clone());
         let [calls, moves, clean_ups, chores] = [member.pool_size, 4, 2, 4].map(pool);
         let (member, (schema, guarding)) = (member.clone(), Default::default());

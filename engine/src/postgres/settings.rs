@@ -1,7 +1,7 @@
 //! The settings that Bucketry fixes, so that no writer, role or database changes a value's text.
 
 use bucketry_protocol::Result;
-use bucketry_protocol::sql::Connection;
+use bucketry_protocol::sql::{Connection, Database};
 
 /// Every setting that changes what a type prints, as `SHOW` gives it. Quote a value to `SET` it.
 ///
@@ -43,6 +43,22 @@ fn fixed() -> impl Iterator<Item = (&'static str, &'static str)> {
 pub fn options() -> String {
     let option = |(name, value): (&str, &str)| format!("-c {name}={}", value.replace(' ', "\\ "));
     Vec::from_iter(fixed().map(option)).join(" ")
+}
+
+/// Adds the options that not every server or role would accept, where `connection` shows a need.
+///
+/// `transaction_timeout` is new in PostgreSQL 17. As a default, `session_replication_role` would keep
+/// triggers off the member's writes, and only a role with the right to may set it.
+pub async fn override_defaults(mut server: Database, connection: &Connection) -> Result<Database> {
+    let sql = "
+        SELECT format('-c %s=%s', name, set_config(name, value, false))
+        FROM (VALUES ('transaction_timeout', '0'), ('session_replication_role', 'origin')) s (name, value)
+        WHERE current_setting(name, true) <> value AND CASE name
+            WHEN 'transaction_timeout' THEN true ELSE has_parameter_privilege(name, 'SET') END";
+    for option in connection.query(sql, &[]).await? {
+        server = server.with_fixed_options(option.get(0));
+    }
+    Ok(server)
 }
 
 /// Fixes the settings for the rest of a move's transaction. The bytes of a `SQL_ASCII` database

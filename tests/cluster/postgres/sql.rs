@@ -175,3 +175,30 @@ async fn another_clusters_database_at_a_known_address_takes_no_write() {
     assert!(hasty.space("accounts").delete(id).await.is_err());
     assert_eq!(databases.psql("rs2", "SELECT sum(balance) FROM accounts"), "1");
 }
+
+/// Gives the row that it has written, and the time zone in which its own SQL goes on.
+async fn log_in_tokyo(tx: Txn, (id,): (i64,)) -> Result<(Option<Value>, String), Abort> {
+    let sql = tx.sql()?;
+    sql.execute("SET LOCAL TimeZone = 'Asia/Tokyo'", &[]).await?;
+    sql.execute("SET LOCAL array_nulls = off", &[]).await?;
+    tx.replace("visits", json!({"id": id, "at": "2024-02-03 04:05", "tags": [null]})).await?;
+    let row = tx.get("visits", id).await?;
+    Ok((row, sql.query_one("SHOW TimeZone", &[]).await?.get(0)))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_procedures_settings_hold_for_its_own_sql_alone() {
+    let Some(databases) = Databases::on(15) else { return };
+    let plan = databases.plan().buckets(2).each(|m| m.procedure("log", log_in_tokyo));
+    let lab = plan.start().await;
+    let visits = "CREATE TABLE visits (bucket_id int, id bigint, at timestamptz, tags text[], PRIMARY KEY (bucket_id, id));
+        ALTER TABLE visits REPLICA IDENTITY FULL";
+    for replicaset in ["rs1", "rs2"] {
+        databases.psql(replicaset, visits);
+    }
+    lab.admin().attach_table("visits", ["id"]).await.unwrap();
+    let id = lab.ids_in(1).next().unwrap();
+    let seen: Value = lab.router().call_rw(1, "log", (id,)).await.unwrap();
+    let row = json!({"id": id, "at": "2024-02-03 04:05:00+00", "tags": [null]});
+    assert_eq!(seen, json!([row, "Asia/Tokyo"]));
+}

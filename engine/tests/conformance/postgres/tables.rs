@@ -122,9 +122,9 @@ async fn columns_are_fields_and_strings_are_read_by_the_columns_type() {
         let stored = txn.get(&space, &key).await?.unwrap();
         txn.commit().await.map(|()| json(&stored))
     };
-    let imported = json!({"tenant": tenant, "id": 1, "price": "1.10", "qty": "7", "ok": "",
+    let imported = json!({"tenant": tenant, "id": 1, "price": "1.10", "qty": "7", "ok": "no",
         "tags": "{a,b}", "doc": "{\"n\": [1]}", "at": "2020-01-01 02:00+02"});
-    let typed = json!({"tenant": tenant, "id": 1, "price": "1.10", "qty": 7, "ok": null,
+    let typed = json!({"tenant": tenant, "id": 1, "price": "1.10", "qty": 7, "ok": false,
         "tags": ["a", "b"], "doc": {"n": [1]}, "at": "2020-01-01 00:00:00+00", "serial": 1});
     assert_eq!(put(imported).await.unwrap(), typed);
     assert_eq!(put(typed.clone()).await.unwrap(), typed);
@@ -137,8 +137,10 @@ async fn columns_are_fields_and_strings_are_read_by_the_columns_type() {
 
     let extra = json!({"tenant": tenant, "id": 1, "colour": "red"});
     assert_eq!(put(extra.clone()).await.unwrap_err().kind(), ErrorKind::SchemaMismatch);
-    let unreadable = put(json!({"tenant": tenant, "id": 1, "qty": "many"})).await;
-    assert_eq!(unreadable.unwrap_err().kind(), ErrorKind::InvalidInput);
+    for qty in ["many", ""] {
+        let unreadable = put(json!({"tenant": tenant, "id": 1, "qty": qty})).await;
+        assert_eq!(unreadable.unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
     site.sql("ALTER TABLE items ADD colour text").await;
     assert_eq!(again_if_busy(async || put(extra.clone()).await).await["colour"], "red");
 }
