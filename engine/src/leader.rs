@@ -38,6 +38,8 @@ pub struct Hold {
     pub position: Position,
     /// Roughly how much log lies after the position.
     pub unread_bytes: u64,
+    /// With about this much unread, the log is trimmed past it.
+    pub limit_bytes: u64,
     /// The log has been trimmed past it all the same.
     pub lost: bool,
 }
@@ -109,11 +111,17 @@ pub trait Leader: Send + Sync + 'static {
     /// does.
     async fn transition(&self, changes: &[Change]) -> Result<Vec<bool>>;
 
+    /// Waits until the known standbys that commits do not wait for have the bucket's record, or
+    /// without a bucket, every commit so far. After `patience` it fails with `Timeout`, and names one.
+    async fn await_standbys(&self, _bucket: Option<BucketId>, _patience: Duration) -> Result<()> {
+        Ok(())
+    }
+
     /// Starts to copy a bucket whose committed record is `sending`.
     async fn outgoing(&self, bucket: BucketId, sending: Record) -> Result<Box<dyn Outgoing>>;
 
     /// Every bucket that has rows here, whatever its record. Sizes may be estimates, unless
-    /// `exact` is set.
+    /// `exact` is set. It fails rather than leave a space out.
     async fn sizes(&self, exact: bool) -> Result<BTreeMap<BucketId, BucketSize>>;
 
     /// A position at or after every commit acknowledged so far, and the records as of exactly it.

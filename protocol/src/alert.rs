@@ -4,6 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// The code of a leader whose report has no sizes, though they were asked for.
+pub const ROWS_UNCOUNTED: &str = "rows_uncounted";
+
 /// Something that needs attention. It goes away by itself once its cause has.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]

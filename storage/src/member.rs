@@ -204,7 +204,12 @@ impl Member {
         self.set_alerts("recovery", Vec::new());
         tracing::info!(replicaset = self.name, term = term.leader.term(), "leading");
         self.state.term.send_replace(Some(term.clone()));
-        tokio::join!(term.sweep(), term.coordinate_when_owner(), term.inform_predecessor());
+        tokio::join!(
+            term.sweep(),
+            term.coordinate_when_owner(),
+            term.inform_predecessor(),
+            term.watch_for_removal()
+        );
     }
 }
 

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_engine::Hold;
 use bucketry_protocol::access::{Role, User};
+use bucketry_protocol::alert::{Alert, ROWS_UNCOUNTED};
 use bucketry_protocol::config::{CATALOG_FORMAT, Config, PROVEN_IDENTITY, Setup};
 use bucketry_protocol::rpc::{Comparison, GetSetup, HoldReport, Lead, MemberId, Report, Sizes};
 use bucketry_protocol::{BucketId, CATALOG_BUCKET, Result};
@@ -35,7 +37,7 @@ impl Member {
         let mut lead = None;
         if let Ok(term) = self.serving_term() {
             alerts.extend(term.moves.janitor.alerts(&self.name));
-            lead = term.report(sizes).await.ok();
+            lead = term.report(sizes, &mut alerts).await.ok();
         }
         let MemberId { cluster, replicaset, version, format } = self.identify();
         Ok(Report {
@@ -73,6 +75,26 @@ pub(crate) fn redacted(config: &Arc<Config>, role: Role) -> Arc<Config> {
     Arc::new(Config { users: users.collect(), ..Config::clone(config) })
 }
 
+/// Warns once a feed or a view has used up half of the log that can be kept for it.
+fn history_at_risk(hold: &Hold) -> Option<Alert> {
+    if hold.lost || hold.unread_bytes <= hold.limit_bytes / 2 {
+        return None;
+    }
+    let view = hold.reader.strip_prefix("_view.").and_then(|rest| rest.rsplit_once('.'));
+    let (reader, remedy) = match view {
+        Some((view, _)) => (format!("view {view:?}"), "see `bucketry view status`"),
+        None => (format!("feed {:?}", hold.reader), "run its reader, drop it"),
+    };
+    let percent = hold.unread_bytes.saturating_mul(100) / hold.limit_bytes.max(1);
+    Some(Alert::new(
+        "feed_history_at_risk",
+        format!(
+            "{reader} is behind by {percent}% of the log's limit, past which its history is lost"
+        ),
+        format!("{remedy}, or raise the limit"),
+    ))
+}
+
 impl Term {
     pub(crate) async fn compare_replicas(
         &self,
@@ -82,14 +104,24 @@ impl Term {
         self.leader.compare_replicas(buckets).await
     }
 
-    async fn report(&self, sizes: Sizes) -> Result<Lead> {
+    async fn report(&self, sizes: Sizes, alerts: &mut Vec<Alert>) -> Result<Lead> {
         let sizes = match sizes {
-            Sizes::Omit => Default::default(),
-            _ => self.leader.sizes(sizes == Sizes::Exact).await?,
+            Sizes::Omit => Ok(Default::default()),
+            _ => self.leader.sizes(sizes == Sizes::Exact).await,
+        };
+        let sizes = match sizes {
+            Err(error) if !error.is_transient() => {
+                let cause = format!("its rows cannot be counted: {error}");
+                alerts.push(Alert::new(ROWS_UNCOUNTED, cause, "mend the cause that it names"));
+                Default::default()
+            }
+            sizes => sizes?,
         };
         let count = self.member.setup().config.bucket_count;
         let sizes = sizes.into_iter().filter(|(id, _)| *id != CATALOG_BUCKET && *id <= count);
-        let holds = self.leader.holds().await?.into_iter().map(|hold| HoldReport {
+        let holds = self.leader.holds().await?;
+        alerts.extend(holds.iter().filter_map(history_at_risk));
+        let holds = holds.into_iter().map(|hold| HoldReport {
             feed: hold.reader,
             position: hold.position,
             unread_bytes: hold.unread_bytes,

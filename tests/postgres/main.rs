@@ -19,13 +19,17 @@ macro_rules! on_each_version {
 
 mod attach;
 pub mod cluster;
+mod connections;
 mod ddl;
 mod feeds;
 mod guard;
 mod keys;
 #[path = "../support/processes.rs"]
 pub mod processes;
+mod row_security;
 #[path = "../../engine/tests/conformance/postgres/server.rs"]
 pub mod server;
 mod settings;
+mod slots;
+mod standbys;
 mod values;

@@ -9,8 +9,8 @@ use bucketry_protocol::alert::Alert;
 use bucketry_protocol::sql::{Connection, Pool};
 use parking_lot::Mutex;
 
-use super::install;
 use super::session::Session;
+use super::{install, slot, standbys};
 use crate::Role;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -55,7 +55,7 @@ async fn watch_server(session: &Session) -> Infallible {
     let pool = Pool::new(session.server.clone(), 1, session.tasks.clone());
     loop {
         if let Ok(connection) = pool.lease().await
-            && let Ok(alerts) = examine(&connection).await
+            && let Ok(alerts) = examine(session, &connection).await
         {
             session.member.alerts.set("server", alerts);
             connection.release();
@@ -64,14 +64,16 @@ async fn watch_server(session: &Session) -> Infallible {
     }
 }
 
-async fn examine(connection: &Connection) -> Result<Vec<Alert>> {
+async fn examine(session: &Session, connection: &Connection) -> Result<Vec<Alert>> {
     let row = connection.row(STANDBYS, &[]).await?;
     let (named, asynchronous, served): (&str, Vec<&str>, bool) =
         (row.get(0), row.get(1), row.get(2));
     let mut alerts = Vec::from_iter(asynchronous.iter().map(|name| {
         Alert::new(
             "postgres_standby_async",
-            format!("standby {name:?} is asynchronous, so promoting it can lose acknowledged writes and give a bucket two owners"),
+            format!(
+                "standby {name:?} is asynchronous, so promoting it can lose acknowledged writes"
+            ),
             "name it in synchronous_standby_names, or never promote it",
         )
     }));
@@ -86,6 +88,8 @@ async fn examine(connection: &Connection) -> Result<Vec<Alert>> {
         let cause = "the server lacks a setting or a privilege";
         alerts.push(Alert::new("postgres_setting", cause, format!("run:\n{sql}")));
     }
+    alerts.extend(standbys::examine(session, connection).await?);
+    alerts.extend(slot::examine(connection).await?);
     Ok(alerts)
 }
 

@@ -20,6 +20,7 @@ const FUNCTIONS: &[&str] = &[
     include_str!("sql/occupied.sql"),
     include_str!("sql/chunks.sql"),
     include_str!("sql/alterations.sql"),
+    include_str!("sql/standbys.sql"),
     include_str!("sql/sequences.sql"),
 ];
 

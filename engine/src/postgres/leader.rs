@@ -21,7 +21,7 @@ use super::outgoing::Copy;
 use super::records::{Stored, literal};
 use super::session::{PRESENT, Session};
 use super::txn::{self, Turns};
-use super::{attach, schema, sizes};
+use super::{attach, schema, sizes, slot, standbys};
 use crate::{Access, BucketSize, Change, Hold, Leader, LogPage, Outgoing, Sieve, Txn};
 
 /// Each change takes a slot in PostgreSQL's lock table.
@@ -120,7 +120,8 @@ impl Leader for Term {
     }
 
     async fn configure(&self, setup: Arc<Setup>) -> Result<()> {
-        self.write(self.commit_setup(&setup)).await
+        self.write(self.commit_setup(&setup)).await?;
+        self.read(slot::await_release(&self.session)).await
     }
 
     fn voters(&self) -> Vec<String> {
@@ -188,6 +189,10 @@ impl Leader for Term {
             try_join_all(Vec::from_iter(made.into_iter().zip(changes.to_vec()).map(settle))).await
         })
         .await
+    }
+
+    async fn await_standbys(&self, bucket: Option<BucketId>, patience: Duration) -> Result<()> {
+        self.read(standbys::wait(&self.session, bucket, patience)).await
     }
 
     async fn outgoing(&self, bucket: BucketId, sending: Record) -> Result<Box<dyn Outgoing>> {

@@ -24,6 +24,8 @@ mod schema;
 mod session;
 mod settings;
 mod sizes;
+mod slot;
+mod standbys;
 mod table;
 mod txn;
 mod values;
@@ -34,7 +36,7 @@ use std::time::Duration;
 use arc_swap::{ArcSwap, ArcSwapOption};
 use async_trait::async_trait;
 use bucketry_protocol::alert::Alert;
-use bucketry_protocol::config::Setup;
+use bucketry_protocol::config::{PROVEN_IDENTITY, Setup};
 use bucketry_protocol::record::Record;
 use bucketry_protocol::sql::Database;
 use bucketry_protocol::tasks::Tasks;
@@ -60,7 +62,7 @@ const FOUNDING: Duration = Duration::from_secs(10);
 ///
 /// Fails if the database cannot be reached or lacks a setting or privilege.
 pub async fn open(url: &str, replicaset: &str, address: &str) -> Result<Arc<dyn Engine>> {
-    let database = Database::parse(url).await?.with_options(SETTINGS);
+    let database = Database::parse(url).await?.refusing_row_security().with_options(SETTINGS);
     let database = database.with_fixed_options(&settings::options());
     let database = database.with_application_name(format!("bucketry {address}"));
     let member = Arc::new(Member {
@@ -204,7 +206,7 @@ impl Engine for Postgres {
     }
 
     fn location(&self) -> Option<String> {
-        Some(self.member.database.location())
+        Some(self.member.database.location(self.setup.borrow().config.format >= PROVEN_IDENTITY))
     }
 
     fn alerts(&self) -> Vec<Alert> {

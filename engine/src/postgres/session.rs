@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::leader::Term;
 use super::records::Stored;
 use super::schema::Schema;
-use super::{Member, guard, health, install, log};
+use super::{Member, guard, health, install, slot};
 use crate::Role;
 
 const BEAT: Duration = Duration::from_millis(200);
@@ -47,6 +47,7 @@ pub struct Session {
     pub clean_ups: Arc<Pool>,
     pub chores: Arc<Pool>,
     pub tasks: Tasks,
+    pub standbys: super::standbys::Standbys,
     /// As this server last showed it. The lock puts refreshes in one order.
     schema: tokio::sync::Mutex<Arc<Schema>>,
     guarding: tokio::sync::Mutex<()>,
@@ -85,6 +86,7 @@ impl Session {
             tasks,
             schema,
             guarding,
+            standbys: Default::default(),
         });
         let control = Control { session: session.clone(), connection };
         let (member, connection) = (&session.member, &control.connection);
@@ -294,5 +296,5 @@ async fn lead(session: &Arc<Session>) -> Result<Infallible> {
         }
         member.role.send_replace(Role::Leader(term.clone()));
     };
-    Ok(tokio::join!(announce, log::pump(&term)).1)
+    Ok(tokio::join!(announce, slot::tend(&term)).1)
 }

@@ -179,7 +179,7 @@ impl Open {
     /// Turns a failure into `Busy` if it came of columns that have changed.
     async fn settle<T>(&self, table: &Table, outcome: Result<T>) -> Result<T> {
         let error = match outcome {
-            Ok(value) => return Ok(value),
+            Ok(value) => return self.sql.check_nothing_hidden(&table.name).await.map(|()| value),
             Err(error) if encoding::is_fault(&error) => encoding::explain(error, &table.name),
             Err(error) => self.session.explain(error),
         };

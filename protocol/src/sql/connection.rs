@@ -4,23 +4,24 @@ use std::error::Error as _;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::task::AbortHandle;
+use tokio_postgres::config::SslMode;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{FromSqlOwned, ToSql};
-use tokio_postgres::{AsyncMessage, Client, Row, SimpleQueryMessage, Statement};
+use tokio_postgres::{AsyncMessage, Client, Config, NoTls, Row, SimpleQueryMessage, Statement};
 
 use super::Database;
+use super::socket::LoggedIn;
 use crate::tasks::Tasks;
 use crate::{Error, ErrorKind, Result};
 
 pub type Params<'a> = [&'a (dyn ToSql + Sync)];
 
 const STATEMENTS: usize = 256;
-const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
+const ROW_SECURITY_REMEDY: &str = "Bucketry must see every row, so as a superuser run ALTER ROLE ... BYPASSRLS for the members' role";
 
 /// Dropping it closes the socket, whatever is under way.
 pub struct Connection {
@@ -31,6 +32,7 @@ pub struct Connection {
     unreplicated: Arc<AtomicBool>,
     /// The last error that broke the open transaction.
     failure: Mutex<Option<Error>>,
+    pub(super) refuses_row_security: bool,
 }
 
 impl Drop for Connection {
@@ -42,13 +44,28 @@ impl Drop for Connection {
 impl Connection {
     /// Connects to the first of the hosts that takes writes.
     pub async fn open(database: &Database, tasks: &Tasks) -> Result<Self> {
-        let config = database.config()?;
-        let (client, mut link) =
-            tokio::time::timeout(LOGIN_TIMEOUT, config.connect(database.tls()))
-                .await
-                .map_err(|_| Error::unavailable("it does not answer"))
-                .and_then(|connected| connected.map_err(|cause| error_of(&cause)))
-                .map_err(|error| error.within(format!("cannot connect to {database}")))?;
+        let mut failures = Vec::new();
+        for server in Vec::from_iter(database.servers()) {
+            match Self::open_at(&server, tasks).await {
+                Ok(connection) => return Ok(connection),
+                Err(error) => failures.push(error.within(format!("cannot connect to {server}"))),
+            }
+        }
+        let all = failures.into_iter().reduce(|earlier, error| error.within(earlier));
+        Err(all.unwrap_or_else(|| Error::invalid("the PostgreSQL URL names no host")))
+    }
+
+    async fn open_at(server: &Database, tasks: &Tasks) -> Result<Self> {
+        let socket = LoggedIn::new(server.log_in(&[]).await?);
+        let mut config = Config::new();
+        config.user(server.get("user")).ssl_mode(SslMode::Disable);
+        let start = async { config.connect_raw(socket, NoTls).await.map_err(|e| error_of(&e)) };
+        let (client, mut link) = server.in_time(start).await?;
+        // A server reports both as the session starts.
+        let reports = |name| link.parameter(name) == Some("on");
+        if reports("in_hot_standby") || reports("default_transaction_read_only") {
+            return Err(Error::unavailable("the database does not allow writes"));
+        }
         let unreplicated = Arc::new(AtomicBool::new(false));
         let warned = unreplicated.clone();
         let driver = tasks.spawn(async move {
@@ -59,7 +76,8 @@ impl Connection {
             }
         });
         let (statements, failure) = Default::default();
-        Ok(Self { client, driver: driver.abort_handle(), statements, unreplicated, failure })
+        let (driver, refuses_row_security) = (driver.abort_handle(), server.refuses_row_security);
+        Ok(Self { client, driver, statements, unreplicated, failure, refuses_row_security })
     }
 
     pub(super) fn close(&self) {
@@ -81,6 +99,10 @@ impl Connection {
         if refusal.routine() == Some("RevalidateCachedQuery") {
             self.statements.lock().clear();
             error = error.as_kind(ErrorKind::Busy);
+        }
+        if self.refuses_row_security && refusal.routine() == Some("check_enable_rls") {
+            let text = format!("{}; {ROW_SECURITY_REMEDY}", refusal.message());
+            error = error_of_state(refusal.code().code(), &text).as_kind(ErrorKind::SchemaMismatch);
         }
         failure.insert(error).clone()
     }
@@ -168,15 +190,19 @@ fn error_of(cause: &tokio_postgres::Error) -> Error {
         true => ErrorKind::InvalidInput,
         false => ErrorKind::Unavailable,
     };
-    let mut text = cause.source().map_or_else(|| own.clone(), |inner| format!("{own}: {inner}"));
-    if text.ends_with("server does not support TLS") {
-        text += "; turn on `ssl` there, or decline TLS with sslmode=disable in the URL";
-    }
-    Error::of(kind, text)
+    Error::of(kind, cause.source().map_or_else(|| own.clone(), |inner| format!("{own}: {inner}")))
 }
 
-/// The error for one that the server sent.
-pub fn error_of_state(state: &str, text: &str) -> Error {
+/// The error for the body of the server's `ErrorResponse`.
+pub fn error_of_response(body: &[u8]) -> Error {
+    let field = |tag: &[u8]| {
+        let found = body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(tag));
+        String::from_utf8_lossy(found.unwrap_or_default())
+    };
+    error_of_state(&field(b"C"), &field(b"M"))
+}
+
+fn error_of_state(state: &str, text: &str) -> Error {
     let kind = match (state, state.get(..2).unwrap_or_default()) {
         ("40001" | "40P01" | "55P03" | "53300", _) => ErrorKind::Busy,
         ("BK000", _) => ErrorKind::NotLeader,

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use tokio_postgres::Row;
@@ -13,7 +14,11 @@ use super::{Connection, Lease};
 use crate::{Error, ErrorKind, Result};
 
 /// Shared by the handles, and by each statement while it runs.
-struct Loan(Arc<Connection>);
+struct Loan {
+    connection: Arc<Connection>,
+    /// The application has run SQL, so its row security policies apply until the transaction ends.
+    is_used: Arc<AtomicBool>,
+}
 
 /// Runs SQL in an open PostgreSQL transaction. Statements are prepared once for each connection.
 ///
@@ -24,25 +29,29 @@ struct Loan(Arc<Connection>);
 pub struct Sql(Arc<Mutex<Option<Arc<Loan>>>>);
 
 impl Sql {
-    fn loan(&self) -> Result<Arc<Loan>> {
-        self.0.lock().clone().ok_or_else(|| {
+    async fn loan(&self) -> Result<Arc<Loan>> {
+        let loan = self.0.lock().clone().ok_or_else(|| {
             Error::invalid("the transaction is over; run its SQL before the callback returns")
-        })
+        })?;
+        if loan.connection.refuses_row_security && !loan.is_used.swap(true, SeqCst) {
+            loan.connection.script("SET LOCAL row_security = on").await?;
+        }
+        Ok(loan)
     }
 
     /// Runs a statement, and returns the number of rows that it changed.
     pub async fn execute(&self, statement: &str, params: &[&(dyn ToSql + Sync)]) -> Result<u64> {
-        self.loan()?.0.execute(statement, params).await
+        self.loan().await?.connection.execute(statement, params).await
     }
 
     /// Runs a statement, and returns its rows.
     pub async fn query(&self, statement: &str, params: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
-        self.loan()?.0.query(statement, params).await
+        self.loan().await?.connection.query(statement, params).await
     }
 
     /// Runs a statement, and returns its first row. Fails with `NotFound` if there is none.
     pub async fn query_one(&self, statement: &str, params: &[&(dyn ToSql + Sync)]) -> Result<Row> {
-        self.loan()?.0.row(statement, params).await
+        self.loan().await?.connection.row(statement, params).await
     }
 }
 
@@ -56,13 +65,28 @@ impl fmt::Debug for Sql {
 pub struct Transaction {
     lease: Lease,
     handle: Sql,
+    is_used: Arc<AtomicBool>,
 }
 
 impl Transaction {
     /// The caller runs `BEGIN`.
     pub fn new(lease: Lease) -> Self {
-        let loan = Arc::new(Loan(lease.connection.clone()));
-        Self { handle: Sql(Arc::new(Mutex::new(Some(loan)))), lease }
+        let is_used = Arc::<AtomicBool>::default();
+        let loan =
+            Arc::new(Loan { connection: lease.connection.clone(), is_used: is_used.clone() });
+        Self { handle: Sql(Arc::new(Mutex::new(Some(loan)))), lease, is_used }
+    }
+
+    /// Fails if a policy may have hidden rows of `table`, a quoted name, from the last statement.
+    /// Until the application has run SQL, that statement would have failed by itself.
+    pub async fn check_nothing_hidden(&self, table: &str) -> Result<()> {
+        if !self.is_used.load(SeqCst) {
+            return Ok(());
+        }
+        let check = format!(
+            "SET LOCAL row_security = off; SELECT FROM {table} LIMIT 0; SET LOCAL row_security = on"
+        );
+        self.lease.script(&check).await.map(drop)
     }
 
     pub fn sql(&self) -> Sql {

@@ -1,77 +1,192 @@
-//! libpq's `sslmode`, on rustls.
+//! libpq's `ssl*` parameters, on rustls. Files are read for each connection, so they can be renewed.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::client::{ResolvesClientCert, Resumption};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer, ServerName};
+use rustls::sign::CertifiedKey;
+use rustls::version::{TLS12, TLS13};
+use rustls::{ClientConfig, SignatureScheme};
 use sha2::{Digest, Sha256, Sha384, Sha512};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
 use x509_cert::der::Decode;
 use x509_cert::der::oid::db::rfc5912 as algorithm;
 
+use super::Database;
+use super::socket::Link;
+use super::verifier::{Trust, Verifier};
+use crate::wire::tls::provider;
 use crate::{Error, Result};
 
-pub fn config(
-    mode: Option<&str>,
-    roots: Option<String>,
-    certificate: Option<String>,
-    key: Option<String>,
-) -> Result<ClientConfig> {
-    let (verify, check_name) = match mode.unwrap_or("prefer") {
-        "disable" | "allow" | "prefer" => (false, false),
-        "require" => (roots.is_some(), false),
-        "verify-ca" => (true, false),
-        "verify-full" => (true, true),
-        _ => {
-            return Err(Error::invalid(
-                "sslmode must be disable, prefer, require, verify-ca or verify-full",
-            ));
+const PROTOCOL: &[u8] = b"postgresql";
+
+/// For one connection.
+pub struct Settings {
+    config: ClientConfig,
+    identity: Arc<Identity>,
+}
+
+impl Settings {
+    /// It blocks.
+    pub fn load(database: &Database) -> Result<Self> {
+        let versions = match ["ssl_min_protocol_version", "ssl_max_protocol_version"]
+            .map(|n| database.get(n))
+        {
+            ["TLSv1.3", _] => vec![&TLS13],
+            [_, "TLSv1.2"] => vec![&TLS12],
+            _ => vec![&TLS13, &TLS12],
+        };
+        let identity = Arc::new(Identity { key: client_key(database)?, shown: false.into() });
+        let mut config = ClientConfig::builder_with_provider(provider())
+            .with_protocol_versions(&versions)
+            .map_err(|cause| Error::io("set up TLS", cause))?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier::new(trust(database)?)))
+            .with_client_cert_resolver(identity.clone());
+        config.alpn_protocols = vec![PROTOCOL.into()];
+        config.enable_sni = database.get("sslsni") != "0";
+        config.resumption = Resumption::disabled();
+        Ok(Self { config, identity })
+    }
+
+    pub async fn encrypt(self, server: &Database, socket: TcpStream) -> Result<Link> {
+        let failed =
+            |cause: String| Error::unavailable(format!("the TLS handshake failed: {cause}"));
+        let name = ServerName::try_from(server.get("host").to_owned());
+        let name = name.map_err(|cause| failed(cause.to_string()))?;
+        let socket = TlsConnector::from(Arc::new(self.config)).connect(name, socket).await;
+        let socket = socket.map_err(|cause| match cause.to_string() {
+            cause if cause.contains("UnknownIssuer") => {
+                failed(format!("{cause}; give the server's root certificate as sslrootcert"))
+            }
+            cause => failed(cause),
+        })?;
+        let session = socket.get_ref().1;
+        if server.get("sslnegotiation") == "direct" && session.alpn_protocol() != Some(PROTOCOL) {
+            return Err(failed("sslnegotiation=direct needs PostgreSQL 17 or later".into()));
         }
-    };
-    let system = verify && roots.as_deref().is_none_or(|roots| roots == "system");
-    let trusted = match roots {
-        _ if system => rustls_native_certs::load_native_certs().certs,
-        Some(file) if verify => certificates(&file)?,
-        _ => Vec::new(),
-    };
-    let mut store = RootCertStore::empty();
-    store.add_parsable_certificates(trusted.iter().cloned());
-    let provider = crate::wire::tls::provider();
-    let verifier = Verifier {
-        roots: verify.then_some(store),
-        pinned: if system { Vec::new() } else { trusted },
-        // Anyone can get a certificate from a public authority, so only its name means anything.
-        check_name: check_name || system,
-        algorithms: provider.signature_verification_algorithms,
-    };
-    let builder = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(|cause| Error::io("set up TLS", cause))?
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier));
-    match (certificate, key) {
-        (None, None) => Ok(builder.with_no_client_auth()),
-        (Some(certificate), Some(key)) => {
-            let key = PrivateKeyDer::from_pem_file(&key)
-                .map_err(|cause| Error::io(format!("read the key in {key}"), cause))?;
-            (builder.with_client_auth_cert(certificates(&certificate)?, key))
-                .map_err(|cause| Error::io("use sslcert and sslkey", cause))
-        }
-        _ => Err(Error::invalid("give sslcert and sslkey together")),
+        let end_point = session.peer_certificates().and_then(<[_]>::first).and_then(end_point);
+        let showed_certificate = self.identity.shown.load(Relaxed);
+        Ok(Link { socket: Box::new(socket), end_point, showed_certificate })
     }
 }
 
-fn certificates(file: &str) -> Result<Vec<CertificateDer<'static>>> {
-    (CertificateDer::pem_file_iter(file).and_then(Iterator::collect))
-        .map_err(|cause| Error::io(format!("read the certificates in {file}"), cause))
+/// The file that a parameter names, or else this one of `~/.postgresql`, if it is there.
+fn file(database: &Database, parameter: &str, default: &str) -> Option<PathBuf> {
+    match database.get(parameter) {
+        "" => {
+            Some(database.home.as_ref()?.join(".postgresql").join(default)).filter(|f| f.exists())
+        }
+        named => Some(named.into()),
+    }
+}
+
+pub fn root_file(database: &Database) -> Option<PathBuf> {
+    let inherited = database.members_roots.clone().filter(|file| file.is_file());
+    match database.get("sslrootcert") {
+        "system" => None,
+        "" => inherited.or_else(|| file(database, "sslrootcert", "root.crt")),
+        named => Some(named.into()),
+    }
+}
+
+/// `None` lets any server pass.
+fn trust(database: &Database) -> Result<Option<Trust>> {
+    let mode = database.ssl_mode();
+    let lists = || revocation_lists(database);
+    match root_file(database) {
+        Some(file) => {
+            Trust::of(read_all("sslrootcert", &file)?, lists()?, mode == "verify-full").map(Some)
+        }
+        None if mode.starts_with("verify") => Trust::of_system(lists()?).map(Some),
+        None if database.get("sslcrl").is_empty() && database.get("sslcrldir").is_empty() => {
+            Ok(None)
+        }
+        None => Err(Error::invalid(
+            "sslcrl and sslcrldir need a root certificate to check against; give sslrootcert",
+        )),
+    }
+}
+
+fn revocation_lists(database: &Database) -> Result<Vec<CertificateRevocationListDer<'static>>> {
+    let (mut lists, directory) = (Vec::new(), database.get("sslcrldir"));
+    if !directory.is_empty() {
+        let unreadable = |cause| Error::io(format!("read sslcrldir {directory}"), cause);
+        for entry in std::fs::read_dir(directory).map_err(unreadable)? {
+            // `openssl rehash` names the lists HASH.r0, HASH.r1 and so on.
+            let path = entry.map_err(unreadable)?.path();
+            let number = path.extension().and_then(|it| it.to_str()?.strip_prefix('r'));
+            if number.is_some_and(|number| number.parse::<u32>().is_ok()) {
+                lists.extend(read_all("sslcrldir", &path)?);
+            }
+        }
+        if lists.is_empty() {
+            let remedy = "run `openssl rehash` on it";
+            return Err(Error::invalid(format!("sslcrldir {directory} has no list; {remedy}")));
+        }
+    }
+    if let Some(file) = file(database, "sslcrl", "root.crl")
+        && (directory.is_empty() || !database.get("sslcrl").is_empty())
+    {
+        lists.extend(read_all("sslcrl", &file)?);
+    }
+    Ok(lists)
+}
+
+fn client_key(database: &Database) -> Result<Option<Arc<CertifiedKey>>> {
+    let wanted = database.get("sslcertmode") != "disable";
+    let Some(certificate) = file(database, "sslcert", "postgresql.crt").filter(|_| wanted) else {
+        return Ok(None);
+    };
+    let chain: Vec<CertificateDer<'static>> = read_all("sslcert", &certificate)?;
+    let keyless = || Error::invalid(format!("{} has no key; give sslkey", certificate.display()));
+    let path = file(database, "sslkey", "postgresql.key").ok_or_else(keyless)?;
+    let doing = format!("read sslkey {}", path.display());
+    let text = std::fs::read_to_string(&path).map_err(|cause| Error::io(&doing, cause))?;
+    if text.contains("ENCRYPTED") {
+        return Err(Error::io(
+            doing,
+            "sslpassword is not supported; decrypt it with `openssl pkey`",
+        ));
+    }
+    if !is_private(&path, true) {
+        return Err(Error::io(doing, "other users have access to it; run `chmod 600` on it"));
+    }
+    let key = PrivateKeyDer::from_pem_slice(text.as_bytes());
+    let key = key.map_err(|cause| Error::io(doing, cause))?;
+    let key = CertifiedKey::from_der(chain, key, &provider());
+    Ok(Some(Arc::new(key.map_err(|cause| Error::io("use sslcert and sslkey", cause))?)))
+}
+
+/// Whether only its owner has access. A key of root's may be readable for its group too.
+#[cfg(unix)]
+pub fn is_private(path: &Path, is_key: bool) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    let forbidden = |owner| if is_key && owner == 0 { 0o037 } else { 0o077 };
+    path.metadata().is_ok_and(|file| file.mode() & forbidden(file.uid()) == 0)
+}
+
+#[cfg(not(unix))]
+pub fn is_private(_: &Path, _: bool) -> bool {
+    true
+}
+
+fn read_all<T: PemObject>(parameter: &str, file: &Path) -> Result<Vec<T>> {
+    let doing = format!("read {parameter} {}", file.display());
+    match T::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
+        Ok(found) if found.is_empty() => {
+            Err(Error::io(doing, "it has nothing of that kind in PEM"))
+        }
+        found => found.map_err(|cause| Error::io(doing, cause)),
+    }
 }
 
 /// RFC 5929's `tls-server-end-point`.
-pub fn end_point(certificate: &CertificateDer<'_>) -> Option<Vec<u8>> {
+fn end_point(certificate: &CertificateDer<'_>) -> Option<Vec<u8>> {
     match x509_cert::Certificate::from_der(certificate).ok()?.signature_algorithm.oid {
         algorithm::SHA_1_WITH_RSA_ENCRYPTION
         | algorithm::SHA_256_WITH_RSA_ENCRYPTION
@@ -84,57 +199,21 @@ pub fn end_point(certificate: &CertificateDer<'_>) -> Option<Vec<u8>> {
     }
 }
 
+/// The client's certificate, and whether the server has asked for it.
 #[derive(Debug)]
-struct Verifier {
-    /// Without them the link is encrypted, but any server passes.
-    roots: Option<RootCertStore>,
-    /// A self-signed certificate is its own root, which a chain check would refuse.
-    pinned: Vec<CertificateDer<'static>>,
-    check_name: bool,
-    algorithms: WebPkiSupportedAlgorithms,
+struct Identity {
+    key: Option<Arc<CertifiedKey>>,
+    shown: AtomicBool,
 }
 
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        chain: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        _ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        if let Some(roots) = &self.roots {
-            let parsed = ParsedCertificate::try_from(certificate)?;
-            if !self.pinned.contains(certificate) {
-                let algorithms = self.algorithms.all;
-                verify_server_cert_signed_by_trust_anchor(&parsed, roots, chain, now, algorithms)?;
-            }
-            if self.check_name {
-                verify_server_name(&parsed, name)?;
-            }
-        }
-        Ok(ServerCertVerified::assertion())
+impl ResolvesClientCert for Identity {
+    fn resolve(&self, _: &[&[u8]], schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        let key = self.key.clone().filter(|own| own.key.choose_scheme(schemes).is_some());
+        self.shown.store(key.is_some(), Relaxed);
+        key
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+    fn has_certs(&self) -> bool {
+        self.key.is_some()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
-use bucketry_protocol::alert::Alert;
+use bucketry_protocol::alert::{Alert, ROWS_UNCOUNTED};
 use bucketry_protocol::config::{Config, Phase};
 use bucketry_protocol::record::{BucketState, Record};
 use bucketry_protocol::rpc::{AuditBucket, Sizes};
@@ -47,7 +47,7 @@ impl Check {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ProblemKind {
-    /// They could not be checked, since a replicaset does not answer.
+    /// They could not be checked, since a replicaset does not answer or cannot read its rows.
     Unchecked,
     /// No replicaset owns them.
     Lost,
@@ -246,6 +246,16 @@ impl Admin {
                 ProblemKind::Unchecked,
                 unclaimed.into_iter().collect(),
                 &why,
+            ));
+        }
+        for (_, report) in survey.answers() {
+            problems.extend(report.alerts.iter().filter(|it| it.code == ROWS_UNCOUNTED).map(
+                |it| {
+                    let why = format!("{}: {}", report.replicaset, it.cause);
+                    let problem =
+                        Problem::new(ProblemKind::Unchecked, BucketRanges::default(), &why);
+                    Problem { remedy: it.remedy.clone(), ..problem }
+                },
             ));
         }
         for (kind, _, bucket) in &findings {

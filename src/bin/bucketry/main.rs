@@ -98,8 +98,10 @@ fn hint(error: &anyhow::Error) -> Option<&'static str> {
         ErrorKind::NoSuchSpace => {
             "`bucketry space list` shows the spaces, and `bucketry space create` makes one"
         }
-        // A refusal that names its own flags is not about a login.
-        ErrorKind::AccessDenied if !error.to_string().contains("(--") => {
+        // A refusal that names its own flags, or PostgreSQL, is not about the cluster's login.
+        ErrorKind::AccessDenied
+            if !["(--", "PostgreSQL"].iter().any(|it| error.to_string().contains(it)) =>
+        {
             "log in with --user and --password-file, or BUCKETRY_USER and BUCKETRY_PASSWORD"
         }
         ErrorKind::Gap => "`bucketry feed drop NAME` and then --snapshot start a named feed anew",

@@ -8,11 +8,12 @@ use std::time::Duration;
 use bucketry_protocol::config::{Config, Phase, RemovedReplicaset, Replicaset};
 use bucketry_protocol::journal::Position;
 use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::rpc::{GetReport, Lead, Sizes};
+use bucketry_protocol::rpc::{GetReport, GetSetup, Lead, Sizes};
 use bucketry_protocol::tasks::{Backoff, deadline_in};
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, Result, rpc};
+use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result, rpc};
 use serde::{Deserialize, Serialize};
 
+use super::Push;
 use super::edit::{change_layout, replicaset_mut};
 use super::forming::is_forming;
 use crate::term::Term;
@@ -20,6 +21,9 @@ use crate::term::Term;
 /// A running feed saves its position in an idle log only now and then.
 const FEEDS_PATIENCE: Duration = Duration::from_secs(6);
 const PEER_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a removed replicaset is given to let go of what it holds.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// To a leader.
 #[derive(Serialize, Deserialize)]
@@ -45,10 +49,40 @@ impl Term {
         };
         let config = self.change_catalog(remove).await?;
         self.member.publish_config(&config).await.ok();
-        if !is_forming(&leaving) {
-            self.member.push(&leaving, &config).await.ok();
+        let push = Push::new(&config, name);
+        let patience = if is_forming(&leaving) { PEER_PATIENCE } else { RELEASE_PATIENCE };
+        match self.member.neighbours.ask(&leaving, &push, patience).await {
+            Err(error) if !is_forming(&leaving) => Err(Error::of(
+                ErrorKind::UnknownOutcome,
+                format!(
+                    "{name} is removed, but has not confirmed it ({error}); run one of its members once more, or on PostgreSQL its replication slot stays"
+                ),
+            )),
+            _ => Ok(config),
         }
-        Ok(config)
+    }
+
+    /// The coordinator tells a removed replicaset only once, so one that may be removed asks.
+    pub(crate) async fn watch_for_removal(self: &Arc<Self>) {
+        loop {
+            tokio::time::sleep(WATCH_INTERVAL).await;
+            let setup = self.member.setup();
+            let own = setup.config.replicaset(setup.replicaset);
+            if own.is_none_or(|own| own.phase == Phase::Serving) {
+                continue;
+            }
+            let get = GetSetup { known: setup.config.version, wait_ms: 0 };
+            for other in setup.config.replicasets.iter().filter(|each| each.id != setup.replicaset)
+            {
+                if let Ok(Some(newer)) =
+                    self.member.neighbours.try_ask(other, &get, PEER_PATIENCE).await
+                    && newer.config.replicaset(setup.replicaset).is_none()
+                {
+                    self.adopt(Some(newer.config.clone())).await.ok();
+                    break;
+                }
+            }
+        }
     }
 
     /// Closes the replicaset to new buckets, and checks that nothing needs it. If something does,

@@ -8,10 +8,11 @@ use bucketry_engine::Access;
 use bucketry_protocol::alert::Alert;
 use bucketry_protocol::journal::Origin;
 use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::{BucketId, Error, ReplicasetId, Result};
+use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::send::STANDBY_WAIT;
 use super::{Compare, rules};
 use crate::BucketEventKind;
 use crate::calls::rerun;
@@ -21,6 +22,9 @@ use crate::term::Term;
 const SWEEP: Duration = Duration::from_millis(500);
 const PEER_PATIENCE: Duration = Duration::from_secs(2);
 const CLEANUPS_AT_ONCE: usize = 32;
+
+/// The code of an error which says that a hand-over is made, and that a standby has yet to get it.
+pub(super) const UNFLUSHED: u32 = 2;
 
 pub(crate) struct Janitor {
     tending: Mutex<BTreeSet<BucketId>>,
@@ -51,8 +55,8 @@ impl Janitor {
             Some(Alert::new(code, cause, remedy))
         };
         let cleanup = alert(true, "cleanup_failed", "mend the cause; the clean-up is retried");
-        let unsettled =
-            alert(false, "move_unsettled", "bring the peer back; the move then settles");
+        let remedy = "bring the peer or its standby back; the move then settles";
+        let unsettled = alert(false, "move_unsettled", remedy);
         cleanup.into_iter().chain(unsettled).collect()
     }
 }
@@ -157,13 +161,27 @@ impl Term {
         own: Record,
         patience: Duration,
     ) -> Result<bool> {
+        // Callers wait for the target, so it hears of a hand-over even if a standby has just failed.
+        let flushed = match own.state {
+            BucketState::Sent => self.await_flush(bucket).await,
+            _ => Ok(()),
+        };
         let theirs = self.report_to(own.peer, bucket, own, patience).await?;
         let me = self.member.setup().replicaset;
         let Some(next) = theirs.and_then(|theirs| rules::conclusion((me, own), (own.peer, theirs)))
         else {
             return Ok(false);
         };
+        flushed?;
         self.conclude(bucket, own, next).await.map(|_| true)
+    }
+
+    async fn await_flush(&self, bucket: BucketId) -> Result<()> {
+        let flushed = self.leader.await_standbys(Some(bucket), STANDBY_WAIT).await;
+        flushed.map_err(|error| match error.kind() {
+            ErrorKind::Timeout => error.as_kind(ErrorKind::Blocked).coded(Some(UNFLUSHED)),
+            _ => error,
+        })
     }
 
     pub(crate) async fn compared(self: &Arc<Self>, compare: Compare) -> Result<Option<Record>> {
@@ -180,7 +198,14 @@ impl Term {
             None if rules::conclusion((from, theirs), (to, own)).is_none() => return Ok(None),
             None => (own, self.confirm(bucket, Some(own)).await?),
         };
-        committed.then_some(Some(reply)).ok_or_else(|| super::board::moving(bucket))
+        if !committed {
+            return Err(super::board::moving(bucket));
+        }
+        // On this reply the source deletes its rows, or the target takes the bucket.
+        if [theirs.state, reply.state].contains(&BucketState::Sent) {
+            self.await_flush(bucket).await?;
+        }
+        Ok(Some(reply))
     }
 
     async fn conclude(

@@ -8,12 +8,13 @@ use bucketry_protocol::record::{BucketState, Record};
 use bucketry_protocol::rpc::Rpc;
 use bucketry_protocol::tasks::{Backoff, deadline_in};
 use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
 use super::board::{Running, moving};
 use super::copy::Copy;
 use super::courtesy::Step;
+use super::janitor::UNFLUSHED;
 use super::receive::GATE_TURN;
 use super::{Attempt, Begin, Expect, Greet, Pass, Side, rules};
 use crate::BucketEventKind;
@@ -28,6 +29,11 @@ const FREEZE_WAIT: Duration = Duration::from_secs(1);
 const FROZEN_LIMIT: Duration = Duration::from_secs(3);
 /// How long a hand-over waits for long transactions and holds.
 const HAND_OVER_LIMIT: Duration = Duration::from_secs(600);
+
+/// How long one wait for standbys lasts. A bucket freezes only if the source's are this prompt.
+pub(super) const STANDBY_WAIT: Duration = Duration::from_secs(1);
+/// How long a move waits for standbys that are behind, while its bucket takes calls.
+const STANDBY_LIMIT: Duration = Duration::from_secs(20);
 
 /// A target that has been greeted.
 pub(super) struct Route {
@@ -92,6 +98,7 @@ impl Move {
         let prepared =
             term.member.triggers.fire(BucketEventKind::SendPrepare, &subject, Detail::None);
         prepared.await.map_err(|veto| self.setback(veto, true))?;
+        self.await_prompt_standbys().await.map_err(|error| self.setback(error, false))?;
         if !term.transition(bucket, Some(active), self.sending).await? {
             return Err(moving(bucket));
         }
@@ -130,6 +137,9 @@ impl Move {
         let pass = loop {
             self.running.set_phase("catching_up");
             copy.catch_up().await?;
+            if self.await_prompt_standbys().await? {
+                copy.catch_up().await?;
+            }
             self.running.set_phase("handing_over");
             match self.try_freeze(&mut copy).await {
                 Err(delay) if delay.kind() == ErrorKind::Timeout => {
@@ -143,6 +153,24 @@ impl Move {
         };
         let slow = |_| Error::unavailable("the target was too slow with the last changes");
         Ok((timeout(FROZEN_LIMIT, copy.send_rest()).await.map_err(slow)??, pass))
+    }
+
+    /// A standby that missed the hand-over would own the bucket too once promoted, and callers
+    /// must not wait for one. So the move waits here. Says whether it was held up.
+    async fn await_prompt_standbys(&self) -> Result<bool> {
+        let (deadline, mut was_held_up) = (deadline_in(STANDBY_LIMIT), false);
+        loop {
+            match self.route.term.leader.await_standbys(None, STANDBY_WAIT).await {
+                Err(delay) if delay.kind() == ErrorKind::Timeout => {
+                    self.running.held_up(&delay);
+                    if Instant::now() >= deadline || self.running.cancel.is_cancelled() {
+                        return Err(delay);
+                    }
+                    was_held_up = true;
+                }
+                outcome => return outcome.map(|()| was_held_up),
+            }
+        }
     }
 
     /// Waits for holds on both sides first, and gives way to those that it does not outlast.
@@ -161,6 +189,7 @@ impl Move {
         let (term, bucket) = (&self.route.term, self.attempt.bucket);
         match term.compare(bucket, sent, PATIENCE).await {
             Ok(true) => Ok(()),
+            Err(error) if error.code() == Some(UNFLUSHED) => Ok(()),
             outcome => {
                 let cause = outcome.err().map(|error| format!(" ({error})")).unwrap_or_default();
                 Err(Error::unavailable(format!(

@@ -247,10 +247,14 @@ impl Leader for Lead {
     async fn holds(&self) -> Result<Vec<Hold>> {
         self.0.confirm().await?;
         let (log, state, oldest) = (&self.0.store.log, &self.0.store.state, self.0.store.oldest());
+        // The log is trimmed by whole files, so a hold can be lost that much sooner.
+        let options = &self.0.store.options;
+        let limit = options.log_limit_bytes.max(options.log_retention_bytes);
         let hold = |(reader, position): (String, Position)| Hold {
             reader,
             position,
             unread_bytes: log.bytes_from(position.entry()),
+            limit_bytes: limit.saturating_sub(options.segment_bytes).max(limit / 4),
             lost: position.entry() < oldest,
         };
         Ok(state.at_rest(|meta| meta.holds.clone()).into_iter().map(hold).collect())

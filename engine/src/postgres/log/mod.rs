@@ -207,6 +207,7 @@ pub async fn holds(term: &Term) -> Result<Vec<Hold>> {
     let hold = |row: &Row| Hold {
         reader: row.get(0),
         position: position(row, 1),
+        limit_bytes: term.session.member.retention.limit,
         lost: row.get(3),
         unread_bytes: row.get::<_, i64>(4).cast_unsigned(),
     };

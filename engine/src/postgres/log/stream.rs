@@ -3,19 +3,11 @@
 use std::time::Duration;
 
 use bucketry_protocol::msgpack::Reader;
-use bucketry_protocol::sql::{Database, error_of_state};
+use bucketry_protocol::sql::{Database, Socket, error_of_response};
 use bucketry_protocol::{Error, Result};
-use bytes::{Buf, BufMut, Bytes, BytesMut};
-use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{self, ChannelBinding, ScramSha256};
+use bytes::{BufMut, Bytes, BytesMut};
 use postgres_protocol::message::frontend;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
-use tokio_postgres::Config;
-use tokio_postgres::config::{self, Host, SslMode};
-
-trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for T {}
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const BURST_BYTES: usize = 64 << 10;
 
@@ -48,10 +40,6 @@ impl Stream {
         lsn: u64,
         as_stored: bool,
     ) -> Result<Self> {
-        let config = server.config()?;
-        let (socket, binding) = dial(server, &config).await?;
-        let mut stream =
-            Self { socket, received: BytesMut::new(), lingers: false, was_drained: false };
         let parameters = [
             ("user", login[0]),
             ("database", login[1]),
@@ -60,10 +48,10 @@ impl Stream {
             // Names in `regclass` columns and their kin come out qualified.
             ("search_path", "pg_catalog"),
             ("application_name", "bucketry_log"),
-            ("options", config.get_options().unwrap_or_default()),
         ];
-        stream.send(|out| frontend::startup_message(parameters, out)).await?;
-        stream.log_in(&config, login[0], binding).await?;
+        let socket = server.log_in(&parameters).await.map_err(broken)?;
+        let mut stream =
+            Self { socket, received: BytesMut::new(), lingers: false, was_drained: false };
         stream.expect(b'Z').await?;
         let start = format!(
             "START_REPLICATION SLOT {slot} LOGICAL {:X}/{:X} \
@@ -73,54 +61,6 @@ impl Stream {
         );
         stream.send(|out| frontend::query(&start, out)).await?;
         stream.expect(b'W').await.map(|_| stream)
-    }
-
-    async fn log_in(
-        &mut self,
-        config: &Config,
-        user: &str,
-        binding: Option<Vec<u8>>,
-    ) -> Result<()> {
-        let password = config.get_password().unwrap_or_default();
-        let (method, detail) = self.challenge().await?;
-        let offers_plus =
-            detail.split(|byte| *byte == 0).any(|m| m == sasl::SCRAM_SHA_256_PLUS.as_bytes());
-        let binding =
-            binding.filter(|_| config.get_channel_binding() != config::ChannelBinding::Disable);
-        let (mechanism, binding) = match binding {
-            Some(end_point) if method == 10 && offers_plus => {
-                (sasl::SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(end_point))
-            }
-            _ if config.get_channel_binding() == config::ChannelBinding::Require => {
-                return Err(broken("the server does not use channel binding"));
-            }
-            Some(_) => (sasl::SCRAM_SHA_256, ChannelBinding::unrequested()),
-            None => (sasl::SCRAM_SHA_256, ChannelBinding::unsupported()),
-        };
-        match method {
-            0 => Ok(()),
-            3 => self.send(|out| frontend::password_message(password, out)).await,
-            5 => {
-                let hash = md5_hash(user.as_bytes(), password, Reader::new(&detail).fixed()?);
-                self.send(|out| frontend::password_message(hash.as_bytes(), out)).await
-            }
-            10 => {
-                let mut scram = ScramSha256::new(password, binding);
-                self.send(|out| frontend::sasl_initial_response(mechanism, scram.message(), out))
-                    .await?;
-                scram.update(&self.challenge().await?.1).map_err(broken)?;
-                self.send(|out| frontend::sasl_response(scram.message(), out)).await?;
-                scram.finish(&self.challenge().await?.1).map_err(broken)
-            }
-            _ => Err(broken(
-                "the server asks for a login other than SCRAM, a password or a certificate",
-            )),
-        }
-    }
-
-    async fn challenge(&mut self) -> Result<(u32, Bytes)> {
-        let mut body = self.expect(b'R').await?;
-        Ok((body.try_get_u32().map_err(broken)?, body))
     }
 
     async fn send(
@@ -144,7 +84,7 @@ impl Stream {
             }
             let body = self.received.split_to(len + 1).freeze().slice(5..);
             match tag {
-                b'E' => return Err(refusal(&body)),
+                b'E' => return Err(error_of_response(&body)),
                 b'c' | b'C' => return Err(broken("the server ended the stream")),
                 _ if tag == wanted => return Ok(body),
                 _ => {}
@@ -180,43 +120,5 @@ impl Stream {
         [lsn, lsn, lsn, 0].into_iter().for_each(|field| status.put_u64(field));
         status.push(0);
         self.send(|out| frontend::CopyData::new(&status[..]).map(|data| data.write(out))).await
-    }
-}
-
-fn refusal(body: &[u8]) -> Error {
-    let field = |tag: &[u8]| {
-        let found = body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(tag));
-        String::from_utf8_lossy(found.unwrap_or_default())
-    };
-    error_of_state(&field(b"C"), &field(b"M"))
-}
-
-/// With TLS, also gives what SCRAM binds the login to.
-async fn dial(server: &Database, config: &Config) -> Result<(Box<dyn Socket>, Option<Vec<u8>>)> {
-    let port = config.get_ports().first().copied().unwrap_or(5432);
-    let host = match config.get_hosts().first().ok_or_else(|| broken("no host is named"))? {
-        Host::Tcp(host) => host,
-        #[cfg(unix)]
-        Host::Unix(directory) => {
-            let socket =
-                tokio::net::UnixStream::connect(directory.join(format!(".s.PGSQL.{port}")));
-            return Ok((Box::new(socket.await.map_err(broken)?), None));
-        }
-    };
-    let mut socket = TcpStream::connect((host.as_str(), port)).await.map_err(broken)?;
-    socket.set_nodelay(true).map_err(broken)?;
-    if config.get_ssl_mode() == SslMode::Disable {
-        return Ok((Box::new(socket), None));
-    }
-    let mut request = BytesMut::new();
-    frontend::ssl_request(&mut request);
-    socket.write_all(&request).await.map_err(broken)?;
-    match socket.read_u8().await.map_err(broken)? {
-        b'S' => {
-            let (socket, end_point) = server.encrypt(host, socket).await.map_err(broken)?;
-            Ok((Box::new(socket), end_point))
-        }
-        _ if config.get_ssl_mode() == SslMode::Prefer => Ok((Box::new(socket), None)),
-        _ => Err(broken("the server does not offer TLS")),
     }
 }

@@ -69,7 +69,7 @@ pub async fn replicaset(
         }
         ReplicasetCommand::Remove { name } => {
             admin.remove_replicaset(&name).await?;
-            format!("removed {name}; stop its members, and on PostgreSQL drop its replication slot")
+            format!("removed {name}; its members can be stopped")
         }
     })
 }

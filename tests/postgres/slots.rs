@@ -1,0 +1,75 @@
+//! The replication slot goes with its replicaset, and history is not lost without a warning.
+
+use crate::cluster::PostgresCluster;
+use crate::processes::eventually;
+use crate::server::Server;
+
+on_each_version!(a_removed_replicaset_leaves_no_slot, an_alert_comes_before_history_is_lost);
+
+fn a_removed_replicaset_leaves_no_slot(server: &'static Server) {
+    let mut cluster = PostgresCluster::start(server, 2, "");
+    cluster.start_member(server.new_database());
+    let slots = |cluster: &PostgresCluster, replicaset| {
+        let sql = "SELECT count(*) FROM pg_replication_slots WHERE database = current_database()";
+        cluster.sql(replicaset, sql)
+    };
+    cluster.ok("space create kv --key id:int");
+    cluster.ok("replicaset weight rs2 0");
+    cluster.ok("rebalance wait");
+    cluster.ok("feed --name audit");
+    let setup = cluster.sql(2, "SELECT setup FROM bucketry._setup");
+    cluster.ok("replicaset remove rs2");
+    assert_eq!([1, 2, 3].map(|replicaset| slots(&cluster, replicaset)), ["1", "0", "0"]);
+    cluster.run("replicaset remove rs2").fails(1, &["rs2"]);
+    cluster.ok(r#"put kv {"id":1}"#);
+    assert_eq!(cluster.ok("feed --name audit").json_lines().len(), 1);
+
+    let restart = |cluster: &mut PostgresCluster| {
+        let member = &mut cluster.members[1];
+        member.restart();
+        eventually("its term", || member.process.stderr().contains("leading").then_some(()));
+    };
+    restart(&mut cluster);
+    assert_eq!(slots(&cluster, 2), "0");
+
+    // This is the database of a member that died before it heard of its removal.
+    cluster.members[1].process.kill();
+    cluster
+        .sql(2, &format!("UPDATE bucketry._setup SET setup = '{setup}', revision = revision + 1"));
+    cluster.sql(
+        2,
+        "SELECT pg_create_logical_replication_slot('bucketry_' || oid, 'pgoutput')
+        FROM pg_database WHERE datname = current_database()",
+    );
+    restart(&mut cluster);
+    assert_eq!(slots(&cluster, 2), "0");
+}
+
+fn an_alert_comes_before_history_is_lost(shared: &'static Server) {
+    let server = Server::start(
+        &shared.binaries,
+        "max_slot_wal_keep_size = 56MB\nmax_prepared_transactions = 1",
+    );
+    let url = server.url("postgres") + "?log_retention_mb=1&log_limit_mb=2";
+    let cluster = PostgresCluster::on(shared, [url]);
+    let alerts = || cluster.run("status --json").json()["alerts"].to_string();
+    cluster.ok("space create kv --key id:int");
+    cluster.ok("feed --name audit");
+    assert_eq!(alerts(), "[]");
+
+    let row = |id| format!("{{\"id\": {id}, \"text\": \"{}\"}}\n", "x".repeat(100_000));
+    cluster.file("rows", String::from_iter((0..13).map(row)));
+    cluster.ok("import kv rows");
+    // A transaction that is open on the server holds the slot back.
+    let switch = "SELECT pg_logical_emit_message(false, 'test', ''); SELECT pg_switch_wal();";
+    let begin =
+        format!("BEGIN; CREATE TABLE open (); {} PREPARE TRANSACTION 'open'", switch.repeat(3));
+    server.psql(&server.url("postgres"), &begin);
+    let raised = eventually("both alerts", || {
+        let codes = ["feed_history_at_risk", "audit", "postgres_slot_at_risk"];
+        Some(alerts()).filter(|alerts| codes.iter().all(|code| alerts.contains(code)))
+    });
+    assert!(!raised.contains("feed_history_lost"), "{raised}");
+    assert_eq!(cluster.ok("feed --name audit").json_lines().len(), 13);
+    assert!(!alerts().contains("feed_history"));
+}
