@@ -85,3 +85,17 @@ async fn a_member_that_lacks_a_procedure_or_a_view_function_is_named() {
     let error = lab.router().call_ro::<()>(last, "ping", ()).await.unwrap_err();
     assert!(error.to_string().ends_with(&second), "{error}");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_named_feed_has_an_alert_before_its_history_is_lost() {
+    let member = |member: bucketry::StorageBuilder| member.log_retention(0).log_limit(2 << 20);
+    let lab = Lab::builder().replicasets(1).each(member).start().await;
+    drop(bucketry::Feed::builder(lab.router()).name("audit").start().await.unwrap());
+    let status = crate::support::eventually("an alert", async || {
+        lab.load("kv", 0..500).await;
+        Some(lab.admin().status().await.unwrap()).filter(|status| !status.alerts.is_empty())
+    })
+    .await;
+    assert_eq!(codes(&status), ["feed_history_at_risk"]);
+    assert!(status.alerts[0].cause.contains("audit") && !status.feeds[0].lost, "{status:?}");
+}

@@ -69,6 +69,7 @@ pub async fn run(
         ("options", server.get("options")),
     ]);
     parameters.extend(startup.iter().copied());
+    let user = parameters["user"];
     // A pooler may refuse `options`, however empty.
     parameters.retain(|_, value| !value.is_empty());
     link.send(|out| frontend::startup_message(parameters, out)).await?;
@@ -102,7 +103,7 @@ pub async fn run(
     let mut password = password(server).await?;
     if request == MD5 {
         let salt = detail.try_get_u32().map_err(broken)?.to_be_bytes();
-        password = md5_hash(server.get("user").as_bytes(), password.as_bytes(), salt);
+        password = md5_hash(user.as_bytes(), password.as_bytes(), salt);
     }
     if request == SASL {
         let mut scram = ScramSha256::new(password.as_bytes(), binding);

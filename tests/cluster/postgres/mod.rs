@@ -2,6 +2,7 @@
 
 mod growth;
 mod promotion;
+mod row_security;
 mod scenarios;
 #[path = "../../../engine/tests/conformance/postgres/server.rs"]
 pub mod server;
