@@ -149,8 +149,10 @@ fn readers_of_a_deferrable_key_equal_the_table(server: &'static Server) {
 
 fn ddl_that_changes_rows_is_announced_and_other_ddl_is_not(server: &'static Server) {
     let schema = format!(
-        "CREATE TYPE mood AS ENUM ('calm'); CREATE TYPE pair AS (a int); {}",
-        items("n int, moods mood[], pair pair, twice int GENERATED ALWAYS AS (id * 2) STORED,")
+        "CREATE TYPE mood AS ENUM ('calm'); CREATE TYPE pair AS (a int); CREATE TABLE spot (x int); {}",
+        items(
+            "n int, moods mood[], pair pair, spots spot[] DEFAULT '{(1)}', twice int GENERATED ALWAYS AS (id * 2) STORED,"
+        )
     );
     let mut readers = Readers::of(PostgresCluster::start(server, 1, &schema));
     let fill = "INSERT INTO items (tenant, id, n, moods, pair) SELECT n, n, n, '{calm}', '(1)' FROM generate_series(1, 9) n";
@@ -164,6 +166,7 @@ fn ddl_that_changes_rows_is_announced_and_other_ddl_is_not(server: &'static Serv
         "ALTER TABLE items ALTER twice DROP EXPRESSION",
         "ALTER TYPE mood RENAME VALUE 'calm' TO 'quiet'",
         "ALTER TYPE pair ADD ATTRIBUTE b int",
+        "ALTER TABLE spot ADD y int",
         "ALTER TABLE items ADD late int DEFAULT 1",
     ] {
         assert!(readers.after(&[ddl]), "{ddl}");
@@ -301,6 +304,12 @@ fn a_table_with_a_virtual_column_has_whole_before_images() {
         "UPDATE items SET id = 14 WHERE id = 4",
         "DELETE FROM items WHERE id IN (1, 5)",
     ]));
+    let deferrable = "bucket_id int, tenant int, v int GENERATED ALWAYS AS (1) VIRTUAL, PRIMARY KEY (bucket_id, tenant) DEFERRABLE";
+    readers.cluster.sql(1, &format!("CREATE TABLE ranks ({deferrable})"));
+    readers
+        .cluster
+        .run("space attach ranks --shard-key tenant")
+        .fails(1, &["ranks", "NOT DEFERRABLE"]);
     readers.cluster.add(&schema);
     readers.cluster.move_all_to(2);
     assert!(!readers.check("the moves"));

@@ -42,7 +42,11 @@ BEGIN
                 UNION ALL SELECT xmin FROM pg_namespace WHERE NOT starts_with(nspname, 'pg_')
                 UNION ALL SELECT xmin FROM pg_class WHERE relkind = 'c'
                 UNION ALL SELECT xmin FROM pg_attribute
-                    WHERE attrelid = ANY (ARRAY(SELECT oid FROM pg_class WHERE relkind = 'c'))) t (written))
+                    WHERE attrelid = ANY (ARRAY(
+                        -- A table's row type can be a column's type too.
+                        SELECT typrelid FROM pg_type WHERE typrelid >= 16384 AND ARRAY[oid, typarray] && ARRAY(
+                            SELECT DISTINCT refobjid FROM pg_depend
+                            WHERE refclassid = 'pg_type'::regclass AND deptype = 'n')))) t (written))
         SELECT ARRAY(
             SELECT format('%s+%s+%s+%s', root, count, sum, (SELECT version FROM common))
             FROM unnest(relations) WITH ORDINALITY r (root, place) LEFT JOIN own USING (root) ORDER BY place));
@@ -86,6 +90,10 @@ BEGIN
     UNION ALL
     SELECT format('row-level security hides rows of %s from role %2$I; run ALTER ROLE %2$I BYPASSRLS', root, current_user)
     WHERE row_security_active(root)
+    UNION ALL
+    SELECT format('%s has a virtual column and a deferrable primary key, and PostgreSQL refuses to update such a table once it is published; make the column STORED, or the key NOT DEFERRABLE', root)
+    FROM pg_constraint WHERE conrelid = root AND contype = 'p' AND condeferrable
+        AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = root AND attgenerated = 'v' AND NOT attisdropped)
     UNION ALL
     SELECT format('partition %s is unlogged or foreign, so feeds would miss its changes; make it an ordinary table', oid::regclass)
     FROM pg_class WHERE oid = ANY (parts) AND oid <> root AND (relpersistence <> 'p' OR relkind = 'f')

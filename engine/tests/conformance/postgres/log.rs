@@ -33,8 +33,14 @@ async fn plain_sql_is_logged_by_bucket_and_by_the_schema_of_its_time() {
     );
     site.sql(&insert).await;
     site.sql("ALTER TABLE items DROP old, ADD new bool[]").await;
-    site.sql("UPDATE items SET new = '{t}' WHERE bucket_id = 1 AND id = 1").await;
-    site.sql(&format!("UPDATE items SET bucket_id = 2, tenant = {two} WHERE id = 2")).await;
+    site.sql(
+        "SELECT bucketry.guard(1); UPDATE items SET new = '{t}' WHERE bucket_id = 1 AND id = 1",
+    )
+    .await;
+    site.sql(&format!(
+        "SELECT bucketry.guard_all(); UPDATE items SET bucket_id = 2, tenant = {two} WHERE id = 2"
+    ))
+    .await;
 
     let member = Member::reopen(&lab, "rs1").await;
     let mut log = member.log(Some(start)).await;
