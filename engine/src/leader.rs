@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use bucketry_protocol::config::Setup;
 use bucketry_protocol::journal::{Chunk, Position};
 use bucketry_protocol::record::Record;
-use bucketry_protocol::rpc::Comparison;
+use bucketry_protocol::rpc::{Comparison, GetSequences, Sequence, StrideChange};
 use bucketry_protocol::space::SpaceDef;
 use bucketry_protocol::{BucketId, Result, SpaceId};
 use tokio::time::Instant;
@@ -97,6 +97,22 @@ pub trait Leader: Send + Sync + 'static {
 
     /// By space name, whatever beyond the catalog two replicasets must agree on to move rows.
     async fn shapes(&self) -> Result<BTreeMap<String, String>>;
+
+    /// The application's sequences, on an engine that has such things.
+    async fn sequences(&self, _get: &GetSequences) -> Result<Vec<Sequence>> {
+        Ok(Vec::new())
+    }
+
+    /// Changes with whatever could make the sequences collide, and not as they are merely used.
+    async fn sequence_digest(&self) -> Result<i64> {
+        Ok(0)
+    }
+
+    /// Commits those of the changes that it can, and gives each one's outcome. `Busy` is for a
+    /// sequence that is in use.
+    async fn set_strides(&self, _changes: &[StrideChange]) -> Result<Vec<Result<()>>> {
+        Ok(Vec::new())
+    }
 
     /// Waits for its turn, and while the bucket is frozen; the caller bounds that wait.
     /// `LOCAL_BUCKET` gives a transaction on local spaces alone.

@@ -90,6 +90,12 @@ pub trait Txn: Send {
         None
     }
 
+    /// Makes the writes that follow set off nothing of the application's, as with moved rows.
+    /// Feeds still see them. It may be `Unavailable` while the bucket is being sent.
+    async fn silence_triggers(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     async fn get(&mut self, space: &Arc<SpaceDef>, key: &[u8]) -> Result<Option<Bytes>>;
 
     /// Puts a row, or deletes it. Deleting an absent row logs nothing.

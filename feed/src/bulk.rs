@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bucketry_protocol::journal::{Op, OpWriter, Ops};
 use bucketry_protocol::rpc::{Fence, WriteRows};
 use bucketry_protocol::space::SpaceDef;
-use bucketry_protocol::{BucketId, ErrorKind, Result};
+use bucketry_protocol::{BucketId, Error, ErrorKind, Result};
 use bucketry_router::Router;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -13,12 +13,16 @@ use futures::{StreamExt, TryStreamExt, stream};
 /// A bucket's next transaction begins once one is this large.
 const TRANSACTION_BYTES: usize = 2 << 20;
 const BUCKETS_AT_ONCE: usize = 256;
+/// An attached table takes a statement for each row, so fewer of them finish within the timeout.
+const TABLE_ROWS: usize = 250;
+const TABLE_BUCKETS_AT_ONCE: usize = 16;
 
 #[derive(Default)]
 struct Pending {
     full: Vec<Bytes>,
     ops: Vec<u8>,
     writer: OpWriter,
+    table_rows: usize,
 }
 
 /// Puts and deletes, in order for each bucket.
@@ -26,6 +30,7 @@ struct Pending {
 pub(crate) struct Bulk {
     buckets: BTreeMap<BucketId, Pending>,
     bytes: usize,
+    has_tables: bool,
 }
 
 /// By bucket, the encoded operations of its transactions.
@@ -39,10 +44,12 @@ impl Bulk {
     /// Puts a row, or deletes it.
     pub fn push(&mut self, bucket: BucketId, space: &SpaceDef, key: &[u8], row: Option<&[u8]>) {
         let pending = self.buckets.entry(bucket).or_default();
-        if pending.ops.len() >= TRANSACTION_BYTES {
+        if pending.ops.len() >= TRANSACTION_BYTES || pending.table_rows >= TABLE_ROWS {
             pending.full.push(std::mem::take(&mut pending.ops).into());
-            pending.writer = OpWriter::default();
+            (pending.writer, pending.table_rows) = Default::default();
         }
+        pending.table_rows += usize::from(space.table.is_some());
+        self.has_tables |= space.table.is_some();
         let before = pending.ops.len();
         pending.writer.push(
             &mut pending.ops,
@@ -60,17 +67,46 @@ impl Bulk {
         self.buckets.into_iter().map(finish).collect()
     }
 
+    fn width(&self) -> usize {
+        if self.has_tables { TABLE_BUCKETS_AT_ONCE } else { BUCKETS_AT_ONCE }
+    }
+
     /// After an error, any of the writes may have been made, or may yet be.
     pub async fn write(self, router: &Router, fence: Option<Fence>) -> Result<()> {
+        let width = self.width();
         let buckets = stream::iter(self.into_transactions()).map(Ok);
-        let write = |(bucket, transactions): (BucketId, Vec<Bytes>)| async move {
-            for ops in transactions {
-                write_transaction(router, WriteRows { bucket, ops, fence }).await?;
-            }
-            Ok(())
-        };
-        buckets.try_for_each_concurrent(BUCKETS_AT_ONCE, write).await
+        let write = |(bucket, transactions)| write_bucket(router, bucket, transactions, fence);
+        buckets.try_for_each_concurrent(width, write).await
     }
+
+    /// Like [`write`](Self::write), but goes on without each bucket in which a row breaks a table's
+    /// unique or exclusion constraint, and returns those.
+    pub async fn write_each(self, router: &Router) -> Result<Vec<(BucketId, Error)>> {
+        let write = |(bucket, transactions)| async move {
+            match write_bucket(router, bucket, transactions, None).await {
+                Err(error) if matches!(error.sql_state(), Some("23505" | "23P01")) => {
+                    Ok(Some((bucket, error)))
+                }
+                written => written.map(|()| None),
+            }
+        };
+        let width = self.width();
+        let written = stream::iter(self.into_transactions()).map(write);
+        let clashes: Vec<_> = written.buffer_unordered(width).try_collect().await?;
+        Ok(clashes.into_iter().flatten().collect())
+    }
+}
+
+async fn write_bucket(
+    router: &Router,
+    bucket: BucketId,
+    transactions: Vec<Bytes>,
+    fence: Option<Fence>,
+) -> Result<()> {
+    for ops in transactions {
+        write_transaction(router, WriteRows { bucket, ops, fence }).await?;
+    }
+    Ok(())
 }
 
 /// The rows that it replaces can make a transaction too large; then each operation goes alone.

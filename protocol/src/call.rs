@@ -163,6 +163,9 @@ pub fn write_error(out: &mut Vec<u8>, error: &Error, place: Place<'_>) {
     if let Some(code) = error.code() {
         field("abort_code", &|out| out.int(code));
     }
+    if let Some(state) = error.sql_state() {
+        field("sql_state", &|out| out.str(state));
+    }
     if let Some(payload) = error.payload() {
         field("payload", &|out| out.raw(payload.as_msgpack()));
     }
@@ -192,7 +195,10 @@ pub fn read_error(encoded: &[u8]) -> Error {
     let kind = field("kind").and_then(|kind| value::decode(kind).ok()).unwrap_or_else(by_code);
     // A Lua storage sends no kind, and its `master` is not an address.
     let leader = field("kind").and(text("master"));
-    Error::of(kind, message)
+    let error = Error::of(kind, message);
+    text("sql_state")
+        .into_iter()
+        .fold(error, Error::in_sql_state)
         .redirected(text("destination").or(leader).map(str::to_owned))
         .coded(number("abort_code"))
         .carrying(field("payload").map(copy))

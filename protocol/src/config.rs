@@ -206,6 +206,10 @@ impl Config {
         self.spaces.iter().filter(|space| space.purpose == Purpose::Sharded)
     }
 
+    pub fn attached_tables(&self) -> impl Iterator<Item = &str> {
+        self.spaces.iter().filter_map(|space| space.table.as_deref())
+    }
+
     pub fn view_named(&self, name: &str) -> Result<&ViewDef> {
         let known = self.views.iter().map(|view| view.name.as_str());
         self.views

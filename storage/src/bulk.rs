@@ -123,6 +123,9 @@ async fn put_rows(txn: &mut dyn Txn, setup: &Setup, write: &WriteRows) -> Result
         (None, LOCAL_BUCKET) => Purpose::Local,
         (None, _) => Purpose::Sharded,
     };
+    if purpose == Purpose::Sharded {
+        txn.silence_triggers().await?;
+    }
     let mut fenced = Vec::new();
     for op in Ops::new(&write.ops) {
         let (tag, Op::Row { key, after, .. }) = op? else {

@@ -19,6 +19,7 @@ mod node;
 mod rebalancer;
 mod report;
 mod rollback;
+mod sequences;
 mod service;
 mod term;
 mod vshard;

@@ -13,7 +13,7 @@ use futures::future::BoxFuture;
 
 use crate::calls::Builtin;
 use crate::member::Member;
-use crate::{catalog, moves, neighbours, rollback};
+use crate::{catalog, moves, neighbours, rollback, sequences};
 
 /// The largest arguments of a call that counts as brief.
 const BRIEF_BYTES: usize = 16 << 10;
@@ -103,6 +103,11 @@ impl Member {
             rpc::AuditBucket => |audit| member.serving_term()?.audit(audit.bucket).await,
             rpc::CompareReplicas => |compare| member.serving_term()?.compare_replicas(&compare.buckets).await,
 
+            rpc::GetSequences => |get| member.serving_term()?.list_sequences(get).await,
+            rpc::DivideSequences => |divide| member.unless_closing(member.serving_term()?.divide_on_request(divide)).await,
+            sequences::GetSequenceDigest => |_| member.serving_term()?.leader.sequence_digest().await,
+            sequences::SetStrides => |set| member.serving_term()?.set_strides(set).await,
+
             rpc::GetSetup => |get| member.unless_closing(member.await_setup(get, role)).await,
             rpc::VerifyLogin => |login| member.ready_setup().and_then(|_| member.log_in(&login.0)),
             rpc::GetDatabase => |_| Ok(member.engine.location()),
@@ -116,7 +121,7 @@ impl Member {
             rpc::SaveCursor => |save| member.serving_term()?.save_cursor(save, role).await,
             rpc::LoadCursor => |load| member.serving_term()?.load_cursor(&load.feed).await,
             rpc::GetOutlook => |get| member.serving_term()?.outlook(get).await,
-            catalog::Describe => |ask| member.serving_term()?.leader.describe_table(&ask.table, &ask.shard_key).await,
+            catalog::Describe => |ask| member.serving_term()?.describe(&ask).await,
             catalog::Hello => |_| Ok(member.introduce()),
             catalog::Join => |join| member.join(join).await,
             catalog::Push => |push| member.any_term()?.pushed(push).await,

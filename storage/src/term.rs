@@ -18,6 +18,7 @@ use crate::events::{Detail, Subject};
 use crate::member::Member;
 use crate::moves::{Moves, rules};
 use crate::rebalancer::Coordinator;
+use crate::sequences::Sequences;
 use crate::vshard::Refs;
 
 pub(crate) struct Term {
@@ -28,6 +29,7 @@ pub(crate) struct Term {
     pub moves: Moves,
     pub coordinator: Coordinator,
     pub refs: Refs,
+    pub sequences: Sequences,
     /// Held from reading the setup until a new one is committed.
     pub configuring: tokio::sync::Mutex<()>,
     /// Signalled after a record changed.
@@ -46,6 +48,7 @@ impl Term {
             moves: Moves::default(),
             coordinator: Coordinator::default(),
             refs: Refs::default(),
+            sequences: Sequences::default(),
             configuring: Default::default(),
             changed: Notify::new(),
         })

@@ -27,9 +27,9 @@ const OWN_FUNCTIONS: [(Role, &str); 5] = [
     (Role::Read, "log_end read_log read_rows call_each load_cursor"),
     (Role::Write, "edit advance_hold save_cursor database"),
     (Role::Admin, "init hello move_bucket cancel_move pin_bucket repair_bucket promote write_rows"),
-    (Role::Admin, "recover list_alone"),
+    (Role::Admin, "recover list_alone sequences divide_sequences"),
 ];
-const MEMBERS_FUNCTIONS: &str = "peer join push handed_over send_buckets greet begin store expect compare describe_table records";
+const MEMBERS_FUNCTIONS: &str = "peer join push handed_over send_buckets greet begin store expect compare describe_table records sequence_digest set_strides";
 
 fn own_functions() -> impl Iterator<Item = (Role, &'static str)> {
     let groups = OWN_FUNCTIONS.into_iter().chain([(Role::Cluster, MEMBERS_FUNCTIONS)]);

@@ -23,10 +23,15 @@ impl PostgresCluster {
         Self::on(server, (0..replicasets).map(|_| new_database(server, schema)))
     }
 
+    /// No member yet.
+    pub fn empty(server: &'static Server) -> Self {
+        Self { cluster: Cluster::empty(&[]), server, urls: Vec::new() }
+    }
+
     /// Starts a replicaset in front of each URL.
     #[track_caller]
     pub fn on(server: &'static Server, urls: impl IntoIterator<Item = String>) -> Self {
-        let mut this = Self { cluster: Cluster::empty(&[]), server, urls: Vec::new() };
+        let mut this = Self::empty(server);
         let named = Vec::from_iter(urls.into_iter().map(|url| this.start_member(url)));
         this.ok(&format!("init --buckets {BUCKETS} {}", named.join(" ")));
         this

@@ -26,7 +26,9 @@ mod guard;
 mod keys;
 #[path = "../support/processes.rs"]
 pub mod processes;
+mod restore;
 mod row_security;
+mod sequences;
 #[path = "../../engine/tests/conformance/postgres/server.rs"]
 pub mod server;
 mod settings;

@@ -35,8 +35,7 @@ pub async fn describe(
     if let Some(broken) = connection.value(sql, &[&facts.oid]).await? {
         return Err(unfit(broken));
     }
-    let space = facts.space(&table.replace('"', ""), shard_key)?;
-    space.validate().map(|()| space)
+    facts.space(&table.replace('"', ""), shard_key)
 }
 
 /// Hashes here, several times faster than the SQL function would.

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use bucketry_protocol::config::Setup;
 use bucketry_protocol::journal::Position;
 use bucketry_protocol::record::Record;
+use bucketry_protocol::rpc::{GetSequences, Sequence, StrideChange};
 use bucketry_protocol::space::SpaceDef;
 use bucketry_protocol::tasks::{Backoff, deadline_in};
 use bucketry_protocol::{BucketId, Error, ErrorKind, Result, SpaceId};
@@ -21,7 +22,7 @@ use super::outgoing::Copy;
 use super::records::{Stored, literal};
 use super::session::{PRESENT, Session};
 use super::txn::{self, Turns};
-use super::{attach, schema, sizes, slot, standbys};
+use super::{attach, schema, sequences, sizes, slot, standbys};
 use crate::{Access, BucketSize, Change, Hold, Leader, LogPage, Outgoing, Sieve, Txn};
 
 /// Each change takes a slot in PostgreSQL's lock table.
@@ -170,6 +171,18 @@ impl Leader for Term {
         schema.check_movable().map_err(|fault| fault.within(&self.session.member.replicaset))?;
         let attached = schema.sharded().filter_map(|table| Some((table, table.attached.as_ref()?)));
         Ok(attached.map(|(table, it)| (table.space.name.clone(), it.shape.clone())).collect())
+    }
+
+    async fn sequences(&self, get: &GetSequences) -> Result<Vec<Sequence>> {
+        self.read(sequences::list(self, get)).await
+    }
+
+    async fn sequence_digest(&self) -> Result<i64> {
+        self.read(sequences::digest(self)).await
+    }
+
+    async fn set_strides(&self, changes: &[StrideChange]) -> Result<Vec<Result<()>>> {
+        self.write(sequences::set(self, changes)).await
     }
 
     async fn begin(&self, bucket: BucketId, access: Access) -> Result<Box<dyn Txn>> {

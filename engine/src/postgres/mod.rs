@@ -21,6 +21,7 @@ mod records;
 mod rows;
 pub mod safeguards;
 mod schema;
+mod sequences;
 mod session;
 mod settings;
 mod sizes;

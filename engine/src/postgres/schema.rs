@@ -168,6 +168,7 @@ pub async fn commit(connection: &Connection, term: i64, new: &Setup) -> Result<(
     let sql = "INSERT INTO bucketry._topology VALUES (true, $1) ON CONFLICT (one)
         DO UPDATE SET has_peers = $1 WHERE _topology.has_peers <> $1";
     connection.execute(sql, &[&has_peers(new)]).await?;
+    super::sequences::store_place(connection, new).await?;
     connection.commit("COMMIT").await
 }
 

@@ -95,7 +95,10 @@ pub async fn begin(term: &Term, bucket: BucketId, access: Access) -> Result<Open
     };
     // Moves all update one small table, where serializable ones would see conflicts everywhere.
     let mover = origin == Origin::Move;
-    let level = if mover { "REPEATABLE READ" } else { "SERIALIZABLE" };
+    // So would a restore, which fills empty tables while calls are refused.
+    let restores = origin == Origin::User
+        && session.member.setup.borrow().config.check_not_restoring().is_err();
+    let level = if mover || restores { "REPEATABLE READ" } else { "SERIALIZABLE" };
     let pool = match session.member.records.get(bucket).map(|record| record.state) {
         _ if !mover => &session.calls,
         Some(BucketState::Garbage) => &session.clean_ups,
@@ -242,6 +245,14 @@ impl Txn for Open {
 
     fn sql(&self) -> Option<Sql> {
         Some(self.sql.sql())
+    }
+
+    async fn silence_triggers(&mut self) -> Result<()> {
+        // The trigger that records a created space's changed keys would be silent too.
+        if self.record.is_some_and(|record| record.state == BucketState::Sending) {
+            return Err(Error::unavailable(format!("bucket {} is moving; try again", self.bucket)));
+        }
+        self.sql.script(AS_MOVER).await.map(drop).map_err(|error| self.session.explain(error))
     }
 
     async fn get(&mut self, space: &Arc<SpaceDef>, key: &[u8]) -> Result<Option<Bytes>> {

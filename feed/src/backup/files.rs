@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use bucketry_protocol::config::Config;
 use bucketry_protocol::private::{private_dir, private_file};
+use bucketry_protocol::rpc::Sequence;
 use bucketry_protocol::space::SpaceDef;
 use bucketry_protocol::{Error, ErrorKind, Result, SpaceId, value};
 use serde::de::DeserializeOwned;
@@ -77,6 +78,9 @@ pub(super) struct Manifest {
     /// Version 1 has only whole backups.
     #[serde(default)]
     pub missing: Option<Missing>,
+    /// Every database's, read after the rows. Version 1 has none.
+    #[serde(default)]
+    pub sequences: Option<Vec<Sequence>>,
 }
 
 impl Manifest {

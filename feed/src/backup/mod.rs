@@ -2,6 +2,7 @@
 
 mod files;
 mod missing;
+mod replay;
 mod restore;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use bucketry_protocol::access::random;
 use bucketry_protocol::config::{CATALOG_FORMAT, Config};
 use bucketry_protocol::journal::{Op, Ops};
-use bucketry_protocol::rpc::{GetSetup, ReadRows};
+use bucketry_protocol::rpc::{GetSequences, GetSetup, ReadRows, Sequence};
 use bucketry_protocol::space::{SpaceDef, marker_space};
 use bucketry_protocol::{
     BucketId, Error, ErrorKind, LOCAL_BUCKET, ReplicasetId, Result, SpaceId, limits,
@@ -74,7 +75,9 @@ impl Backup {
         let replicasets = lost.iter().filter_map(|id| config.name_of(*id)).map(str::to_owned);
         let missing = Missing { replicasets: replicasets.collect(), buckets };
         let missing = (!lost.is_empty()).then_some(missing);
-        let manifest = Arc::new(Manifest { id, config, tallies, parts, locals, missing });
+        let sequences = sequences(router, &config, &lost).await?;
+        let manifest =
+            Arc::new(Manifest { id, config, tallies, parts, locals, missing, sequences });
         files.write_manifest(manifest.clone()).await?;
         Ok(Self { files, manifest })
     }
@@ -236,6 +239,23 @@ impl Writer<'_> {
         }
         Ok(spaces)
     }
+}
+
+/// `None` if a member of an older release leads, which cannot tell.
+async fn sequences(
+    router: &Router,
+    config: &Config,
+    lost: &BTreeSet<ReplicasetId>,
+) -> Result<Option<Vec<Sequence>>> {
+    let tables = Vec::from_iter(config.attached_tables().map(str::to_owned));
+    let (get, mut all) = (GetSequences { tables, ..GetSequences::default() }, Vec::new());
+    for id in with_logs(config).filter(|id| !lost.contains(id) && !get.tables.is_empty()) {
+        match router.inner().to_replicaset(id, &get, router.deadline()).await {
+            Err(error) if error.kind() == ErrorKind::NoSuchProcedure => return Ok(None),
+            list => all.extend(list?.sequences.into_iter().filter(|it| it.is_relevant)),
+        }
+    }
+    Ok(Some(all))
 }
 
 /// The application's own; markers are of use only to readers of the old logs.

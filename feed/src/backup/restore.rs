@@ -3,26 +3,30 @@
 //! While a restore is unfinished, the cluster has a named feed after the backup's id. Only that
 //! mark lets a restore write to a cluster that has rows, so none can overwrite newer data.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::config::Config;
-use bucketry_protocol::journal::{Op, Ops};
-use bucketry_protocol::rpc::{AdvanceHold, Edit, WriteRows};
+use bucketry_protocol::config::{Config, ViewRecipe};
+use bucketry_protocol::rpc::{AdvanceHold, DivideSequences, Edit, WriteRows};
 use bucketry_protocol::space::{Engine, SpaceDef};
+use bucketry_protocol::tasks::deadline_in;
 use bucketry_protocol::wire::{Credentials, Tls};
-use bucketry_protocol::{Error, ErrorKind, Result, SpaceId};
+use bucketry_protocol::{CATALOG_BUCKET, Error, ErrorKind, Result};
 use bucketry_router::{Cluster, Router};
 use futures::TryStreamExt;
 use serde::Serialize;
 
-use super::files::{Local, Part, Tally};
+use super::files::{Local, Tally};
+use super::replay::{Replay, Targets};
 use super::{Backup, local_spaces};
 use crate::bulk::Bulk;
 use crate::stream::fetch::{ends, latest_config};
 use crate::{Event, Feed, view};
+
+/// Setting the sequences reads every table that has one.
+const READING_TABLES: Duration = Duration::from_secs(3600);
 
 /// The outcome of a restore.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -141,8 +145,10 @@ impl fmt::Debug for RestoreBuilder {
     }
 }
 
-/// From the id of a space in the backup to the space that gets its rows.
-type Targets = BTreeMap<SpaceId, Arc<SpaceDef>>;
+/// The space under which the new cluster has attached an old space's table.
+fn attached<'a>(config: &'a Config, old: &SpaceDef) -> Option<&'a Arc<SpaceDef>> {
+    config.spaces.iter().find(|new| new.table.is_some() && new.table == old.table)
+}
 
 struct Restore<'a> {
     backup: &'a Backup,
@@ -161,21 +167,39 @@ impl Restore<'_> {
         let config = latest_config(&self.router).await?;
         let manifest = &self.backup.manifest;
         let refuse = |why: &str| {
-            let message = format!("the cluster {why}; restore onto members with empty directories");
-            Err(Error::of(ErrorKind::AlreadyExists, message))
+            let remedy = "restore onto members with empty directories, or empty tables";
+            Err(Error::of(ErrorKind::AlreadyExists, format!("the cluster {why}; {remedy}")))
         };
         if config.cluster == manifest.config.cluster {
             return refuse("is the one that was backed up");
         }
         if !config.feeds.contains(&self.mark) {
             let found = self.tally().await?;
-            let wanted = manifest.spaces().map(|it| (it.name.clone(), manifest.tallies[&it.id]));
+            let name = |old: &SpaceDef| attached(&config, old).map_or(old, |it| it).name.clone();
+            let wanted = manifest.spaces().map(|it| (name(it), manifest.tallies[&it.id]));
             let wanted = BTreeMap::from_iter(wanted.filter(|(_, tally)| tally.rows > 0));
             if !found.is_empty() {
                 return if found == wanted { Ok(false) } else { refuse("has other rows already") };
             }
+            if let Some(table) = self.attach_if_empty(&config).await? {
+                return refuse(&format!("has rows in {table} already"));
+            }
         }
         self.edit(Edit::CreateFeed { name: self.mark.clone() }).await.map(|_| true)
+    }
+
+    /// Only an attached table shows its rows. If one has any, all are let go again, and it is named.
+    async fn attach_if_empty(&self, config: &Config) -> Result<Option<String>> {
+        let is_new = |old: &&Arc<SpaceDef>| old.table.is_some() && attached(config, old).is_none();
+        let new = Vec::from_iter(self.backup.manifest.spaces().filter(is_new));
+        for space in &new {
+            self.create_space(space).await?;
+        }
+        let filled = if new.is_empty() { None } else { self.tally().await?.into_keys().next() };
+        for space in if filled.is_some() { &new[..] } else { &[] } {
+            self.edit(Edit::DropSpace { name: space.name.clone() }).await?;
+        }
+        Ok(filled)
     }
 
     /// By name, the cluster's spaces that have rows.
@@ -195,51 +219,62 @@ impl Restore<'_> {
         let manifest = &self.backup.manifest;
         let mut targets = Targets::new();
         for space in Vec::from_iter(manifest.spaces()) {
-            let created = self.create_space(space).await;
-            let created =
-                created.map_err(|it| it.within(format!("cannot restore space {:?}", space.name)));
-            targets.insert(space.id, created?);
+            let target = self.create_space(space).await?;
+            if target.name != space.name {
+                let (old, new) = (&space.name, &target.name);
+                self.left_out.push(format!("the name {old:?}: its table is attached as {new:?}"));
+            }
+            targets.insert(space.id, target);
         }
+        let replay = Replay { files: &self.backup.files, targets: &targets };
+        let mut clashing = BTreeSet::new();
         for part in &manifest.parts {
-            self.rows_of(part, &targets).await?.write(&self.router, None).await?;
+            replay.write(&self.router, part, &mut clashing).await?;
             self.release_logs().await?;
+        }
+        if !clashing.is_empty() {
+            replay.write_last_versions(&self.router, &manifest.parts, &clashing).await?;
         }
         for local in &manifest.locals {
             self.load_local(local).await?;
         }
-        self.create_views(&manifest.config).await?;
+        if manifest.config.attached_tables().next().is_some() {
+            self.restore_sequences().await?;
+        }
+        self.create_views(&manifest.config, &targets).await?;
         self.settings(&manifest.config).await?;
         self.edit(Edit::DropFeed { name: self.mark.clone() }).await.map(drop)
     }
 
     async fn create_space(&self, old: &SpaceDef) -> Result<Arc<SpaceDef>> {
-        let edit = match &old.table {
-            Some(table) => {
-                let shard_key = old.shard_fields().map(|field| field.name.clone()).collect();
-                Edit::AttachTable { table: table.clone(), shard_key }
+        let config = self.router.inner().config();
+        let created = match attached(&config, old) {
+            Some(new) if (&new.key, &new.shard_key) == (&old.key, &old.shard_key) => {
+                Ok(new.clone())
             }
+            Some(_) => Err(Error::of(
+                ErrorKind::SchemaMismatch,
+                "its table is attached with another key or shard key; drop that space first",
+            )),
             None => {
                 // A PostgreSQL cluster makes a table of any space, and an embedded one cannot.
-                let engine = if old.engine == Engine::Postgres { Engine::Disk } else { old.engine };
-                Edit::CreateSpace(SpaceDef { id: 0, engine, ..old.clone() })
+                let is_created = old.engine == Engine::Postgres && old.table.is_none();
+                let engine = if is_created { Engine::Disk } else { old.engine };
+                let edit = Edit::CreateSpace(SpaceDef { id: 0, engine, ..old.clone() });
+                self.edit(edit).await.and_then(|config| config.space_named(&old.name).cloned())
             }
         };
-        self.edit(edit).await?.space_named(&old.name).cloned()
+        created.map_err(|error| error.within(format!("cannot restore space {:?}", old.name)))
     }
 
-    async fn rows_of(&self, part: &Part, targets: &Targets) -> Result<Bulk> {
-        let mut rows = Bulk::default();
-        for (bucket, transactions) in self.backup.files.read_part(part).await? {
-            for op in transactions.iter().flat_map(|ops| Ops::new(ops)) {
-                if let (space, Op::Row { key, after, .. }) = op?
-                    && let Some(target) = targets.get(&space.id)
-                {
-                    rows.push(bucket, target, key, after);
-                }
-            }
-            tokio::task::coop::consume_budget().await;
-        }
-        Ok(rows)
+    async fn restore_sequences(&mut self) -> Result<()> {
+        let old = self.backup.manifest.sequences.clone();
+        self.left_out.extend(old.is_none().then(|| {
+            "the positions of sequences: those of serial, identity and plain `nextval` columns are set from the rows; `setval` any other".to_owned()
+        }));
+        let divide = DivideSequences { restored: Some(old.unwrap_or_default()) };
+        let deadline = self.router.deadline().max(deadline_in(READING_TABLES));
+        self.router.inner().to_owner(CATALOG_BUCKET, &divide, deadline).await
     }
 
     /// The mark is a feed, which would otherwise keep every row in the logs as well.
@@ -269,8 +304,9 @@ impl Restore<'_> {
             }
         }
         let Some(home) = home else { return Ok(()) };
+        let replay = Replay { files: &self.backup.files, targets: &targets };
         for part in &local.parts {
-            for (bucket, transactions) in self.rows_of(part, &targets).await?.into_transactions() {
+            for (bucket, transactions) in replay.read(part, Bulk::push).await?.into_transactions() {
                 for ops in transactions {
                     let write = WriteRows { bucket, ops, fence: None };
                     routing.to_replicaset(home, &write, self.router.deadline()).await?;
@@ -280,15 +316,17 @@ impl Restore<'_> {
         Ok(())
     }
 
-    async fn create_views(&mut self, old: &Config) -> Result<()> {
+    async fn create_views(&mut self, old: &Config, targets: &Targets) -> Result<()> {
         for view in &old.views {
             let Some(version) = view.versions().next() else { continue };
             let (name, recipe) = (&view.name, &version.recipe);
-            if !self.backup.manifest.spaces().any(|space| space.name == recipe.base) {
+            let base = old.space_named(&recipe.base).ok().and_then(|it| targets.get(&it.id));
+            let Some(base) = base else {
                 self.left_out.push(format!("view {name:?}: its base is newer than the backup"));
                 continue;
-            }
-            view::create(&self.router, name, recipe, false).await?;
+            };
+            let renamed = ViewRecipe { base: base.name.clone(), ..recipe.clone() };
+            view::create(&self.router, name, &renamed, false).await?;
             if view.versions().any(|newer| newer.recipe != *recipe) {
                 self.left_out.push(format!("view {name:?}: its next version was still building"));
             }

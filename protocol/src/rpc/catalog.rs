@@ -67,6 +67,7 @@ pub enum Edit {
     RemoveMember {
         address: String,
     },
+    /// One with a table attaches that, under the space's name.
     CreateSpace(SpaceDef),
     AttachTable {
         table: String,

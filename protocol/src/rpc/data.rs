@@ -144,6 +144,7 @@ pub struct RowPage {
 
 /// To a bucket's owner, or for `LOCAL_BUCKET` to a leader: puts and deletes in one transaction.
 /// Before images are ignored. Only with a fence can it write a view, and then nothing else.
+/// Without one it restores rows, which fire none of a table's triggers, cascades or foreign keys.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WriteRows {
     pub bucket: BucketId,

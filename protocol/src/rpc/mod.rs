@@ -8,11 +8,13 @@
 mod admin;
 mod catalog;
 mod data;
+mod sequences;
 mod summary;
 
 pub use admin::*;
 pub use catalog::*;
 pub use data::*;
+pub use sequences::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use summary::*;

@@ -24,10 +24,32 @@ const GUARDING: Duration = Duration::from_secs(20);
 pub(crate) struct Describe {
     pub table: String,
     pub shard_key: Vec<String>,
+    /// For the space, in place of the table's.
+    #[serde(default)]
+    pub name: Option<String>,
 }
 rpc!(Describe => SpaceDef, "describe_table", Cluster, false);
 
 impl Term {
+    pub(crate) async fn describe(&self, ask: &Describe) -> Result<SpaceDef> {
+        let found = self.leader.describe_table(&ask.table, &ask.shard_key).await?;
+        let space = SpaceDef { name: ask.name.clone().unwrap_or(found.name), ..found };
+        space.validate().map(|()| space)
+    }
+
+    /// The space that another cluster made of a table, if it makes the same one here.
+    pub(super) async fn describe_again(&self, config: &Config, old: SpaceDef) -> Result<SpaceDef> {
+        let table = old.table.clone().unwrap_or_default();
+        let ask = Describe { table: table.clone(), shard_key: old.shard_key, name: Some(old.name) };
+        let new = self.describe_everywhere(config, ask).await?;
+        if new.key != old.key {
+            let key = Vec::from_iter(old.key.iter().map(|it| format!("{} {}", it.name, it.kind)));
+            let message = format!("the key of {table} must be ({}); make it so", key.join(", "));
+            return Err(Error::of(ErrorKind::SchemaMismatch, message));
+        }
+        Ok(new)
+    }
+
     /// Fails unless the table is fit, and makes the same space, on every replicaset.
     pub(super) async fn describe_everywhere(
         &self,
@@ -43,7 +65,7 @@ impl Term {
             let message = format!("{table} is attached already, by ({key}); that cannot change");
             return Err(Error::of(ErrorKind::AlreadyExists, message));
         }
-        let own = self.leader.describe_table(&ask.table, &ask.shard_key).await?;
+        let own = self.describe(&ask).await?;
         if let Some(known) = attached().find(|it| it.table == own.table && it.name != own.name) {
             let message =
                 format!("{} is attached already, as {:?}; use that name", ask.table, known.name);

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Push, edit, store};
 use crate::member::Member;
+use crate::sequences::Occasion;
 use crate::term::Term;
 
 const DEFAULT_BUCKETS: u32 = 3000;
@@ -403,7 +404,9 @@ impl Term {
             }
             Ok(())
         };
+        let divided = self.divide_sequences(Occasion::Join(formed)).await?;
         let config = self.change_catalog(open).await?;
+        drop(divided);
         self.member.publish_config(&config).await.ok();
         Ok(config)
     }

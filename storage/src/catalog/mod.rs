@@ -25,6 +25,7 @@ pub(crate) use removal::HandedOver;
 use serde::{Deserialize, Serialize};
 
 use crate::report::redacted;
+use crate::sequences::Occasion;
 use crate::term::Term;
 
 /// Long enough for an election. A replicaset that misses a push gets it from the next survey.
@@ -72,15 +73,24 @@ impl Term {
                 edit
             }
             Edit::AttachTable { table, shard_key } => Edit::CreateSpace(
-                self.describe_everywhere(&config, Describe { table, shard_key }).await?,
+                self.describe_everywhere(&config, Describe { table, shard_key, name: None })
+                    .await?,
             ),
+            Edit::CreateSpace(old) if old.table.is_some() => {
+                Edit::CreateSpace(self.describe_again(&config, old).await?)
+            }
             edit => edit,
         };
+        let mut divided = None;
         if let Edit::CreateSpace(space) = &edit {
             declared::check_not_local(&self.member.setup(), space)?;
+            if let Some(table) = &space.table {
+                divided = Some(self.divide_sequences(Occasion::Attach(table)).await?);
+            }
         }
         let kinds = self.member.engine.kinds();
         let config = self.change_catalog(|config| edit::apply(config, &edit, kinds)).await?;
+        drop(divided);
         if let Edit::CreateSpace(space) = &edit
             && space.table.is_some()
         {

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::Push;
 use super::edit::{change_layout, replicaset_mut};
 use super::forming::is_forming;
+use crate::sequences::Occasion;
 use crate::term::Term;
 
 /// A running feed saves its position in an idle log only now and then.
@@ -49,6 +50,8 @@ impl Term {
         };
         let config = self.change_catalog(remove).await?;
         self.member.publish_config(&config).await.ok();
+        // The routine check finishes this if need be.
+        self.check_sequences().await.ok();
         let push = Push::new(&config, name);
         let patience = if is_forming(&leaving) { PEER_PATIENCE } else { RELEASE_PATIENCE };
         match self.member.neighbours.ask(&leaving, &push, patience).await {
@@ -96,6 +99,7 @@ impl Term {
         let config = self.change_catalog(close).await?;
         self.member.push(leaving, &config).await?;
         let handed_over = self.check_unneeded(&config, leaving).await?;
+        drop(self.divide_sequences(Occasion::Leave(leaving.id)).await?);
         if let Err(error) = self.keep_log_summary(leaving, handed_over).await {
             let replicaset = &leaving.name;
             tracing::warn!(replicaset, %error, "unnamed cursors before its last move will have a gap");

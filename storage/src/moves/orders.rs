@@ -59,6 +59,7 @@ impl Term {
                 locked.name
             )));
         }
+        self.prompt_division(&setup.config).await;
         let route = Route::open(self.clone(), target.id, setup.config.layout).await;
         // A transient error of the target must not pass for this member's own.
         let route = Arc::new(route.map_err(|error| match error.is_transient() {

@@ -85,7 +85,9 @@ impl Term {
                 biased;
                 _ = lead.wait_for(Option::is_none) => {}
                 () = self.coordinate() => {}
+                never = self.watch_sequences() => match never {},
             }
+            self.member.set_alerts("sequences", Vec::new());
         }
     }
 
@@ -134,6 +136,7 @@ impl Term {
             let waiting = !plan.delayed.is_empty() || in_flight > 0 || unfinished.is_err();
             return Ok(if waiting { Round::Stuck } else { Round::Settled });
         }
+        self.prompt_division(&survey.config).await;
         let moved = self.dispatch(&survey.config, &moves, in_flight).await;
         Ok(if moved > 0 { Round::Moved } else { Round::Stuck })
     }

@@ -1,0 +1,82 @@
+//! The sequences of a cluster's databases.
+
+use serde::{Deserialize, Serialize};
+
+use crate::rpc;
+
+/// A sequence as one database has it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sequence {
+    /// Qualified and quoted.
+    pub name: String,
+    /// The attached columns that take its numbers as they are. They identify it as its name does.
+    pub columns: Vec<String>,
+    /// A column of the table that was asked about draws on it.
+    pub is_of_table: bool,
+    /// Its numbers may end up in attached tables.
+    pub is_relevant: bool,
+    /// The SQL that would let Bucketry alter it, if it cannot.
+    pub remedy: Option<String>,
+    pub increment: i64,
+    pub min: i64,
+    pub max: i64,
+    pub cycles: bool,
+    /// The number that it gave out last, or if it is not `is_called`, will give out next.
+    pub last: i64,
+    pub is_called: bool,
+    pub stride: Option<Stride>,
+    /// For each range that was asked about, the furthest number within it in its columns.
+    pub in_rows: Vec<i64>,
+}
+
+/// The numbers of a sequence that Bucketry has left to one database.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stride {
+    /// The increment that the application chose.
+    pub step: i64,
+    /// A multiple of `step`.
+    pub increment: i64,
+    /// What each number leaves when it is divided by `increment`.
+    pub residue: i64,
+    /// For a sequence that cycles, where the application had it start over.
+    pub wrap: Option<i64>,
+    /// Every database is past the numbers that were given out under earlier strides.
+    pub is_settled: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StrideChange {
+    pub name: String,
+    pub stride: Stride,
+    /// The next number must lie beyond this one.
+    pub past: i64,
+}
+
+/// To a leader: its database's sequences.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct GetSequences {
+    /// The attached tables.
+    pub tables: Vec<String>,
+    /// One that is about to be attached.
+    pub table: Option<String>,
+    /// Given this, only the sequences that it names, and those that are relevant whatever their stride.
+    pub only: Option<Vec<String>>,
+    /// Inclusive ranges for [`Sequence::in_rows`]. Any makes it read the tables.
+    pub ranges: Vec<(i64, i64)>,
+}
+rpc!(GetSequences => SequenceList, "sequences", Admin, true);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SequenceList {
+    /// Changes that were planned from this list must show it. The next list voids it.
+    pub ticket: (u64, u64),
+    pub sequences: Vec<Sequence>,
+}
+
+/// To the coordinator: returns once no two databases can give out the same number.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DivideSequences {
+    /// After a restore, the old cluster's. Every sequence then goes past these, and past the rows.
+    pub restored: Option<Vec<Sequence>>,
+}
+rpc!(DivideSequences => (), "divide_sequences", Admin, true);

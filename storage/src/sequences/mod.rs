@@ -1,0 +1,343 @@
+//! Keeping the numbers of the databases' sequences apart.
+//!
+//! The coordinator lists every database's sequences, plans, and has the leaders make the changes,
+//! until none is left. All state is in the databases, so any coordinator goes on after a crash.
+
+mod plan;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_protocol::alert::Alert;
+use bucketry_protocol::config::{Config, Phase, Replicaset};
+use bucketry_protocol::rpc::{DivideSequences, GetSequences, Sequence, SequenceList, StrideChange};
+use bucketry_protocol::tasks::{Backoff, deadline_in};
+use bucketry_protocol::{Error, ErrorKind, ReplicasetId, Result, rpc};
+use futures::future::join_all;
+use plan::Stage;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, MutexGuard};
+use tokio::time::Instant;
+
+use crate::term::Term;
+
+/// How often the coordinator looks for sequences that were made or altered.
+const INTERVAL: Duration = Duration::from_millis(500);
+const GLANCING: Duration = Duration::from_secs(2);
+const ASKING: Duration = Duration::from_secs(20);
+/// After a restore, every numbered table is read.
+const READING_ROWS: Duration = Duration::from_secs(3600);
+/// How long a command bears sequences that are in use, before its caller has to try again.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// Four are enough, unless the application keeps setting a sequence.
+const MOST_STAGES: usize = 16;
+
+/// To a leader.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct GetSequenceDigest {}
+rpc!(GetSequenceDigest => i64, "sequence_digest", Cluster, true);
+
+/// To a leader. The reply has each change's outcome.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SetStrides {
+    ticket: (u64, u64),
+    changes: Vec<StrideChange>,
+}
+rpc!(SetStrides => Vec<Result<()>>, "set_strides", Cluster, true);
+
+#[derive(Default)]
+pub(crate) struct Sequences {
+    /// Counts the lists given out. It is held while a list is read or changes are made.
+    listed: Mutex<u64>,
+    /// On the coordinator: what the routine check last found in order.
+    checked: Mutex<Checked>,
+}
+
+/// Each replicaset's digest, if it answers.
+type Checked = Vec<Option<i64>>;
+
+/// Keeps other divisions out until the change that this one prepared is in the catalog.
+pub(crate) type Divided<'a> = MutexGuard<'a, Checked>;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Occasion<'a> {
+    Routine,
+    /// This table is about to be attached.
+    Attach(&'a str),
+    /// These replicasets are about to take buckets.
+    Join(&'a [ReplicasetId]),
+    /// This one is about to be removed, and the others must go past its numbers.
+    Leave(ReplicasetId),
+    /// The old cluster had these.
+    Restore(&'a [Sequence]),
+}
+
+type Lists<'a> = Vec<(&'a Replicaset, SequenceList)>;
+
+/// Adds the sequences that only some of the lists have, since a plan must know every database's.
+fn name_uneven(lists: &Lists<'_>, names: &mut Vec<String>) -> bool {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for sequence in lists.iter().flat_map(|(_, list)| &list.sequences) {
+        *counts.entry(&sequence.name).or_default() += 1;
+    }
+    counts.retain(|name, count| *count < lists.len() && !names.contains(name));
+    names.extend(counts.keys().copied().cloned());
+    !counts.is_empty()
+}
+
+impl Term {
+    pub(crate) async fn list_sequences(&self, get: GetSequences) -> Result<SequenceList> {
+        let mut listed = self.sequences.listed.lock().await;
+        *listed += 1;
+        let sequences = self.leader.sequences(&get).await?;
+        Ok(SequenceList { ticket: (self.leader.term(), *listed), sequences })
+    }
+
+    /// The ticket keeps a late request from undoing what a later plan relies on.
+    pub(crate) async fn set_strides(self: &Arc<Self>, set: SetStrides) -> Result<Vec<Result<()>>> {
+        self.detach(|term| async move {
+            let listed = term.sequences.listed.lock().await;
+            if set.ticket != (term.leader.term(), *listed) {
+                return Err(Error::of(ErrorKind::Busy, "the sequences have been listed since"));
+            }
+            term.leader.set_strides(&set.changes).await
+        })
+        .await
+    }
+
+    pub(crate) async fn divide_on_request(&self, request: DivideSequences) -> Result<()> {
+        match &request.restored {
+            Some(old) => self.divide_sequences(Occasion::Restore(old)).await.map(drop),
+            None => {
+                self.catalog().await?;
+                self.check_sequences().await
+            }
+        }
+    }
+
+    /// Has the coordinator take up the latest DDL. A move goes on without it, as moves always do.
+    pub(crate) async fn prompt_division(&self, config: &Config) {
+        let (neighbours, request) = (&self.member.neighbours, DivideSequences { restored: None });
+        if config.attached_tables().next().is_some() {
+            let prompt = |each| neighbours.try_ask(each, &request, GLANCING);
+            let prompts = Vec::from_iter(config.replicasets.iter().map(prompt).map(Box::pin));
+            futures::future::select_ok(prompts).await.ok();
+        }
+    }
+
+    pub(crate) async fn watch_sequences(&self) -> Infallible {
+        let mut backoff = Backoff::from_millis(500, 5000);
+        loop {
+            let fault = self.check_sequences().await.err();
+            if fault.is_none() {
+                backoff = Backoff::from_millis(500, 5000);
+            }
+            let pause = if fault.is_some() { backoff.step() } else { INTERVAL };
+            // A replicaset that is down, or of an older release, has an alert of its own.
+            let is_told = |fault: &Error| {
+                matches!(
+                    fault.kind(),
+                    ErrorKind::SchemaMismatch | ErrorKind::Blocked | ErrorKind::Busy
+                )
+            };
+            let remedy = "mend it; until then two databases may give out the same number";
+            let alert = |fault: Error| Alert::new("sequence_undivided", fault.to_string(), remedy);
+            self.member.set_alerts("sequences", Vec::from_iter(fault.filter(is_told).map(alert)));
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    /// Divides the sequences if anything has changed since they were last in order.
+    pub(crate) async fn check_sequences(&self) -> Result<()> {
+        let config = self.member.setup().config.clone();
+        if config.attached_tables().next().is_none() {
+            return Ok(());
+        }
+        let digest = |each| self.member.neighbours.try_ask(each, &GetSequenceDigest {}, GLANCING);
+        let digests = join_all(config.replicasets.iter().map(digest)).await;
+        let found = Vec::from_iter(digests.into_iter().map(Result::ok));
+        let mut checked = self.sequences.checked.lock().await;
+        if *checked != found {
+            self.divide(Occasion::Routine, &mut None).await?;
+            *checked = found;
+        }
+        Ok(())
+    }
+
+    /// Returns once no two databases can give out the same number.
+    pub(crate) async fn divide_sequences(&self, occasion: Occasion<'_>) -> Result<Divided<'_>> {
+        let (divided, mut earlier) = (self.sequences.checked.lock().await, None);
+        let (mut backoff, mut deadline) = (Backoff::from_millis(10, 500), None::<Instant>);
+        while let Err(error) = self.divide(occasion, &mut earlier).await {
+            let error = error.repeatable();
+            if error.kind() == ErrorKind::NoSuchProcedure {
+                let message = "a member of an older release cannot keep sequences apart; upgrade every member first";
+                return Err(Error::blocked(message));
+            }
+            if !error.is_transient() || error.kind() == ErrorKind::WrongBucket {
+                return Err(error);
+            }
+            if !backoff.pause_before(*deadline.get_or_insert_with(|| deadline_in(PATIENCE))).await {
+                return Err(Error::unavailable(error.to_string()));
+            }
+        }
+        Ok(divided)
+    }
+
+    /// `earlier` keeps what the sequences must go past, from one attempt to the next.
+    async fn divide(
+        &self,
+        occasion: Occasion<'_>,
+        earlier: &mut Option<Vec<Sequence>>,
+    ) -> Result<()> {
+        let config = self.catalog().await?;
+        let mut get = GetSequences::default();
+        match occasion {
+            // The other tables may be many, and the routine check sees to them.
+            Occasion::Attach(table) => {
+                (get.table, get.only) = (Some(table.into()), Some(Vec::new()))
+            }
+            _ if config.attached_tables().next().is_none() => return Ok(()),
+            _ => get.tables.extend(config.attached_tables().map(str::to_owned)),
+        }
+        if earlier.is_none() {
+            *earlier = Some(self.earlier_numbers(&config, &get, occasion).await?);
+        }
+        let (earlier, mut failure) = (earlier.as_deref().unwrap_or_default(), Ok(()));
+        let mut failed = BTreeSet::new();
+        for _ in 0..MOST_STAGES {
+            let lists = self.list_everywhere(&config, &get, occasion).await?;
+            if let Some(only) = &mut get.only
+                && name_uneven(&lists, only)
+            {
+                continue;
+            }
+            let databases = lists.iter().map(|(each, list)| (&*each.name, &*list.sequences));
+            let databases = Vec::from_iter(databases);
+            // On one database nothing is altered yet, but the next must not come as a surprise.
+            if let [(replicaset, sequences)] = databases[..] {
+                let mut own = sequences.iter().filter(|sequence| sequence.is_of_table);
+                own.try_for_each(|sequence| plan::check_alterable(replicaset, sequence))?;
+            }
+            let mut stages = Vec::new();
+            for stage in plan::plan(&databases, earlier) {
+                match stage {
+                    Ok(stage) => stages.push(stage),
+                    Err(fault) => failure = Err(fault),
+                }
+            }
+            let has_failed = |stage: &Stage, failed: &BTreeSet<String>| {
+                stage.changes.iter().any(|(_, change)| failed.contains(&change.name))
+            };
+            stages.retain(|stage| !has_failed(stage, &failed));
+            if stages.is_empty() {
+                return failure;
+            }
+            for is_settled in [false, true] {
+                for (name, error) in self.carry_out_stages(&lists, &stages, is_settled).await? {
+                    failed.insert(name);
+                    failure = failure.and(Err(error));
+                }
+                stages.retain(|stage| stage.settles && !has_failed(stage, &failed));
+            }
+        }
+        Err(Error::of(ErrorKind::Busy, "the application keeps setting a sequence; stop that"))
+    }
+
+    async fn earlier_numbers(
+        &self,
+        config: &Config,
+        get: &GetSequences,
+        occasion: Occasion<'_>,
+    ) -> Result<Vec<Sequence>> {
+        let all = |lists: Lists<'_>| {
+            Vec::from_iter(lists.into_iter().flat_map(|(_, list)| list.sequences))
+        };
+        match occasion {
+            Occasion::Leave(id) => {
+                let mut lists = self.list_everywhere(config, get, occasion).await?;
+                lists.retain(|(each, _)| each.id == id);
+                Ok(all(lists))
+            }
+            Occasion::Restore(old) => {
+                let now = all(self.list_everywhere(config, get, occasion).await?);
+                let numbering = now.iter().filter(|it| !it.columns.is_empty());
+                let ranges = BTreeSet::from_iter(numbering.map(|it| (it.min, it.max)));
+                let get = GetSequences { ranges: Vec::from_iter(ranges), ..get.clone() };
+                let now = all(self.list_everywhere(config, &get, occasion).await?);
+                let held = now.into_iter().filter(|it| !it.in_rows.is_empty());
+                let held = held.map(|it| Sequence { stride: None, ..it });
+                Ok(old.iter().cloned().chain(held).collect())
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    /// Goes on without a replicaset only if that has no buckets yet, or there is nothing to divide.
+    async fn list_everywhere<'a>(
+        &self,
+        config: &'a Config,
+        get: &GetSequences,
+        occasion: Occasion<'_>,
+    ) -> Result<Lists<'a>> {
+        let is_needed = |each: &Replicaset| {
+            !matches!(each.phase, Phase::Forming(_))
+                || matches!(occasion, Occasion::Join(joining) if joining.contains(&each.id))
+        };
+        let limit = if get.ranges.is_empty() { ASKING } else { READING_ROWS };
+        let list = |each| {
+            self.member.neighbours.try_ask(
+                each,
+                get,
+                if is_needed(each) { limit } else { GLANCING },
+            )
+        };
+        let answers = join_all(config.replicasets.iter().map(list)).await;
+        let (mut lists, mut failure) = (Vec::new(), None);
+        for (each, answer) in config.replicasets.iter().zip(answers) {
+            match answer {
+                Ok(list) => lists.push((each, list)),
+                Err(error) if is_needed(each) => {
+                    failure = Some(error.within(format!("the sequences of {}", each.name)));
+                }
+                Err(_) => {}
+            }
+        }
+        let mut sequences = lists.iter().flat_map(|(_, list)| &list.sequences);
+        let matters = lists.is_empty() || sequences.any(|sequence| sequence.is_relevant);
+        failure.filter(|_| matters).map_or(Ok(lists), Err)
+    }
+
+    /// Returns the changes that failed, by their sequence's name.
+    async fn carry_out_stages(
+        &self,
+        lists: &Lists<'_>,
+        stages: &[Stage],
+        is_settled: bool,
+    ) -> Result<Vec<(String, Error)>> {
+        let mut by_database = BTreeMap::<usize, Vec<StrideChange>>::new();
+        for (index, mut change) in stages.iter().flat_map(|stage| stage.changes.clone()) {
+            change.stride.is_settled = is_settled;
+            by_database.entry(index).or_default().push(change);
+        }
+        let orders = Vec::from_iter(by_database.into_iter().map(|(index, changes)| {
+            let (replicaset, list) = &lists[index];
+            (*replicaset, SetStrides { ticket: list.ticket, changes })
+        }));
+        let neighbours = &self.member.neighbours;
+        let sent =
+            Vec::from_iter(orders.iter().map(|(to, set)| neighbours.try_ask(to, set, ASKING)));
+        let mut failures = Vec::new();
+        for ((to, set), outcomes) in orders.iter().zip(join_all(sent).await) {
+            let outcomes = outcomes.map_err(|error| error.within(&to.name))?;
+            for (StrideChange { name, .. }, outcome) in set.changes.iter().zip(outcomes) {
+                let explain =
+                    |error: Error| error.within(format!("sequence {name} on {}", to.name));
+                failures.extend(outcome.err().map(|error| (name.clone(), explain(error))));
+            }
+        }
+        Ok(failures)
+    }
+}

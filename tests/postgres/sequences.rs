@@ -1,0 +1,271 @@
+//! No two databases give out the same number.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::cluster::{BUCKETS, PostgresCluster, new_database};
+use crate::processes::{Process, eventually, run};
+use crate::server::{Server, output_of};
+
+on_each_version!(
+    numbers_never_repeat_as_databases_come_and_go,
+    sequences_made_or_set_later_are_divided_and_ranges_of_their_own_are_kept,
+    an_open_transaction_delays_a_new_database_and_no_writer_even_across_a_crash,
+    a_sequence_that_the_role_cannot_alter_is_refused_by_name,
+);
+
+const SEQUENCES: &str = r#"
+    CREATE SEQUENCE invoices;
+    CREATE SEQUENCE of_domain;
+    CREATE DOMAIN ticket AS integer DEFAULT nextval('of_domain');
+    CREATE SEQUENCE down INCREMENT -3;
+    CREATE SEQUENCE "it's ""cached""" CACHE 20;
+    CREATE SEQUENCE blocks INCREMENT 50;
+    CREATE SEQUENCE ring MINVALUE 5 MAXVALUE 3000 START 2990 CYCLE;
+    CREATE SEQUENCE only_called;
+    CREATE TABLE countries (id serial);
+    CREATE TABLE orders (
+        bucket_id int, tenant int, id bigserial, PRIMARY KEY (bucket_id, tenant, id),
+        narrow smallint GENERATED ALWAYS AS IDENTITY (START 32000),
+        invoice text DEFAULT 'INV-' || lpad(nextval('invoices')::text, 5, '0'),
+        ticket ticket,
+        down smallint DEFAULT nextval('down'),
+        cached int DEFAULT nextval('"it''s ""cached"""'),
+        block int DEFAULT nextval('blocks'),
+        ring int DEFAULT nextval('ring'));
+    ALTER TABLE orders REPLICA IDENTITY FULL"#;
+
+const PLAIN: &str = "
+    CREATE TABLE orders (bucket_id int, tenant int, id serial, PRIMARY KEY (bucket_id, tenant, id));
+    ALTER TABLE orders REPLICA IDENTITY FULL";
+
+const DEFINITIONS: &str = "
+    SELECT sequencename, start_value, min_value, max_value, increment_by FROM pg_sequences
+    WHERE schemaname = 'public' ORDER BY 1";
+
+/// What `pg_dump --schema-only` gives of the application's sequences, types and tables.
+pub fn dump(cluster: &PostgresCluster, replicaset: usize) -> String {
+    let mut pg_dump = cluster.server.binaries.command("pg_dump");
+    pg_dump.args(["--schema-only", "--exclude-schema=bucketry", "--no-publications"]);
+    let dump = output_of(pg_dump.arg(cluster.url(replicaset)));
+    let is_kept = |line: &&str| {
+        !line.starts_with('\\') && !line.contains("bucketry") && !line.contains("WHEN TAG")
+    };
+    Vec::from_iter(dump.lines().filter(is_kept)).join("\n")
+}
+
+/// The numbers given out so far, each with its column.
+#[derive(Default)]
+struct Given(BTreeSet<(usize, String)>);
+
+impl Given {
+    #[track_caller]
+    fn note(&mut self, rows: &str) {
+        for (column, number) in rows.lines().flat_map(|row| row.split('|').enumerate()) {
+            assert!(self.0.insert((column, number.into())), "column {column} repeats {number}");
+        }
+    }
+
+    #[track_caller]
+    fn draw(&mut self, cluster: &PostgresCluster, replicaset: usize, numbers: &str, rows: u32) {
+        let sql = format!("SELECT {numbers} FROM generate_series(1, {rows})");
+        self.note(&cluster.sql(replicaset, &sql));
+    }
+
+    /// Brings tenant 1 to the replicaset, and inserts rows there.
+    #[track_caller]
+    fn insert(&mut self, cluster: &PostgresCluster, replicaset: usize, rows: u32) {
+        cluster.ok(&format!("bucket move {} rs{replicaset}", cluster.bucket_of("1")));
+        let sql = format!(
+            "INSERT INTO orders (tenant) SELECT 1 FROM generate_series(1, {rows})
+            RETURNING id, narrow, invoice, ticket, down, cached, block / 50, ring, nextval('only_called')"
+        );
+        self.note(&cluster.sql(replicaset, &sql));
+    }
+}
+
+fn numbers_never_repeat_as_databases_come_and_go(server: &'static Server) {
+    let (mut cluster, mut given) = (PostgresCluster::start(server, 1, SEQUENCES), Given::default());
+    let as_made = cluster.sql(1, DEFINITIONS);
+    cluster.ok("space attach orders --shard-key tenant");
+    assert_eq!(cluster.sql(1, DEFINITIONS), as_made, "nothing changes on one database");
+    given.insert(&cluster, 1, 30);
+
+    cluster.add(SEQUENCES);
+    [2, 1].into_iter().for_each(|replicaset| given.insert(&cluster, replicaset, 30));
+    let country = "INSERT INTO countries DEFAULT VALUES RETURNING id";
+    assert_eq!([1, 2].map(|replicaset| cluster.sql(replicaset, country)), ["1", "1"]);
+
+    cluster.add(&dump(&cluster, 2));
+    [3, 1, 2].into_iter().for_each(|replicaset| given.insert(&cluster, replicaset, 20));
+    let of_blocks = "SELECT seqincrement FROM pg_sequence WHERE seqrelid = 'blocks'::regclass";
+    assert_eq!(cluster.sql(3, of_blocks), "150", "each takes a third, and no number is wasted");
+
+    let remove = |cluster: &PostgresCluster, name: &str| {
+        cluster.move_all_to(1);
+        eventually(name, || {
+            cluster.run(&format!("replicaset remove {name}")).status.success().then_some(())
+        });
+    };
+    given.insert(&cluster, 2, 30);
+    remove(&cluster, "rs2");
+    cluster.add(SEQUENCES);
+    [4, 3, 1].into_iter().for_each(|replicaset| given.insert(&cluster, replicaset, 20));
+
+    ["rs3", "rs4"].into_iter().for_each(|name| remove(&cluster, name));
+    given.insert(&cluster, 1, 30);
+    let falls = "SELECT count(*) FROM (SELECT narrow < lag(narrow) OVER (ORDER BY id) FROM orders) o (falls) WHERE falls";
+    assert_eq!(cluster.sql(1, falls), "0", "a tenant's serial numbers keep rising");
+    cluster.ok("space drop orders");
+    assert_eq!(cluster.sql(1, DEFINITIONS), as_made, "one database has its sequences back");
+}
+
+fn sequences_made_or_set_later_are_divided_and_ranges_of_their_own_are_kept(
+    server: &'static Server,
+) {
+    let own = |range: &str| format!("{PLAIN}; CREATE SEQUENCE ranged {range}");
+    let renamed = "ALTER SEQUENCE orders_id_seq RENAME TO ids";
+    let schemas = [own("MAXVALUE 999"), own(&format!("MINVALUE 1000 MAXVALUE 1999; {renamed}"))];
+    let cluster = PostgresCluster::on(server, schemas.map(|schema| new_database(server, &schema)));
+    cluster.ok("space attach orders --shard-key tenant");
+    let (mut given, id) = (Given::default(), "nextval(pg_get_serial_sequence('orders', 'id'))");
+    [1, 2].into_iter().for_each(|replicaset| given.draw(&cluster, replicaset, id, 20));
+    let ranged = "SELECT nextval('ranged'), nextval('ranged')";
+    assert_eq!([1, 2].map(|replicaset| cluster.sql(replicaset, ranged)), ["1|2", "1000|1001"]);
+
+    let mut given = Given::default();
+    for bucket in [1, BUCKETS] {
+        let sql = format!(
+            "INSERT INTO orders (tenant) SELECT {} FROM generate_series(1, 5);
+            ALTER TABLE orders ADD a serial, ADD b int GENERATED ALWAYS AS IDENTITY;
+            SELECT a, b FROM orders",
+            cluster.tenant_in(bucket)
+        );
+        given.note(&cluster.sql(cluster.owner_of(bucket), &sql));
+    }
+
+    let await_increment = |name: &str, increment: &str| {
+        let sql = format!(
+            "SELECT increment FROM bucketry._stride WHERE sequence = '{name}'::regclass AND is_settled"
+        );
+        eventually(name, || {
+            [1, 2].iter().all(|at| cluster.sql(*at, &sql) == increment).then_some(())
+        });
+    };
+    let mut given = Given::default();
+    for at in [1, 2] {
+        given.note(
+            &cluster.sql(
+                at,
+                "CREATE SEQUENCE later; SELECT nextval('later') FROM generate_series(1, 20)",
+            ),
+        );
+    }
+    await_increment("later", "2");
+    [2, 1].into_iter().for_each(|at| given.draw(&cluster, at, "nextval('later')", 20));
+    cluster.sql(2, "ALTER SEQUENCE later INCREMENT 10");
+    await_increment("later", "20");
+    [2, 1].into_iter().for_each(|at| given.draw(&cluster, at, "nextval('later')", 20));
+
+    // A migration that has reached only one database leaves the strides as they are.
+    cluster.sql(1, "ALTER SEQUENCE later RENAME TO renamed");
+    cluster.ok("space attach orders --shard-key tenant");
+    given.draw(&cluster, 1, "nextval('renamed')", 40);
+    given.draw(&cluster, 2, "nextval('later')", 20);
+    cluster.sql(1, "ALTER SEQUENCE renamed RENAME TO later");
+
+    // This puts the second database on the first one's numbers.
+    let taken = cluster.sql(1, "SELECT last_value FROM later");
+    cluster.sql(2, &format!("SELECT setval('later', {taken})"));
+    cluster.ok("space attach orders --shard-key tenant");
+    [2, 1].into_iter().for_each(|at| given.draw(&cluster, at, "nextval('later')", 20));
+}
+
+fn an_open_transaction_delays_a_new_database_and_no_writer_even_across_a_crash(
+    server: &'static Server,
+) {
+    let schema = format!("{PLAIN}; CREATE SEQUENCE busy");
+    let mut cluster = PostgresCluster::start(server, 2, &schema);
+    cluster.ok("space attach orders --shard-key tenant");
+    cluster.ok("rebalance pause");
+    let add = format!("replicaset add {}", cluster.start_member(new_database(server, &schema)));
+    let (mut given, mut open, done) =
+        (Given::default(), cluster.connect(2), AtomicBool::new(false));
+    // This locks the sequence without a write, for which the new database's slot would wait.
+    given.note(&open.sql("SELECT nextval('busy')"));
+    open.sql("BEGIN; SELECT currval('busy')");
+    let writers = [1, 2].map(|replicaset| cluster.connect(replicaset));
+    let draws = std::thread::scope(|scope| {
+        let writers = writers.map(|mut writer| {
+            let done = &done;
+            scope.spawn(move || {
+                writer.sql("SET lock_timeout = '3s'");
+                let draw = || (!done.load(Relaxed)).then(|| writer.sql("SELECT nextval('busy')"));
+                Vec::from_iter(std::iter::from_fn(draw))
+            })
+        });
+        let _stop = StopOnDrop(&done);
+        let _first = Process::spawn(&mut cluster.command(&Vec::from_iter(add.split(' '))));
+        let narrowed = "SELECT seqincrement FROM pg_sequence WHERE seqrelid = 'busy'::regclass";
+        eventually("half of the change", || (cluster.sql(1, narrowed) == "6").then_some(()));
+        cluster.members[0].restart();
+        let alerts = || cluster.run("status --json").stdout;
+        eventually("the alert", || alerts().contains("sequence public.busy on rs2").then_some(()));
+        open.sql("COMMIT");
+        cluster.ok(&add);
+        done.store(true, Relaxed);
+        writers.map(|writer| writer.join().unwrap())
+    });
+    draws.iter().flatten().for_each(|number| given.note(number));
+    (1..=3).for_each(|replicaset| given.draw(&cluster, replicaset, "nextval('busy')", 2000));
+}
+
+struct StopOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+fn a_sequence_that_the_role_cannot_alter_is_refused_by_name(server: &'static Server) {
+    let role = "
+        CREATE ROLE numberer LOGIN REPLICATION;
+        GRANT SET ON PARAMETER session_replication_role TO numberer";
+    server.psql(&server.url("postgres"), role);
+    let schema = format!(
+        "{PLAIN}; ALTER TABLE orders OWNER TO numberer;
+        CREATE SEQUENCE invoices; CREATE SEQUENCE loose; GRANT USAGE ON invoices TO numberer;
+        ALTER TABLE orders ADD invoice int DEFAULT nextval('invoices');
+        CREATE SCHEMA others; CREATE TABLE others.unrelated (id serial);
+        GRANT EXECUTE ON FUNCTION pg_replication_origin_create, pg_replication_origin_session_setup,
+            pg_replication_origin_session_reset TO numberer;
+        DO $$ BEGIN EXECUTE format('GRANT CREATE ON DATABASE %I TO numberer', current_database()); END $$"
+    );
+    let urls = [(); 2].map(|()| new_database(server, &schema));
+    let limited = |url: &String| url.replace("postgres@", "numberer@");
+    let mut cluster = PostgresCluster::on(server, [limited(&urls[0])]);
+    let remedy = |name: &str| format!("ALTER SEQUENCE public.{name} OWNER TO numberer");
+    let mend = |name: &str| urls.iter().for_each(|url| drop(server.psql(url, &remedy(name))));
+
+    cluster.run("space attach orders --shard-key tenant").fails(1, &[&remedy("invoices")]);
+    mend("invoices");
+    cluster.ok("space attach orders --shard-key tenant");
+    let named = cluster.start_member(limited(&urls[1]));
+    run(&mut cluster.command(&["replicaset", "add", &named])).fails(1, &[&remedy("loose")]);
+    mend("loose");
+    cluster.ok(&format!("replicaset add {named}"));
+    let (mut given, numbers) = (Given::default(), "nextval('invoices'), nextval('loose')");
+    [1, 2].into_iter().for_each(|replicaset| given.draw(&cluster, replicaset, numbers, 20));
+
+    // This role has no event trigger, so the coordinator must notice a new sequence.
+    let later = "CREATE SEQUENCE later; ALTER SEQUENCE later OWNER TO numberer";
+    urls.iter().for_each(|url| drop(server.psql(url, later)));
+    let settled =
+        "SELECT count(*) FROM bucketry._stride WHERE sequence = 'later'::regclass AND is_settled";
+    eventually("a stride", || {
+        [1, 2].iter().all(|at| cluster.sql(*at, settled) == "1").then_some(())
+    });
+    let mut given = Given::default();
+    [1, 2].into_iter().for_each(|at| given.draw(&cluster, at, "nextval('later')", 20));
+}
