@@ -1,6 +1,6 @@
 //! The committed setup together with its tables, and how a new one is committed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bucketry_protocol::config::{PROVEN_IDENTITY, Setup};
@@ -57,17 +57,31 @@ impl Schema {
         });
         let (facts, tables, pending) = (facts.collect(), BTreeMap::new(), BTreeMap::new());
         let mut schema = Self { revision, setup, tables, pending, oids, versions, facts };
-        schema.derive_tables();
+        schema.derive_tables(self);
         Ok(Arc::new(schema))
     }
 
-    fn derive_tables(&mut self) {
-        let (oids, mut versions) = (self.oids.iter().copied().collect(), self.versions.iter());
+    /// The table of a space that had no fault at this version.
+    fn sound(&self, space: &SpaceDef, version: &str) -> Option<Arc<Table>> {
+        let table = self.tables.get(&space.id)?.as_ref().ok()?;
+        let attached = table.attached.as_ref()?;
+        let is_same = attached.version == version && *table.space == *space;
+        (is_same && attached.obstacle.is_none() && !self.pending.contains_key(&space.id))
+            .then(|| table.clone())
+    }
+
+    fn derive_tables(&mut self, old: &Self) {
+        let (oids, mut versions) = (BTreeSet::from_iter(self.oids.clone()), self.versions.iter());
+        // A table that is no longer attached may tie the others down.
+        let old = old.oids.iter().all(|oid| oids.contains(oid)).then_some(old);
         for space in spaces(&self.setup) {
             let mut attached = |name| {
                 let found = versions.next().and_then(|version| self.facts.get_key_value(version));
                 let (version, facts) = found.ok_or_else(|| no_table(name))?;
-                let table = facts.table(space, version, &oids)?;
+                if let Some(table) = old.and_then(|old| old.sound(space, version)) {
+                    return Ok(table);
+                }
+                let table = Arc::new(facts.table(space, version, &oids)?);
                 let count = self.setup.config.bucket_count;
                 let Some(guard) = PendingGuard::of(&table, facts, count)? else { return Ok(table) };
                 let usable = if guard.is_replacement { Ok(table) } else { Err(guard.fault()) };
@@ -75,10 +89,10 @@ impl Schema {
                 usable
             };
             let table = match space.table.as_deref() {
-                None => Ok(Table::created(space.clone())),
+                None => Ok(Arc::new(Table::created(space.clone()))),
                 Some(name) => attached(name),
             };
-            self.tables.insert(space.id, table.map(Arc::new));
+            self.tables.insert(space.id, table);
         }
     }
 
