@@ -7,6 +7,7 @@ on_each_version!(
     attach_succeeds_only_once_the_guard_is_on_every_database,
     a_table_whose_rows_could_not_move_is_refused_by_name,
     a_foreign_key_on_a_partition_ties_its_tables,
+    a_partition_brings_in_no_row_of_another_database,
 );
 
 fn attach_succeeds_only_once_the_guard_is_on_every_database(server: &'static Server) {
@@ -64,13 +65,19 @@ fn a_table_whose_rows_could_not_move_is_refused_by_name(server: &'static Server)
     ];
     if server.binaries.version >= 18 {
         cases.push((with("ALTER TABLE t ADD CONSTRAINT filled NOT NULL n NOT VALID"), "filled"));
+        let deferred = "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (bucket_id, tenant, id) DEFERRABLE,
+            ADD twice int GENERATED ALWAYS AS (n * 2) VIRTUAL";
+        cases.push((with(deferred), "NOT DEFERRABLE"));
     }
     for (schema, name) in cases {
         cluster.sql(1, &schema);
         cluster.run("space attach t --shard-key tenant").fails(1, &[name]);
         cluster.sql(1, "DROP TABLE t");
     }
-    cluster.sql(1, &with("ALTER TABLE t ADD CHECK (n < 9) NOT VALID"));
+    let checks = "CREATE FUNCTION most() RETURNS int RETURN 9;
+        CREATE FUNCTION fits(n int) RETURNS boolean LANGUAGE plpgsql AS 'BEGIN RETURN n < most(); END';
+        ALTER TABLE t ADD CHECK (fits(n)) NOT VALID";
+    cluster.sql(1, &with(checks));
     cluster.ok("space attach t --shard-key tenant");
 }
 
@@ -90,4 +97,21 @@ fn a_foreign_key_on_a_partition_ties_its_tables(server: &'static Server) {
     let paid =
         "SELECT count(*) FROM payments p JOIN customers c ON (p.tenant, p.n) = (c.tenant, c.id)";
     assert_eq!(cluster.sql(2, paid), "20");
+}
+
+fn a_partition_brings_in_no_row_of_another_database(server: &'static Server) {
+    let cluster = PostgresCluster::start(server, 2, &partitioned("t"));
+    cluster.ok("space attach t --shard-key tenant");
+    let attach = |bucket: u32, tenant: i64| {
+        let sql = format!(
+            "CREATE TABLE old (LIKE t); INSERT INTO old VALUES ({bucket}, {tenant}, 1);
+            ALTER TABLE t ATTACH PARTITION old FOR VALUES FROM (0) TO (9)"
+        );
+        cluster.try_sql(1, &sql)
+    };
+    let [own, other] = [1, 4].map(|bucket| cluster.tenant_in(bucket));
+    attach(4, other).fails(1, &["BK001", "not on this server"]);
+    attach(1, other).fails(1, &["BK001", "not their shard key's"]);
+    attach(1, own).ok();
+    assert_eq!(cluster.ok("count t").stdout.trim(), "1");
 }

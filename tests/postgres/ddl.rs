@@ -69,9 +69,10 @@ fn a_table_with_generated_columns_takes_writes_and_moves(server: &'static Server
     let column = format!("twice int GENERATED ALWAYS AS (n * 2) {kind}");
     let schema = table("stored", "n int, twice int GENERATED ALWAYS AS (n * 2) STORED")
         + &table("early", &format!("n int, {column}"))
-        + &table("late", "n int");
+        + &table("late", "n int")
+        + &table("published", "n int, twice int GENERATED ALWAYS AS (n * 2) STORED");
     let cluster = PostgresCluster::start(server, 2, &schema);
-    let (tables, tenant) = (["stored", "early", "late"], cluster.tenant_in(1));
+    let (tables, tenant) = (["stored", "early", "late", "published"], cluster.tenant_in(1));
     for table in tables {
         cluster.ok(&format!("space attach {table} --shard-key tenant"));
     }
@@ -83,7 +84,8 @@ fn a_table_with_generated_columns_takes_writes_and_moves(server: &'static Server
         )
     });
     let writes = writes.concat();
-    cluster.sql(1, &format!("ALTER TABLE late ADD {column}; SELECT bucketry.guard(1); {writes}"));
+    let ddl = format!("ALTER TABLE late ADD {column}; CREATE PUBLICATION own FOR TABLE published");
+    cluster.sql(1, &format!("{ddl}; SELECT bucketry.guard(1); {writes}"));
     cluster.ok("bucket move 1 rs2");
     for table in tables {
         assert_eq!(cluster.sql(2, &format!("SELECT id, twice FROM {table}")), "1|4");

@@ -41,6 +41,7 @@ fn a_write_to_the_old_database_is_refused(server: &'static Server) {
             "MERGE INTO orders USING (SELECT {gone} t) s ON tenant = t WHEN MATCHED THEN DELETE"
         ),
         "WITH d AS (DELETE FROM all_events RETURNING 1) SELECT count(*) FROM d".into(),
+        "SET session_replication_role = replica; UPDATE orders SET n = 2 WHERE false".into(),
         "BEGIN; SELECT bucketry.guard(2); COMMIT; UPDATE orders SET n = 2".into(),
         "SAVEPOINT s; SELECT bucketry.guard(2); ROLLBACK TO s; UPDATE orders SET n = 2".into(),
     ] {
@@ -54,6 +55,8 @@ fn a_write_to_the_old_database_is_refused(server: &'static Server) {
     ] {
         cluster.try_sql(1, &stale).fails(1, &["BK001", "bucket 1 is not on this server"]);
     }
+    let truncate = "SET session_replication_role = replica; TRUNCATE all_events";
+    cluster.try_sql(1, truncate).fails(1, &["cannot truncate"]);
     for beyond in [
         "UPDATE orders SET n = 2".into(),
         format!("INSERT INTO orders VALUES (NULL, {other}, 2)"),

@@ -157,6 +157,11 @@ async fn copy_in_making_room(
     connection.script("SAVEPOINT chunk").await?;
     match copy_in(connection, name, table, section).await {
         Err(error) if matches!(error.sql_state(), Some("23505" | "23P01")) => {}
+        Err(error) if matches!(error.sql_state(), Some("23502" | "23514")) => {
+            return Err(unfit(format!(
+                "{name} refuses a moved row: {error}; correct the rows at the source, or drop the constraint, or add the partition that the target lacks"
+            )));
+        }
         outcome => return outcome,
     }
     let stage =

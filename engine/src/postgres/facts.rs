@@ -87,10 +87,14 @@ impl Facts {
 
     /// By oid, those of the tables that exist.
     pub async fn of_all(connection: &Connection, oids: &[u32]) -> Result<BTreeMap<u32, Arc<Self>>> {
-        let sql = "SELECT bucketry._describe(relation) FROM unnest($1::oid[]) relation";
+        // As bytes, so that a name which is not UTF-8 is the trouble of its own table alone.
+        let sql = "SELECT convert_to(bucketry._describe(relation),
+                CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END::name)
+            FROM unnest($1::oid[]) relation";
         let rows = connection.query(sql, &[&oids]).await?;
-        let found = rows.iter().filter_map(|row| row.get::<_, Option<&str>>(0));
-        found.map(|json| Self::parse(json).map(|facts| (facts.oid, Arc::new(facts)))).collect()
+        let found = rows.iter().filter_map(|row| row.get::<_, Option<&[u8]>>(0));
+        let parsed = found.map(|json| Self::parse(&String::from_utf8_lossy(json)));
+        parsed.map(|facts| facts.map(|facts| (facts.oid, Arc::new(facts)))).collect()
     }
 
     fn parse(json: &str) -> Result<Self> {

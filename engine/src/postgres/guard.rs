@@ -82,6 +82,11 @@ pub async fn update_created(connection: &Connection, tables: &[&Arc<Table>]) -> 
     Ok(())
 }
 
+/// The numbers of the columns that hold the bucket and the shard key.
+fn bucket_numbers(table: &Table, named: &Facts) -> String {
+    named.numbers_of([BUCKET].into_iter().chain(table.space.shard_key.iter().map(String::as_str)))
+}
+
 /// For an attached table, which also has `bucket_id` filled in and checked.
 ///
 /// An insert that names no bucket is admitted before the row is stored too, so that a writer on
@@ -92,7 +97,7 @@ fn attached_source(table: &Table, named: &Facts, bucket_count: u32) -> Result<St
     let parts = shard_key.iter().map(|column| format!("bucketry.key_part(NEW.{})", column.quoted));
     let (parts, old, new) = (Vec::from_iter(parts).join(" || "), image("OLD"), image("NEW"));
     let (old_key, new_key) = (key_texts(&table.key, "OLD"), key_texts(&table.key, "NEW"));
-    let numbers = named.numbers_of([BUCKET].into_iter().chain(shard_key.iter().map(|c| &*c.name)));
+    let numbers = bucket_numbers(table, named);
     let read = format!("bucketry._read_buckets(TG_RELID, '{numbers}', {bucket_count}");
     // A session keeps its plans until the function is replaced, so the types are part of it.
     let used = table.columns.iter().filter(|column| column.name == BUCKET).chain(&table.key);
@@ -157,6 +162,7 @@ fn attached_source(table: &Table, named: &Facts, bucket_count: u32) -> Result<St
 /// The guard that an attached table lacks, or has in an outdated form.
 pub struct PendingGuard {
     table: String,
+    oid: u32,
     script: String,
     /// The table has a guard of this space, which admits buckets rightly.
     pub is_replacement: bool,
@@ -177,6 +183,7 @@ impl PendingGuard {
             None => facts.check_plain()?,
         }
         let key = named.numbers_of(table.key.iter().map(|column| &*column.name));
+        let numbers = bucket_numbers(table, &named);
         let mut script = format!(
             "SELECT bucketry._release('{function}', {oid}); {};
             CREATE OR REPLACE TRIGGER bucketry_guard AFTER INSERT OR UPDATE OR DELETE ON {name} FOR EACH ROW
@@ -184,7 +191,7 @@ impl PendingGuard {
                 OR current_setting('bucketry.entered', true) IS DISTINCT FROM 'mover')
             EXECUTE FUNCTION {function}('{key}');
             CREATE OR REPLACE TRIGGER bucketry_fill BEFORE INSERT ON {name} FOR EACH ROW
-            EXECUTE FUNCTION {function}();
+            EXECUTE FUNCTION {function}('{numbers}');
             SELECT bucketry._repair({oid})",
             create_function(&table.space, &source),
         );
@@ -193,7 +200,7 @@ impl PendingGuard {
         }
         let fault = Error::unavailable(format!("{name} is not under guard yet; try again")).into();
         let (is_replacement, is_published) = (own.is_some(), facts.published);
-        Ok(Some(Self { table: name.clone(), script, is_replacement, is_published, fault }))
+        Ok(Some(Self { table: name.clone(), oid, script, is_replacement, is_published, fault }))
     }
 
     pub fn fault(&self) -> Error {
@@ -206,12 +213,12 @@ impl PendingGuard {
 
     /// `Busy` means that the table is in use.
     pub async fn install(&self, connection: &Connection, term: i64) -> Result<()> {
-        let Self { table, script, .. } = self;
+        let Self { table, oid, script, .. } = self;
         // Only a wait longer than `deadlock_timeout` makes autovacuum give way, and the first lock
         // holds up no writer.
         let sql = format!(
             "BEGIN; SET LOCAL lock_timeout = '1500ms'; LOCK {table} IN SHARE UPDATE EXCLUSIVE MODE;
-            SET LOCAL lock_timeout = '100ms'; {script}"
+            SELECT bucketry._admit_new_partitions({oid}); SET LOCAL lock_timeout = '100ms'; {script}"
         );
         connection.script(&sql).await.map_err(|error| match error.kind() {
             ErrorKind::Busy => Error::of(

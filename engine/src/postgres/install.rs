@@ -6,8 +6,9 @@ use bucketry_protocol::{Error, Result};
 
 use super::settings::TEXT_SETTINGS;
 
-/// The version of the tables in the `bucketry` schema, and of what they hold.
-const FORMAT: u32 = 1;
+/// The newest version of the schema `bucketry`. A database gets it with the catalog's format 2, and
+/// from then on an older member cannot start and put its own functions in place.
+pub const FORMAT: u32 = 2;
 const OLDEST_SERVER: i32 = 150_000;
 
 const FUNCTIONS: &[&str] = &[
@@ -97,9 +98,7 @@ pub async fn install(connection: &Connection) -> Result<()> {
     connection.script("BEGIN; SELECT pg_advisory_xact_lock(1651862388, -2)").await?;
     if connection.value("SELECT to_regclass('bucketry._member') IS NULL", &[]).await? {
         connection.script(include_str!("sql/tables.sql")).await?;
-        connection
-            .script(&format!("INSERT INTO bucketry._member (format) VALUES ({FORMAT})"))
-            .await?;
+        connection.script("INSERT INTO bucketry._member (format) VALUES (1)").await?;
     }
     let found: Option<i32> =
         connection.value("SELECT max(format) FROM bucketry._member", &[]).await?;

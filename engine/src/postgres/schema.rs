@@ -10,6 +10,7 @@ use bucketry_protocol::{Error, ErrorKind, Result, SpaceId, value};
 
 use super::facts::{Facts, no_table};
 use super::guard::{self, PendingGuard};
+use super::install;
 use super::table::{Table, list};
 
 #[derive(Default)]
@@ -178,6 +179,10 @@ pub async fn commit(connection: &Connection, term: i64, new: &Setup) -> Result<(
             ON CONFLICT DO NOTHING";
         let count = new.config.bucket_count.cast_signed();
         connection.execute(sql, &[&value::encode(new)?, &count, &new.config.feeds]).await?;
+    }
+    if new.config.format >= PROVEN_IDENTITY {
+        let sql = "UPDATE bucketry._member SET format = $1 WHERE format < $1";
+        connection.execute(sql, &[&install::FORMAT.cast_signed()]).await?;
     }
     let sql = "INSERT INTO bucketry._topology VALUES (true, $1) ON CONFLICT (one)
         DO UPDATE SET has_peers = $1 WHERE _topology.has_peers <> $1";

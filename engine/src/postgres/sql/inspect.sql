@@ -37,6 +37,9 @@ BEGIN
                 (SELECT rolsuper OR rolbypassrls FROM pg_roles WHERE rolname = current_user)) AS version
             FROM (
                 SELECT xmin FROM pg_enum
+                UNION ALL SELECT format::text::xid FROM bucketry._member
+                UNION ALL SELECT xmin FROM pg_publication
+                UNION ALL SELECT xmin FROM pg_publication_namespace
                 UNION ALL SELECT xmin FROM pg_type WHERE oid >= 16384 AND typrelid = 0 AND typelem = 0
                 UNION ALL SELECT xmin FROM pg_constraint WHERE contypid >= 16384
                 UNION ALL SELECT xmin FROM pg_namespace WHERE NOT starts_with(nspname, 'pg_')
@@ -91,9 +94,7 @@ BEGIN
     SELECT format('row-level security hides rows of %s from role %2$I; run ALTER ROLE %2$I BYPASSRLS', root, current_user)
     WHERE row_security_active(root)
     UNION ALL
-    SELECT format('%s has a virtual column and a deferrable primary key, and PostgreSQL refuses to update such a table once it is published; make the column STORED, or the key NOT DEFERRABLE', root)
-    FROM pg_constraint WHERE conrelid = root AND contype = 'p' AND condeferrable
-        AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = root AND attgenerated = 'v' AND NOT attisdropped)
+    SELECT conflict FROM bucketry._identity_conflict(root) conflict WHERE conflict IS NOT NULL
     UNION ALL
     SELECT format('partition %s is unlogged or foreign, so feeds would miss its changes; make it an ordinary table', oid::regclass)
     FROM pg_class WHERE oid = ANY (parts) AND oid <> root AND (relpersistence <> 'p' OR relkind = 'f')
@@ -113,8 +114,9 @@ BEGIN
 END $$;
 
 -- The first constraint that a stored row breaks, as one that is NOT VALID or reads the clock allows.
+-- It keeps the role's search path, on which a constraint's functions may rely.
 CREATE OR REPLACE FUNCTION bucketry._broken_constraint(root regclass)
-RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
+RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     k record;
     broken boolean;
@@ -166,7 +168,7 @@ BEGIN
             WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
         'unidentified', ARRAY(
             SELECT p.oid::regclass::text FROM pg_class p WHERE p.oid = ANY (parts) AND p.relreplident <> 'f'
-                AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v')),
+                AND NOT bucketry._refuses_full_identity(relation)),
         'obstacles', ARRAY(SELECT bucketry._obstacles(relation, parts)),
         'guard', (
             SELECT json_build_object(

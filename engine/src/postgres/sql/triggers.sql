@@ -40,7 +40,7 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- PostgreSQL does not log the whole old row of a table with a virtual generated column, or of a
+-- PostgreSQL does not log the whole old row of a table that refuses the full identity, or of a
 -- new partition, which inherits this trigger but not the replica identity.
 CREATE OR REPLACE FUNCTION bucketry._log_old_row()
 RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -79,18 +79,69 @@ BEGIN
     INTO given, due USING image, bucket_count;
 END $$;
 
+-- Under REPLICA IDENTITY FULL, PostgreSQL refuses updates unless every publication has every column.
+CREATE OR REPLACE FUNCTION bucketry._refuses_full_identity(root oid)
+RETURNS boolean LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    generated constant "char"[] := ARRAY(
+        SELECT attgenerated FROM pg_attribute WHERE attrelid = root AND attgenerated <> '' AND NOT attisdropped);
+BEGIN
+    RETURN 'v' = ANY (generated) OR EXISTS (
+        SELECT FROM pg_publication p
+        LEFT JOIN pg_publication_rel r ON prpubid = p.oid AND prrelid = ANY (bucketry._parts(root))
+        WHERE pubname <> 'bucketry' AND (pubupdate OR pubdelete) AND (prattrs IS NOT NULL OR (
+            generated <> '{}' AND to_jsonb(p) ->> 'pubgencols' = 'n' AND (puballtables OR r.oid IS NOT NULL OR EXISTS (
+                SELECT FROM pg_publication_namespace JOIN pg_class c ON relnamespace = pnnspid
+                WHERE pnpubid = p.oid AND c.oid = root)))));
+END $$;
+
+-- Why the table can have no replica identity under which PostgreSQL takes its updates.
+CREATE OR REPLACE FUNCTION bucketry._identity_conflict(root regclass)
+RETURNS text LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT format('%s has a deferrable primary key, and a column that a publication leaves out, so PostgreSQL would refuse its updates; make the key NOT DEFERRABLE, or the column STORED and published', root)
+    FROM pg_index WHERE indrelid = root AND indisprimary AND NOT indimmediate AND bucketry._refuses_full_identity(root)
+$$;
+
+-- The rows of a partition that has just been attached have passed no trigger.
+CREATE OR REPLACE FUNCTION bucketry._admit_new_partitions(root oid)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    names constant text[] := bucketry._names(root, (
+        SELECT nullif(convert_from(rtrim(tgargs, decode('00', 'hex')), 'UTF8'), '')::smallint[]
+        FROM pg_trigger WHERE tgrelid = root AND tgname = 'bucketry_fill'));
+    part regclass;
+    given integer;
+    is_wrong boolean;
+BEGIN
+    FOR part IN
+        SELECT oid FROM pg_class c WHERE oid = ANY (bucketry._parts(root)) AND relispartition AND relkind = 'r'
+            AND names <> '{}' AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'bucketry_truncate')
+    LOOP
+        FOR given, is_wrong IN EXECUTE format(
+            'SELECT %1$I, bool_or(%1$I IS DISTINCT FROM bucketry.bucket_id(%2$s, $1)) FROM %3$s GROUP BY 1', names[1],
+            (SELECT string_agg(format('bucketry.key_part(%I)', name), ' || ') FROM unnest(names[2:]) name), part)
+            USING bucketry.bucket_count()
+        LOOP
+            IF is_wrong OR NOT EXISTS (SELECT FROM bucketry._bucket WHERE bucket = given AND state <> 'gone') THEN
+                RAISE 'partition % has rows with bucket_id %, which is %', part, given,
+                    CASE WHEN is_wrong THEN 'not their shard key''s' ELSE 'not on this server' END
+                    USING ERRCODE = 'BK001', HINT = 'Keep it detached, and insert those rows where their buckets are.';
+            END IF;
+        END LOOP;
+    END LOOP;
+END $$;
+
 -- The statements that a guarded table needs, as after it has gained a partition or a column.
 CREATE OR REPLACE FUNCTION bucketry._repairs(root regclass)
 RETURNS SETOF text LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     parts constant oid[] := bucketry._parts(root);
-    is_virtual constant boolean := EXISTS (
-        SELECT FROM pg_attribute WHERE attrelid = root AND attgenerated = 'v' AND NOT attisdropped);
-    logs_old constant boolean := is_virtual OR (SELECT relkind = 'p' FROM pg_class WHERE oid = root);
+    by_key constant boolean := bucketry._refuses_full_identity(root);
+    logs_old constant boolean := by_key OR (SELECT relkind = 'p' FROM pg_class WHERE oid = root);
 BEGIN
     RETURN QUERY
-    SELECT format('ALTER TABLE %s REPLICA IDENTITY %s', oid::regclass, CASE WHEN is_virtual THEN 'DEFAULT' ELSE 'FULL' END)
-    FROM pg_class WHERE oid = ANY (parts) AND relkind <> 'f' AND relreplident <> CASE WHEN is_virtual THEN 'd' ELSE 'f' END;
+    SELECT format('ALTER TABLE %s REPLICA IDENTITY %s', oid::regclass, CASE WHEN by_key THEN 'DEFAULT' ELSE 'FULL' END)
+    FROM pg_class WHERE oid = ANY (parts) AND relkind <> 'f' AND relreplident <> CASE WHEN by_key THEN 'd' ELSE 'f' END;
 
     RETURN QUERY
     SELECT format('CREATE TRIGGER %s ' || definition, name, part::regclass) FROM unnest(parts) part, (VALUES
@@ -110,10 +161,14 @@ BEGIN
             ELSE 'DROP TRIGGER bucketry_old ON %s' END, root);
     END IF;
 
-    -- Two of them also fire for a writer in the replica role, such as a subscription.
+    -- They also fire in the replica role, as a subscription has, where a condition leaves out moves.
     RETURN QUERY
     SELECT format('ALTER TABLE ONLY %s ENABLE %s TRIGGER %I', tgrelid::regclass, CASE WHEN always THEN 'ALWAYS' END, tgname)
-    FROM pg_trigger, LATERAL (SELECT tgname IN ('bucketry_guard', 'bucketry_old') AND tgqual IS NOT NULL) t (always)
+    FROM pg_trigger, LATERAL (SELECT CASE tgname
+        WHEN 'bucketry_fill' THEN false
+        -- An older member would take the table for unguarded.
+        WHEN 'bucketry_truncate' THEN (SELECT format > 1 FROM bucketry._member)
+        ELSE tgqual IS NOT NULL END) t (always)
     WHERE tgrelid = ANY (parts) AND starts_with(tgname, 'bucketry_') AND tgenabled <> CASE WHEN always THEN 'A' ELSE 'O' END;
 END $$;
 
@@ -131,22 +186,40 @@ BEGIN
     PERFORM set_config('bucketry.repairing', '', true);
 END $$;
 
--- Makes the repairs in the DDL's own transaction. The leader makes those that this cannot.
+-- Refuses DDL that cannot be made right, and makes the repairs in the DDL's own transaction. The
+-- leader makes those that this cannot.
 CREATE OR REPLACE FUNCTION bucketry._repair_after_ddl()
 RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    root oid;
 BEGIN
-    IF current_setting('bucketry.repairing', true) IS DISTINCT FROM 'on' THEN
-        PERFORM bucketry._repair(root) FROM (
-            SELECT DISTINCT coalesce(pg_partition_root(objid)::oid, objid) FROM pg_event_trigger_ddl_commands()
-            WHERE classid = 'pg_class'::regclass AND schema_name <> 'bucketry') altered (root)
-        WHERE bucketry._is_guarded(root);
+    IF current_setting('bucketry.repairing', true) = 'on' THEN
+        RETURN;
     END IF;
-EXCEPTION WHEN OTHERS THEN
-    RAISE LOG 'Bucketry leaves a repair to its leader: %', SQLERRM;
+    FOR root IN
+        SELECT DISTINCT coalesce(pg_partition_root(relation)::oid, relation)
+        FROM pg_event_trigger_ddl_commands() command, LATERAL (
+            SELECT objid WHERE classid = 'pg_class'::regclass
+            UNION ALL SELECT tgrelid FROM pg_trigger WHERE command_tag LIKE '%PUBLICATION' AND tgname = 'bucketry_guard'
+                AND tgparentid = 0 AND object_identity !~ '(^| )bucketry$') altered (relation)
+    LOOP
+        CONTINUE WHEN NOT bucketry._is_guarded(root)
+            OR (SELECT relnamespace = 'bucketry'::regnamespace FROM pg_class WHERE oid = root);
+        IF bucketry._identity_conflict(root) IS NOT NULL THEN
+            RAISE feature_not_supported USING MESSAGE = bucketry._identity_conflict(root);
+        END IF;
+        PERFORM bucketry._admit_new_partitions(root);
+        BEGIN
+            PERFORM bucketry._repair(root);
+        EXCEPTION WHEN OTHERS THEN
+            RAISE LOG 'Bucketry leaves a repair to its leader: %', SQLERRM;
+        END;
+    END LOOP;
 END $$;
 
 DO $$ BEGIN
-    CREATE EVENT TRIGGER bucketry_repair ON ddl_command_end WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE')
+    CREATE EVENT TRIGGER bucketry_repair ON ddl_command_end
+    WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE PUBLICATION', 'ALTER PUBLICATION')
     EXECUTE FUNCTION bucketry._repair_after_ddl();
 EXCEPTION WHEN insufficient_privilege OR duplicate_object THEN NULL;
 END $$;

@@ -77,7 +77,7 @@ async fn another_replicasets_database_or_a_newer_schema_is_refused() {
     let Some(lab) = Databases::on(15) else { return };
     let site = Site::start(&lab, 1).await;
     assert!(refusal(&site.url, "rs2").await.contains("belongs to replicaset rs1"));
-    site.sql("UPDATE bucketry._member SET format = 2").await;
+    site.sql("UPDATE bucketry._member SET format = 3").await;
     let newer = postgres::open(&site.url, "rs1", "a:1").await.err().unwrap();
     assert_eq!(newer.kind(), ErrorKind::UnsupportedVersion);
 }
