@@ -4,7 +4,7 @@ use bucketry::{Batch, Router, Update, Value};
 use serde_json::{Value as Json, json};
 use tokio::runtime::Runtime;
 
-use crate::cluster::PostgresCluster;
+use crate::cluster::{PostgresCluster, new_database};
 use crate::processes::run;
 use crate::server::Server;
 
@@ -68,6 +68,7 @@ const COLUMNS: &[(&str, &[&str])] = &[
     ("numbers[]", &[r#"{"{1,2}","{}",NULL}"#]),
     ("box[]", &["{(1,1),(0,0);(2,2),(1,1)}"]),
     ("pair", &["(,)", r#"("","[7.50]")"#]),
+    ("aclitem", &["postgres=r/postgres"]),
     ("regclass", &["samples", "pg_class"]),
 ];
 
@@ -130,6 +131,13 @@ fn every_value_survives_every_path(server: &'static Server) {
     runtime.block_on(space.delete((7, 0))).unwrap();
     cluster.ok("import samples rows.jsonl");
     assert_eq!(cluster.sql(1, all), expected, "export and import");
+
+    let backup = cluster.member_dir(9);
+    run(cluster.command(&["backup"]).arg(&backup)).ok();
+    let mut restored = PostgresCluster::empty(server);
+    let named = restored.start_member(new_database(server, &schema));
+    run(restored.command(&["restore"]).arg(&backup).arg(named)).ok();
+    assert_eq!(restored.sql(1, all), expected, "backup and restore");
 
     cluster.add(&schema);
     cluster.ok(&format!("bucket move {} rs2", cluster.bucket_of("7")));

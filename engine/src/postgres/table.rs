@@ -233,7 +233,8 @@ impl ToSql for Param {
     }
 
     fn encode_format(&self, _: &Type) -> Format {
-        if matches!(self, Self::Text(_)) { Format::Text } else { Format::Binary }
+        // A type without a binary form refuses even a null in that format.
+        if matches!(self, Self::Binary(_)) { Format::Binary } else { Format::Text }
     }
 
     to_sql_checked!();
