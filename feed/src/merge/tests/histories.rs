@@ -175,7 +175,7 @@ impl Run {
                     let after = image(&change.after).map(|row| (change.space().to_owned(), row));
                     rows.extend(after.map(|row| (id_of(change), row)));
                 }
-                Event::CaughtUp => unreachable!(),
+                Event::CaughtUp | Event::AlterSpace { .. } => unreachable!(),
             }
             assert!(open.is_none() || matches!(event, Event::Change(_)), "seed {seed}");
         }

@@ -23,6 +23,7 @@ fn drain(merge: &mut Merge) -> Vec<String> {
         Event::Change(change) => format!("{} {}", change.kind, number(change.after().unwrap())),
         Event::CreateSpace { space } => format!("create {}", space.name()),
         Event::DropSpace { name } => format!("drop {name}"),
+        Event::AlterSpace { name } => format!("alter {name}"),
         Event::CaughtUp => "caught up".to_owned(),
     }))
 }
