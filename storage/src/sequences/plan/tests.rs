@@ -53,8 +53,9 @@ impl Model {
             for (at, change) in &mut changes {
                 (0..fate % 7).for_each(|_| self.draw(fate as usize / 7 % self.serving));
                 fate = fate.rotate_right(5);
-                is_whole &= fate % 4 != 0;
-                if fate % 4 != 0 {
+                let is_lost = fate.is_multiple_of(4);
+                is_whole &= !is_lost;
+                if !is_lost {
                     self.apply(*at, change);
                 }
                 change.stride.is_settled = true;
