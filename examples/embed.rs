@@ -1,6 +1,7 @@
 //! An application that embeds its members, marks moves with its own trigger, and grows.
 
-use bucketry::{Abort, BucketEvent, Cluster, FieldType::Int, Space, Storage, Txn};
+use bucketry::FieldType::Int;
+use bucketry::{Abort, BucketEvent, Cluster, Space, Storage, Txn};
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 

@@ -64,27 +64,26 @@ pub mod http;
 #[cfg(feature = "_storage")]
 mod storage;
 
+pub use bucketry_core::access::Role;
+pub use bucketry_core::alert::Alert;
+pub use bucketry_core::config::BalanceBy;
+pub use bucketry_core::hash::BucketHash;
+pub use bucketry_core::journal::Position;
+pub use bucketry_core::record::BucketState;
+pub use bucketry_core::rows::{Batch, Page, Select, Update};
+pub use bucketry_core::space::{Engine, FieldType, Space};
+pub use bucketry_core::value::Uuid;
+pub use bucketry_core::{BucketId, Error, ErrorKind, Result, Value};
 #[cfg(feature = "embedded")]
-pub use bucketry_engine::embedded::Durability;
+pub use bucketry_embedded::Durability;
 #[cfg(feature = "feed")]
 pub use bucketry_feed::{
     Backup, Change, ChangeKind, Cursor, Event, Feed, FeedBuilder, LocalCopy, LocalCopyBuilder,
     Missing, RestoreBuilder, Restored, Stamp, Verification, View, ViewFunction, ViewLag, ViewState,
     ViewStatus, Views,
 };
-pub use bucketry_protocol::access::Role;
-pub use bucketry_protocol::alert::Alert;
-pub use bucketry_protocol::config::BalanceBy;
-pub use bucketry_protocol::hash::BucketHash;
-pub use bucketry_protocol::journal::Position;
-pub use bucketry_protocol::record::BucketState;
-pub use bucketry_protocol::rows::{Batch, Page, Select, Update};
-pub use bucketry_protocol::space::{Engine, FieldType, Space};
 #[cfg(feature = "sql")]
-pub use bucketry_protocol::sql::{FromSql, Row as SqlRow, Sql, ToSql};
-pub use bucketry_protocol::value::Uuid;
-pub use bucketry_protocol::wire::{Credentials, Limits, Tls};
-pub use bucketry_protocol::{BucketId, Error, ErrorKind, Result, Value};
+pub use bucketry_pg_client::{FromSql, Row as SqlRow, Sql, ToSql};
 pub use bucketry_router::{
     Admin, BucketInfo, BucketRanges, Check, Cluster, ClusterBuilder, FeedStatus, Gateway,
     GatewayBuilder, LogBuilder, LogOp, LogOpKind, LogReader, LogTransaction, MemberStatus,
@@ -92,6 +91,7 @@ pub use bucketry_router::{
     RebalancerStatus, Recovery, Repair, RepairKind, ReplicasetStatus, Router, RouterBuilder,
     SpaceHandle, Status, VshardCluster,
 };
+pub use bucketry_rpc::wire::{Credentials, Limits, Tls};
 #[cfg(feature = "_storage")]
 pub use bucketry_storage::{Abort, BucketEvent, BucketEventKind, Txn};
 #[cfg(feature = "_storage")]

@@ -1,6 +1,6 @@
 //! Moves between two PostgreSQL servers, beside a plain binary `COPY` pipe of the same rows.
 
-#[path = "../../engine/tests/conformance/postgres/server.rs"]
+#[path = "../../crates/engine/tests/conformance/postgres/server.rs"]
 pub mod server;
 
 use std::cell::Cell;

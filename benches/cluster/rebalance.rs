@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bucketry::{Durability, Engine, Router};
-use bucketry_protocol::rpc::{GetReport, Sizes};
-use bucketry_protocol::wire::Peer;
+use bucketry_rpc::messages::{GetReport, Sizes};
+use bucketry_rpc::wire::Peer;
 
 use crate::calls::{Operation, any_id};
 use crate::load::{Calls, steady};

@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 use bucketry::FieldType;
-use bucketry_protocol::msgpack;
+use bucketry_core::msgpack;
 
 use crate::Parser;
 use crate::formats::{self, CellType, Options, Ragged, Schema, to_json};

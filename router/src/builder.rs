@@ -3,10 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use bucketry_protocol::config::{Config, Phase, Replicaset};
-use bucketry_protocol::hash::BucketHash;
-use bucketry_protocol::wire::{Credentials, Dialer, Link, Tls};
-use bucketry_protocol::{Error, Result};
+use bucketry_core::config::{Config, Phase, Replicaset};
+use bucketry_core::hash::BucketHash;
+use bucketry_core::{Error, Result};
+use bucketry_rpc::wire::{Credentials, Dialer, Link, Tls};
 
 use crate::{Router, Routing};
 

@@ -1,8 +1,8 @@
 //! Results, as the type that the caller asked for.
 
-use bucketry_protocol::call::Mode;
-pub(crate) use bucketry_protocol::value::decode_exact as decode;
-use bucketry_protocol::{ErrorKind, Result};
+pub(crate) use bucketry_core::value::decode_exact as decode;
+use bucketry_core::{ErrorKind, Result};
+use bucketry_rpc::call::Mode;
 use serde::de::DeserializeOwned;
 
 /// After a write, the error must be of the one kind that does not promise that nothing changed.
@@ -17,7 +17,7 @@ pub(crate) fn decode_after<T: DeserializeOwned + 'static>(mode: Mode, encoded: &
 
 #[cfg(test)]
 mod tests {
-    use bucketry_protocol::Value;
+    use bucketry_core::Value;
 
     use super::*;
 

@@ -6,11 +6,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use bucketry_protocol::journal::{self, Head, Op, Ops, Origin, Position, SpaceTag, Txn};
-use bucketry_protocol::rpc::{GetLogEnd, LogSlice, ReadLog, Sift};
-use bucketry_protocol::space::{Engine, marker_space};
-use bucketry_protocol::tasks::OwnedTasks;
-use bucketry_protocol::{BucketId, Error, ReplicasetId, Result, Value, key};
+use bucketry_core::journal::{self, Head, Op, Ops, Origin, Position, SpaceTag, Txn};
+use bucketry_core::space::{Engine, marker_space};
+use bucketry_core::{BucketId, Error, ReplicasetId, Result, Value, key};
+use bucketry_rpc::messages::{GetLogEnd, LogSlice, ReadLog, Sift};
+use bucketry_tasks::OwnedTasks;
 use bytes::Bytes;
 use futures::Stream;
 use tokio::task::JoinHandle;

@@ -7,9 +7,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bucketry_protocol::call::{Mode, read_result};
-use bucketry_protocol::rpc::{CallEach, Rpc};
-use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result, Value, value};
+use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result, Value, value};
+use bucketry_rpc::call::{Mode, read_result};
+use bucketry_rpc::messages::{CallEach, Rpc};
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;

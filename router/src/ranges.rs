@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use bucketry_protocol::BucketId;
+use bucketry_core::BucketId;
 use serde::{Deserialize, Serialize};
 
 const RANGES_SHOWN: usize = 12;

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bucketry_protocol::config::PROVEN_IDENTITY;
-use bucketry_protocol::journal::{Op, Ops};
-use bucketry_protocol::rows::Page;
-use bucketry_protocol::rpc::{ReadRows, RowPage};
-use bucketry_protocol::space::SpaceDef;
-use bucketry_protocol::tasks::OwnedTasks;
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result, SpaceId, limits};
+use bucketry_core::config::PROVEN_IDENTITY;
+use bucketry_core::journal::{Op, Ops};
+use bucketry_core::rows::Page;
+use bucketry_core::space::SpaceDef;
+use bucketry_core::{BucketId, Error, ErrorKind, Result, SpaceId, limits};
+use bucketry_rpc::messages::{ReadRows, RowPage};
+use bucketry_tasks::OwnedTasks;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;

@@ -2,11 +2,11 @@
 
 use std::borrow::Cow;
 
-use bucketry_protocol::call::Mode;
-use bucketry_protocol::msgpack::{self, NIL, Write};
-use bucketry_protocol::rows::{Page, Select, Update};
-use bucketry_protocol::space::{Bounds, Query, Space, SpaceDef, canonical_key};
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result, value};
+use bucketry_core::msgpack::{self, NIL, Write};
+use bucketry_core::rows::{Page, Select, Update};
+use bucketry_core::space::{Bounds, Query, Space, SpaceDef, canonical_key};
+use bucketry_core::{BucketId, Error, ErrorKind, Result, value};
+use bucketry_rpc::call::Mode;
 use bytes::Bytes;
 use futures::Stream;
 use serde::Serialize;
@@ -220,7 +220,7 @@ impl SpaceHandle {
 
 #[cfg(test)]
 mod tests {
-    use bucketry_protocol::space::{FieldType, Space};
+    use bucketry_core::space::{FieldType, Space};
 
     use super::*;
 

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::config::{Config, PROVEN_IDENTITY};
-use bucketry_protocol::rpc::{GetBucket, GetDatabase};
-use bucketry_protocol::sql::{Database, Pool, Sql, Transaction};
-use bucketry_protocol::tasks::OwnedTasks;
-use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use bucketry_core::config::{Config, PROVEN_IDENTITY};
+use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use bucketry_pg_client::{Database, Pool, Sql, Transaction};
+use bucketry_rpc::messages::{GetBucket, GetDatabase};
+use bucketry_tasks::OwnedTasks;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::{Instant, timeout_at};

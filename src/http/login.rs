@@ -8,7 +8,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use bucketry_protocol::access::{self, Identity, Login, Secret};
+use bucketry_core::access::{self, Identity, Login, Secret};
 
 use super::Source;
 use crate::{ErrorKind, Result};

@@ -23,7 +23,6 @@ use axum::http::header::{self, HeaderValue};
 use axum::middleware::{from_fn_with_state, map_response};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
-
 use login::Door;
 pub use server::{Server, ServerBuilder};
 pub use source::Source;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use bucketry_protocol::tasks::{OwnedTasks, Tasks};
-use bucketry_protocol::wire::{Admission, Admitted, Link, OVERFLOW_TIME, Usage};
+use bucketry_rpc::wire::{Admission, Admitted, Link, OVERFLOW_TIME, Usage};
+use bucketry_tasks::{OwnedTasks, Tasks};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};

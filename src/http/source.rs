@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::access::{Identity, Login};
-use bucketry_protocol::rpc::{GetReport, GetSetup, Rpc, Sizes, VerifyLogin};
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::wire::Dialer;
+use bucketry_core::access::{Identity, Login};
+use bucketry_rpc::messages::{GetReport, GetSetup, Rpc, Sizes, VerifyLogin};
+use bucketry_rpc::wire::Dialer;
+use bucketry_tasks::deadline_in;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use tokio::sync::{Mutex, OnceCell};

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::time::Duration;
 
+use bucketry_core::access::Secret;
 #[cfg(feature = "embedded")]
-use bucketry_engine::embedded;
+use bucketry_embedded as embedded;
 #[cfg(feature = "postgres")]
-use bucketry_engine::postgres;
-use bucketry_protocol::access::Secret;
-use bucketry_protocol::wire::Link;
+use bucketry_postgres as postgres;
+use bucketry_rpc::wire::Link;
 use bucketry_storage::{Node, OpenEngine, Options, Procedure, Trigger};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

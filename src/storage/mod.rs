@@ -7,7 +7,7 @@ mod views;
 use std::collections::BTreeSet;
 use std::fmt;
 
-use bucketry_protocol::wire::Dialer;
+use bucketry_rpc::wire::Dialer;
 use bucketry_storage::{Node, Trigger};
 pub use builder::StorageBuilder;
 use futures::{Stream, StreamExt};

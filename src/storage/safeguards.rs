@@ -1,7 +1,7 @@
 //! Refuses a restart that is less safe than the last start, unless it is asked for by name.
 
 use bucketry_engine::{Engine, Safeguards};
-use bucketry_protocol::wire::Tls;
+use bucketry_rpc::wire::Tls;
 use bucketry_storage::Options;
 
 use crate::{Error, ErrorKind, Result};
@@ -42,13 +42,13 @@ impl Start {
     ) -> Result<Option<Safeguards>> {
         // Without a record, a secret that somebody chose still shows that the cluster is locked.
         let last = last.unwrap_or_else(|| Safeguards {
-            secret: engine.enrolment().is_some_and(|own| !own.secret.looks_generated()),
+            secret: engine.identity().is_some_and(|own| !own.secret.looks_generated()),
             ..Safeguards::default()
         });
         let now = Safeguards { address, ..self.has.clone() };
         self.check_access(&last)?;
         // The member goes on to refuse another replicaset's data, which must stay as it is.
-        if engine.enrolment().is_some_and(|own| own.replicaset != self.replicaset) {
+        if engine.identity().is_some_and(|own| own.replicaset != self.replicaset) {
             return Ok(None);
         }
         if let (Some(last), Some(now), false) = (&last.address, &now.address, self.is_advertised) {

@@ -3,13 +3,13 @@
 use std::ops::Bound;
 use std::sync::Arc;
 
+use bucketry_core::access::{Role, require};
+use bucketry_core::config::Setup;
+use bucketry_core::journal::{Op, OpWriter, Ops, Origin, Position};
+use bucketry_core::space::{Purpose, SpaceDef};
+use bucketry_core::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result, key, limits, value};
 use bucketry_engine::{Access, Scan, Txn};
-use bucketry_protocol::access::{Role, require};
-use bucketry_protocol::config::Setup;
-use bucketry_protocol::journal::{Op, OpWriter, Ops, Origin, Position};
-use bucketry_protocol::rpc::{Fence, ReadRows, RowPage, WriteRows};
-use bucketry_protocol::space::{Purpose, SpaceDef};
-use bucketry_protocol::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result, key, limits, value};
+use bucketry_rpc::messages::{Fence, ReadRows, RowPage, WriteRows};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bucketry_protocol::Error;
-use bucketry_protocol::call::Mode;
+use bucketry_core::Error;
+use bucketry_rpc::call::Mode;
 
 /// The name of [`Counters::move_progress`] in a report.
 pub(crate) const MOVE_PROGRESS: &str = "move_progress";

@@ -1,8 +1,8 @@
 //! Who may log in to a member, and with which role.
 
-use bucketry_protocol::access::{CLUSTER_USER, GUEST, Identity, Login, Role, Secret};
-use bucketry_protocol::wire::{Caller, Link};
-use bucketry_protocol::{Error, ErrorKind, Result};
+use bucketry_core::access::{CLUSTER_USER, GUEST, Identity, Login, Role, Secret};
+use bucketry_core::{Error, ErrorKind, Result};
+use bucketry_rpc::wire::{Caller, Link};
 
 use crate::member::Member;
 
@@ -38,7 +38,7 @@ impl Door {
 
 impl Member {
     pub(crate) fn log_in(&self, login: &Login) -> Result<Identity> {
-        let (enrolment, setup) = (self.engine.enrolment(), self.setup());
+        let (enrolment, setup) = (self.engine.identity(), self.setup());
         let secret = self.door.secret().or(enrolment.as_ref().map(|enrolled| &enrolled.secret));
         let user = setup.config.users.iter().find(|user| user.name == login.user);
         match (login.user.as_str(), secret, user) {
@@ -61,7 +61,7 @@ impl Member {
     /// Whether a guest has every right for as long as the cluster has no user. A member that was
     /// started without the secret of a locked cluster learns it when it joins, and is locked too.
     fn is_open(&self) -> bool {
-        let is_unlocked = || self.engine.enrolment().is_none_or(|own| own.secret.looks_generated());
+        let is_unlocked = || self.engine.identity().is_none_or(|own| own.secret.looks_generated());
         self.door.secret.is_none() && (self.door.allow_open || is_unlocked())
     }
 
@@ -71,7 +71,7 @@ impl Member {
         // Until it has the config, an enrolled member cannot know that guests are welcome.
         let unsure = *identity == Identity::Guest
             && !setup.is_initialized()
-            && self.engine.enrolment().is_some();
+            && self.engine.identity().is_some();
         Some(if unsure { role.min(Role::Admin) } else { role })
     }
 

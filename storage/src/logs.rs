@@ -2,15 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use bucketry_protocol::access::{Role, require};
-use bucketry_protocol::config::{Config, Setup};
-use bucketry_protocol::journal::{Note, Op, OpWriter, Ops, Origin, Position, Txn, push_to_page};
-use bucketry_protocol::record::BucketState;
-use bucketry_protocol::rpc::{AdvanceHold, BucketSet, LogEnd, LogSlice, ReadLog, Sift};
-use bucketry_protocol::{CATALOG_BUCKET, LOCAL_BUCKET, Result, key};
+use bucketry_core::access::{Role, require};
+use bucketry_core::config::{Config, Setup};
+use bucketry_core::journal::{Note, Op, OpWriter, Ops, Origin, Position, Txn, push_to_page};
+use bucketry_core::record::BucketState;
+use bucketry_core::{CATALOG_BUCKET, LOCAL_BUCKET, Result, key};
+use bucketry_rpc::messages::{AdvanceHold, BucketSet, LogEnd, LogSlice, ReadLog, Sift};
 
 use crate::term::Term;
 
@@ -36,7 +37,7 @@ impl Term {
         }
         let tally = Arc::new(Tally::default());
         let counting = tally.clone();
-        let sieve = Arc::new(move |page: &mut Vec<u8>, position, txn: &[u8]| match &sift {
+        let filter = Arc::new(move |page: &mut Vec<u8>, position, txn: &[u8]| match &sift {
             Sift::Raw { markers } => sift_raw(page, position, txn, markers),
             Sift::Outline => sift_outline(page, position, txn),
             Sift::Changes { spaces, buckets } => {
@@ -44,7 +45,7 @@ impl Term {
             }
         });
         let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
-        let read = self.leader.read_log(after, bytes.clamp(1, PAGE_BYTES), wait, sieve).await?;
+        let read = self.leader.read_log(after, bytes.clamp(1, PAGE_BYTES), wait, filter).await?;
         Ok(LogSlice {
             page: read.page.into(),
             through: read.through,

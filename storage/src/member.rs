@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use bucketry_core::alert::Alert;
+use bucketry_core::config::Setup;
+use bucketry_core::space::{self, SpaceDef};
+use bucketry_core::{BucketId, Error, ErrorKind, Result, limits};
 use bucketry_engine::{Engine, Leader, Role};
-use bucketry_protocol::alert::Alert;
-use bucketry_protocol::config::Setup;
-use bucketry_protocol::rpc::{Fence, Recover};
-use bucketry_protocol::space::{self, SpaceDef};
-use bucketry_protocol::tasks::{Backoff, Tasks};
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result, limits};
+use bucketry_rpc::messages::{Fence, Recover};
+use bucketry_tasks::{Backoff, Tasks};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -90,7 +90,7 @@ impl Member {
 
     /// Whether another member has enrolled it, as opposed to its having founded the replicaset.
     pub(crate) fn is_joining(&self) -> bool {
-        self.engine.enrolment().is_some()
+        self.engine.identity().is_some()
             && self.engine.replica().is_some_and(|own| !own.is_sole_voter)
     }
 

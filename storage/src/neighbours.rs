@@ -5,13 +5,14 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use bucketry_engine::{Engine, Enrolment, Peers};
-use bucketry_protocol::access::{CLUSTER_USER, Secret};
-use bucketry_protocol::config::Replicaset;
-use bucketry_protocol::rpc::Rpc;
-use bucketry_protocol::tasks::{Backoff, deadline_in};
-use bucketry_protocol::wire::{Credentials, Dialer, Link, ReplicasetClient};
-use bucketry_protocol::{Error, ErrorKind, ReplicasetId, Result, rpc};
+use bucketry_core::access::{CLUSTER_USER, Secret};
+use bucketry_core::config::Replicaset;
+use bucketry_core::{Error, ErrorKind, ReplicasetId, Result};
+use bucketry_engine::{ClusterIdentity, Engine, Peers};
+use bucketry_rpc::messages::Rpc;
+use bucketry_rpc::rpc;
+use bucketry_rpc::wire::{Credentials, Dialer, Link, ReplicasetClient};
+use bucketry_tasks::{Backoff, deadline_in};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -64,13 +65,13 @@ impl Neighbours {
         self.engine.get_or_init(|| Arc::downgrade(engine));
     }
 
-    fn enrolment(&self) -> Option<Arc<Enrolment>> {
-        self.engine.get()?.upgrade()?.enrolment()
+    fn identity(&self) -> Option<Arc<ClusterIdentity>> {
+        self.engine.get()?.upgrade()?.identity()
     }
 
     pub(crate) fn dialer(&self) -> &Dialer {
         if self.signed.get().is_none()
-            && let Some(enrolment) = self.enrolment()
+            && let Some(enrolment) = self.identity()
         {
             let sign = || self.dialer.set_credentials(Some(credentials(&enrolment.secret)));
             self.signed.get_or_init(sign);
@@ -86,7 +87,7 @@ impl Neighbours {
         limit: Duration,
     ) -> Result<R::Reply> {
         let dialer = self.dialer();
-        let enrolment = self.enrolment().ok_or_else(starting)?;
+        let enrolment = self.identity().ok_or_else(starting)?;
         let new = || {
             let client = ReplicasetClient::new(dialer, replicaset.members.clone());
             Arc::new(client.expecting(&enrolment.cluster, &replicaset.name))
@@ -128,13 +129,13 @@ impl Neighbours {
 #[async_trait]
 impl Peers for Neighbours {
     async fn send(&self, address: &str, message: Bytes) -> Result<Bytes> {
-        let enrolment = self.enrolment().ok_or_else(starting)?;
+        let enrolment = self.identity().ok_or_else(starting)?;
         let (cluster, replicaset) = (enrolment.cluster.clone(), enrolment.replicaset.clone());
         let request = PeerMessage { cluster, replicaset, message };
         let (peer, deadline) = (self.dialer().peer(address), deadline_in(PEER_TIMEOUT));
         match peer.rpc(&request, deadline).await {
             Err(error) if error.kind() == ErrorKind::NotInitialized => {
-                let join = Join { enrolment: Enrolment::clone(&enrolment), found_as: None };
+                let join = Join { enrolment: ClusterIdentity::clone(&enrolment), found_as: None };
                 peer.rpc(&join, deadline).await?;
                 peer.rpc(&request, deadline).await
             }
@@ -151,7 +152,7 @@ impl Member {
     }
 
     pub(crate) fn check_cluster(&self, cluster: &str) -> Result<()> {
-        match self.engine.enrolment() {
+        match self.engine.identity() {
             None => Err(self.waiting()),
             Some(own) if own.cluster == cluster => Ok(()),
             Some(_) => Err(Error::blocked(format!(

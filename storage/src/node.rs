@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_core::access::{Secret, random};
+use bucketry_core::alert::Alert;
+use bucketry_core::space::SpaceDef;
+use bucketry_core::{BucketId, Result, limits};
 use bucketry_engine::{Engine, Peers};
-use bucketry_protocol::access::{Secret, random};
-use bucketry_protocol::alert::Alert;
-use bucketry_protocol::rpc::Fence;
-use bucketry_protocol::space::SpaceDef;
-use bucketry_protocol::tasks::Tasks;
-use bucketry_protocol::wire::{Dialer, Limits, Link, Listener, Server};
-use bucketry_protocol::{BucketId, Result, limits};
+use bucketry_rpc::messages::Fence;
+use bucketry_rpc::wire::{Dialer, Limits, Link, Listener, Server};
+use bucketry_tasks::Tasks;
 use futures::future::BoxFuture;
 use tokio::sync::watch;
 

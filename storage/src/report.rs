@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_core::access::{Role, User};
+use bucketry_core::alert::{Alert, ROWS_UNCOUNTED};
+use bucketry_core::config::{CATALOG_FORMAT, Config, PROVEN_IDENTITY, Setup};
+use bucketry_core::replica::Comparison;
+use bucketry_core::{BucketId, CATALOG_BUCKET, Result};
 use bucketry_engine::Hold;
-use bucketry_protocol::access::{Role, User};
-use bucketry_protocol::alert::{Alert, ROWS_UNCOUNTED};
-use bucketry_protocol::config::{CATALOG_FORMAT, Config, PROVEN_IDENTITY, Setup};
-use bucketry_protocol::rpc::{Comparison, GetSetup, HoldReport, Lead, MemberId, Report, Sizes};
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Result};
+use bucketry_rpc::messages::{GetSetup, HoldReport, Lead, MemberId, Report, Sizes};
 
 use crate::logs::LONGEST_WAIT;
 use crate::member::Member;
@@ -58,7 +59,7 @@ impl Member {
 
     pub(crate) fn identify(&self) -> MemberId {
         MemberId {
-            cluster: self.engine.enrolment().map(|enrolment| enrolment.cluster.clone()),
+            cluster: self.engine.identity().map(|enrolment| enrolment.cluster.clone()),
             replicaset: self.name.clone(),
             version: self.setup().config.version,
             format: CATALOG_FORMAT,
@@ -131,7 +132,7 @@ impl Term {
             term: self.leader.term(),
             voters: self.leader.voters(),
             moves: self.moves.board.moves(),
-            setbacks: self.moves.board.setbacks(),
+            failed_moves: self.moves.board.failed_moves(),
             records: self.member.engine.records(),
             sizes: sizes.map(|(bucket, size)| (bucket, size.rows, size.bytes)).collect(),
             holds: holds.collect(),

@@ -9,12 +9,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_core::config::{Config, PROVEN_IDENTITY, Phase, Replicaset};
+use bucketry_core::record::Record;
+use bucketry_core::replica::Provenance;
+use bucketry_core::{BucketId, Error, Result};
 use bucketry_engine::{Change, Role};
-use bucketry_protocol::config::{Config, PROVEN_IDENTITY, Phase, Replicaset};
-use bucketry_protocol::record::Record;
-use bucketry_protocol::rpc::{Identify, Provenance};
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::{BucketId, Error, Result, rpc};
+use bucketry_rpc::messages::Identify;
+use bucketry_rpc::rpc;
+use bucketry_tasks::deadline_in;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
@@ -106,7 +108,7 @@ impl Term {
             // Members of release 0.1 would never answer.
             let is_copy = is_copy && config.format >= PROVEN_IDENTITY;
             let may_have_buckets = |other: &&Replicaset| {
-                other.id != setup.replicaset && !matches!(other.phase, Phase::Forming(_))
+                other.id != setup.replicaset && !matches!(other.phase, Phase::Joining(_))
             };
             let others: Vec<_> = config.replicasets.iter().filter(may_have_buckets).collect();
             if is_copy && others.is_empty() {

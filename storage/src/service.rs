@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use bucketry_protocol::access::{Identity, Login, Role, require};
-use bucketry_protocol::call::{self, Call, Place, STORAGE_CALL};
-use bucketry_protocol::msgpack::{Reader, Write};
-use bucketry_protocol::rpc::{self, Rpc};
-use bucketry_protocol::wire::{Request, Service};
-use bucketry_protocol::{Error, ErrorKind, Result, value};
+use bucketry_core::access::{Identity, Login, Role, require};
+use bucketry_core::msgpack::{Reader, Write};
+use bucketry_core::{Error, ErrorKind, Result, value};
+use bucketry_rpc::call::{self, Call, Place, STORAGE_CALL};
+use bucketry_rpc::messages::{self, Rpc};
+use bucketry_rpc::wire::{Request, Service};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
@@ -88,39 +88,39 @@ impl Member {
             moves::Expect => |expect| member.serving_term()?.expect_hand_over(expect).await,
             moves::Compare => |compare| member.serving_term()?.compared(compare).await,
             moves::SendBuckets => |lot| member.unless_closing(member.serving_term()?.send_lot(lot)).await,
-            rpc::MoveBucket => |order| member.unless_closing(member.serving_term()?.move_bucket(order)).await,
-            rpc::CancelMove => |cancel| member.serving_term()?.cancel_move(cancel.bucket).await,
-            rpc::PinBucket => |pin| member.serving_term()?.pin(pin).await,
-            rpc::GetBucket => |get| member.serving_term()?.describe_bucket(get.bucket).await,
-            rpc::RepairBucket => |repair| member.serving_term()?.repair(repair).await,
+            messages::MoveBucket => |order| member.unless_closing(member.serving_term()?.move_bucket(order)).await,
+            messages::CancelMove => |cancel| member.serving_term()?.cancel_move(cancel.bucket).await,
+            messages::PinBucket => |pin| member.serving_term()?.pin(pin).await,
+            messages::GetBucket => |get| member.serving_term()?.describe_bucket(get.bucket).await,
+            messages::RepairBucket => |repair| member.serving_term()?.repair(repair).await,
 
-            rpc::GetLogEnd => |_| member.serving_term()?.log_end().await,
-            rpc::ReadLog => |read| member.unless_closing(member.serving_term()?.read_log(read)).await,
-            rpc::AdvanceHold => |hold| member.serving_term()?.advance_hold(hold, role).await,
-            rpc::ReadRows => |read| member.serving_term()?.read_rows(read, role).await,
-            rpc::WriteRows => |write| member.serving_term()?.write_rows(write).await,
-            rpc::CallEach => |each| member.call_each(each, role).await,
-            rpc::AuditBucket => |audit| member.serving_term()?.audit(audit.bucket).await,
-            rpc::CompareReplicas => |compare| member.serving_term()?.compare_replicas(&compare.buckets).await,
+            messages::GetLogEnd => |_| member.serving_term()?.log_end().await,
+            messages::ReadLog => |read| member.unless_closing(member.serving_term()?.read_log(read)).await,
+            messages::AdvanceHold => |hold| member.serving_term()?.advance_hold(hold, role).await,
+            messages::ReadRows => |read| member.serving_term()?.read_rows(read, role).await,
+            messages::WriteRows => |write| member.serving_term()?.write_rows(write).await,
+            messages::CallEach => |each| member.call_each(each, role).await,
+            messages::AuditBucket => |audit| member.serving_term()?.audit(audit.bucket).await,
+            messages::CompareReplicas => |compare| member.serving_term()?.compare_replicas(&compare.buckets).await,
 
-            rpc::GetSequences => |get| member.serving_term()?.list_sequences(get).await,
-            rpc::DivideSequences => |divide| member.unless_closing(member.serving_term()?.divide_on_request(divide)).await,
+            messages::GetSequences => |get| member.serving_term()?.list_sequences(get).await,
+            messages::DivideSequences => |divide| member.unless_closing(member.serving_term()?.divide_on_request(divide)).await,
             sequences::GetSequenceDigest => |_| member.serving_term()?.leader.sequence_digest().await,
             sequences::SetStrides => |set| member.serving_term()?.set_strides(set).await,
 
-            rpc::GetSetup => |get| member.unless_closing(member.await_setup(get, role)).await,
-            rpc::VerifyLogin => |login| member.ready_setup().and_then(|_| member.log_in(&login.0)),
-            rpc::GetDatabase => |_| Ok(member.engine.location()),
-            rpc::Identify => |_| Ok(member.identify()),
-            rpc::GetReport => |get| member.report(get.sizes).await,
-            rpc::Promote => |promote| member.serving_term()?.promote(&promote.address).await,
-            rpc::Recover => |recover| member.recover(recover).await,
-            rpc::ListAlone => |list| member.serving_term()?.list_alone(list).await,
-            rpc::Init => |init| member.unless_closing(member.init(init)).await,
-            rpc::Edit => |edit| member.serving_term()?.edit(edit, role).await,
-            rpc::SaveCursor => |save| member.serving_term()?.save_cursor(save, role).await,
-            rpc::LoadCursor => |load| member.serving_term()?.load_cursor(&load.feed).await,
-            rpc::GetOutlook => |get| member.serving_term()?.outlook(get).await,
+            messages::GetSetup => |get| member.unless_closing(member.await_setup(get, role)).await,
+            messages::VerifyLogin => |login| member.ready_setup().and_then(|_| member.log_in(&login.0)),
+            messages::GetDatabase => |_| Ok(member.engine.location()),
+            messages::Identify => |_| Ok(member.identify()),
+            messages::GetReport => |get| member.report(get.sizes).await,
+            messages::Promote => |promote| member.serving_term()?.promote(&promote.address).await,
+            messages::Recover => |recover| member.recover(recover).await,
+            messages::ListAlone => |list| member.serving_term()?.list_alone(list).await,
+            messages::Init => |init| member.unless_closing(member.init(init)).await,
+            messages::Edit => |edit| member.serving_term()?.edit(edit, role).await,
+            messages::SaveCursor => |save| member.serving_term()?.save_cursor(save, role).await,
+            messages::LoadCursor => |load| member.serving_term()?.load_cursor(&load.feed).await,
+            messages::GetRebalanceStatus => |get| member.serving_term()?.outlook(get).await,
             catalog::Describe => |ask| member.serving_term()?.describe(&ask).await,
             catalog::Hello => |_| Ok(member.introduce()),
             catalog::Join => |join| member.join(join).await,

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_core::config::not_found;
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result};
 use bucketry_engine::{Change, Leader};
-use bucketry_protocol::config::not_found;
-use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::rpc::Fence;
-use bucketry_protocol::tasks::Tasks;
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result};
+use bucketry_rpc::messages::Fence;
+use bucketry_tasks::Tasks;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};

@@ -185,11 +185,13 @@ fn give_away(cluster: &Cluster) -> u32 {
 
 /// Asks the member itself, as a router with an old picture would, until it refuses for good.
 fn assert_never_serves(cluster: &Cluster, id: u32) {
-    use bucketry_protocol::call::{STORAGE_CALL, read_outcome};
-    use bucketry_protocol::{tasks, value, wire};
+    use bucketry_core::value;
+    use bucketry_rpc::call::{STORAGE_CALL, read_outcome};
+    use bucketry_rpc::wire;
+    use bucketry_tasks as tasks;
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let bucket = bucketry::BucketHash::default();
-    let bucket = bucketry_protocol::hash::Hasher::of_key(bucket, &value::encode(&id).unwrap());
+    let bucket = bucketry_core::hash::Hasher::of_key(bucket, &value::encode(&id).unwrap());
     let call = value::encode(&(bucket.unwrap().bucket(12), "read", "get", ("kv", id))).unwrap();
     let peer = wire::Dialer::new(wire::Link::default(), None).peer(&cluster.members[0].address);
     let ask = || async {

@@ -1,8 +1,8 @@
 //! `storage`, `gateway` and `dev` as processes.
 
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::value;
-use bucketry_protocol::wire::{Dialer, Link};
+use bucketry_core::value;
+use bucketry_rpc::wire::{Dialer, Link};
+use bucketry_tasks::deadline_in;
 use serde_json::{Value, json};
 
 use crate::processes::{PATIENCE, Process, Signal, bucketry, free_address, run};

@@ -1,13 +1,15 @@
 //! Bucketry's router against real vshard storages.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use bucketry_protocol::hash::BucketHash;
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::wire::{Credentials, Dialer, Link};
-use bucketry_protocol::{ErrorKind, call, value};
+use bucketry_core::hash::BucketHash;
+use bucketry_core::{ErrorKind, value};
 use bucketry_router::{ReadFrom, Router, VshardCluster};
+use bucketry_rpc::call;
+use bucketry_rpc::wire::{Credentials, Dialer, Link};
+use bucketry_tasks::deadline_in;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 

@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bucketry::{ErrorKind, Role, Storage};
-use bucketry_protocol::access::{Login, Secret};
-use bucketry_protocol::{call, value};
+use bucketry_core::access::{Login, Secret};
+use bucketry_core::value;
+use bucketry_rpc::call;
 use rmpv::Value as Tree;
 use serde_json::{Value as Json, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -7,10 +7,10 @@ use bucketry::{
     Cluster, Credentials, Error, ErrorKind, Gateway, Result, Role, Router, Storage, StorageBuilder,
     Tls,
 };
-use bucketry_protocol::call::read_result;
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::value;
-use bucketry_protocol::wire::{Acceptor, Dialer, Link, Network, Peer, Socket};
+use bucketry_core::value;
+use bucketry_rpc::call::read_result;
+use bucketry_rpc::wire::{Acceptor, Dialer, Link, Network, Peer, Socket};
+use bucketry_tasks::deadline_in;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 
 use crate::support::{Lab, PATIENCE, Row, eventually};

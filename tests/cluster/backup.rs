@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bucketry::{
     Abort, Backup, Batch, Credentials, ErrorKind, Feed, FieldType, Role, Router, Space,
     StorageBuilder, Txn, Update, Views,
 };
-use bucketry_protocol::journal::{Op, OpWriter};
-use bucketry_protocol::rpc::WriteRows;
-use bucketry_protocol::value;
+use bucketry_core::journal::{Op, OpWriter};
+use bucketry_core::value;
+use bucketry_rpc::messages::WriteRows;
 use futures::TryStreamExt;
 use serde_json::{Value as Json, json};
 

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bucketry::{
     Batch, BucketEvent, BucketEventKind, Change, ChangeKind, ErrorKind, Event, Feed, FeedBuilder,

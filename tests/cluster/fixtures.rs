@@ -11,7 +11,7 @@ use bucketry::{
     Backup, BucketEvent, BucketEventKind, Cursor, Engine, Event, Feed, FieldType, LocalCopy, Role,
     Select, Space, View, Views,
 };
-use bucketry_protocol::config::CATALOG_FORMAT;
+use bucketry_core::config::CATALOG_FORMAT;
 use futures::TryStreamExt;
 
 use crate::support::net::{self, Net};

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use bucketry::{ErrorKind, FieldType, Gateway, Limits, Result, Space, Txn, Update, Value};
-use bucketry_protocol::limits::{FRAME_BYTES, KEY_BYTES, NESTING, ROW_BYTES};
-use bucketry_protocol::msgpack::{Token, Write};
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::wire::{Dialer, Link};
+use bucketry_core::limits::{FRAME_BYTES, KEY_BYTES, NESTING, ROW_BYTES};
+use bucketry_core::msgpack::{Token, Write};
+use bucketry_rpc::wire::{Dialer, Link};
+use bucketry_tasks::deadline_in;
 use futures::future::try_join_all;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -103,7 +103,7 @@ async fn absurd_frames_and_depths_are_refused_by_members_and_gateways() {
         (gateway.address(), "bucketry.insert", on_gateway),
     ] {
         let reply = dialer.peer(address).call(function, &arguments, deadline_in(PATIENCE)).await;
-        let error = bucketry_protocol::call::read_result(&reply.unwrap()).unwrap_err();
+        let error = bucketry_rpc::call::read_result(&reply.unwrap()).unwrap_err();
         assert_refused(Err::<(), _>(error), "nesting limit of 64");
 
         let (mut stream, mut said) = (TcpStream::connect(address).await.unwrap(), Vec::new());

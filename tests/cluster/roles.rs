@@ -5,13 +5,13 @@ use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bucketry::{Credentials, ErrorKind, Gateway, Role, Space, Txn};
-use bucketry_protocol::call::{Mode, STORAGE_CALL, read_result};
-use bucketry_protocol::config::{BalanceBy, ViewRecipe};
-use bucketry_protocol::journal::Position;
-use bucketry_protocol::rpc::{self, Edit, Rpc};
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::wire::{Dialer, Link};
-use bucketry_protocol::{LOCAL_BUCKET, Result, value};
+use bucketry_core::config::{BalanceBy, ViewRecipe};
+use bucketry_core::journal::Position;
+use bucketry_core::{LOCAL_BUCKET, Result, value};
+use bucketry_rpc::call::{Mode, STORAGE_CALL, read_result};
+use bucketry_rpc::messages::{self, Edit, Rpc};
+use bucketry_rpc::wire::{Dialer, Link};
+use bucketry_tasks::deadline_in;
 use bytes::Bytes;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
@@ -68,7 +68,7 @@ impl Table {
             dialer.peer(&self.address).call(function, arguments, deadline_in(PATIENCE)).await?;
         match (function, &reply[..]) {
             (STORAGE_CALL, _) | (_, [_, 0xc3, ..]) => {
-                bucketry_protocol::call::read_outcome(&reply).map(drop)
+                bucketry_rpc::call::read_outcome(&reply).map(drop)
             }
             _ => read_result(&reply).map(drop),
         }
@@ -119,7 +119,7 @@ fn declared(dir: &Path, names: &mut BTreeSet<String>) {
 #[test]
 fn the_table_has_every_function_that_a_member_declares() {
     let mut names = BTreeSet::new();
-    for dir in ["protocol/src", "storage/src"] {
+    for dir in ["crates/rpc/src", "storage/src"] {
         declared(&Path::new(env!("CARGO_MANIFEST_DIR")).join(dir), &mut names);
     }
     assert_eq!(names, own_functions().map(|(_, name)| name.to_owned()).collect());
@@ -134,17 +134,19 @@ async fn each_own_function_needs_its_role() {
     }
     for (role, feed) in [(Role::Write, "absent"), (Role::Admin, "_view")] {
         let feed = || feed.to_owned();
-        table.expect_rpc(role, rpc::AdvanceHold { feed: feed(), to: Position::default() }).await;
-        let row = rpc::CursorRow {
+        table
+            .expect_rpc(role, messages::AdvanceHold { feed: feed(), to: Position::default() })
+            .await;
+        let row = messages::CursorRow {
             replicaset: 0,
             part: 0,
-            fence: rpc::Fence::default(),
+            fence: messages::Fence::default(),
             data: Bytes::new(),
         };
-        table.expect_rpc(role, rpc::SaveCursor { feed: feed(), rows: vec![row] }).await;
+        table.expect_rpc(role, messages::SaveCursor { feed: feed(), rows: vec![row] }).await;
     }
     for (role, bucket) in [(Role::Read, 1), (Role::Admin, LOCAL_BUCKET)] {
-        let read = rpc::ReadRows {
+        let read = messages::ReadRows {
             bucket,
             spaces: vec![],
             after: None,
@@ -154,9 +156,12 @@ async fn each_own_function_needs_its_role() {
         };
         table.expect_rpc(role, read).await;
     }
-    let sift = rpc::Sift::Raw { markers: vec![] };
+    let sift = messages::Sift::Raw { markers: vec![] };
     table
-        .expect_rpc(Role::Read, rpc::ReadLog { after: None, era: 0, bytes: 1, wait_ms: 0, sift })
+        .expect_rpc(
+            Role::Read,
+            messages::ReadLog { after: None, era: 0, bytes: 1, wait_ms: 0, sift },
+        )
         .await;
 }
 
@@ -170,7 +175,7 @@ async fn a_call_on_many_buckets_gives_no_more_rights_than_on_one() {
     ] {
         let (procedure, arguments) =
             (procedure.to_owned(), value::encode(&arguments).unwrap().into());
-        let each = rpc::CallEach {
+        let each = messages::CallEach {
             buckets: vec![bucket],
             mode,
             procedure,
@@ -283,22 +288,23 @@ async fn system_spaces_are_closed_to_all_but_admins() {
             assert!(table.call(dialer, STORAGE_CALL, &delete).await.is_err());
         }
         let (peer, by) = (dialer.peer(&table.address), deadline_in(PATIENCE));
-        let setup = peer.rpc(&rpc::GetSetup { known: 0, wait_ms: 0 }, by).await.unwrap().unwrap();
+        let setup =
+            peer.rpc(&messages::GetSetup { known: 0, wait_ms: 0 }, by).await.unwrap().unwrap();
         let shown = setup.config.users.iter().any(|user| !user.hash.is_empty());
         assert_eq!(shown, *role >= Some(Role::Admin));
 
-        let hash = bucketry_protocol::access::Secret::new("password").hash();
+        let hash = bucketry_core::access::Secret::new("password").hash();
         let has_hash = |bytes: &[u8]| bytes.windows(hash.len()).any(|window| window == hash);
         let catalog = Some(vec!["_cluster".to_owned()]);
         for sift in [
-            rpc::Sift::Raw { markers: vec![] },
-            rpc::Sift::Changes { spaces: catalog, buckets: None },
+            messages::Sift::Raw { markers: vec![] },
+            messages::Sift::Changes { spaces: catalog, buckets: None },
         ] {
-            let read = rpc::ReadLog { after: None, era: 0, bytes: 1 << 20, wait_ms: 0, sift };
+            let read = messages::ReadLog { after: None, era: 0, bytes: 1 << 20, wait_ms: 0, sift };
             assert!(!has_hash(&peer.rpc(&read, by).await.unwrap().page));
         }
         assert!(!has_hash(
-            &value::encode(&peer.rpc(&rpc::GetLogEnd {}, by).await.unwrap()).unwrap()
+            &value::encode(&peer.rpc(&messages::GetLogEnd {}, by).await.unwrap()).unwrap()
         ));
     }
 }

@@ -21,7 +21,7 @@ async fn rows_are_found_by_their_key_with_and_without_a_socket() {
     let lab = Lab::builder().link(Default::default()).start().await;
     let space = Space::disk("orders").key("account", FieldType::Int).key("id", FieldType::Int);
     lab.admin().create_space(space.shard_key(["account"])).await.unwrap();
-    let by_socket = bucketry_protocol::wire::Link { always_socket: true, ..Default::default() };
+    let by_socket = bucketry_rpc::wire::Link { always_socket: true, ..Default::default() };
     let by_socket = Router::builder([lab.address("rs2", 0)]).link(by_socket).timeout(PATIENCE);
     for (account, router) in [(7, lab.router().clone()), (8, by_socket.connect().await.unwrap())] {
         let (orders, order) = (router.space("orders"), |id, total| Order { account, id, total });

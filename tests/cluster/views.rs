@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use bucketry::{
     Batch, ErrorKind, FieldType, LocalCopy, Page, Router, Space, Value, View, ViewFunction,
     ViewState, ViewStatus, Views,
 };
-use bucketry_protocol::journal::{Op, OpWriter, Ops};
-use bucketry_protocol::rpc::{Fence, LoadCursor, ReadRows, WriteRows};
-use bucketry_protocol::{key, limits};
+use bucketry_core::journal::{Op, OpWriter, Ops};
+use bucketry_core::{key, limits};
+use bucketry_rpc::messages::{Fence, LoadCursor, ReadRows, WriteRows};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value as Json, json};
 use tokio::task::JoinSet;
@@ -380,7 +381,7 @@ async fn verify_finds_missing_wrong_and_ghost_rows_and_a_rebuild_mends_them() {
             let at = row.windows(3).position(|field| field == b"\xa1n\x00").unwrap();
             row[at + 2] = 1;
             key.pop();
-            key::push(&mut key, bucketry_protocol::msgpack::Token::Int(1));
+            key::push(&mut key, bucketry_core::msgpack::Token::Int(1));
         }
         writer.push(
             &mut ops,

@@ -29,7 +29,7 @@ pub mod processes;
 mod restore;
 mod row_security;
 mod sequences;
-#[path = "../../engine/tests/conformance/postgres/server.rs"]
+#[path = "../../crates/engine/tests/conformance/postgres/server.rs"]
 pub mod server;
 mod settings;
 mod slots;

@@ -1,7 +1,8 @@
 //! No two databases give out the same number.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::cluster::{BUCKETS, PostgresCluster, new_database};
 use crate::processes::{Process, eventually, run};

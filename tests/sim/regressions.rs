@@ -1,8 +1,8 @@
 //! Bugs that have been found, each as a story of its own.
 
 use bucketry::{Event, Feed, FieldType, ReadFrom, StorageBuilder, View, Views};
-use bucketry_engine::embedded::Disk;
-use bucketry_protocol::rpc::{CursorRow, Fence, SaveCursor};
+use bucketry_embedded::Disk;
+use bucketry_rpc::messages::{CursorRow, Fence, SaveCursor};
 use futures::TryStreamExt;
 use tokio::time::sleep;
 

@@ -1,9 +1,9 @@
 //! One bucket on its way from `rs2` to `rs3`, stopped where a test wants it.
 
 use bucketry::{BucketEventKind, BucketId, BucketState, Result};
-use bucketry_protocol::record::Record;
-use bucketry_protocol::rpc::{GetReport, Lead, Sizes};
-use bucketry_protocol::tasks::deadline_in;
+use bucketry_core::record::Record;
+use bucketry_rpc::messages::{GetReport, Lead, Sizes};
+use bucketry_tasks::deadline_in;
 use futures::FutureExt;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;

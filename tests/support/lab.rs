@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bucketry::{
     Admin, Alert, BucketId, Cluster, Durability, FieldType, Router, Space, Storage, StorageBuilder,
 };
-use bucketry_protocol::wire::Link;
+use bucketry_rpc::wire::Link;
 use tempfile::TempDir;
 
 use super::net::{self, Net};

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bucketry_protocol::alert::Alert;
-use bucketry_protocol::rpc::{Lead, Outlook, Setback};
-use bucketry_protocol::{ErrorKind, Result};
+use bucketry_core::alert::Alert;
+use bucketry_core::{ErrorKind, Result};
+use bucketry_rpc::messages::{FailedMove, Lead, RebalanceStatus};
 
 use super::check::Problem;
 use super::name_of;
@@ -16,7 +16,7 @@ const STUCK_MS: u64 = 10_000;
 pub(super) fn of(
     survey: &Survey,
     problems: impl Iterator<Item = Problem>,
-    outlook: Option<&Result<Outlook>>,
+    outlook: Option<&Result<RebalanceStatus>>,
 ) -> Vec<Alert> {
     let mut alerts: Vec<_> = survey.sites.iter().flat_map(of_members).collect();
     alerts.extend(problems.map(Problem::into_alert));
@@ -101,8 +101,8 @@ fn of_members(site: &Site) -> Vec<Alert> {
 
 fn setbacks(source: &str, lead: &Lead) -> impl Iterator<Item = Alert> {
     // With its number in the cause, each bucket would have an alert of its own.
-    let common = |s: &Setback| s.cause.replace(&format!(" of bucket {} ", s.bucket), " ");
-    let by_cause = lead.setbacks.iter().map(move |s| ((s.vetoed, common(s)), s.bucket));
+    let common = |s: &FailedMove| s.cause.replace(&format!(" of bucket {} ", s.bucket), " ");
+    let by_cause = lead.failed_moves.iter().map(move |s| ((s.vetoed, common(s)), s.bucket));
     group(by_cause).map(move |((vetoed, cause), buckets)| {
         let cause = format!("{} could not leave {source}: {cause}", buckets.named());
         match vetoed {

@@ -1,8 +1,8 @@
 //! Steering one bucket.
 
-use bucketry_protocol::record::BucketState;
-use bucketry_protocol::rpc::{CancelMove, GetBucket, MoveBucket, PinBucket, Rpc};
-use bucketry_protocol::{BucketId, Result};
+use bucketry_core::record::BucketState;
+use bucketry_core::{BucketId, Result};
+use bucketry_rpc::messages::{CancelMove, GetBucket, MoveBucket, PinBucket, Rpc};
 use serde::Serialize;
 
 use super::Admin;

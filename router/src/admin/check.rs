@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
-use bucketry_protocol::alert::{Alert, ROWS_UNCOUNTED};
-use bucketry_protocol::config::{Config, Phase};
-use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::rpc::{AuditBucket, Sizes};
-use bucketry_protocol::tasks::Backoff;
-use bucketry_protocol::{BucketId, Error, ReplicasetId, Result};
+use bucketry_core::alert::{Alert, ROWS_UNCOUNTED};
+use bucketry_core::config::{Config, Phase};
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::{BucketId, Error, ReplicasetId, Result};
+use bucketry_rpc::messages::{AuditBucket, Sizes};
+use bucketry_tasks::Backoff;
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use tokio::time::Instant;
@@ -156,7 +156,7 @@ pub(super) fn is_unconfirmable(record: &Record, records: &Records) -> bool {
 }
 
 fn suspects(survey: &Survey, records: &[Records], rows: bool) -> BTreeSet<Finding> {
-    let dealt = survey.config.replicasets.iter().all(|r| !matches!(r.phase, Phase::Forming(_)));
+    let dealt = survey.config.replicasets.iter().all(|r| !matches!(r.phase, Phase::Joining(_)));
     let complete = dealt && survey.leaderless().next().is_none();
     let mut found = BTreeSet::new();
     for (bucket, records) in (0..).zip(records) {

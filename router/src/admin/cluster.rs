@@ -3,10 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use bucketry_protocol::rpc::{GetReport, Init, Sizes};
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::wire::{Credentials, Dialer, Link, Tls};
-use bucketry_protocol::{Error, Result};
+use bucketry_core::{Error, Result};
+use bucketry_rpc::messages::{GetReport, Init, Sizes};
+use bucketry_rpc::wire::{Credentials, Dialer, Link, Tls};
+use bucketry_tasks::deadline_in;
 use tokio::time::Instant;
 
 use crate::builder::{DEFAULT_TIMEOUT, strings};

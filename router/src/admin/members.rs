@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use bucketry_protocol::config::{Config, Replicaset, not_found};
-use bucketry_protocol::rpc::{Edit, Promote};
-use bucketry_protocol::space::Engine;
-use bucketry_protocol::tasks::{Backoff, deadline_in};
-use bucketry_protocol::{Error, ErrorKind, Result};
+use bucketry_core::config::{Config, Replicaset, not_found};
+use bucketry_core::space::Engine;
+use bucketry_core::{Error, ErrorKind, Result};
+use bucketry_rpc::messages::{Edit, Promote};
+use bucketry_tasks::{Backoff, deadline_in};
 
 use super::Admin;
 use super::survey::Site;

@@ -15,11 +15,11 @@ mod survey;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bucketry_protocol::access::{Role, Secret};
-use bucketry_protocol::config::Config;
-use bucketry_protocol::rpc::Edit;
-use bucketry_protocol::space::Space;
-use bucketry_protocol::{Error, Result};
+use bucketry_core::access::{Role, Secret};
+use bucketry_core::config::Config;
+use bucketry_core::space::Space;
+use bucketry_core::{Error, Result};
+use bucketry_rpc::messages::Edit;
 pub use buckets::BucketInfo;
 pub use check::{Check, Problem, ProblemKind};
 pub use cluster::{Cluster, ClusterBuilder};
@@ -157,6 +157,6 @@ fn hash(password: &str) -> Result<bytes::Bytes> {
 }
 
 /// Also for a replicaset that has been removed, or that the config does not know yet.
-fn name_of(config: &Config, id: bucketry_protocol::ReplicasetId) -> String {
+fn name_of(config: &Config, id: bucketry_core::ReplicasetId) -> String {
     config.name_of(id).map_or_else(|| format!("replicaset number {id}"), str::to_owned)
 }

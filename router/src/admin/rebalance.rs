@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use bucketry_protocol::alert::Alert;
-use bucketry_protocol::config::BalanceBy;
-use bucketry_protocol::rpc::{Edit, GetOutlook, Outlook};
-use bucketry_protocol::tasks::Backoff;
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, Result};
+use bucketry_core::alert::Alert;
+use bucketry_core::config::BalanceBy;
+use bucketry_core::{BucketId, CATALOG_BUCKET, Error, Result};
+use bucketry_rpc::messages::{Edit, GetRebalanceStatus, RebalanceStatus};
+use bucketry_tasks::Backoff;
 use serde::Serialize;
 use tokio::time::Instant;
 
@@ -70,7 +70,7 @@ pub struct Progress {
     pub blockers: Vec<Alert>,
 }
 
-fn blockers(outlook: &Outlook) -> Vec<Alert> {
+fn blockers(outlook: &RebalanceStatus) -> Vec<Alert> {
     outlook.blockers.iter().map(|blocker| blocker.alert.clone()).collect()
 }
 
@@ -83,7 +83,7 @@ impl Admin {
     /// What the rebalancer would have to do if these replicasets had these weights.
     pub async fn plan_with_weights(&self, weights: &[(&str, f64)]) -> Result<Plan> {
         let weights = weights.iter().map(|&(name, weight)| (name.to_owned(), weight)).collect();
-        let outlook = self.outlook(GetOutlook { weights, sizes: true }).await?;
+        let outlook = self.outlook(GetRebalanceStatus { weights, sizes: true }).await?;
         let config = self.latest_config().await?;
         let moves = outlook.moves.iter().map(|planned| PlannedMove {
             bucket: planned.bucket,
@@ -107,7 +107,7 @@ impl Admin {
         let mut watch = Watch::new(Instant::now());
         let (mut backoff, began, mut most) = (Backoff::from_millis(5, 100), Instant::now(), 0);
         loop {
-            let outlook = self.outlook(GetOutlook::default()).await?;
+            let outlook = self.outlook(GetRebalanceStatus::default()).await?;
             let (planned, unsettled) = (outlook.moves.len(), outlook.unsettled as usize);
             report(&Progress { planned, unsettled, blockers: blockers(&outlook) });
             if outlook.is_settled() {
@@ -141,7 +141,7 @@ impl Admin {
         .await
     }
 
-    async fn outlook(&self, request: GetOutlook) -> Result<Outlook> {
+    async fn outlook(&self, request: GetRebalanceStatus) -> Result<RebalanceStatus> {
         self.routing().to_owner(CATALOG_BUCKET, &request, self.router.deadline()).await
     }
 }
@@ -166,7 +166,7 @@ impl Watch {
         Self { progress: None, least_work: usize::MAX, progressed: now, blocked: BTreeMap::new() }
     }
 
-    fn observe(&mut self, outlook: &Outlook, now: Instant) -> Result<()> {
+    fn observe(&mut self, outlook: &RebalanceStatus, now: Instant) -> Result<()> {
         let work = outlook.moves.len() + outlook.unsettled as usize;
         let progress = Some((outlook.version, outlook.progress));
         if progress != self.progress || work < self.least_work {
@@ -197,12 +197,12 @@ impl Watch {
 
 #[cfg(test)]
 mod tests {
-    use bucketry_protocol::rpc::Blocker;
+    use bucketry_rpc::messages::Blocker;
 
     use super::*;
 
     /// The second at which a wait that looks once a second gives up.
-    fn gives_up_at(outlook_at: impl Fn(u64) -> Outlook) -> Option<(u64, String)> {
+    fn gives_up_at(outlook_at: impl Fn(u64) -> RebalanceStatus) -> Option<(u64, String)> {
         let start = Instant::now();
         let mut watch = Watch::new(start);
         (0..1000).find_map(|second| {
@@ -211,10 +211,15 @@ mod tests {
         })
     }
 
-    fn outlook(unsettled: u32, progress: u64, patience_ms: Option<u64>) -> Outlook {
+    fn outlook(unsettled: u32, progress: u64, patience_ms: Option<u64>) -> RebalanceStatus {
         let alert = Alert::new("pinned", "bucket 7 is pinned", "unpin it");
         let blockers = patience_ms.map(|patience_ms| Blocker { alert, patience_ms });
-        Outlook { unsettled, progress, blockers: Vec::from_iter(blockers), ..Outlook::default() }
+        RebalanceStatus {
+            unsettled,
+            progress,
+            blockers: Vec::from_iter(blockers),
+            ..RebalanceStatus::default()
+        }
     }
 
     #[test]

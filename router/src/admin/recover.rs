@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use bucketry_protocol::config::Replicaset;
-use bucketry_protocol::rpc::{ListAlone, Recover, Report};
-use bucketry_protocol::{CATALOG_BUCKET, Error, Result};
+use bucketry_core::config::Replicaset;
+use bucketry_core::{CATALOG_BUCKET, Error, Result};
+use bucketry_rpc::messages::{ListAlone, Recover, Report};
 use serde::Serialize;
 
 use super::Admin;

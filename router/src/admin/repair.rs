@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use bucketry_protocol::config::Config;
-use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::rpc::{Remedy, RepairBucket, Sizes};
-use bucketry_protocol::tasks::Backoff;
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ReplicasetId, Result};
+use bucketry_core::config::Config;
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ReplicasetId, Result};
+use bucketry_rpc::messages::{Remedy, RepairBucket, Sizes};
+use bucketry_tasks::Backoff;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 

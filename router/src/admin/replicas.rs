@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use bucketry_protocol::rpc::{CompareReplicas, Comparison, Lead};
-use bucketry_protocol::{BucketId, ErrorKind, LOCAL_BUCKET, Result};
+use bucketry_core::replica::Comparison;
+use bucketry_core::{BucketId, ErrorKind, LOCAL_BUCKET, Result};
+use bucketry_rpc::messages::{CompareReplicas, Lead};
 
 use super::survey::Survey;
 use super::{Admin, Problem, ProblemKind};

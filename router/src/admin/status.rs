@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use bucketry_protocol::alert::Alert;
-use bucketry_protocol::config::BalanceBy;
-use bucketry_protocol::rpc::{GetOutlook, Outlook, Sizes};
-use bucketry_protocol::tasks::{Backoff, deadline_in};
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, ReplicasetId, Result};
+use bucketry_core::alert::Alert;
+use bucketry_core::config::BalanceBy;
+use bucketry_core::{BucketId, CATALOG_BUCKET, ReplicasetId, Result};
+use bucketry_rpc::messages::{GetRebalanceStatus, RebalanceStatus, Sizes};
+use bucketry_tasks::{Backoff, deadline_in};
 use futures::future::OptionFuture;
 use serde::Serialize;
 
@@ -161,7 +161,7 @@ impl Admin {
         let mut records = survey.records();
         let has_catalog =
             survey.leaderless().next().is_none() || records.first().and_then(holder).is_some();
-        let (request, deadline) = (GetOutlook::default(), deadline_in(PATIENCE));
+        let (request, deadline) = (GetRebalanceStatus::default(), deadline_in(PATIENCE));
         let ask = || self.routing().to_owner(CATALOG_BUCKET, &request, deadline);
         let outlook = OptionFuture::from(has_catalog.then(ask));
         let findings =
@@ -177,7 +177,7 @@ impl Admin {
 fn assemble(
     survey: &Survey,
     records: &[Records],
-    outlook: Option<&Outlook>,
+    outlook: Option<&RebalanceStatus>,
     alerts: Vec<Alert>,
 ) -> Status {
     let (config, settings) = (&survey.config, &survey.config.rebalancer);
@@ -190,7 +190,7 @@ fn assemble(
         cluster: config.cluster.clone(),
         format: config.format,
         bucket_count: config.bucket_count,
-        balanced: outlook.is_some_and(Outlook::is_settled),
+        balanced: outlook.is_some_and(RebalanceStatus::is_settled),
         alerts,
         unknown_buckets: take(None).into_iter().collect(),
         replicasets: Vec::from_iter(

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::config::{Config, Replicaset};
-use bucketry_protocol::record::Record;
-use bucketry_protocol::rpc::{GetReport, GetSetup, Lead, Report, Sizes};
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use bucketry_core::config::{Config, Replicaset};
+use bucketry_core::record::Record;
+use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use bucketry_rpc::messages::{GetReport, GetSetup, Lead, Report, Sizes};
+use bucketry_tasks::deadline_in;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
@@ -184,7 +184,7 @@ pub(super) fn holder(records: &Records) -> Option<ReplicasetId> {
 
 /// The target of a hand-over that is committed and only waits to be activated.
 pub(super) fn heir(records: &Records) -> Option<ReplicasetId> {
-    use bucketry_protocol::record::BucketState::*;
+    use bucketry_core::record::BucketState::*;
     let handed_over = |(&target, received): (&ReplicasetId, &Record)| {
         let sent = records.get(&received.peer).filter(|_| received.state == Receiving)?;
         let same_move = (sent.generation, sent.peer) == (received.generation, target);

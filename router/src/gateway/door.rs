@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::access::{Identity, Login, Role, require};
-use bucketry_protocol::call::{Place, write_result};
-use bucketry_protocol::msgpack::Write;
-use bucketry_protocol::rpc::VerifyLogin;
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::wire::{Request, Service};
-use bucketry_protocol::{CATALOG_BUCKET, ErrorKind, Result};
+use bucketry_core::access::{Identity, Login, Role, require};
+use bucketry_core::msgpack::Write;
+use bucketry_core::{CATALOG_BUCKET, ErrorKind, Result};
+use bucketry_rpc::call::{Place, write_result};
+use bucketry_rpc::messages::VerifyLogin;
+use bucketry_rpc::wire::{Request, Service};
+use bucketry_tasks::deadline_in;
 use futures::future::BoxFuture;
 
 use super::functions::Function;

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use bucketry_protocol::access::Role;
-use bucketry_protocol::call::{self, Mode};
-use bucketry_protocol::config::not_found;
-use bucketry_protocol::msgpack::{self, NIL, Reader, Token};
-use bucketry_protocol::rows::read_options;
-use bucketry_protocol::{Error, ErrorKind, Result, value};
+use bucketry_core::access::Role;
+use bucketry_core::config::not_found;
+use bucketry_core::msgpack::{self, NIL, Reader, Token};
+use bucketry_core::rows::read_options;
+use bucketry_core::{Error, ErrorKind, Result, value};
+use bucketry_rpc::call::{self, Mode};
 use bytes::Bytes;
 
 use super::rows;

@@ -7,9 +7,9 @@ mod rows;
 use std::fmt;
 use std::sync::Arc;
 
-use bucketry_protocol::tasks::OwnedTasks;
-use bucketry_protocol::wire::{Limits, Link, Listener, Server, Tls};
-use bucketry_protocol::{Error, ErrorKind, Result};
+use bucketry_core::{Error, ErrorKind, Result};
+use bucketry_rpc::wire::{Limits, Link, Listener, Server, Tls};
+use bucketry_tasks::OwnedTasks;
 use door::Door;
 
 use crate::Router;

@@ -1,9 +1,9 @@
 //! The `bucketry.*` functions: built-in procedures, with the bucket worked out here.
 
-use bucketry_protocol::call::Mode;
-use bucketry_protocol::msgpack::{self, NIL, Reader, Token, Write};
-use bucketry_protocol::rows::read_options;
-use bucketry_protocol::{Error, Result, value};
+use bucketry_core::msgpack::{self, NIL, Reader, Token, Write};
+use bucketry_core::rows::read_options;
+use bucketry_core::{Error, Result, value};
+use bucketry_rpc::call::Mode;
 use bytes::Bytes;
 
 use crate::Router;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::config::{CATALOG_FORMAT, Config};
-use bucketry_protocol::hash::BucketHash;
-use bucketry_protocol::rpc::{GetBucket, GetSetup};
-use bucketry_protocol::space::{Purpose, SpaceDef};
-use bucketry_protocol::tasks::{Backoff, deadline_in};
-use bucketry_protocol::wire::Dialer;
-use bucketry_protocol::{CATALOG_BUCKET, Error, ErrorKind, Result, limits};
+use bucketry_core::config::{CATALOG_FORMAT, Config};
+use bucketry_core::hash::BucketHash;
+use bucketry_core::space::{Purpose, SpaceDef};
+use bucketry_core::{CATALOG_BUCKET, Error, ErrorKind, Result, limits};
+use bucketry_rpc::messages::{GetBucket, GetSetup};
+use bucketry_rpc::wire::Dialer;
+use bucketry_tasks::{Backoff, deadline_in};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::Instant;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use bucketry_protocol::tasks::Backoff;
-use bucketry_protocol::{Error, ErrorKind};
+use bucketry_core::{Error, ErrorKind};
+use bucketry_tasks::Backoff;
 
 /// More redirects than this in one call are a cycle, or a bucket between two owners.
 const PROMPT_REDIRECTS: u32 = 4;

@@ -6,12 +6,12 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use bucketry_protocol::call::read_result;
-use bucketry_protocol::config::Config;
-use bucketry_protocol::msgpack::{self, Reader, Token, Write};
-use bucketry_protocol::rpc::GetSetup;
-use bucketry_protocol::tasks::{Backoff, deadline_in};
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result, value};
+use bucketry_core::config::Config;
+use bucketry_core::msgpack::{self, Reader, Token, Write};
+use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result, value};
+use bucketry_rpc::call::read_result;
+use bucketry_rpc::messages::GetSetup;
+use bucketry_tasks::{Backoff, deadline_in};
 use serde::Deserialize;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};

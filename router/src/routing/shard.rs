@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use bucketry_protocol::call::{STORAGE_CALL, read_outcome};
-use bucketry_protocol::config::Replicaset;
-use bucketry_protocol::tasks::Tasks;
-use bucketry_protocol::wire::{Dialer, Peer, ReplicasetClient};
-use bucketry_protocol::{Error, ErrorKind, ReplicasetId, Result};
+use bucketry_core::config::Replicaset;
+use bucketry_core::{Error, ErrorKind, ReplicasetId, Result};
+use bucketry_rpc::call::{STORAGE_CALL, read_outcome};
+use bucketry_rpc::wire::{Dialer, Peer, ReplicasetClient};
+use bucketry_tasks::Tasks;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::Instant;

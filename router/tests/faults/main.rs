@@ -5,7 +5,7 @@ mod stage;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use bucketry_protocol::{BucketId, ErrorKind, Result};
+use bucketry_core::{BucketId, ErrorKind, Result};
 use bucketry_router::{BucketRanges, ReadFrom, Router};
 use futures::future::join_all;
 use stage::{BUCKETS, Stage};

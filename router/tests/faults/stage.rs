@@ -5,15 +5,15 @@ use std::io;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use bucketry_protocol::access::{Identity, Login};
-use bucketry_protocol::call::{Call, Place, write_outcome, write_result};
-use bucketry_protocol::config::{Config, Phase, Replicaset, Setup};
-use bucketry_protocol::rpc::{CallEach, GetSetup, MemberId};
-use bucketry_protocol::wire::{
+use bucketry_core::access::{Identity, Login};
+use bucketry_core::config::{Config, Phase, Replicaset, Setup};
+use bucketry_core::{BucketId, Error, ErrorKind, Result, value};
+use bucketry_router::{Router, RouterBuilder};
+use bucketry_rpc::call::{Call, Place, write_outcome, write_result};
+use bucketry_rpc::messages::{CallEach, GetSetup, MemberId};
+use bucketry_rpc::wire::{
     Acceptor, Limits, Link, Listener, Network, Request, Server, Service, Socket,
 };
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result, value};
-use bucketry_router::{Router, RouterBuilder};
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{BoxFuture, pending};

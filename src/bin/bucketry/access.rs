@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bucketry::{Credentials, Router, RouterBuilder, Tls};
-use bucketry_protocol::access::CLUSTER_USER;
-use bucketry_protocol::wire::Link;
+use bucketry_core::access::CLUSTER_USER;
+use bucketry_rpc::wire::Link;
 
 use crate::args::{Global, NewPassword};
 use crate::output::{self, usage};

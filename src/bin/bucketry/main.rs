@@ -13,24 +13,23 @@ mod signals;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use access::Access;
 use anyhow::Result;
+use args::{Cli, Command};
 use bucketry::ErrorKind;
 use clap::{CommandFactory, Parser};
 use console::style;
+use output::{ClosedPipe, Printer, Usage};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
-
-use access::Access;
-use args::{Cli, Command};
-use output::{ClosedPipe, Printer, Usage};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    bucketry_protocol::limits::raise_open_files();
+    bucketry_files::raise_open_files();
     // The LSM tree creates its files with the process's mask, inside directories that are private.
     #[cfg(unix)]
     rustix::process::umask(rustix::fs::Mode::RWXG | rustix::fs::Mode::RWXO);

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 
-use bucketry_protocol::{Error, ErrorKind, Value};
+use bucketry_core::{Error, ErrorKind, Value};
 
 /// Ends a procedure or trigger, and rolls its transaction back.
 ///

@@ -1,7 +1,7 @@
 //! The procedures that every member has. Rows pass through them as bytes.
 
-use bucketry_protocol::msgpack::{NIL, Reader, Write};
-use bucketry_protocol::{Error, Result, limits};
+use bucketry_core::msgpack::{NIL, Reader, Write};
+use bucketry_core::{Error, Result, limits};
 use bytes::Bytes;
 
 use super::Scope;

@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use bucketry_protocol::access::Role;
-use bucketry_protocol::call::{Call, Extras, arguments_or_none};
-use bucketry_protocol::rpc::CallEach;
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::{Error, ErrorKind, Result, limits};
+use bucketry_core::access::Role;
+use bucketry_core::{Error, ErrorKind, Result, limits};
+use bucketry_rpc::call::{Call, Extras, arguments_or_none};
+use bucketry_rpc::messages::CallEach;
+use bucketry_tasks::deadline_in;
 use bytes::Bytes;
 use futures::StreamExt;
 use tokio::time::Instant;

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
 
-use bucketry_protocol::config::not_found;
-use bucketry_protocol::space::Engine;
-use bucketry_protocol::{Error, ErrorKind, Result, value};
+use bucketry_core::config::not_found;
+use bucketry_core::space::Engine;
+use bucketry_core::{Error, ErrorKind, Result, value};
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;

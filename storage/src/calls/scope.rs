@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use bucketry_core::access::{Role, require};
+use bucketry_core::config::Setup;
+use bucketry_core::rows::Page;
+use bucketry_core::space::{Bounds, Engine, Key, Purpose, Query, SpaceDef, canonical_key};
+use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result, Value, key, limits};
 use bucketry_engine::Txn;
-use bucketry_protocol::access::{Role, require};
-use bucketry_protocol::config::Setup;
-use bucketry_protocol::rows::Page;
-use bucketry_protocol::space::{Bounds, Engine, Key, Purpose, Query, SpaceDef, canonical_key};
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result, Value, key, limits};
 use bytes::Bytes;
 
 use super::select::Selection;
@@ -45,7 +45,7 @@ impl Scope {
     }
 
     #[cfg(feature = "postgres")]
-    pub(crate) fn sql(&self) -> Option<bucketry_protocol::sql::Sql> {
+    pub(crate) fn sql(&self) -> Option<bucketry_pg_client::Sql> {
         self.txn.sql()
     }
 

@@ -3,10 +3,10 @@
 use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::Arc;
 
+use bucketry_core::rows::Page;
+use bucketry_core::space::{Purpose, Query, SpaceDef};
+use bucketry_core::{BucketId, Error, ErrorKind, Result, key, limits};
 use bucketry_engine::{Entry, KeyRange, Scan, Txn};
-use bucketry_protocol::rows::Page;
-use bucketry_protocol::space::{Purpose, Query, SpaceDef};
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result, key, limits};
 use bytes::Bytes;
 
 /// Other tasks get a turn between two scans.

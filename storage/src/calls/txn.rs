@@ -3,11 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use bucketry_protocol::rows::{Page, Select, Update};
-use bucketry_protocol::space::Engine;
+use bucketry_core::rows::{Page, Select, Update};
+use bucketry_core::space::Engine;
+use bucketry_core::{BucketId, Error, Result, value};
 #[cfg(feature = "postgres")]
-use bucketry_protocol::sql::Sql;
-use bucketry_protocol::{BucketId, Error, Result, value};
+use bucketry_pg_client::Sql;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use bucketry_protocol::decimal::{self, Decimal};
-use bucketry_protocol::msgpack::{self, Reader, Token, Write};
-use bucketry_protocol::{Error, Result};
+use bucketry_core::decimal::{self, Decimal};
+use bucketry_core::msgpack::{self, Reader, Token, Write};
+use bucketry_core::{Error, Result};
 
 enum Change<'a> {
     Set(&'a [u8]),

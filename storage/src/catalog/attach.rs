@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::config::{Config, Phase, Replicaset};
-use bucketry_protocol::rpc::Lead;
-use bucketry_protocol::space::SpaceDef;
-use bucketry_protocol::{Error, ErrorKind, Result, SpaceId, rpc};
+use bucketry_core::config::{Config, Phase, Replicaset};
+use bucketry_core::space::SpaceDef;
+use bucketry_core::{Error, ErrorKind, Result, SpaceId};
+use bucketry_rpc::messages::Lead;
+use bucketry_rpc::rpc;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use super::Push;
-use super::forming::is_forming;
+use super::forming::is_joining;
 use crate::term::Term;
 
 /// Every row is read, and a table may be large.
@@ -112,7 +113,7 @@ impl Term {
         config: &Arc<Config>,
         space: &SpaceDef,
     ) -> Result<()> {
-        let taken_in = config.replicasets.iter().filter(|replicaset| !is_forming(replicaset));
+        let taken_in = config.replicasets.iter().filter(|replicaset| !is_joining(replicaset));
         let guards = taken_in.map(|replicaset| self.guard(config, replicaset, vec![space.id]));
         let guarded = join_all(Vec::from_iter(guards)).await.into_iter().collect::<Result<()>>();
         guarded.map_err(|error| {

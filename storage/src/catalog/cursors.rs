@@ -3,12 +3,12 @@
 
 use std::ops::Bound;
 
+use bucketry_core::access::{Role, require};
+use bucketry_core::config::{CURSORS_SPACE, Config, not_found};
+use bucketry_core::msgpack::Token;
+use bucketry_core::{Error, ReplicasetId, Result, key, value};
 use bucketry_engine::{Entry, Scan, Txn};
-use bucketry_protocol::access::{Role, require};
-use bucketry_protocol::config::{CURSORS_SPACE, Config, not_found};
-use bucketry_protocol::msgpack::Token;
-use bucketry_protocol::rpc::{CursorRow, Fence, LogSummary, SaveCursor};
-use bucketry_protocol::{Error, ReplicasetId, Result, key, value};
+use bucketry_rpc::messages::{CursorRow, Fence, LogSummary, SaveCursor};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use bucketry_core::alert::Alert;
+use bucketry_core::config::{CATALOG_FORMAT, FIRST_LOCAL_SPACE, Setup};
+use bucketry_core::space::SpaceDef;
+use bucketry_core::{Error, Result, limits};
 use bucketry_engine::Engine;
-use bucketry_protocol::alert::Alert;
-use bucketry_protocol::config::{CATALOG_FORMAT, FIRST_LOCAL_SPACE, Setup};
-use bucketry_protocol::rpc::Edit;
-use bucketry_protocol::space::SpaceDef;
-use bucketry_protocol::tasks::Backoff;
-use bucketry_protocol::{Error, Result, limits};
+use bucketry_rpc::messages::Edit;
+use bucketry_tasks::Backoff;
 
 use super::edit::{check_alike, on_engine};
 use crate::member::Member;
@@ -23,7 +23,7 @@ pub(crate) fn check_declared(
     engine: &dyn Engine,
     spaces: Vec<SpaceDef>,
 ) -> Result<Vec<SpaceDef>> {
-    if let Some(stored) = engine.enrolment().filter(|stored| stored.replicaset != replicaset) {
+    if let Some(stored) = engine.identity().filter(|stored| stored.replicaset != replicaset) {
         return Err(Error::invalid(format!(
             "this data belongs to replicaset {:?}, not {replicaset:?}; start it under that name",
             stored.replicaset

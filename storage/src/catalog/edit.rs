@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use bucketry_protocol::access::{CLUSTER_USER, GUEST, Role, User};
-use bucketry_protocol::config::{Config, Phase, Replicaset, not_found};
-use bucketry_protocol::rpc::Edit;
-use bucketry_protocol::space::{Engine, Field, Purpose, SpaceDef};
-use bucketry_protocol::{Error, ErrorKind, Result, limits};
+use bucketry_core::access::{CLUSTER_USER, GUEST, Role, User};
+use bucketry_core::config::{Config, Phase, Replicaset, not_found};
+use bucketry_core::space::{Engine, Field, Purpose, SpaceDef};
+use bucketry_core::{Error, ErrorKind, Result, limits};
+use bucketry_rpc::messages::Edit;
 use bytes::Bytes;
 
 use super::views;
@@ -120,7 +120,7 @@ pub(super) fn add_replicaset(
         members: Vec::new(),
         weight: check_weight(weight)?,
         locked: false,
-        phase: Phase::Forming(Vec::new()),
+        phase: Phase::Joining(Vec::new()),
     });
     members.iter().try_for_each(|address| add_member(config, name, address))
 }

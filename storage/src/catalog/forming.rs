@@ -3,17 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_engine::{Change, Enrolment};
-use bucketry_protocol::access::{Secret, random};
-use bucketry_protocol::config::{CATALOG_FORMAT, Config, Phase, Replicaset};
-use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::rpc::{Edit, GetReport, GetSetup, Init, Sizes};
-use bucketry_protocol::space::{Engine, SpaceDef};
-use bucketry_protocol::tasks::{Backoff, deadline_in};
-use bucketry_protocol::value::Uuid;
-use bucketry_protocol::{
-    BucketId, CATALOG_BUCKET, Error, ErrorKind, ReplicasetId, Result, limits, rpc,
-};
+use bucketry_core::access::{Secret, random};
+use bucketry_core::config::{CATALOG_FORMAT, Config, Phase, Replicaset};
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::space::{Engine, SpaceDef};
+use bucketry_core::value::Uuid;
+use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, ReplicasetId, Result, limits};
+use bucketry_engine::{Change, ClusterIdentity};
+use bucketry_rpc::messages::{Edit, GetReport, GetSetup, Init, Sizes};
+use bucketry_rpc::rpc;
+use bucketry_tasks::{Backoff, deadline_in};
 use futures::future::{join_all, try_join_all};
 use serde::{Deserialize, Serialize};
 
@@ -51,13 +50,13 @@ pub(crate) struct Introduction {
 /// To a waiting member. With an address, it also starts a replicaset as its only member.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Join {
-    pub enrolment: Enrolment,
+    pub enrolment: ClusterIdentity,
     pub found_as: Option<String>,
 }
 rpc!(Join => (), "join", Cluster, true);
 
-pub(crate) fn is_forming(replicaset: &Replicaset) -> bool {
-    matches!(replicaset.phase, Phase::Forming(_))
+pub(crate) fn is_joining(replicaset: &Replicaset) -> bool {
+    matches!(replicaset.phase, Phase::Joining(_))
 }
 
 impl Member {
@@ -66,7 +65,7 @@ impl Member {
             instance: self.instance,
             node: self.engine.replica().map(|own| own.node),
             replicaset: self.name.clone(),
-            cluster: self.engine.enrolment().map(|enrolment| enrolment.cluster.clone()),
+            cluster: self.engine.identity().map(|enrolment| enrolment.cluster.clone()),
             id: self.setup().replicaset,
             format: CATALOG_FORMAT,
             engine: self.default_kind(),
@@ -76,10 +75,10 @@ impl Member {
 
     pub(crate) async fn join(&self, join: Join) -> Result<()> {
         self.check_name(&join.enrolment.replicaset)?;
-        self.engine.enrol(join.enrolment.clone()).await?;
+        self.engine.store_identity(join.enrolment.clone()).await?;
         self.check_cluster(&join.enrolment.cluster)?;
         match join.found_as {
-            Some(address) => self.engine.found(&address).await,
+            Some(address) => self.engine.bootstrap(&address).await,
             None => Ok(()),
         }
     }
@@ -210,13 +209,13 @@ impl Member {
         if self.is_joining() {
             return Err(self.waiting().as_kind(ErrorKind::Blocked));
         }
-        self.engine.found(address).await?;
-        let own = Enrolment {
+        self.engine.bootstrap(address).await?;
+        let own = ClusterIdentity {
             cluster: Uuid::from_bytes(random()?).to_string(),
             replicaset: self.name.clone(),
             secret: self.door.secret().cloned().map_or_else(Secret::random, Ok)?,
         };
-        config.cluster = self.engine.enrol(own).await?.cluster.clone();
+        config.cluster = self.engine.store_identity(own).await?.cluster.clone();
         let push = Push::new(&Arc::new(config), &self.name);
         self.neighbours.ask(&push.config.replicasets[0], &push, FORMING).await
     }
@@ -229,7 +228,7 @@ impl Member {
                 continue;
             };
             check_same_cluster(init, &setup.config)?;
-            if !setup.config.replicasets.iter().any(is_forming) {
+            if !setup.config.replicasets.iter().any(is_joining) {
                 self.publish_config(&setup.config).await.ok();
                 return Ok(setup.config.clone());
             }
@@ -279,7 +278,7 @@ fn first_config(init: &Init, engine: Engine) -> Result<Config> {
         let share = bucket_count / count + u32::from(at < bucket_count % count);
         let first = if at == 0 { CATALOG_BUCKET } else { next };
         next += share;
-        replicaset.phase = Phase::Forming(vec![(first, next - 1)]);
+        replicaset.phase = Phase::Joining(vec![(first, next - 1)]);
     }
     Ok(config)
 }
@@ -308,7 +307,7 @@ impl Term {
     /// Records are never deleted, so a late repeat finds one and deals nothing twice.
     pub(super) async fn take_dealt_buckets(self: &Arc<Self>) -> Result<()> {
         let setup = self.member.setup();
-        let Some(Phase::Forming(ranges)) =
+        let Some(Phase::Joining(ranges)) =
             setup.config.replicaset(setup.replicaset).map(|own| &own.phase)
         else {
             return Ok(());
@@ -353,7 +352,7 @@ impl Term {
 
     /// Finishes the replicasets that `init`, or a coordinator that crashed, left forming.
     pub(crate) async fn form_pending(self: &Arc<Self>, config: &Arc<Config>) -> Result<()> {
-        let pending: Vec<_> = config.replicasets.iter().filter(|each| is_forming(each)).collect();
+        let pending: Vec<_> = config.replicasets.iter().filter(|each| is_joining(each)).collect();
         let outcomes = join_all(pending.iter().map(|each| self.form(config, each))).await;
         let formed = pending.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
         let formed: Vec<_> = formed.map(|(replicaset, _)| replicaset.id).collect();
@@ -367,9 +366,11 @@ impl Term {
     async fn form(&self, config: &Arc<Config>, replicaset: &Replicaset) -> Result<()> {
         let member = &self.member;
         if member.meet_all(replicaset, Some(config)).await?.iter().all(|met| met.id == 0) {
-            let own = member.engine.enrolment().ok_or_else(|| member.waiting())?;
-            let enrolment =
-                Enrolment { replicaset: replicaset.name.clone(), ..Enrolment::clone(&own) };
+            let own = member.engine.identity().ok_or_else(|| member.waiting())?;
+            let enrolment = ClusterIdentity {
+                replicaset: replicaset.name.clone(),
+                ..ClusterIdentity::clone(&own)
+            };
             let join = Join { enrolment, found_as: replicaset.members.first().cloned() };
             let founder = member.neighbours.dialer().peer(&replicaset.members[0]);
             founder.rpc(&join, deadline_in(MEETING)).await?;
@@ -397,7 +398,7 @@ impl Term {
     async fn open_for_buckets(&self, formed: &[ReplicasetId]) -> Result<Arc<Config>> {
         let open = |config: &mut Config| {
             for replicaset in &mut config.replicasets {
-                if formed.contains(&replicaset.id) && is_forming(replicaset) {
+                if formed.contains(&replicaset.id) && is_joining(replicaset) {
                     replicaset.phase = Phase::Serving;
                     config.layout = config.version;
                 }

@@ -14,10 +14,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use attach::Describe;
-use bucketry_protocol::access::{Role, require};
-use bucketry_protocol::config::{CATALOG_FORMAT, Config, Replicaset, Setup};
-use bucketry_protocol::rpc::{Edit, ListAlone};
-use bucketry_protocol::{Error, Result, SpaceId, limits, rpc};
+use bucketry_core::access::{Role, require};
+use bucketry_core::config::{CATALOG_FORMAT, Config, Replicaset, Setup};
+use bucketry_core::{Error, Result, SpaceId, limits};
+use bucketry_rpc::messages::{Edit, ListAlone};
+use bucketry_rpc::rpc;
 pub(crate) use declared::check_declared;
 pub(crate) use forming::{Hello, Join};
 use futures::future::join_all;
@@ -61,7 +62,7 @@ impl Term {
     async fn carry_out(self: &Arc<Self>, edit: Edit) -> Result<Arc<Config>> {
         let config = self.catalog().await?;
         // A change would not reach this very member, whose config callers ask for next.
-        if config.replicaset_named(&self.member.name).is_ok_and(forming::is_forming) {
+        if config.replicaset_named(&self.member.name).is_ok_and(forming::is_joining) {
             return Err(Error::unavailable("the cluster is being initialized; try again"));
         }
         let edit = match edit {
@@ -159,7 +160,7 @@ impl crate::member::Member {
     /// Pushes to every replicaset that has been taken in, and fails if one did not take it.
     async fn publish_config(&self, config: &Arc<Config>) -> Result<()> {
         let taken_in =
-            config.replicasets.iter().filter(|replicaset| !forming::is_forming(replicaset));
+            config.replicasets.iter().filter(|replicaset| !forming::is_joining(replicaset));
         let pushes = join_all(taken_in.map(|replicaset| self.push(replicaset, config))).await;
         let errors = pushes.into_iter().filter_map(Result::err);
         errors.min_by_key(Error::is_transient).map_or(Ok(()), Err)

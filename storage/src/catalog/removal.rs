@@ -5,17 +5,18 @@ mod summary;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::config::{Config, Phase, RemovedReplicaset, Replicaset};
-use bucketry_protocol::journal::Position;
-use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::rpc::{GetReport, GetSetup, Lead, Sizes};
-use bucketry_protocol::tasks::{Backoff, deadline_in};
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result, rpc};
+use bucketry_core::config::{Config, Phase, RemovedReplicaset, Replicaset};
+use bucketry_core::journal::Position;
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result};
+use bucketry_rpc::messages::{GetReport, GetSetup, Lead, Sizes};
+use bucketry_rpc::rpc;
+use bucketry_tasks::{Backoff, deadline_in};
 use serde::{Deserialize, Serialize};
 
 use super::Push;
 use super::edit::{change_layout, replicaset_mut};
-use super::forming::is_forming;
+use super::forming::is_joining;
 use crate::sequences::Occasion;
 use crate::term::Term;
 
@@ -37,7 +38,7 @@ impl Term {
         let config = self.catalog().await?;
         let leaving = config.replicaset_named(name)?.clone();
         let handed_over = match &leaving.phase {
-            Phase::Forming(dealt) if dealt.is_empty() => Position::default(),
+            Phase::Joining(dealt) if dealt.is_empty() => Position::default(),
             _ => self.take_leave(&config, &leaving).await.map_err(|error| {
                 Error::blocked(format!("cannot remove replicaset {name}: {error}"))
             })?,
@@ -53,9 +54,9 @@ impl Term {
         // The routine check finishes this if need be.
         self.check_sequences().await.ok();
         let push = Push::new(&config, name);
-        let patience = if is_forming(&leaving) { PEER_PATIENCE } else { RELEASE_PATIENCE };
+        let patience = if is_joining(&leaving) { PEER_PATIENCE } else { RELEASE_PATIENCE };
         match self.member.neighbours.ask(&leaving, &push, patience).await {
-            Err(error) if !is_forming(&leaving) => Err(Error::of(
+            Err(error) if !is_joining(&leaving) => Err(Error::of(
                 ErrorKind::UnknownOutcome,
                 format!(
                     "{name} is removed, but has not confirmed it ({error}); run one of its members once more, or on PostgreSQL its replication slot stays"
@@ -118,14 +119,14 @@ impl Term {
 
     /// Asks the others first: a move that has left their records has reached its own by then.
     async fn check_unneeded(&self, config: &Config, leaving: &Replicaset) -> Result<Position> {
-        if is_forming(leaving) {
+        if is_joining(leaving) {
             return Err(Error::blocked(
                 "it has yet to take its first buckets; bring its members up",
             ));
         }
         check_empty(&self.lead_of(leaving).await?.records)?;
         for other in
-            config.replicasets.iter().filter(|other| other.id != leaving.id && !is_forming(other))
+            config.replicasets.iter().filter(|other| other.id != leaving.id && !is_joining(other))
         {
             let records = self.lead_of(other).await?.records;
             if let Some((bucket, _)) =

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_core::config::{CATALOG_FORMAT, CLUSTER_SPACE, CURSORS_SPACE, Config};
+use bucketry_core::journal::Origin;
+use bucketry_core::msgpack::{self, Reader, Token};
+use bucketry_core::space::{Engine, Field, FieldType, Purpose, SpaceDef};
+use bucketry_core::{CATALOG_BUCKET, Error, ErrorKind, Result, key, limits, value};
 use bucketry_engine::{Access, Txn};
-use bucketry_protocol::config::{CATALOG_FORMAT, CLUSTER_SPACE, CURSORS_SPACE, Config};
-use bucketry_protocol::journal::Origin;
-use bucketry_protocol::msgpack::{self, Reader, Token};
-use bucketry_protocol::space::{Engine, Field, FieldType, Purpose, SpaceDef};
-use bucketry_protocol::{CATALOG_BUCKET, Error, ErrorKind, Result, key, limits, value};
 use serde::{Deserialize, Serialize};
 
 use super::cursors;

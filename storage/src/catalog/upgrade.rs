@@ -6,10 +6,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use bucketry_protocol::Result;
-use bucketry_protocol::config::{CATALOG_FORMAT, Config};
-use bucketry_protocol::rpc::Lead;
-use bucketry_protocol::tasks::deadline_in;
+use bucketry_core::Result;
+use bucketry_core::config::{CATALOG_FORMAT, Config};
+use bucketry_rpc::messages::Lead;
+use bucketry_tasks::deadline_in;
 use futures::future::join_all;
 
 use crate::term::Term;

@@ -1,8 +1,8 @@
 //! Edits of views. Each version is a space, and a feed of the same name.
 
-use bucketry_protocol::config::{Config, ViewDef, ViewRecipe, ViewVersion};
-use bucketry_protocol::space::{Purpose, SpaceDef};
-use bucketry_protocol::{Error, ErrorKind, Result, SpaceId, limits};
+use bucketry_core::config::{Config, ViewDef, ViewRecipe, ViewVersion};
+use bucketry_core::space::{Purpose, SpaceDef};
+use bucketry_core::{Error, ErrorKind, Result, SpaceId, limits};
 
 use super::edit::add_space;
 

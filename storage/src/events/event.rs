@@ -3,11 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use bucketry_protocol::config::Setup;
-use bucketry_protocol::journal::{Op, OpWriter, Ops};
-use bucketry_protocol::record::BucketState;
-use bucketry_protocol::space::SpaceDef;
-use bucketry_protocol::{BucketId, Error, Result, value};
+use bucketry_core::config::Setup;
+use bucketry_core::journal::{Op, OpWriter, Ops};
+use bucketry_core::record::BucketState;
+use bucketry_core::space::SpaceDef;
+use bucketry_core::{BucketId, Error, Result, value};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -140,7 +140,7 @@ impl BucketEvent {
 
     /// In `bucket_data_send_txn`, passes this chunk's rows of `space` through `change`; the target
     /// stores what comes out. The space must exist and be
-    /// [rewritable](bucketry_protocol::space::Space::rewritable), and keys must stay as they are.
+    /// [rewritable](bucketry_core::space::Space::rewritable), and keys must stay as they are.
     /// If the chunk has no such rows, nothing happens.
     pub fn rewrite<T: DeserializeOwned, U: Serialize>(
         &self,

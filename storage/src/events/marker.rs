@@ -1,7 +1,7 @@
 //! The built-in trigger that marks move transactions for raw log readers.
 
-use bucketry_protocol::space::{Engine, Field, FieldType, Purpose, SpaceDef, marker_space};
-use bucketry_protocol::{BucketId, ErrorKind};
+use bucketry_core::space::{Engine, Field, FieldType, Purpose, SpaceDef, marker_space};
+use bucketry_core::{BucketId, ErrorKind};
 use serde::Serialize;
 
 use super::Trigger;

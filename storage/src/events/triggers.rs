@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use bucketry_core::alert::Alert;
+use bucketry_core::config::Setup;
+use bucketry_core::space::{Engine, SpaceDef};
+use bucketry_core::{CATALOG_BUCKET, Error, ErrorKind, Result};
 use bucketry_engine::Txn as EngineTxn;
-use bucketry_protocol::alert::Alert;
-use bucketry_protocol::config::Setup;
-use bucketry_protocol::space::{Engine, SpaceDef};
-use bucketry_protocol::{CATALOG_BUCKET, Error, ErrorKind, Result};
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::rpc::{MoveReport, Setback};
-use bucketry_protocol::tasks::Backoff;
-use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use bucketry_rpc::messages::{FailedMove, MoveReport};
+use bucketry_tasks::Backoff;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -104,10 +104,10 @@ impl Board {
         self.running.lock().values().map(report).collect()
     }
 
-    pub(crate) fn setbacks(&self) -> Vec<Setback> {
+    pub(crate) fn failed_moves(&self) -> Vec<FailedMove> {
         let (mut failures, now) = (self.failures.lock(), Instant::now());
         failures.retain(|_, failure| now < failure.rests_until + SHOWN);
-        let setback = |(&bucket, failure): (_, &Failure)| Setback {
+        let setback = |(&bucket, failure): (_, &Failure)| FailedMove {
             bucket,
             vetoed: failure.vetoed,
             cause: failure.error.to_string(),

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_core::journal::{Chunk, Origin};
+use bucketry_core::{Error, LOCAL_BUCKET, Result};
 use bucketry_engine::{Access, Outgoing};
-use bucketry_protocol::journal::{Chunk, Origin};
-use bucketry_protocol::{Error, LOCAL_BUCKET, Result};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::JoinSet;

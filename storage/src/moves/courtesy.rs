@@ -1,6 +1,7 @@
 //! While calls come in, a source's moves take small steps, one at a time, with pauses between them.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use bucketry_protocol::BucketId;
+use bucketry_core::BucketId;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;

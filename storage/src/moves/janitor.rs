@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_core::alert::Alert;
+use bucketry_core::journal::Origin;
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
 use bucketry_engine::Access;
-use bucketry_protocol::alert::Alert;
-use bucketry_protocol::journal::Origin;
-use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bucketry_protocol::config::Config;
-use bucketry_protocol::journal::Chunk;
-use bucketry_protocol::record::Record;
-use bucketry_protocol::{BucketId, ReplicasetId, rpc};
+use bucketry_core::config::Config;
+use bucketry_core::journal::Chunk;
+use bucketry_core::record::Record;
+use bucketry_core::{BucketId, ReplicasetId};
+use bucketry_rpc::rpc;
 use serde::{Deserialize, Serialize};
 
 /// From the coordinator to a source. Returns how many of the buckets arrived.

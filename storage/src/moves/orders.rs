@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::{BucketId, CATALOG_BUCKET, Error, Result};
 use bucketry_engine::Access;
-use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::rpc::{MoveBucket, PinBucket, Remedy, RepairBucket};
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, Result};
+use bucketry_rpc::messages::{MoveBucket, PinBucket, Remedy, RepairBucket};
 use futures::future::join_all;
 
 use super::SendBuckets;
@@ -44,7 +44,8 @@ impl Term {
         let target = setup.config.replicaset_named(&order.to)?;
         // A router repeats its order during a long move, which must not revive one that is over.
         if running.is_some_and(|running| running.report.lock().to == target.id)
-            && let Some(setback) = self.moves.board.setbacks().iter().find(|s| s.bucket == bucket)
+            && let Some(setback) =
+                self.moves.board.failed_moves().iter().find(|s| s.bucket == bucket)
         {
             let (to, cause) = (&target.name, &setback.cause);
             return Err(Error::blocked(format!("bucket {bucket} was not moved to {to}: {cause}")));

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_core::config::Phase;
+use bucketry_core::journal::Origin;
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::{Error, ErrorKind, ReplicasetId, Result};
 use bucketry_engine::Access;
-use bucketry_protocol::config::Phase;
-use bucketry_protocol::journal::Origin;
-use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::{Error, ErrorKind, ReplicasetId, Result};
+use bucketry_tasks::deadline_in;
 
 use super::rules::{self, Reception};
 use super::{Attempt, Begin, Expect, Greet, Side, Store};

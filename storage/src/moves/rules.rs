@@ -1,8 +1,8 @@
 //! Which records may follow which, and what one side of a move concludes from the other's.
 
-use bucketry_protocol::ReplicasetId;
-use bucketry_protocol::record::BucketState::*;
-use bucketry_protocol::record::Record;
+use bucketry_core::ReplicasetId;
+use bucketry_core::record::BucketState::*;
+use bucketry_core::record::Record;
 
 pub(crate) fn is_sending(record: &Record) -> bool {
     record.state == Sending
@@ -107,7 +107,7 @@ pub(crate) fn conclusion(
 
 #[cfg(test)]
 mod tests {
-    use bucketry_protocol::record::BucketState;
+    use bucketry_core::record::BucketState;
 
     use super::*;
 

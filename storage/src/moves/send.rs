@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::config::{Phase, Replicaset};
-use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::rpc::Rpc;
-use bucketry_protocol::tasks::{Backoff, deadline_in};
-use bucketry_protocol::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use bucketry_core::config::{Phase, Replicaset};
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use bucketry_rpc::messages::Rpc;
+use bucketry_tasks::{Backoff, deadline_in};
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 

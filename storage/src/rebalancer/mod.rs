@@ -7,14 +7,15 @@ mod survey;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use bucketry_protocol::config::{BalanceBy, Config, Phase};
-use bucketry_protocol::record::BucketState;
-use bucketry_protocol::rpc::{GetSetup, PlannedMove, Remedy, RepairBucket};
-use bucketry_protocol::tasks::Backoff;
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ReplicasetId, Result};
+use bucketry_core::config::{BalanceBy, Config, Phase};
+use bucketry_core::record::BucketState;
+use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ReplicasetId, Result};
+use bucketry_rpc::messages::{GetSetup, PlannedMove, Remedy, RepairBucket};
+use bucketry_tasks::Backoff;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;

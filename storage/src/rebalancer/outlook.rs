@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use bucketry_protocol::alert::Alert;
-use bucketry_protocol::config::{Config, Phase, Replicaset};
-use bucketry_protocol::record::BucketState;
-use bucketry_protocol::rpc::{Blocker, GetOutlook, Outlook};
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Result};
+use bucketry_core::alert::Alert;
+use bucketry_core::config::{Config, Phase, Replicaset};
+use bucketry_core::record::BucketState;
+use bucketry_core::{BucketId, CATALOG_BUCKET, Result};
+use bucketry_rpc::messages::{Blocker, GetRebalanceStatus, RebalanceStatus};
 
 use super::planner::Plan;
 use super::survey::Survey;
@@ -35,7 +35,7 @@ fn listed(buckets: &BTreeSet<BucketId>) -> String {
 }
 
 impl Term {
-    pub(crate) async fn outlook(&self, get: GetOutlook) -> Result<Outlook> {
+    pub(crate) async fn outlook(&self, get: GetRebalanceStatus) -> Result<RebalanceStatus> {
         let mut config = Config::clone(&*self.catalog().await?);
         let mut threshold = self.coordinator.threshold(&config);
         for (name, weight) in &get.weights {
@@ -85,7 +85,7 @@ impl Term {
             blockers.extend(draining.filter_map(|each| undrained(&survey, each)));
         }
         let reports = survey.reports.values().flatten();
-        Ok(Outlook {
+        Ok(RebalanceStatus {
             version: survey.config.version,
             unsettled: unsettled.len() as u32
                 + u32::from(unsettled.is_empty() && !plan.delayed.is_empty()),
@@ -109,7 +109,7 @@ impl Term {
                     continue;
                 }
             };
-            if config.replicaset(id).is_some_and(|each| matches!(each.phase, Phase::Forming(_))) {
+            if config.replicaset(id).is_some_and(|each| matches!(each.phase, Phase::Joining(_))) {
                 let cause = format!("replicaset {name} is still being taken in");
                 found.push(blocker(LONG, "replicaset_forming", cause, "start all of its members"));
             }
@@ -127,7 +127,7 @@ impl Term {
                 || plan.moves.iter().any(|planned| planned.from == id)
                 || survey.catalog_route().is_some_and(|(from, _)| from == id);
             let retries = |bucket| lead.moves.iter().any(|running| running.bucket == bucket);
-            if let Some(setback) = lead.setbacks.iter().find(|s| gives || retries(s.bucket)) {
+            if let Some(setback) = lead.failed_moves.iter().find(|s| gives || retries(s.bucket)) {
                 let cause = format!(
                     "bucket {} cannot leave {}: {}",
                     setback.bucket,

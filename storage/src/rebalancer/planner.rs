@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-use bucketry_protocol::rpc::PlannedMove;
-use bucketry_protocol::{BucketId, ReplicasetId};
+use bucketry_core::{BucketId, ReplicasetId};
+use bucketry_rpc::messages::PlannedMove;
 
 /// A replicaset that can give and take buckets. Locked ones, and those that are down, are left out
 /// together with their buckets.

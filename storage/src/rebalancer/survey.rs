@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::config::{BalanceBy, Config, Phase, Replicaset};
-use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::rpc::{GetReport, Lead, Report, Sizes};
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ReplicasetId, Result};
+use bucketry_core::config::{BalanceBy, Config, Phase, Replicaset};
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ReplicasetId, Result};
+use bucketry_rpc::messages::{GetReport, Lead, Report, Sizes};
+use bucketry_tasks::deadline_in;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
@@ -35,7 +35,7 @@ impl Member {
         get: &GetReport,
     ) -> Result<Report> {
         let (dialer, deadline) = (self.neighbours.dialer(), deadline_in(REPORT_PATIENCE));
-        let cluster = self.engine.enrolment().map(|own| own.cluster.clone());
+        let cluster = self.engine.identity().map(|own| own.cluster.clone());
         let ask = |address: String| async move { dialer.peer(&address).rpc(get, deadline).await };
         let mut answers: FuturesUnordered<_> =
             replicaset.members.iter().cloned().map(ask).collect();
@@ -143,7 +143,7 @@ impl Survey {
                     .into_iter()
                     .for_each(|most| *most = *size.max(most));
             }
-            resting.extend(lead.setbacks.iter().filter(|s| s.resting).map(|s| (id, s.bucket)));
+            resting.extend(lead.failed_moves.iter().filter(|s| s.resting).map(|s| (id, s.bucket)));
             resting.extend(lead.moves.iter().map(|running| (id, running.bucket)));
         }
         for (id, latest) in (0..).zip(&self.latest).skip(1) {

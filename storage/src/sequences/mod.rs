@@ -10,11 +10,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_protocol::alert::Alert;
-use bucketry_protocol::config::{Config, Phase, Replicaset};
-use bucketry_protocol::rpc::{DivideSequences, GetSequences, Sequence, SequenceList, StrideChange};
-use bucketry_protocol::tasks::{Backoff, deadline_in};
-use bucketry_protocol::{Error, ErrorKind, ReplicasetId, Result, rpc};
+use bucketry_core::alert::Alert;
+use bucketry_core::config::{Config, Phase, Replicaset};
+use bucketry_core::{Error, ErrorKind, ReplicasetId, Result};
+use bucketry_rpc::messages::{DivideSequences, GetSequences, Sequence, SequenceList, StrideChange};
+use bucketry_rpc::rpc;
+use bucketry_tasks::{Backoff, deadline_in};
 use futures::future::join_all;
 use plan::Stage;
 use serde::{Deserialize, Serialize};
@@ -283,7 +284,7 @@ impl Term {
         occasion: Occasion<'_>,
     ) -> Result<Lists<'a>> {
         let is_needed = |each: &Replicaset| {
-            !matches!(each.phase, Phase::Forming(_))
+            !matches!(each.phase, Phase::Joining(_))
                 || matches!(occasion, Occasion::Join(joining) if joining.contains(&each.id))
         };
         let limit = if get.ranges.is_empty() { ASKING } else { READING_ROWS };

@@ -7,8 +7,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bucketry_protocol::rpc::{Sequence, Stride, StrideChange};
-use bucketry_protocol::{Error, ErrorKind, Result};
+use bucketry_core::{Error, ErrorKind, Result};
+use bucketry_rpc::messages::{Sequence, Stride, StrideChange};
 
 /// A replicaset's name, and its database's sequences.
 pub(super) type Database<'a> = (&'a str, &'a [Sequence]);

@@ -1,12 +1,13 @@
 //! The map of `map_callrw`. A procedure is of one bucket, so it runs on each bucket of a ref.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use bucketry_protocol::access::Role;
-use bucketry_protocol::call::{Call, Extras, Mode};
-use bucketry_protocol::msgpack::{self, Reader, Write};
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result, Value, limits};
+use bucketry_core::access::Role;
+use bucketry_core::msgpack::{self, Reader, Write};
+use bucketry_core::{BucketId, Error, ErrorKind, Result, Value, limits};
+use bucketry_rpc::call::{Call, Extras, Mode};
 use futures::StreamExt;
 use tokio::time::Instant;
 

@@ -5,11 +5,11 @@ mod refs;
 
 use std::sync::Arc;
 
-use bucketry_protocol::access::{Role, require};
-use bucketry_protocol::call::{self, Call, Mode, Place};
-use bucketry_protocol::msgpack::{self, NIL, Reader, Write};
-use bucketry_protocol::wire::Request;
-use bucketry_protocol::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result};
+use bucketry_core::access::{Role, require};
+use bucketry_core::msgpack::{self, NIL, Reader, Write};
+use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result};
+use bucketry_rpc::call::{self, Call, Mode, Place};
+use bucketry_rpc::wire::Request;
 use bytes::Bytes;
 pub(crate) use refs::Refs;
 

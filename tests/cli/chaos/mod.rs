@@ -4,7 +4,7 @@
 mod ledger;
 mod network;
 mod open_files;
-#[path = "../../../engine/tests/conformance/postgres/server.rs"]
+#[path = "../../../crates/engine/tests/conformance/postgres/server.rs"]
 pub mod server;
 mod stage;
 mod watch;
@@ -236,8 +236,7 @@ impl Run {
         let mut moves = self.watch.moves();
         self.stage.strike(fault, member, &mut self.rng);
         moves.retain(|it| self.side(victim, *it) == Some(member / MEMBERS));
-        let (at, address) =
-            (bucketry_protocol::journal::now_ms(), &self.stage.members[member].address);
+        let (at, address) = (bucketry_core::journal::now_ms(), &self.stage.members[member].address);
         let phases = PHASES.into_iter().filter(|phase| moves.iter().any(|it| it.phase == *phase));
         let phases: Vec<_> = phases.collect();
         println!("{at} {fault:?} of {victim:?}, member {member} at {address}, in {phases:?}");

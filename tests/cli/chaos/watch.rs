@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bucketry::{BucketId, BucketState};
-use bucketry_protocol::rpc::{GetReport, Lead, Sizes};
-use bucketry_protocol::wire::{Dialer, Link, Peer};
+use bucketry_rpc::messages::{GetReport, Lead, Sizes};
+use bucketry_rpc::wire::{Dialer, Link, Peer};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 

@@ -1,6 +1,7 @@
 //! From one existing database to several, as stock tools see it.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures::future::join_all;
 

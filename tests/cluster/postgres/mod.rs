@@ -4,7 +4,7 @@ mod growth;
 mod promotion;
 mod row_security;
 mod scenarios;
-#[path = "../../../engine/tests/conformance/postgres/server.rs"]
+#[path = "../../../crates/engine/tests/conformance/postgres/server.rs"]
 pub mod server;
 mod sql;
 

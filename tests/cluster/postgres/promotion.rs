@@ -1,6 +1,7 @@
 //! A primary is lost in the middle of a move, and its synchronous standby takes over.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64};
 
 use bucketry::{BucketEvent, BucketEventKind, ErrorKind, Feed};
 use futures::TryStreamExt;

@@ -1,7 +1,8 @@
 //! What holds on the embedded engine holds here.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bucketry::{Abort, BucketEvent, BucketEventKind, Engine, FieldType, Space, Update};
 use futures::TryStreamExt;

@@ -1,6 +1,7 @@
 //! An application's own SQL, in procedures and straight from a router.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bucketry::{Abort, Error, ErrorKind, Router, Txn};
 use futures::future::join_all;

@@ -1,7 +1,7 @@
 //! The rules of the feed. The scene's strict sinks do most of the checking.
 
 use bucketry::{Event, Feed, FieldType, LocalCopy, Router, Space};
-use bucketry_engine::embedded::Disk;
+use bucketry_embedded::Disk;
 use futures::StreamExt;
 use tokio::time::{sleep, timeout};
 

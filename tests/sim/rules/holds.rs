@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use bucketry::{BucketId, BucketState, Result};
-use bucketry_protocol::call::{read_outcome, read_result};
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::value::{decode, encode};
+use bucketry_core::value::{decode, encode};
+use bucketry_rpc::call::{read_outcome, read_result};
+use bucketry_tasks::deadline_in;
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
 

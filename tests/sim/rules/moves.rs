@@ -2,8 +2,8 @@
 
 use bucketry::BucketState::*;
 use bucketry::{BucketEventKind, ErrorKind, Result};
-use bucketry_protocol::call::{Call, Extras, Mode, STORAGE_CALL, read_outcome};
-use bucketry_protocol::tasks::deadline_in;
+use bucketry_rpc::call::{Call, Extras, Mode, STORAGE_CALL, read_outcome};
+use bucketry_tasks::deadline_in;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 

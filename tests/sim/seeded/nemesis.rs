@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bucketry::{Durability, Router};
-use bucketry_engine::embedded::Fault;
+use bucketry_embedded::Fault;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bucketry::{BucketId, BucketState, Position, Result, Router};
-use bucketry_protocol::journal::{Note, Op, Ops, Origin, Txn, read_page};
-use bucketry_protocol::record::Record;
-use bucketry_protocol::rpc::{AdvanceHold, Edit, ReadLog, Sift};
-use bucketry_protocol::space::marker_space;
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::{ErrorKind, ReplicasetId};
+use bucketry_core::journal::{Note, Op, Ops, Origin, Txn, read_page};
+use bucketry_core::record::Record;
+use bucketry_core::space::marker_space;
+use bucketry_core::{ErrorKind, ReplicasetId};
+use bucketry_rpc::messages::{AdvanceHold, Edit, ReadLog, Sift};
+use bucketry_tasks::deadline_in;
 
 use super::clients::is_outage;
 use crate::stage::{count, log, ms};

@@ -9,12 +9,13 @@ mod sink;
 mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use audit::Audit;
 use bucketry::{BucketEvent, BucketId, Durability, Router, StorageBuilder};
-use bucketry_engine::embedded::Disk;
+use bucketry_embedded::Disk;
 pub use clients::Client;
 use copies::Subscriber;
 use history::History;
@@ -126,8 +127,8 @@ impl World {
 
     /// Draws `init` out, and has a local copy and a feed start as early as they can.
     pub async fn start_with_early_readers(shape: Shape) -> Self {
-        let (net, is_forming) = (Net::default(), Arc::new(AtomicBool::new(true)));
-        let slows = is_forming.clone();
+        let (net, is_joining) = (Net::default(), Arc::new(AtomicBool::new(true)));
+        let slows = is_joining.clone();
         net.rule(move |message| {
             let is_slow = slows.load(Relaxed) && message.name() == "push";
             is_slow.then(|| Fate::Delay(ms(any(&[0, 100, 600]))))
@@ -144,7 +145,7 @@ impl World {
             tokio::join!(copy.subscribe(router, "init"), consumer.run());
         });
         let world = Self::start_on(net, shape).await;
-        is_forming.store(false, Relaxed);
+        is_joining.store(false, Relaxed);
         let (sinks, subscribers) = (vec![("early".to_owned(), sink)], vec![subscriber]);
         Self { sinks, subscribers, consumers, ..world }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use bucketry_protocol::msgpack::{self, Reader};
+use bucketry_core::msgpack::{self, Reader};
 
 const SYNC: u64 = 1;
 const ARGUMENTS: u64 = 0x21;

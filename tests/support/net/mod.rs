@@ -12,10 +12,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use bucketry::{Credentials, Result};
-use bucketry_protocol::access::CLUSTER_USER;
-use bucketry_protocol::call::read_result;
-use bucketry_protocol::tasks::{Tasks, deadline_in};
-use bucketry_protocol::wire::{Dialer, Link, Socket};
+use bucketry_core::access::CLUSTER_USER;
+use bucketry_rpc::call::read_result;
+use bucketry_rpc::wire::{Dialer, Link, Socket};
+use bucketry_tasks::{Tasks, deadline_in};
 pub use message::Message;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::Instant;

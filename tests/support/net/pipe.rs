@@ -4,8 +4,8 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use bucketry_protocol::tasks::Tasks;
-use bucketry_protocol::wire::{Acceptor, Network, Socket};
+use bucketry_rpc::wire::{Acceptor, Network, Socket};
+use bucketry_tasks::Tasks;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio::sync::mpsc;
 

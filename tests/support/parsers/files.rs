@@ -6,12 +6,12 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use bucketry::{Backup, Cursor};
-use bucketry_engine::embedded::{framed, parse_checkpoint, parse_segment};
-use bucketry_protocol::config::{CATALOG_FORMAT, Config, Phase, Replicaset, Setup};
-use bucketry_protocol::journal::{put_long, put_medium};
-use bucketry_protocol::msgpack::{Reader, Token, Write};
-use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::{ErrorKind, Result, value};
+use bucketry_core::config::{CATALOG_FORMAT, Config, Phase, Replicaset, Setup};
+use bucketry_core::journal::{put_long, put_medium};
+use bucketry_core::msgpack::{Reader, Token, Write};
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::{ErrorKind, Result, value};
+use bucketry_embedded::{framed, parse_checkpoint, parse_segment};
 use crc32c::crc32c;
 use serde::Serialize;
 

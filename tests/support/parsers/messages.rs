@@ -1,11 +1,12 @@
 //! What arrives over a socket.
 
-use bucketry_protocol::call::{self, Call, Extras, Mode};
-use bucketry_protocol::journal::{self, Head, Note, Op, OpWriter, Ops, Origin, Position, Txn};
-use bucketry_protocol::msgpack::{self, Reader, Token, Write};
-use bucketry_protocol::record::{BucketState, Record};
-use bucketry_protocol::space::{FieldType, Space, SpaceDef};
-use bucketry_protocol::{Error, Result, Value, key, limits, value, wire};
+use bucketry_core::journal::{self, Head, Note, Op, OpWriter, Ops, Origin, Position, Txn};
+use bucketry_core::msgpack::{self, Reader, Token, Write};
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::space::{FieldType, Space, SpaceDef};
+use bucketry_core::{Error, Result, Value, key, limits, value};
+use bucketry_rpc::call::{self, Call, Extras, Mode};
+use bucketry_rpc::wire;
 
 use super::Parser;
 

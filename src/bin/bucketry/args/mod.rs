@@ -9,7 +9,6 @@ mod values;
 use std::path::PathBuf;
 
 use clap::{Args, Parser};
-
 pub use commands::*;
 pub use groups::*;
 pub use servers::*;

@@ -11,16 +11,16 @@ mod users;
 mod views;
 
 use anyhow::Result;
+pub use backup::restore;
+pub use buckets::track;
+pub use spaces::schema;
+pub use topology::{form, init};
 
 use crate::access::Access;
 use crate::args::{
     ClientCommand as Command, Feed, FeedCommand, ReplicasetCommand, SpaceCommand, ViewCommand,
 };
 use crate::output::Printer;
-pub use backup::restore;
-pub use buckets::track;
-pub use spaces::schema;
-pub use topology::{form, init};
 
 /// Each command checks its arguments as far as it can before it connects.
 pub async fn run(command: Command, access: &Access, printer: Printer) -> Result<()> {

@@ -10,16 +10,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use bucketry::{Cluster, Durability, Router, Space, Storage};
 use console::style;
+use data::{Data, Rows};
+use readers::{Seen, Sink};
 use serde::Serialize;
 use tokio::sync::watch;
+use writers::Written;
 
 use crate::args::Demo;
 use crate::commands::{self, status};
 use crate::output::{self, Printer, busy, counted};
 use crate::signals::Stop;
-use data::{Data, Rows};
-use readers::{Seen, Sink};
-use writers::Written;
 
 const MAP_WIDTH: usize = 60;
 /// How many pictures of the bucket map are printed while it changes.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bucketry::{Batch, Router, Space, Value};
-use bucketry_protocol::msgpack::{Reader, Write};
+use bucketry_core::msgpack::{Reader, Write};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 

@@ -19,10 +19,9 @@ use std::fmt;
 use std::io::Read;
 
 use bucketry::FieldType;
+pub use cells::{CellType, key};
 use clap::ValueEnum;
 use encoding_rs::{Encoding, UTF_8};
-
-pub use cells::{CellType, key};
 use text::{NOT_TEXT, Text};
 
 /// The declared fields of a space, which decide how their values are spelled.

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::fmt;
 use std::io::{self, Read};
 
-use bucketry_protocol::limits::ROW_BYTES;
+use bucketry_core::limits::ROW_BYTES;
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
@@ -62,8 +62,7 @@ pub fn read(
         let line = span.take().0.unwrap_or(1);
         let row = from_json::row(json.get(), options).map_err(|cause| BadLine::new(line, cause));
         let taken = row.and_then(|row| {
-            unseen
-                .retain(|field| matches!(bucketry_protocol::msgpack::field(&row, field), Ok(None)));
+            unseen.retain(|field| matches!(bucketry_core::msgpack::field(&row, field), Ok(None)));
             has_rows = true;
             sink(line, row)
         });

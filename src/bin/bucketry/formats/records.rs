@@ -5,7 +5,7 @@
 
 use std::io::Read;
 
-use bucketry_protocol::limits::ROW_BYTES;
+use bucketry_core::limits::ROW_BYTES;
 
 use super::BadLine;
 use super::text::Text;

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use bucketry_protocol::msgpack::{EMPTY_CELL, Write};
+use bucketry_core::msgpack::{EMPTY_CELL, Write};
 
 use super::cells::CellType;
 use super::columns::{self, Column};

@@ -1,7 +1,7 @@
 use std::io::Read;
 
 use bucketry::FieldType;
-use bucketry_protocol::msgpack::{self, Token, Write};
+use bucketry_core::msgpack::{self, Token, Write};
 use proptest::prelude::*;
 
 use super::*;

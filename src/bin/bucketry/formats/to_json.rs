@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bucketry::{FieldType, Uuid};
-use bucketry_protocol::limits::NESTING;
-use bucketry_protocol::msgpack::{Reader, Token, UUID_EXTENSION};
+use bucketry_core::limits::NESTING;
+use bucketry_core::msgpack::{Reader, Token, UUID_EXTENSION};
 use serde::Serialize;
 
 use super::{Schema, first_repeat};

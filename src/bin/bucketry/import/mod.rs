@@ -11,16 +11,16 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail};
 use bucketry::{Router, Space, Value};
 use indicatif::ProgressBar;
+use repeats::Repeats;
 use serde::Serialize;
+use store::Stop;
+pub use store::{Located, store};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use crate::args::Reading;
 use crate::formats::{self, BadLine, CellType, Options, Schema};
 use crate::output::{self, counted};
-use repeats::Repeats;
-use store::Stop;
-pub use store::{Located, store};
 
 /// How much may be read ahead while a round of rows is stored.
 const ROUND_BYTES: usize = 32 << 20;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use bucketry::{GatewayBuilder, Storage};
-use bucketry_protocol::private::private_dir;
+use bucketry_files::private_dir;
 use serde::{Deserialize, Serialize};
 
 use super::saved;

@@ -10,14 +10,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bucketry::{ErrorKind, Gateway, GatewayBuilder, Router, Storage, http};
-use bucketry_protocol::wire::Listener;
+use bucketry_rpc::wire::Listener;
+pub use dev::dev;
+pub use storage::storage;
 
 use crate::access::{Access, given, when};
 use crate::args::{self, Serving};
 use crate::output;
 use crate::signals::Stop;
-pub use dev::dev;
-pub use storage::storage;
 
 const PROBE: Duration = Duration::from_millis(300);
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bucketry::Storage;
-use bucketry_protocol::private::{make_private, private_file};
+use bucketry_files::{make_private, private_file};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use bucketry_protocol::config::Replicaset;
-use bucketry_protocol::journal::{Position, Txn, push_to_page, read_page};
-use bucketry_protocol::rpc::{LogSummary, ReadLog, Sift};
-use bucketry_protocol::tasks::deadline_in;
-use bucketry_protocol::{BucketId, Error, ErrorKind, Result};
+use bucketry_core::config::Replicaset;
+use bucketry_core::journal::{Position, Txn, push_to_page, read_page};
+use bucketry_core::{BucketId, Error, ErrorKind, Result};
+use bucketry_rpc::messages::{LogSummary, ReadLog, Sift};
+use bucketry_tasks::deadline_in;
 use tokio::time::Instant;
 
 use crate::catalog::cursors;
@@ -121,8 +121,8 @@ impl Term {
 
 #[cfg(test)]
 mod tests {
-    use bucketry_protocol::journal::{Head, Op, OpWriter, Origin};
-    use bucketry_protocol::space::{Engine, Purpose, SpaceDef};
+    use bucketry_core::journal::{Head, Op, OpWriter, Origin};
+    use bucketry_core::space::{Engine, Purpose, SpaceDef};
 
     use super::*;
 

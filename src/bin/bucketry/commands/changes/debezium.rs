@@ -6,10 +6,10 @@ use anyhow::Result;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bucketry::{Change, ChangeKind, Uuid, Value};
-use bucketry_protocol::decimal::{self, Decimal};
-use bucketry_protocol::journal::now_ms;
-use bucketry_protocol::limits::NESTING;
-use bucketry_protocol::msgpack::{NIL, Reader, Token, UUID_EXTENSION};
+use bucketry_core::decimal::{self, Decimal};
+use bucketry_core::journal::now_ms;
+use bucketry_core::limits::NESTING;
+use bucketry_core::msgpack::{NIL, Reader, Token, UUID_EXTENSION};
 use chrono::{DateTime, SecondsFormat};
 use serde_json::json;
 

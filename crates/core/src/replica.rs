@@ -1,0 +1,50 @@
+//! What is known of one member's copy of its replicaset's data.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::BucketId;
+
+/// What a member's own copy of the data says of it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Replica {
+    /// Drawn when its directory was first used.
+    pub node: u64,
+    /// Of the nodes of its replicaset, if it is part of one.
+    pub addresses: BTreeMap<u64, String>,
+    pub is_sole_voter: bool,
+    /// The term and index of the last entry in its log.
+    pub last_entry: Option<(u64, u64)>,
+    pub provenance: Provenance,
+}
+
+impl Replica {
+    /// Where its peers know it to be.
+    pub fn address(&self) -> Option<&str> {
+        self.addresses.get(&self.node).map(String::as_str)
+    }
+}
+
+/// What is known of whether a member's data is the latest that its replicaset has had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Provenance {
+    /// The other replicasets have confirmed that to it, or to a leader that it has followed.
+    Current,
+    /// Nothing says otherwise, but a disk can be put back without a trace.
+    Restarted,
+    /// Its files are a copy, which may be an old one.
+    Copied,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Comparison {
+    Same,
+    Differs(Vec<BucketId>),
+    /// It was found to differ earlier, and takes no part.
+    Excluded,
+    /// With the reason why it could not be compared.
+    Unknown(String),
+}

@@ -1,0 +1,373 @@
+//! Spaces, and how a row yields its key, bucket and index entries.
+
+mod canonical;
+mod declaration;
+mod query;
+mod shard_key;
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::str::FromStr;
+
+pub use canonical::canonical_key;
+pub use declaration::Space;
+pub use query::{Bounds, Query};
+use serde::{Deserialize, Serialize};
+pub use shard_key::encode_shard_key;
+
+use crate::hash::{BucketHash, Hasher};
+use crate::msgpack::{self, Reader, Token, UUID_EXTENSION};
+use crate::{BucketId, Error, Result, SpaceId, key, limits};
+
+/// The type of a key or index field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FieldType {
+    /// Any integer from `i64::MIN` to `u64::MAX`.
+    Int,
+    /// Text, ordered by its bytes.
+    String,
+    /// Binary data, such as a `Vec<u8>`.
+    Bytes,
+    /// `false`, then `true`.
+    Bool,
+    /// A UUID, such as a `uuid::Uuid`. It is stored as MessagePack extension 2.
+    Uuid,
+}
+
+impl fmt::Display for FieldType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl FromStr for FieldType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let all = [Self::Int, Self::String, Self::Bytes, Self::Bool, Self::Uuid];
+        all.into_iter().find(|kind| kind.to_string() == name).ok_or_else(|| {
+            Error::invalid(format!(
+                "{name:?} is not a field type; use string, int, bytes, bool or uuid"
+            ))
+        })
+    }
+}
+
+/// Where a space keeps its rows. Displays as `memory`, `disk` or `postgres`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Engine {
+    /// In memory, made durable by the log and checkpoints.
+    Memory,
+    /// In an LSM tree on disk, behind a cache.
+    Disk,
+    /// In a PostgreSQL table.
+    Postgres,
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Memory => "memory",
+            Self::Disk => "disk",
+            Self::Postgres => "postgres",
+        })
+    }
+}
+
+/// The local space in which the built-in trigger marks an engine's move transactions.
+pub fn marker_space(engine: Engine) -> &'static str {
+    match engine {
+        Engine::Memory => "_rebalancing_memory",
+        Engine::Disk => "_rebalancing_disk",
+        Engine::Postgres => "_rebalancing_postgres",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Field {
+    pub name: String,
+    pub kind: FieldType,
+}
+
+impl Field {
+    pub fn new(name: impl Into<String>, kind: FieldType) -> Self {
+        Self { name: name.into(), kind }
+    }
+
+    /// Checks a value against the field's type. Lua has no bytes, so a string passes for them.
+    pub fn accept<'a>(&self, value: Token<'a>) -> Result<Token<'a>> {
+        match (self.kind, value) {
+            (FieldType::Int, Token::Int(_))
+            | (FieldType::String, Token::Str(_))
+            | (FieldType::Bool, Token::Bool(_)) => Ok(value),
+            (FieldType::Bytes, Token::Bin(bytes) | Token::Str(bytes)) => Ok(Token::Bin(bytes)),
+            (FieldType::Uuid, Token::Ext(UUID_EXTENSION, bytes)) if bytes.len() == 16 => Ok(value),
+            _ => Err(Error::invalid(format!(
+                "field {:?} holds {}, but is declared with type {}; give it such a value",
+                self.name,
+                value.type_name(),
+                self.kind
+            ))),
+        }
+    }
+
+    fn in_row<'a>(&self, row: &'a [u8]) -> Result<Token<'a>> {
+        msgpack::field(row, &self.name)?.map_or(Ok(Token::Nil), |value| Reader::new(value).token())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Index {
+    pub name: String,
+    pub fields: Vec<Field>,
+}
+
+impl Index {
+    /// Appends a row's indexed values to `entry`. An absent field sorts first, as null.
+    pub fn push_values(&self, entry: &mut Vec<u8>, row: &[u8]) -> Result<()> {
+        for field in &self.fields {
+            let value = field.in_row(row)?;
+            key::push(entry, if value == Token::Nil { value } else { field.accept(value)? });
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    /// A user's rows, spread over the buckets.
+    Sharded,
+    /// Stays on its replicaset.
+    Local,
+    /// Lives in bucket 0.
+    Catalog,
+    /// One version of a view.
+    View,
+}
+
+/// A space as the catalog keeps it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SpaceDef {
+    /// 0 until the catalog has given one.
+    pub id: SpaceId,
+    pub name: String,
+    pub engine: Engine,
+    pub purpose: Purpose,
+    pub key: Vec<Field>,
+    /// Empty means every key field.
+    pub shard_key: Vec<String>,
+    pub indexes: Vec<Index>,
+    pub rewritable: bool,
+    /// The application's own table, if the space was attached and not created.
+    pub table: Option<String>,
+}
+
+impl SpaceDef {
+    pub fn new(name: impl Into<String>, engine: Engine, purpose: Purpose) -> Self {
+        Self {
+            id: 0,
+            name: name.into(),
+            engine,
+            purpose,
+            key: Vec::new(),
+            shard_key: Vec::new(),
+            indexes: Vec::new(),
+            rewritable: false,
+            table: None,
+        }
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.purpose == Purpose::Local
+    }
+
+    /// Checks a user's declaration.
+    pub fn validate(&self) -> Result<()> {
+        if !(self.is_local() && self.name == marker_space(self.engine)) {
+            limits::check_name("space", &self.name)?;
+        }
+        let refuse = |why: String| Err(Error::invalid(format!("space {:?} {why}", self.name)));
+        if self.key.is_empty() {
+            return refuse("has no key; give it at least one key field".into());
+        }
+        if let Some(name) =
+            self.shard_key.iter().find(|name| self.key.iter().all(|f| f.name != **name))
+        {
+            return refuse(format!(
+                "is sharded by {name:?}, which is not a key field; add it to the key"
+            ));
+        }
+        if self.indexes.len() > limits::INDEXES {
+            return refuse(format!("has more than {} indexes; drop some", limits::INDEXES));
+        }
+        let repeated = first_repeat(self.key.iter().map(|field| &field.name))
+            .or_else(|| first_repeat(self.shard_key.iter()))
+            .or_else(|| first_repeat(self.indexes.iter().map(|index| &index.name)));
+        if let Some(name) = repeated {
+            return refuse(format!("names {name:?} twice; name it once"));
+        }
+        for index in &self.indexes {
+            limits::check_name("index", &index.name)?;
+            if index.fields.is_empty() {
+                return refuse(format!("has no field in index {:?}; give it one", index.name));
+            }
+        }
+        match self
+            .typed_fields()
+            .find(|f| f.name.is_empty() || self.type_of(&f.name) != Some(f.kind))
+        {
+            Some(field) => refuse(format!("needs a name and one type for field {:?}", field.name)),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether two declarations mean the same space.
+    pub fn same_shape(&self, other: &Self) -> bool {
+        let shape = |s: &Self| (s.engine, s.purpose, s.rewritable);
+        shape(self) == shape(other)
+            && self.key == other.key
+            && self.indexes == other.indexes
+            && self.shard_parts().eq(other.shard_parts())
+    }
+
+    fn typed_fields(&self) -> impl Iterator<Item = &Field> {
+        self.key.iter().chain(self.indexes.iter().flat_map(|index| &index.fields))
+    }
+
+    /// The declared type of a key or index field.
+    pub fn type_of(&self, field: &str) -> Option<FieldType> {
+        self.typed_fields().find(|known| known.name == field).map(|known| known.kind)
+    }
+
+    /// The places in the key of the shard key's fields, in the order that they are hashed.
+    pub fn shard_parts(&self) -> impl Iterator<Item = usize> {
+        let all = if self.shard_key.is_empty() { 0..self.key.len() } else { 0..0 };
+        all.chain(
+            self.shard_key.iter().filter_map(|name| self.key.iter().position(|f| f.name == *name)),
+        )
+    }
+
+    pub fn shard_fields(&self) -> impl Iterator<Item = &Field> {
+        self.shard_parts().filter_map(|part| self.key.get(part))
+    }
+
+    /// It leaves the rest of the key unchecked, since plain SQL can write one beyond the limit.
+    pub fn shard_key_of_row<'a>(&self, row: &'a [u8]) -> Result<Vec<Token<'a>>> {
+        self.shard_fields().map(|field| field.accept(field.in_row(row)?)).collect()
+    }
+
+    /// Checks a whole row, and returns its key.
+    pub fn check_row<'a>(&'a self, row: &'a [u8]) -> Result<Key<'a>> {
+        // A view's row is wrapped in a map that holds its keys.
+        let wrapped = usize::from(self.purpose == Purpose::View);
+        limits::check_size("row", row.len(), limits::ROW_BYTES + wrapped * 8 * limits::KEY_BYTES)?;
+        msgpack::check(row, limits::NESTING + wrapped)?;
+        for index in &self.indexes {
+            let mut values = Vec::new();
+            index.push_values(&mut values, row)?;
+            limits::check_size(
+                "index key",
+                values.len(),
+                limits::KEY_BYTES + 2 * index.fields.len(),
+            )?;
+        }
+        self.key_of_row(row)
+    }
+
+    pub fn key_of_row<'a>(&'a self, row: &'a [u8]) -> Result<Key<'a>> {
+        let found = Reader::new(row).token()?;
+        if !matches!(found, Token::Map(_) | Token::Array(0)) {
+            return Err(Error::invalid(format!(
+                "a row is a map with named fields, not {}",
+                found.type_name()
+            )));
+        }
+        let mut parts = Vec::with_capacity(self.key.len());
+        for field in &self.key {
+            parts.push(match field.in_row(row)? {
+                Token::Nil => {
+                    return Err(Error::invalid(format!(
+                        "the row has no value for key field {:?} of space {:?}; add one",
+                        field.name, self.name
+                    )));
+                }
+                value => field.accept(value)?,
+            });
+        }
+        self.key_from(parts)
+    }
+
+    pub fn key_of_argument<'a>(&'a self, argument: &'a [u8]) -> Result<Key<'a>> {
+        let what = || format!("the key of space {:?}", self.name);
+        self.key_from(read_key(argument, &self.key, self.key.len(), what)?)
+    }
+
+    fn key_from<'a>(&'a self, parts: Vec<Token<'a>>) -> Result<Key<'a>> {
+        let size = |part: &Token| match part {
+            Token::Str(bytes) | Token::Bin(bytes) | Token::Ext(_, bytes) => bytes.len(),
+            _ => 8,
+        };
+        // A view's key holds its own key and the stored key of its base row.
+        let keys = if self.purpose == Purpose::View { 4 } else { 1 };
+        limits::check_size("key", parts.iter().map(size).sum(), keys * limits::KEY_BYTES)?;
+        Ok(Key { space: self, parts })
+    }
+}
+
+/// Reads the values of at least the first `least` of `fields`, as callers give them: an array, or
+/// the bare value when there is one.
+pub fn read_key<'a>(
+    encoded: &'a [u8],
+    fields: &[impl Borrow<Field>],
+    least: usize,
+    what: impl FnOnce() -> String,
+) -> Result<Vec<Token<'a>>> {
+    let mut reader = Reader::new(encoded);
+    let given =
+        if matches!(reader.peek()?, Token::Array(_)) { reader.array()? as usize } else { 1 };
+    if !(least..=fields.len()).contains(&given) {
+        let names: Vec<_> = fields.iter().map(|field| field.borrow().name.as_str()).collect();
+        let remedy = match least < fields.len() {
+            true => format!("give the first {least} or more"),
+            false => "give one for each field".to_owned(),
+        };
+        return Err(Error::invalid(format!(
+            "{} is ({}), but {given} parts were given; {remedy}",
+            what(),
+            names.join(", ")
+        )));
+    }
+    let mut parts = Vec::with_capacity(given);
+    for field in &fields[..given] {
+        parts.push(field.borrow().accept(reader.token()?)?);
+    }
+    Ok(parts)
+}
+
+fn first_repeat<'a>(mut names: impl Iterator<Item = &'a String>) -> Option<&'a String> {
+    let mut seen = std::collections::BTreeSet::new();
+    names.find(|name| !seen.insert(*name))
+}
+
+/// A checked key.
+pub struct Key<'a> {
+    space: &'a SpaceDef,
+    parts: Vec<Token<'a>>,
+}
+
+impl Key<'_> {
+    pub fn stored(&self) -> Vec<u8> {
+        key::of(&self.parts)
+    }
+
+    pub fn bucket(&self, bucket_count: u32) -> Result<BucketId> {
+        let mut hasher = Hasher::new(BucketHash::Mpcrc32);
+        self.space.shard_parts().try_for_each(|part| hasher.add(self.parts[part]))?;
+        Ok(hasher.bucket(bucket_count))
+    }
+}

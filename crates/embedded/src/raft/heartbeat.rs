@@ -1,0 +1,56 @@
+//! Answering a leader's heartbeats while the log is busy with a large entry.
+//!
+//! openraft answers a heartbeat only once every entry that it has taken is on disk. The leader
+//! waits 100 ms for that answer, so a long write would cost it its lease.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use bucketry_core::Result;
+use openraft::Instant as _;
+use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse};
+use openraft::type_config::alias::InstantOf;
+use parking_lot::Mutex;
+
+use super::{LogId, Raft, Types, Vote, stopped};
+
+/// How long a heartbeat waits for openraft's own answer.
+const PATIENCE: Duration = Duration::from_millis(10);
+
+/// The latest leader that this member has told how far its log is stored, and how far that was.
+#[derive(Default)]
+pub struct Acknowledged(Mutex<Option<(Vote, Option<LogId>)>>);
+
+impl Acknowledged {
+    pub async fn append(
+        &self,
+        raft: &Raft,
+        request: AppendEntriesRequest<Types>,
+    ) -> Result<AppendEntriesResponse<Types>> {
+        let (vote, arrived) = (request.vote, InstantOf::<Types>::now());
+        let last = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
+        // Success then says nothing new of the log, and only that the member still follows.
+        let is_repeat = request.entries.is_empty()
+            && self.0.lock().is_some_and(|(leader, stored)| leader == vote && last <= stored);
+        let mut answer = pin!(raft.append_entries(request));
+        if is_repeat {
+            if let Ok(answer) = tokio::time::timeout(PATIENCE, &mut answer).await {
+                return answer.map_err(stopped);
+            }
+            // The lease rests on this member's refusing other candidates from now on.
+            let follows = raft.with_raft_state(move |state| {
+                *state.vote_ref() == vote && state.vote_last_modified() >= Some(arrived)
+            });
+            if follows.await.map_err(stopped)? {
+                return Ok(AppendEntriesResponse::Success);
+            }
+        }
+        let answer = answer.await.map_err(stopped)?;
+        if matches!(answer, AppendEntriesResponse::Success) {
+            let mut known = self.0.lock();
+            let before = known.filter(|(leader, _)| *leader == vote).and_then(|(_, stored)| stored);
+            *known = Some((vote, last.max(before)));
+        }
+        Ok(answer)
+    }
+}

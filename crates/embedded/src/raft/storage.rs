@@ -1,0 +1,219 @@
+//! The log and the state, as openraft sees them. An error from here stops the member.
+
+use std::fmt::Debug;
+use std::io;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+
+use futures::{Stream, TryStreamExt, stream};
+use openraft::storage::{EntryResponder, IOFlushed, RaftLogStorage, RaftStateMachine};
+use openraft::type_config::alias;
+use openraft::{LogIdOptionExt, LogState, RaftLogReader, RaftSnapshotBuilder};
+
+use super::snapshot::{Snapshot, snapshot_of};
+use super::{Entry, LogId, Members, Types, Vote};
+use crate::log::Log;
+use crate::state::image::Image;
+use crate::store::{Store, UPKEEP_INTERVAL};
+
+#[derive(Clone)]
+pub struct LogStorage(pub Arc<Log>);
+
+fn indexes(range: impl RangeBounds<u64>) -> Range<u64> {
+    let start = match range.start_bound() {
+        Bound::Included(start) => *start,
+        Bound::Excluded(start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    match range.end_bound() {
+        Bound::Included(end) => start..end.saturating_add(1),
+        Bound::Excluded(end) => start..*end,
+        Bound::Unbounded => start..u64::MAX,
+    }
+}
+
+/// Holds a bounded part of the range in memory at a time.
+fn entries(log: Arc<Log>, range: Range<u64>) -> impl Stream<Item = io::Result<Entry>> + Send {
+    let pages = stream::try_unfold((log, range), async |(log, range): (Arc<Log>, Range<u64>)| {
+        let page = log.read(range.clone()).await.map_err(io::Error::other)?;
+        let rest = page.last().map(|last| last.log_id.index + 1..range.end);
+        io::Result::Ok(rest.map(|rest| (stream::iter(page.into_iter().map(Ok)), (log, rest))))
+    });
+    pages.try_flatten()
+}
+
+impl RaftLogReader<Types> for LogStorage {
+    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        entries(self.0.clone(), indexes(range)).try_collect().await
+    }
+
+    async fn entries_stream<R>(&mut self, range: R) -> impl Stream<Item = io::Result<Entry>> + Send
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        entries(self.0.clone(), indexes(range))
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        self.0.read(start..end).await.map_err(io::Error::other)
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        Ok(self.0.vote())
+    }
+}
+
+impl RaftLogStorage<Types> for LogStorage {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        Ok(LogState { last_purged_log_id: self.0.purged(), last_log_id: self.0.last() })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        self.0.save_vote(*vote).await.map_err(io::Error::other)
+    }
+
+    /// It is stored with the next entry, and the store replays up to it by itself.
+    async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
+        self.0.note_committed(committed.next_index());
+        Ok(())
+    }
+
+    async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+    {
+        self.0.append(entries, callback);
+        Ok(())
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        self.0.truncate(last).await.map_err(io::Error::other)
+    }
+
+    async fn purge(&mut self, through: LogId) -> io::Result<()> {
+        self.0.purge(through).await;
+        Ok(())
+    }
+}
+
+/// A snapshot is no file, but an image of the live state, taken when a peer needs one.
+pub struct Machine {
+    store: Arc<Store>,
+    has_snapshot: bool,
+}
+
+impl Machine {
+    pub fn new(store: Arc<Store>) -> Self {
+        Self { store, has_snapshot: false }
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = Image;
+    type SnapshotBuilder = Builder;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, Members)> {
+        Ok(self.store.state.at_rest(|meta| (meta.applied, meta.members.clone())))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        while let Some((entry, responder)) = entries.try_next().await? {
+            // A leader's writers have waited for room already, and only those of disk spaces.
+            while responder.is_none() && self.store.room().await.is_err() {
+                self.store.dir.check_open().map_err(io::Error::other)?;
+                tokio::time::sleep(UPKEEP_INTERVAL).await;
+            }
+            self.store.apply(entry).await.map_err(io::Error::other)?;
+            match responder {
+                Some(responder) => responder.send(()),
+                None => tokio::task::consume_budget().await,
+            }
+        }
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Builder {
+        self.has_snapshot = true;
+        let meta = self.store.state.at_rest(Clone::clone);
+        Builder(Image { meta, ..Image::default() })
+    }
+
+    async fn install_snapshot(
+        &mut self,
+        _: &alias::SnapshotMetaOf<Types>,
+        image: Image,
+    ) -> io::Result<()> {
+        self.has_snapshot = true;
+        self.store.install(image).await.map_err(io::Error::other)
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        Ok(self.has_snapshot.then(|| snapshot_of(self.store.state.image())))
+    }
+}
+
+/// openraft keeps only the position of a snapshot that it builds, as leave to purge up to there.
+pub struct Builder(Image);
+
+impl RaftSnapshotBuilder<Types> for Builder {
+    type SnapshotData = Image;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        Ok(snapshot_of(self.0.clone()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bucketry_tasks::Tasks;
+    use openraft::StorageError;
+    use openraft::testing::log::{StoreBuilder, Suite};
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::{Disk, Options};
+
+    struct Stores {
+        segment_bytes: u64,
+    }
+
+    impl StoreBuilder<Types, LogStorage, Machine, TempDir> for Stores {
+        async fn build(&self) -> Result<(TempDir, LogStorage, Machine), StorageError<Types>> {
+            let dir = TempDir::new().unwrap();
+            let (segment_bytes, disk) = (self.segment_bytes, Disk::simulated());
+            let options = Options { segment_bytes, disk, ..Options::new(dir.path()) };
+            let store = Store::open(options).await.unwrap();
+            store.log.start(&Tasks::default());
+            Ok((dir, LogStorage(store.log.clone()), Machine::new(store)))
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_store_passes_openrafts_storage_suite() {
+        for segment_bytes in [1, 150, 1 << 20] {
+            Suite::test_all(Stores { segment_bytes }).await.unwrap();
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_member_can_stop_between_installing_a_snapshot_and_purging_its_log() {
+        let (_dir, _log, machine) = Stores { segment_bytes: 1 << 20 }.build().await.unwrap();
+        let mut image = Image::default();
+        image.meta.applied = Some(openraft::testing::log_id::<Types>(1, 1, 50));
+        machine.store.install(image).await.unwrap();
+        let minute = std::time::Duration::from_secs(60);
+        tokio::time::timeout(minute, machine.store.save()).await.unwrap().unwrap();
+    }
+}

@@ -1,0 +1,181 @@
+//! The whole state as a run of blocks: the body of a checkpoint, and of a snapshot for a peer.
+//!
+//! ```text
+//! block = item*
+//! item  = 0 len:u32 meta                                       first
+//!       | 1 bucket:u32 len:u32 record                          in order of bucket
+//!       | 2 space:u32 id:u64 on_disk:u8 rows:u64 bytes:u64     a table of that bucket
+//!       | 3 len:u16 key len:u32 value                          an entry of that table
+//!       | 4                                                    last
+//! ```
+
+use std::sync::Arc;
+
+use bucketry_core::journal::{put_long, put_medium};
+use bucketry_core::msgpack::Reader;
+use bucketry_core::{BucketId, Error, Result, value};
+
+use super::rows::{Rows, Span, successor};
+use super::table::{END, Table, TableId};
+use super::{Bucket, Meta};
+use crate::lsm::Base;
+use crate::per_bucket::check_bucket;
+
+const BLOCK_BYTES: usize = 1 << 20;
+
+const META: u8 = 0;
+const BUCKET: u8 = 1;
+const TABLE: u8 = 2;
+const ENTRY: u8 = 3;
+const LAST: u8 = 4;
+
+#[derive(Clone, Default)]
+pub struct Image {
+    pub meta: Meta,
+    pub buckets: Vec<(BucketId, Arc<Bucket>)>,
+    pub base: Option<Arc<Base>>,
+}
+
+/// Encodes an image block by block, and lets go of each bucket that it is done with.
+pub struct Dump {
+    meta: Option<Meta>,
+    buckets: std::vec::IntoIter<(BucketId, Arc<Bucket>)>,
+    tables: std::vec::IntoIter<Table>,
+    /// The table under way, and the key that it goes on from.
+    table: Option<(Rows, Vec<u8>)>,
+    base: Option<Arc<Base>>,
+    with_disk_rows: bool,
+    is_done: bool,
+}
+
+impl Dump {
+    pub fn new(image: Image, with_disk_rows: bool) -> Self {
+        Self {
+            meta: Some(image.meta),
+            buckets: image.buckets.into_iter(),
+            tables: Vec::new().into_iter(),
+            table: None,
+            base: image.base.filter(|_| with_disk_rows),
+            with_disk_rows,
+            is_done: false,
+        }
+    }
+
+    /// It blocks.
+    pub fn next_block(&mut self) -> Result<Option<Vec<u8>>> {
+        let mut out = Vec::new();
+        if let Some(meta) = self.meta.take() {
+            out.push(META);
+            put_long(&mut out, &value::encode(&meta)?);
+        }
+        while out.len() < BLOCK_BYTES && !self.is_done {
+            if let Some((rows, start)) = self.table.take() {
+                self.table = push_entries(&mut out, &rows, &start)?.map(|next| (rows, next));
+            } else if let Some(table) = self.tables.next() {
+                push_table(&mut out, &table);
+                let has_entries = self.with_disk_rows || !table.on_disk;
+                self.table = has_entries.then(|| (Rows { table, base: self.base.clone() }, vec![]));
+            } else if let Some((id, bucket)) = self.buckets.next() {
+                out.push(BUCKET);
+                out.extend_from_slice(&id.to_be_bytes());
+                put_long(&mut out, &value::encode(&bucket.record)?);
+                self.tables = bucket.tables.clone().into_iter();
+            } else {
+                out.push(LAST);
+                self.is_done = true;
+            }
+        }
+        Ok((!out.is_empty()).then_some(out))
+    }
+}
+
+fn push_table(out: &mut Vec<u8>, table: &Table) {
+    out.push(TABLE);
+    out.extend_from_slice(&table.space.to_be_bytes());
+    out.extend_from_slice(&table.id.to_be_bytes());
+    out.push(table.on_disk.into());
+    out.extend_from_slice(&table.rows.to_be_bytes());
+    out.extend_from_slice(&table.bytes.to_be_bytes());
+}
+
+/// Returns the key to go on from, if the block is full.
+fn push_entries(out: &mut Vec<u8>, rows: &Rows, start: &[u8]) -> Result<Option<Vec<u8>>> {
+    let mut next = None;
+    rows.visit(Span { start, end: END, descending: false }, |key, value| {
+        out.push(ENTRY);
+        put_medium(out, key);
+        put_long(out, value);
+        next = (out.len() >= BLOCK_BYTES).then(|| successor(key));
+        next.is_none()
+    })?;
+    Ok(next)
+}
+
+/// Builds an image from its blocks.
+#[derive(Default)]
+pub struct Loader {
+    meta: Option<Meta>,
+    buckets: Vec<(BucketId, Bucket)>,
+    is_done: bool,
+}
+
+fn malformed() -> Error {
+    Error::protocol("a snapshot's items are out of order; upgrade Bucketry on every member")
+}
+
+impl Loader {
+    /// The entries of disk tables go to `store`.
+    pub fn load<'a>(
+        &mut self,
+        block: &'a [u8],
+        mut store: impl FnMut(TableId, &'a [u8], &'a [u8]),
+    ) -> Result<()> {
+        let mut reader = Reader::new(block);
+        while !reader.rest().is_empty() {
+            let bucket = self.buckets.last_mut();
+            match reader.u8()? {
+                _ if self.is_done => return Err(malformed()),
+                ENTRY => {
+                    let table = bucket.and_then(|b| b.1.tables.last_mut()).ok_or_else(malformed)?;
+                    let (key, value) = (reader.medium()?, reader.long()?);
+                    match table.on_disk {
+                        _ if key.len() > i16::MAX as usize + END.len() => return Err(malformed()),
+                        true => store(table.id, key, value),
+                        false => drop(table.map.insert(key, value)),
+                    }
+                }
+                TABLE => {
+                    let tables = &mut bucket.ok_or_else(malformed)?.1.tables;
+                    let table = Table::empty(reader.u32()?, reader.u64()?, reader.u8()? != 0);
+                    let (rows, bytes, flushed) = (reader.u64()?, reader.u64()?, table.on_disk);
+                    tables.reserve_exact(1);
+                    tables.push(Table { rows, bytes, flushed, ..table });
+                }
+                BUCKET => {
+                    let (id, record) = (reader.u32()?, value::decode(reader.long()?)?);
+                    check_bucket(id)?;
+                    self.buckets.push((id, Bucket { record, tables: Vec::new() }));
+                }
+                META => self.meta = Some(value::decode(reader.long()?)?),
+                LAST => self.is_done = true,
+                _ => return Err(malformed()),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.is_done
+    }
+
+    pub fn has_disk_tables(&self) -> bool {
+        self.buckets.iter().any(|(_, bucket)| bucket.tables.iter().any(|table| table.on_disk))
+    }
+
+    /// The image has no base yet.
+    pub fn finish(self) -> Result<Image> {
+        let meta = self.meta.filter(|_| self.is_done).ok_or_else(malformed)?;
+        let buckets = self.buckets.into_iter().map(|(id, bucket)| (id, Arc::new(bucket))).collect();
+        Ok(Image { meta, buckets, base: None })
+    }
+}

@@ -1,0 +1,124 @@
+//! One bucket's rows in one space, with their index entries.
+//!
+//! A row lies under its key. An index entry lies under `FF`, the index's number, the indexed values
+//! and the row's key; its value is the offset at which that key starts.
+
+use bucketry_core::space::{Engine, SpaceDef};
+use bucketry_core::{Error, Result, SpaceId, key};
+
+use crate::map::Map;
+
+pub const INDEX: u8 = 0xff;
+/// Sorts after every row and index entry.
+pub const END: &[u8] = &[INDEX, 0xff];
+/// Stands for a deleted entry of a disk table. No row is empty.
+const TOMBSTONE: &[u8] = &[];
+/// Generous for any checked key, and small enough that an index entry's length fits 16 bits.
+const STORED_KEY_BYTES: usize = 16 << 10;
+
+/// Never reused, so the rows of a dropped disk table cannot show in a later one.
+pub type TableId = u64;
+
+#[derive(Clone)]
+pub struct Table {
+    pub space: SpaceId,
+    pub id: TableId,
+    pub on_disk: bool,
+    pub rows: u64,
+    /// Of the rows alone.
+    pub bytes: u64,
+    /// All of a memory table. Of a disk table, the changes since `flushing` was set aside.
+    pub map: Map,
+    /// The changes that are on their way to the LSM tree.
+    pub flushing: Map,
+    /// Whether the LSM tree may hold any of it.
+    pub flushed: bool,
+}
+
+/// Refuses what would be taken for an index entry or a tombstone.
+pub fn check_stored(key: &[u8], row: Option<&[u8]>) -> Result<()> {
+    let is_key = key.len() <= STORED_KEY_BYTES && key.first().is_some_and(|tag| *tag < key::AFTER);
+    match is_key && row != Some(TOMBSTONE) {
+        true => Ok(()),
+        false => Err(Error::invalid("a key or row is not in stored form; encode it first")),
+    }
+}
+
+/// The key of an index entry, and its value.
+fn index_entry(
+    space: &SpaceDef,
+    index: usize,
+    key: &[u8],
+    row: &[u8],
+) -> Option<(Vec<u8>, [u8; 2])> {
+    let mut entry = vec![INDEX, index as u8];
+    // Rows are checked before they are logged, and every member leaves out the same ones.
+    space.indexes[index].push_values(&mut entry, row).ok()?;
+    let key_at = (entry.len() <= STORED_KEY_BYTES).then_some(entry.len() as u16)?;
+    entry.extend_from_slice(key);
+    Some((entry, key_at.to_be_bytes()))
+}
+
+/// The key of the row that an index entry stands for.
+pub fn indexed_key<'a>(entry: &'a [u8], value: &[u8]) -> Option<&'a [u8]> {
+    entry.get(u16::from_be_bytes(*value.first_chunk()?).into()..)
+}
+
+impl Table {
+    pub fn new(space: &SpaceDef, id: TableId) -> Self {
+        Self::empty(space.id, id, space.engine == Engine::Disk)
+    }
+
+    pub fn empty(space: SpaceId, id: TableId, on_disk: bool) -> Self {
+        let (map, flushing) = Default::default();
+        Self { space, id, on_disk, rows: 0, bytes: 0, map, flushing, flushed: false }
+    }
+
+    /// `None` means that only the LSM tree knows.
+    pub fn peek(&self, key: &[u8]) -> Option<Option<&[u8]>> {
+        match self.map.get(key).or_else(|| self.flushing.get(key)) {
+            Some(value) => Some(Some(value).filter(|value| *value != TOMBSTONE)),
+            None => (!self.flushed).then_some(None),
+        }
+    }
+
+    /// Replaces `before`, which is the row that is there, with `after`. Returns roughly how much
+    /// memory the change takes.
+    #[inline]
+    pub fn write(
+        &mut self,
+        space: &SpaceDef,
+        key: &[u8],
+        before: Option<&[u8]>,
+        after: Option<&[u8]>,
+    ) -> usize {
+        let mut bytes = self.set(key, after);
+        for index in 0..space.indexes.len() {
+            let [old, new] = [before, after].map(|row| index_entry(space, index, key, row?));
+            if old != new {
+                bytes += old.map_or(0, |(entry, _)| self.set(&entry, None));
+                bytes += new.map_or(0, |(entry, value)| self.set(&entry, Some(&value)));
+            }
+        }
+        self.tally(before, after);
+        bytes
+    }
+
+    /// Counts a change without making it.
+    #[inline]
+    pub fn tally(&mut self, before: Option<&[u8]>, after: Option<&[u8]>) {
+        let len = |row: Option<&[u8]>| row.map_or(0, |row| row.len() as u64);
+        self.rows =
+            (self.rows + u64::from(after.is_some())).saturating_sub(before.is_some().into());
+        self.bytes = (self.bytes + len(after)).saturating_sub(len(before));
+    }
+
+    #[inline]
+    fn set(&mut self, key: &[u8], value: Option<&[u8]>) -> usize {
+        match value.or(self.on_disk.then_some(TOMBSTONE)) {
+            Some(value) => self.map.insert(key, value),
+            None => self.map.remove(key),
+        };
+        24 + key.len() + value.map_or(0, <[u8]>::len)
+    }
+}

@@ -1,0 +1,214 @@
+//! What only a replicaset's leader can do.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bucketry_core::config::Setup;
+use bucketry_core::journal::{Chunk, Position};
+use bucketry_core::record::Record;
+use bucketry_core::replica::Comparison;
+use bucketry_core::space::SpaceDef;
+use bucketry_core::{BucketId, Result, SpaceId};
+use bucketry_rpc::messages::{GetSequences, Sequence, StrideChange};
+use tokio::time::Instant;
+
+use crate::{Access, Txn};
+
+/// A compare-and-set on a whole record. With `old` equal to `new` it is a barrier: its success
+/// proves that the record is committed and that this member still leads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Change {
+    pub bucket: BucketId,
+    pub old: Option<Record>,
+    pub new: Record,
+}
+
+/// The rows of a bucket in all spaces but local ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct BucketSize {
+    pub rows: u64,
+    pub bytes: u64,
+}
+
+/// Keeps the log after `position` for a named reader.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hold {
+    pub reader: String,
+    pub position: Position,
+    /// Roughly how much log lies after the position.
+    pub unread_bytes: u64,
+    /// With about this much unread, the log is trimmed past it.
+    pub limit_bytes: u64,
+    /// The log has been trimmed past it all the same.
+    pub lost: bool,
+}
+
+/// Appends to a page what a reader should get of one encoded transaction, if anything.
+pub type LogFilter = Arc<dyn Fn(&mut Vec<u8>, Position, &[u8]) -> Result<()> + Send + Sync>;
+
+pub struct LogPage {
+    /// What the filter wrote.
+    pub page: Vec<u8>,
+    /// Every transaction up to here has been through the filter.
+    pub through: Position,
+}
+
+/// One term of leadership. Once it is over, every method fails with `NotLeader` if it had no
+/// effect, and with `UnknownOutcome` if it may have had one.
+///
+/// "Committed" means durable on a quorum. Every future may be dropped: a change is then made
+/// whole or not at all.
+#[async_trait]
+pub trait Leader: Send + Sync + 'static {
+    /// Greater than that of every earlier leader of this replicaset.
+    fn term(&self) -> u64;
+
+    /// Commits a setup, and brings the replicaset into line with it: spaces are created and
+    /// dropped, and each name in `config.feeds` has a hold, a new one at the end of the log.
+    /// In the background, the members become those that the config lists for this replicaset.
+    async fn configure(&self, setup: Arc<Setup>) -> Result<()>;
+
+    /// The addresses of the members that vote, or could take the lead.
+    fn voters(&self) -> Vec<String>;
+
+    /// By address, how each member's copy of these buckets compares. One that differs from a
+    /// majority stops serving. It is empty for an engine whose members keep no copies.
+    async fn compare_replicas(&self, _buckets: &[BucketId]) -> Result<Vec<(String, Comparison)>> {
+        Ok(Vec::new())
+    }
+
+    /// Lets the calls under way finish, then hands the lead to the member at `address`.
+    async fn step_down_for(&self, address: &str) -> Result<()>;
+
+    /// The space that an existing table would make, or an error that says what it lacks.
+    async fn describe_table(&self, table: &str, shard_key: &[String]) -> Result<SpaceDef>;
+
+    /// Succeeds once every write to these attached spaces' tables is checked, whoever makes it. A
+    /// transient error means that asking again may help.
+    async fn guard_tables(&self, _spaces: &[SpaceId]) -> Result<()> {
+        Ok(())
+    }
+
+    /// The attached spaces whose table or key columns have been renamed here, under the new names.
+    fn renamed_spaces(&self) -> Vec<SpaceDef> {
+        Vec::new()
+    }
+
+    /// By space name, whatever beyond the catalog two replicasets must agree on to move rows.
+    async fn shapes(&self) -> Result<BTreeMap<String, String>>;
+
+    /// The application's sequences, on an engine that has such things.
+    async fn sequences(&self, _get: &GetSequences) -> Result<Vec<Sequence>> {
+        Ok(Vec::new())
+    }
+
+    /// Changes with whatever could make the sequences collide, and not as they are merely used.
+    async fn sequence_digest(&self) -> Result<i64> {
+        Ok(0)
+    }
+
+    /// Commits those of the changes that it can, and gives each one's outcome. `Busy` is for a
+    /// sequence that is in use.
+    async fn set_strides(&self, _changes: &[StrideChange]) -> Result<Vec<Result<()>>> {
+        Ok(Vec::new())
+    }
+
+    /// Waits for its turn, and while the bucket is frozen; the caller bounds that wait.
+    /// `LOCAL_BUCKET` gives a transaction on local spaces alone.
+    async fn begin(&self, bucket: BucketId, access: Access) -> Result<Box<dyn Txn>>;
+
+    /// Commits those of the changes whose `old` matches, and says which did. They share a log
+    /// entry, each as a transaction with only a `Note::Record`, and name each bucket once.
+    ///
+    /// No write commits under a record whose state or generation differs from the one it saw,
+    /// except that an engine may let one outlast an abort, which leaves the bucket where it was.
+    /// A committed change away from `Sending` ends the bucket's tracking and freeze; nothing else
+    /// does.
+    async fn transition(&self, changes: &[Change]) -> Result<Vec<bool>>;
+
+    /// Waits until the known standbys that commits do not wait for have the bucket's record, or
+    /// without a bucket, every commit so far. After `patience` it fails with `Timeout`, and names one.
+    async fn await_standbys(&self, _bucket: Option<BucketId>, _patience: Duration) -> Result<()> {
+        Ok(())
+    }
+
+    /// Starts to copy a bucket whose committed record is `sending`.
+    async fn outgoing(&self, bucket: BucketId, sending: Record) -> Result<Box<dyn Outgoing>>;
+
+    /// Every bucket that has rows here, whatever its record. Sizes may be estimates, unless
+    /// `exact` is set. It fails rather than leave a space out.
+    async fn sizes(&self, exact: bool) -> Result<BTreeMap<BucketId, BucketSize>>;
+
+    /// A position at or after every commit acknowledged so far, and the records as of exactly it.
+    async fn log_end(&self) -> Result<(Position, Vec<(BucketId, Record)>)>;
+
+    /// Passes committed transactions after `after`, or from the oldest kept, through `filter` until
+    /// about `bytes` have come out or a bounded amount has gone in. If there are none it waits up
+    /// to `wait` for one. Fails with `Gap` if any of them is gone, or `after` is not of this log.
+    async fn read_log(
+        &self,
+        after: Option<Position>,
+        bytes: usize,
+        wait: Duration,
+        filter: LogFilter,
+    ) -> Result<LogPage>;
+
+    /// Names this term for good. A replicaset that comes back from an old copy uses its positions
+    /// again, and never its eras. 0 is for an engine that cannot tell.
+    fn era(&self) -> u64 {
+        0
+    }
+
+    /// Fails with `Gap` unless this log is, up to `after`, the one that was read in `era`.
+    async fn check_era(&self, _era: u64, _after: Position) -> Result<()> {
+        Ok(())
+    }
+
+    /// Moves an existing hold forward. It never moves back, nor beyond the end of the log.
+    async fn advance_hold(&self, reader: &str, to: Position) -> Result<()>;
+
+    async fn holds(&self) -> Result<Vec<Hold>>;
+
+    /// A position at or after the last change of a record to `Sent`, and no later than the last
+    /// change of any record. Once a replicaset owns nothing, no reader needs its log beyond this.
+    async fn handed_over(&self) -> Result<Position>;
+}
+
+/// A bucket on its way out. Dropping it never thaws the bucket.
+#[async_trait]
+pub trait Outgoing: Send {
+    /// About `bytes` of committed rows: first all that the bucket holds, then the keys changed
+    /// since. `None` means that, for now, a target that stored every chunk in order equals the
+    /// source. A chunk is never empty, and a row larger than `bytes` travels alone.
+    async fn next(&mut self, bytes: usize) -> Result<Option<Chunk>>;
+
+    /// Whether [`next`](Self::next) is past the rows that were there at the start.
+    fn is_copied(&self) -> bool;
+
+    /// The size of a chunk that is worth its round trips and its commit.
+    fn chunk_bytes(&self) -> usize {
+        256 << 10
+    }
+
+    /// A backlog that takes a few milliseconds to send, and so may be sent under the freeze.
+    fn small_backlog(&self) -> usize {
+        256 << 10
+    }
+
+    /// Roughly how many bytes of changed rows wait to be sent.
+    async fn backlog(&mut self) -> Result<usize>;
+
+    /// Makes each later write to the bucket take at least `pause` longer, so a copy can catch up.
+    async fn slow_writers(&mut self, pause: Duration) -> Result<()>;
+
+    /// Stops new writes and waits until the admitted ones have committed or failed. If that takes
+    /// until `by`, it fails with `Timeout`, names what held it up, and leaves the bucket writable.
+    async fn freeze(&mut self, by: Instant) -> Result<()>;
+}
+
+pub fn gap(after: Position, why: &str) -> bucketry_core::Error {
+    use bucketry_core::{Error, ErrorKind};
+    Error::of(ErrorKind::Gap, format!("the log after position {after} {why}; take a new snapshot"))
+}

@@ -1,0 +1,16 @@
+//! Transactions and the change log of one replicaset, behind traits that every engine implements.
+//!
+//! An engine owns guards, changed keys, freezing, chunk encoding, positions and retention. It does
+//! not know which transitions are legal, nor what a trigger is.
+//!
+//! This crate is internal and may change in any release. Use the `bucketry` crate.
+
+mod leader;
+mod member;
+mod safeguards;
+mod txn;
+
+pub use leader::{BucketSize, Change, Hold, Leader, LogFilter, LogPage, Outgoing, gap};
+pub use member::{ClusterIdentity, Engine, Peers, Role};
+pub use safeguards::Safeguards;
+pub use txn::{Access, Entry, KeyRange, Scan, Txn};

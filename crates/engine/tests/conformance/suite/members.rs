@@ -1,0 +1,106 @@
+//! ClusterIdentity, terms, setups and records.
+
+use std::sync::Arc;
+
+use bucketry_core::ErrorKind;
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::space::SpaceDef;
+use bucketry_engine::{Access, Change};
+
+use super::Lab;
+use super::fixture::*;
+
+pub async fn the_first_enrolment_holds(lab: &dyn Lab) {
+    let engine = lab.open("rs1").await;
+    assert_eq!(engine.identity(), None);
+    assert!(!engine.setup().borrow().is_initialized());
+    let first = enrolment("one", "rs1");
+    assert_eq!(*engine.store_identity(first.clone()).await.unwrap(), first);
+    assert_eq!(*engine.store_identity(enrolment("two", "rs1")).await.unwrap(), first);
+    engine.shutdown().await.unwrap();
+    drop(engine);
+    assert_eq!(lab.open("rs1").await.identity().as_deref(), Some(&first));
+}
+
+async fn restart(lab: &dyn Lab, cleanly: bool) {
+    let member = Member::source(lab).await;
+    member.put(1, "first", 1, 10).await;
+    member.put(1, "second", 2, 20).await;
+    member.change(2, Record { pinned: true, placed: 7, ..active(3) }).await;
+    let before = (member.leader.term(), member.setup(), member.engine.records());
+    let mut log = member.log(None).await;
+    if cleanly {
+        member.engine.shutdown().await.unwrap();
+    }
+    drop(member);
+
+    let member = Member::reopen(lab, "rs1").await;
+    member.engine.bootstrap(&address("rs1")).await.unwrap();
+    assert!(member.leader.term() > before.0);
+    assert_eq!((member.setup(), member.engine.records()), (before.1, before.2));
+    assert_eq!(member.leader.voters(), [address("rs1")]);
+    assert_eq!(member.rows(1, "first").await, [row(1, 10)]);
+    assert_eq!(member.rows(1, "second").await, [row(2, 20)]);
+    let mut kept = member.log(None).await;
+    log.retain(|txn| !txn.ops.is_empty());
+    kept.retain(|txn| !txn.ops.is_empty());
+    assert_eq!(kept, log);
+}
+
+pub async fn what_was_committed_survives_a_shutdown(lab: &dyn Lab) {
+    restart(lab, true).await;
+}
+
+pub async fn what_was_committed_survives_a_crash(lab: &dyn Lab) {
+    restart(lab, false).await;
+}
+
+pub async fn a_leader_is_of_no_use_after_its_term(lab: &dyn Lab) {
+    let member = Member::source(lab).await;
+    member.engine.shutdown().await.unwrap();
+    let barrier = Change { bucket: 1, old: Some(active(1)), new: active(1) };
+    let refused = member.leader.transition(&[barrier]).await.unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::NotLeader);
+    for access in [Access::Read, WRITE] {
+        let refused = member.leader.begin(1, access).await.err().unwrap();
+        assert_eq!(refused.kind(), ErrorKind::NotLeader);
+    }
+}
+
+pub async fn a_dropped_space_takes_its_rows_along(lab: &dyn Lab) {
+    let member = Member::source(lab).await;
+    member.put(1, "first", 1, 1).await;
+    member.put(1, "second", 1, 1).await;
+    let again = Arc::new(SpaceDef { id: 5, ..SpaceDef::clone(&member.space("second")) });
+    member.reconfigure(|config| config.spaces.retain(|space| space.name != "second")).await;
+    member.reconfigure(|config| config.spaces.push(again)).await;
+    assert!(member.rows(1, "second").await.is_empty());
+    assert_eq!(member.leader.sizes(true).await.unwrap()[&1].rows, 1);
+}
+
+pub async fn a_record_changes_only_from_the_expected_one(lab: &dyn Lab) {
+    let member = Member::source(lab).await;
+    let sending = Record::new(BucketState::Sending, 2, 2);
+    let pinned = Record { pinned: true, ..active(1) };
+    let changes = [
+        Change { bucket: 1, old: Some(active(1)), new: sending },
+        Change { bucket: 2, old: Some(pinned), new: sending },
+        Change { bucket: 3, old: Some(active(1)), new: sending },
+        Change { bucket: 0, old: None, new: active(1) },
+    ];
+    assert_eq!(member.leader.transition(&changes).await.unwrap(), [true, false, false, true]);
+    let changes = [
+        Change { bucket: 1, old: None, new: active(1) },
+        Change { bucket: 2, old: Some(active(1)), new: active(1) },
+    ];
+    assert_eq!(member.leader.transition(&changes).await.unwrap(), [false, true]);
+
+    let expected = [(0, active(1)), (1, sending), (2, active(1))];
+    assert_eq!(member.engine.records(), expected);
+    assert_eq!(member.leader.log_end().await.unwrap().1, expected);
+    for access in [Access::Read, Access::Snapshot, WRITE] {
+        assert_eq!(member.begin(1, access).await.record(), Some(sending));
+        assert_eq!(member.begin(3, access).await.record(), None);
+    }
+    assert_eq!(member.engine.read_stale(1).await.unwrap().record(), Some(sending));
+}

@@ -1,0 +1,327 @@
+//! The merge's steps through the logs.
+
+use std::collections::VecDeque;
+
+use bucketry_core::journal::{self, Note, Op, Ops, Origin, Position, Txn};
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result, Value, key};
+use bucketry_rpc::messages::LogSlice;
+use bytes::{Buf, Bytes};
+
+use super::{GAP_REMEDY, Goal, Merge, with_logs};
+use crate::event::Moment;
+use crate::{Change, ChangeKind, Event, Stamp};
+
+/// What is left of a log's slice.
+#[derive(Default)]
+pub(super) struct Input {
+    page: Bytes,
+    through: Option<Position>,
+    has_traffic: bool,
+    /// The hand-over at which the log last had to wait.
+    hold: Option<(BucketId, Record)>,
+    /// The version of the config at which the log last had to wait.
+    awaited_version: u64,
+    /// The page is a removed replicaset's summary, whose changes have no keys and no rows.
+    is_summary: bool,
+    pub changed_ms: u64,
+}
+
+impl Input {
+    pub fn is_empty(&self) -> bool {
+        self.through.is_none()
+    }
+
+    pub fn fill(&mut self, slice: LogSlice) {
+        (self.page, self.through) = (slice.page, Some(slice.through));
+        self.has_traffic = slice.has_traffic;
+    }
+
+    pub fn fill_with_summary(&mut self, page: Bytes, through: Position) {
+        (self.page, self.through, self.is_summary) = (page, Some(through), true);
+    }
+}
+
+/// The changes that a transaction has yet to give, with their places among its operations.
+#[derive(Default)]
+pub(super) struct Open {
+    log: ReplicasetId,
+    at: Moment,
+    changes: VecDeque<(u32, Change)>,
+}
+
+pub(super) enum Step {
+    Gave(Event),
+    Moved,
+    Stuck,
+}
+
+/// A repair serves an old copy or an empty bucket, and no log says how that differs.
+fn repaired(bucket: BucketId) -> Error {
+    let message = format!("the feed has a gap where bucket {bucket} was repaired; {GAP_REMEDY}");
+    Error::of(ErrorKind::Gap, message)
+}
+
+fn removed_unread(bucket: BucketId) -> Error {
+    let message = format!(
+        "the feed has a gap: a replicaset was removed with unread changes of bucket {bucket}, \
+         which only a feed with a name prevents; {GAP_REMEDY}"
+    );
+    Error::of(ErrorKind::Gap, message)
+}
+
+fn out_of_reach(bucket: BucketId) -> Error {
+    let message = format!(
+        "the feed has a gap: bucket {bucket} has been on a replicaset whose log it does not read; \
+         {GAP_REMEDY}"
+    );
+    Error::of(ErrorKind::Gap, message)
+}
+
+impl Merge {
+    pub(super) fn next_of_transaction(&mut self) -> Option<Change> {
+        let (index, mut change) = self.open.changes.pop_front()?;
+        if let Some(snapshot) = &mut self.state.snapshot {
+            change.stamp = snapshot.give_change(change.bucket, self.open.at, index.into());
+        }
+        change.ends_transaction = self.open.changes.is_empty();
+        match change.ends_transaction {
+            true => self.pass(self.open.log, self.open.at.1),
+            false => self.state.partial = Some((self.open.log, index + 1)),
+        }
+        Some(change)
+    }
+
+    fn pass(&mut self, log: ReplicasetId, position: Position) {
+        let place = self.state.logs.entry(log).or_default();
+        place.position = place.position.max(position);
+        self.state.partial = None;
+    }
+
+    pub(super) fn reads_logs(&self) -> bool {
+        let overlaps = self.state.snapshot.as_ref().is_some_and(|snapshot| !snapshot.is_exact());
+        !(overlaps && self.state.is_scanning())
+    }
+
+    /// Where a merge that does not follow stops in this log, unless another log waits for it.
+    pub(super) fn limit(&self, log: ReplicasetId) -> Option<Position> {
+        let Goal::Set { last: true, ends: Some(ends), .. } = &self.goal else { return None };
+        let mut holds = self.inputs.values().filter_map(|input| input.hold);
+        let needed = self.follows
+            || self.state.partial.is_some_and(|(partial, _)| partial == log)
+            || holds.any(|(bucket, record)| record.peer == log && self.is_held(bucket, record));
+        (!needed).then(|| ends.get(&log).copied().unwrap_or_default())
+    }
+
+    fn is_held(&self, bucket: BucketId, activated: Record) -> bool {
+        activated.generation > self.state.floors.of(bucket)
+    }
+
+    /// Takes one step in the first log that can.
+    pub(super) fn step(&mut self) -> Result<Step> {
+        if let Some((log, _)) = self.state.partial {
+            self.turn = log;
+            return self.step_in(log);
+        }
+        for _ in 0..=self.inputs.len() {
+            match self.step_in(self.turn)? {
+                Step::Stuck => {}
+                step => return Ok(step),
+            }
+            let logs = self.inputs.keys().copied();
+            self.turn =
+                logs.clone().find(|log| *log > self.turn).or(logs.min()).unwrap_or_default();
+        }
+        Ok(Step::Stuck)
+    }
+
+    fn step_in(&mut self, log: ReplicasetId) -> Result<Step> {
+        let Some(input) = self.inputs.get_mut(&log) else { return Ok(Step::Stuck) };
+        let Some(through) = input.through else { return Ok(Step::Stuck) };
+        let (page, is_summary) = (input.page.clone(), input.is_summary);
+        let Some((position, encoded)) = journal::read_page(&page).next().transpose()? else {
+            input.through = None;
+            input.page = Bytes::new();
+            self.passed.traffic += u64::from(input.has_traffic);
+            let place = self.state.logs.entry(log).or_default();
+            place.position = place.position.max(through);
+            return Ok(Step::Moved);
+        };
+        if let Some(limit) = self.limit(log).filter(|limit| position > *limit) {
+            let reached = self.state.logs.get(&log).is_some_and(|place| place.position >= limit);
+            self.pass(log, limit);
+            return Ok(if reached { Step::Stuck } else { Step::Moved });
+        }
+        let txn = Txn::parse(encoded)?;
+        if is_summary && self.state.partial.is_some() {
+            return Err(removed_unread(txn.head.bucket));
+        }
+        let unfinished = match txn.note()? {
+            Some(note) => self.read_note(log, txn.head.bucket, note)?,
+            None => self.open_transaction(log, position, &txn, &page, is_summary)?,
+        };
+        if let Some(step) = unfinished {
+            return Ok(step);
+        }
+        let input = self.inputs.entry(log).or_default();
+        input.page.advance(encoded.as_ptr_range().end.addr() - page.as_ptr().addr());
+        match self.open.changes.is_empty() {
+            true => self.pass(log, position),
+            false => input.changed_ms = txn.head.time_ms,
+        }
+        Ok(match txn.altered().and_then(|space| self.state.schema.name(space.id)) {
+            Some(name) => Step::Gave(Event::AlterSpace { name: name.to_string() }),
+            None => Step::Moved,
+        })
+    }
+
+    /// `None` once the note is done with. Until then it is read again.
+    fn read_note(
+        &mut self,
+        log: ReplicasetId,
+        bucket: BucketId,
+        note: Note,
+    ) -> Result<Option<Step>> {
+        match note {
+            Note::Record(old, record) if self.state.filter.has_bucket(bucket) => {
+                self.read_record(log, bucket, old, record)
+            }
+            Note::Setup(setup) => {
+                with_logs(&setup.config).for_each(|replicaset| self.state.meet(replicaset));
+                if let Some(dropped) = self.state.schema.replaced_by(&setup.config) {
+                    let (input, version) =
+                        (self.inputs.entry(log).or_default(), setup.config.version);
+                    // This may be what another log waits for.
+                    if std::mem::replace(&mut input.awaited_version, version) != version {
+                        return Ok(Some(Step::Moved));
+                    }
+                    if self.state.logs.keys().any(|other| self.will_reach(*other, dropped)) {
+                        return Ok(Some(Step::Stuck));
+                    }
+                }
+                if let Some(event) = self.state.schema.learn(&setup.config, &self.state.filter) {
+                    return Ok(Some(Step::Gave(event)));
+                }
+                let place = self.state.logs.entry(log).or_default();
+                place.version = place.version.max(setup.config.version);
+                Ok(None)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Whether a log is before the config of this version, and can come to it while other logs
+    /// wait at theirs. A space's changes in all logs must come before a new space of its name.
+    fn will_reach(&self, log: ReplicasetId, version: u64) -> bool {
+        let place = |log| self.state.logs.get(&log).copied().unwrap_or_default();
+        let awaited = |log| self.inputs.get(&log).map_or(0, |input| input.awaited_version);
+        let holder = |log: &ReplicasetId| {
+            let (bucket, record) = self.inputs.get(log)?.hold?;
+            self.is_held(bucket, record).then_some(record.peer)
+        };
+        let mut holders = std::iter::successors(holder(&log), holder).take(self.inputs.len());
+        place(log).version.max(awaited(log)) < version
+            && self.limit(log).is_none_or(|limit| place(log).position < limit)
+            && holders.all(|holder| awaited(holder) <= place(holder).version)
+    }
+
+    fn read_record(
+        &mut self,
+        log: ReplicasetId,
+        bucket: BucketId,
+        old: Option<BucketState>,
+        record: Record,
+    ) -> Result<Option<Step>> {
+        use BucketState::{Active, Receiving, Sending};
+        let activates = record.state == Active && !matches!(old, Some(Active | Sending));
+        if activates && self.is_held(bucket, record) && old != Some(Receiving) {
+            return Err(repaired(bucket));
+        }
+        let changes_owner = activates || record.state == BucketState::Sent;
+        if changes_owner && self.is_held(bucket, record) && self.state.is_closed(record.peer) {
+            return Err(out_of_reach(bucket));
+        }
+        if activates && self.is_held(bucket, record) {
+            self.state.meet(record.peer);
+            let hold = Some((bucket, record));
+            // A new hold may wake the source's log, if that had reached its limit.
+            let was = std::mem::replace(&mut self.inputs.entry(log).or_default().hold, hold);
+            return Ok(Some(if was == hold { Step::Stuck } else { Step::Moved }));
+        }
+        if record.state == BucketState::Sent {
+            self.state.meet(record.peer);
+            self.state.floors.raise(bucket, record.generation);
+        }
+        self.passed.records += 1;
+        Ok(None)
+    }
+
+    /// Queues the changes that the consumer should get, unless the transaction has to wait.
+    fn open_transaction(
+        &mut self,
+        log: ReplicasetId,
+        position: Position,
+        txn: &Txn<'_>,
+        page: &Bytes,
+        is_summary: bool,
+    ) -> Result<Option<Step>> {
+        let (state, bucket, at) = (&self.state, txn.head.bucket, (txn.head.epoch, position));
+        if !matches!(txn.head.origin, Origin::User | Origin::View)
+            || !state.filter.has_bucket(bucket)
+            || txn.head.epoch < state.floors.of(bucket)
+        {
+            return Ok(None);
+        }
+        let snapshot = state.snapshot.as_ref();
+        if snapshot.is_some_and(|snapshot| snapshot.delays(bucket, at)) {
+            return Ok(Some(Step::Stuck));
+        }
+        if is_summary {
+            for op in Ops::new(txn.ops) {
+                let (space, _) = op?;
+                // The empty key stands for the earliest page of the space.
+                if state.filter.has_change(txn.head.origin, space.name)
+                    && !snapshot
+                        .is_some_and(|snapshot| snapshot.reflects(bucket, at, space.id, &[]))
+                {
+                    return Err(removed_unread(bucket));
+                }
+            }
+            return Ok(None);
+        }
+        let given = state.partial.map_or(0, |(_, given)| given);
+        let image = |row: Option<&[u8]>| row.map(|row| Value::trusted(page.slice_ref(row)));
+        (self.open.log, self.open.at) = (log, at);
+        for (index, op) in (0..).zip(Ops::new(txn.ops)) {
+            let op = op.inspect_err(|_| self.open.changes.clear())?;
+            let (tag, Op::Row { key, before, after }) = op else { continue };
+            let Some(space) = state.schema.name(tag.id) else { continue };
+            let kind = match (before, after) {
+                (None, None) => continue,
+                (None, Some(_)) => ChangeKind::Insert,
+                (Some(_), Some(_)) => ChangeKind::Update,
+                (Some(_), None) => ChangeKind::Delete,
+            };
+            if index < given
+                || key == key::RESERVED
+                || snapshot.is_some_and(|snapshot| snapshot.reflects(bucket, at, tag.id, key))
+            {
+                continue;
+            }
+            let change = Change {
+                space: space.clone(),
+                space_id: tag.id,
+                kind,
+                bucket,
+                key: page.slice_ref(key),
+                before: image(before),
+                after: image(after),
+                stamp: Stamp::new(at, index.into()),
+                time_ms: txn.head.time_ms,
+                ends_transaction: false,
+            };
+            self.open.changes.push_back((index, change));
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,113 @@
+//! The saving of a named feed's cursor.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bucketry_core::{ErrorKind, Result, limits};
+use bucketry_router::Router;
+use bucketry_rpc::messages::{Edit, Fence};
+use bucketry_tasks::Tasks;
+use futures::FutureExt;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, Interval, MissedTickBehavior};
+
+use super::fetch::is_passing;
+use super::keeper::{IDLE_SAVE, Keeper, Kept};
+use crate::Cursor;
+use crate::merge::{Merge, Passed};
+
+/// The least time between two saves that the consumer did not ask for.
+const REST: Duration = Duration::from_millis(100);
+
+pub(super) struct Named {
+    keeper: Arc<Keeper>,
+    /// An event has been given since the last acknowledgement.
+    pub unacknowledged: bool,
+    /// As of the last save.
+    saved: Passed,
+    timer: Interval,
+    saving: Option<JoinHandle<Option<Result<()>>>>,
+}
+
+impl Named {
+    /// What the catalog has of the feed, if it has been started before.
+    pub async fn find(router: &Router, name: &str) -> Result<Option<Kept>> {
+        limits::check_name("feed", name)?;
+        match Kept::load(router, name).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            kept => kept.map(Some),
+        }
+    }
+
+    /// Takes the feed over from any other consumer. A new one gets its holds first.
+    pub async fn claim(
+        router: &Router,
+        name: &str,
+        found: Option<Kept>,
+    ) -> Result<(Self, Option<Cursor>)> {
+        let last = found.map(|kept| kept.fence()).unwrap_or_default();
+        if last == Fence::default() {
+            router
+                .inner()
+                .edit(Edit::CreateFeed { name: name.to_owned() }, router.deadline())
+                .await?;
+        }
+        let fence = Fence(last.0.saturating_add(1), fastrand::u64(..), 0);
+        let (keeper, kept) = Keeper::claim(router, name, fence).await?;
+        let mut timer = tokio::time::interval_at(Instant::now() + IDLE_SAVE, IDLE_SAVE);
+        timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (keeper, saved) = (Arc::new(keeper), Passed::default());
+        Ok((Self { keeper, unacknowledged: false, saved, timer, saving: None }, kept.cursor()?))
+    }
+
+    fn save(&mut self, merge: &Merge) -> impl Future<Output = Result<()>> + use<> {
+        let positions = merge.state().positions();
+        self.saved = merge.passed();
+        let keeper = self.keeper.clone();
+        let save = keeper.prepare(Some(&Cursor(merge.state().clone())), []);
+        async move {
+            keeper.send(&save).await?;
+            keeper.advance_holds(positions).await;
+            Ok(())
+        }
+    }
+
+    pub async fn acknowledge(&mut self, merge: &Merge) -> Result<()> {
+        if let Some(overtaken) = self.saving.take() {
+            overtaken.abort();
+        }
+        self.unacknowledged = false;
+        self.save(merge).await
+    }
+
+    /// While the consumer has acknowledged all that it got, saves the cursor as it passes moves
+    /// and other transactions that make no event, so that logs can be trimmed and removed.
+    pub fn keep_up(&mut self, cx: &mut Context<'_>, merge: &Merge, tasks: &Tasks) -> Result<()> {
+        loop {
+            if let Some(saving) = &mut self.saving {
+                let Poll::Ready(outcome) = saving.poll_unpin(cx) else { return Ok(()) };
+                self.saving = None;
+                if let Ok(Some(Err(error))) = outcome
+                    && !is_passing(&error)
+                {
+                    return Err(error);
+                }
+            }
+            let mut ticked = false;
+            while self.timer.poll_tick(cx).is_ready() {
+                ticked = true;
+            }
+            let is_due = merge.passed().records != self.saved.records
+                || ticked && self.keeper.is_stale(self.saved, merge.passed());
+            if self.unacknowledged || !is_due {
+                return Ok(());
+            }
+            let save = self.save(merge);
+            self.saving = Some(tasks.spawn(async move {
+                let (saved, ()) = tokio::join!(save, tokio::time::sleep(REST));
+                saved
+            }));
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! How many files the process may open, and how much room a disk has.
+
+/// How many files, sockets included, this process may have open.
+pub fn open_files() -> usize {
+    #[cfg(unix)]
+    if let Some(files) = rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
+        return files.try_into().unwrap_or(usize::MAX);
+    }
+    usize::MAX
+}
+
+/// The room that is left on the disk of `path`, where it can be told.
+pub fn free_bytes(path: &std::path::Path) -> Option<u64> {
+    #[cfg(unix)]
+    if let Ok(disk) = rustix::fs::statvfs(path) {
+        return Some(disk.f_bavail.saturating_mul(disk.f_frsize));
+    }
+    None
+}
+
+/// Lifts the limit on open files as far as the process may. It is left to programs, not done by the library.
+pub fn raise_open_files() {
+    #[cfg(unix)]
+    {
+        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        if let Err(cause) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+            tracing::debug!(%cause, "the limit on open files stays as it is");
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! A bounded set of connections, each of which comes back outside any transaction and lock.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_core::{Error, Result};
+use bucketry_tasks::Tasks;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
+use tokio_postgres::Row;
+
+use super::{Connection, Database, Params};
+
+/// A connection that is still busy after this long is closed instead.
+const RESET_TIMEOUT: Duration = Duration::from_secs(1);
+/// Servers have few connections, so those that a burst needed are given back.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Pool {
+    database: Database,
+    tasks: Tasks,
+    runtime: tokio::runtime::Handle,
+    /// With when each came back, the latest last.
+    idle: Mutex<Vec<(Instant, Arc<Connection>)>>,
+    places: Arc<Semaphore>,
+}
+
+impl Pool {
+    /// Connects on demand. Cancelling `tasks` closes every connection.
+    pub fn new(database: Database, size: usize, tasks: Tasks) -> Arc<Self> {
+        let (places, runtime) = (Arc::new(Semaphore::new(size)), tokio::runtime::Handle::current());
+        let pool = Arc::new(Self { database, tasks, runtime, idle: Mutex::default(), places });
+        let own = Arc::downgrade(&pool);
+        pool.tasks.spawn(async move {
+            while own.upgrade().map(|pool| pool.close_idle()).is_some() {
+                tokio::time::sleep(IDLE_TIMEOUT / 3).await;
+            }
+        });
+        pool
+    }
+
+    /// Keeps the latest one.
+    fn close_idle(&self) {
+        let mut idle = self.idle.lock();
+        let spare = &idle[..idle.len().saturating_sub(1)];
+        let old = spare.partition_point(|(since, _)| since.elapsed() > IDLE_TIMEOUT);
+        idle.drain(..old);
+    }
+
+    fn keep(&self, connection: Arc<Connection>) {
+        self.idle.lock().push((Instant::now(), connection));
+    }
+
+    /// The caller bounds the wait for a free connection.
+    pub async fn lease(self: &Arc<Self>) -> Result<Lease> {
+        let place = self.places.clone().acquire_owned().await.ok();
+        if self.tasks.is_cancelled() {
+            return Err(Error::unavailable(format!("the connections to {} closed", self.database)));
+        }
+        let idle = std::iter::from_fn(|| Some(self.idle.lock().pop()?.1))
+            .find(|c| !c.client().is_closed());
+        let connection = match idle {
+            Some(connection) => connection,
+            None => Arc::new(Connection::open(&self.database, &self.tasks).await?),
+        };
+        connection.take_failure();
+        Ok(Lease { connection, pool: self.clone(), place, fate: Fate::Reset })
+    }
+
+    /// Runs one statement, as a transaction of its own.
+    pub async fn query(self: &Arc<Self>, sql: &str, params: &Params<'_>) -> Result<Vec<Row>> {
+        let lease = self.lease().await?;
+        let rows = lease.query(sql, params).await;
+        lease.release();
+        rows
+    }
+}
+
+pub(super) enum Fate {
+    Reuse,
+    Reset,
+    Close,
+}
+
+/// Dropping it rolls back what is open, and lets go of session locks.
+pub struct Lease {
+    pub(super) connection: Arc<Connection>,
+    pub(super) fate: Fate,
+    pool: Arc<Pool>,
+    place: Option<OwnedSemaphorePermit>,
+}
+
+impl Lease {
+    /// Gives back a connection on which nothing is open.
+    pub fn release(mut self) {
+        self.fate = Fate::Reuse;
+    }
+}
+
+impl Deref for Lease {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.connection
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let (pool, connection) = (self.pool.clone(), self.connection.clone());
+        match self.fate {
+            Fate::Reuse => pool.keep(connection),
+            Fate::Close => connection.close(),
+            Fate::Reset => {
+                let (_runtime, place) = (self.pool.runtime.enter(), self.place.take());
+                self.pool.tasks.spawn(async move {
+                    let reset = connection.script("ROLLBACK; SELECT pg_advisory_unlock_all()");
+                    if let Ok(Ok(_)) = tokio::time::timeout(RESET_TIMEOUT, reset).await {
+                        pool.keep(connection);
+                    }
+                    drop(place);
+                });
+            }
+        }
+    }
+}

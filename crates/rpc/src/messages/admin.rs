@@ -1,0 +1,260 @@
+//! Watching and steering members and moves.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bucketry_core::alert::Alert;
+use bucketry_core::config::Config;
+use bucketry_core::journal::Position;
+use bucketry_core::record::Record;
+use bucketry_core::replica::{Comparison, Replica};
+use bucketry_core::space::SpaceDef;
+use bucketry_core::{BucketId, ReplicasetId};
+use serde::{Deserialize, Serialize};
+
+use crate::rpc;
+
+/// To any member: who it is. A client asks this first on each connection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identify {}
+rpc!(Identify => MemberId, "identify", Read, true);
+
+/// A [`Report`] has the same fields.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MemberId {
+    /// Known once it is enrolled.
+    pub cluster: Option<String>,
+    pub replicaset: String,
+    /// Of its config; 0 while it has none.
+    pub version: u64,
+    /// The newest catalog format that it reads.
+    pub format: u32,
+}
+
+/// To any member.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetReport {
+    pub sizes: Sizes,
+}
+rpc!(GetReport => Report, "report", Read, true);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sizes {
+    Omit,
+    Estimate,
+    Exact,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    /// The name that the member was started with.
+    pub replicaset: String,
+    /// Known once it is enrolled.
+    pub cluster: Option<String>,
+    /// Of its config; 0 while it has none.
+    pub version: u64,
+    /// The newest catalog format that it reads.
+    pub format: u32,
+    /// Its default kind of space, which tells engines apart.
+    pub engine: String,
+    pub triggers: Vec<String>,
+    /// Its procedures and view functions, as an alert would name them.
+    pub functions: BTreeSet<String>,
+    pub alerts: Vec<Alert>,
+    /// Since the process started.
+    pub counters: BTreeMap<String, u64>,
+    /// Present if this member leads.
+    pub lead: Option<Lead>,
+    /// Otherwise the leader's address, if it is known.
+    pub follows: Option<String>,
+    #[serde(default)]
+    pub replica: Option<Replica>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Lead {
+    pub term: u64,
+    pub voters: Vec<String>,
+    /// By bucket, with bucket 0.
+    pub records: Vec<(BucketId, Record)>,
+    /// The bucket, rows and bytes of every user bucket with rows here, whatever its record.
+    pub sizes: Vec<(BucketId, u64, u64)>,
+    /// Outgoing moves.
+    pub moves: Vec<MoveReport>,
+    /// Buckets whose last attempt to leave failed.
+    #[serde(rename = "setbacks")]
+    pub failed_moves: Vec<FailedMove>,
+    pub holds: Vec<HoldReport>,
+    /// The attached spaces whose table or key columns have new names here.
+    #[serde(default)]
+    pub renamed: Vec<SpaceDef>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MoveReport {
+    pub bucket: BucketId,
+    pub to: ReplicasetId,
+    /// `preparing`, `copying`, `catching_up` or `handing_over`.
+    pub phase: String,
+    pub rows_sent: u64,
+    pub bytes_sent: u64,
+    pub age_ms: u64,
+    pub last_error: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FailedMove {
+    pub bucket: BucketId,
+    /// A trigger refused it, as opposed to the move failing.
+    pub vetoed: bool,
+    pub cause: String,
+    /// The rebalancer leaves the bucket alone for now.
+    pub resting: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HoldReport {
+    pub feed: String,
+    pub position: Position,
+    pub unread_bytes: u64,
+    pub lost: bool,
+}
+
+/// To the coordinator: what the rebalancer has left to do, or would have under other weights.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct GetRebalanceStatus {
+    pub weights: Vec<(String, f64)>,
+    /// Whether the moves' bytes are needed.
+    pub sizes: bool,
+}
+rpc!(GetRebalanceStatus => RebalanceStatus, "outlook", Read, true);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RebalanceStatus {
+    /// Of the config that it is about.
+    pub version: u64,
+    /// Not yet started.
+    pub moves: Vec<PlannedMove>,
+    /// Buckets that are moving or being cleaned up.
+    pub unsettled: u32,
+    /// Grows while data moves, so that a long copy can be told from a stall.
+    pub progress: u64,
+    pub blockers: Vec<Blocker>,
+}
+
+impl RebalanceStatus {
+    /// Balanced and cleaned up.
+    pub fn is_settled(&self) -> bool {
+        self.moves.is_empty() && self.unsettled == 0 && self.blockers.is_empty()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PlannedMove {
+    pub bucket: BucketId,
+    pub from: ReplicasetId,
+    pub to: ReplicasetId,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Blocker {
+    pub alert: Alert,
+    /// How long a wait should bear it without progress: 0 where only an operator can help.
+    pub patience_ms: u64,
+}
+
+/// To the bucket's owner. Returns once the bucket is active at the target, however long the copy
+/// takes, and goes on if the caller leaves. A veto, a pin or a failed move is `Blocked`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MoveBucket {
+    pub bucket: BucketId,
+    pub to: String,
+}
+rpc!(MoveBucket => (), "move_bucket", Admin, true);
+
+/// To the bucket's owner. Returns whether a move was stopped.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CancelMove {
+    pub bucket: BucketId,
+}
+rpc!(CancelMove => bool, "cancel_move", Admin, true);
+
+/// To the bucket's owner. `Busy` while it moves.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PinBucket {
+    pub bucket: BucketId,
+    pub pinned: bool,
+}
+rpc!(PinBucket => (), "pin_bucket", Admin, true);
+
+/// To any member: where its PostgreSQL database is, if it has one. No credentials come with it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetDatabase {}
+rpc!(GetDatabase => Option<String>, "database", Write, true);
+
+/// To the bucket's owner: its name and record.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetBucket {
+    pub bucket: BucketId,
+}
+rpc!(GetBucket => (String, Record), "bucket", Read, true);
+
+/// To a leader: hands the lead to the member at `address`, unless that is itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Promote {
+    pub address: String,
+}
+rpc!(Promote => (), "promote", Admin, true);
+
+/// To the bucket's owner: by space, how many of its rows have the shard key of another bucket.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AuditBucket {
+    pub bucket: BucketId,
+}
+rpc!(AuditBucket => Vec<(String, u64)>, "audit_bucket", Read, true);
+
+/// To a leader: by address, how each member's copy of these buckets compares with the others'.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CompareReplicas {
+    pub buckets: Vec<BucketId>,
+}
+rpc!(CompareReplicas => Vec<(String, Comparison)>, "compare_replicas", Read, true);
+
+/// To the member at `address`: makes it the only one of its replicaset. Returns once it serves.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recover {
+    pub replicaset: String,
+    pub address: String,
+}
+rpc!(Recover => (), "recover", Admin, true);
+
+/// To the coordinator: lists the member at `address` as the only one of its replicaset.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListAlone {
+    pub replicaset: String,
+    pub address: String,
+}
+rpc!(ListAlone => Arc<Config>, "list_alone", Admin, true);
+
+/// To a leader: settles a bucket after a restore. Returns false if its record is no longer `old`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RepairBucket {
+    pub bucket: BucketId,
+    pub old: Option<Record>,
+    pub remedy: Remedy,
+}
+rpc!(RepairBucket => bool, "repair_bucket", Admin, true);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Remedy {
+    /// Stops serving an owned copy, since a newer record exists elsewhere.
+    MarkStale,
+    /// Cleans up a stale copy, and sends callers to this replicaset.
+    Discard(ReplicasetId),
+    /// Serves a stale or sent copy, or from no record or `gone` an empty bucket, at this
+    /// generation, which is above every other.
+    Adopt(u64),
+}

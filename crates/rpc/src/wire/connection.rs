@@ -1,0 +1,402 @@
+//! The client's end of one pipelined connection.
+//!
+//! One task connects, reads, writes and keeps time for all calls, so a call costs no timer.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_core::limits::FRAME_BYTES;
+use bucketry_core::{Error, ErrorKind, Result};
+use bucketry_tasks::OwnedTasks;
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::frame::{self, FAREWELL, GREETING_BYTES};
+use super::inbox::{Arrival, Inbox};
+use super::outbox::{FULL_BYTES, Outbox};
+use super::{Credentials, Link, ReadHalf, Socket, message};
+
+const CONNECT_TIME: Duration = Duration::from_secs(5);
+/// How long a server in doubt has to answer a ping.
+const PROBE_TIME: Duration = Duration::from_secs(3);
+/// How often a connection is looked at when no deadline comes sooner.
+const REVIEW: Duration = Duration::from_secs(30);
+const BACKLOG_BYTES: usize = 256 << 20;
+/// A router keeps a long poll or two open, beside which a call is still a lone one.
+const FEW_CALLS: usize = 3;
+/// The sync of the login and of pings, which no call waits for.
+const UNTRACKED: u64 = 1;
+
+pub fn lost(address: &str) -> Error {
+    let message = format!("the connection to {address} was lost before the answer came");
+    Error::of(ErrorKind::UnknownOutcome, message)
+}
+
+pub fn unanswered(address: &str) -> Error {
+    Error::of(ErrorKind::UnknownOutcome, format!("{address} did not answer in time"))
+}
+
+fn unreachable(address: &str, cause: impl std::fmt::Display) -> Error {
+    Error::unavailable(format!("cannot reach {address}: {cause}"))
+}
+
+fn silent(address: &str) -> Error {
+    unreachable(address, "it does not respond; check that it runs, and whether it needs TLS")
+}
+
+/// Dropping it closes the socket.
+pub struct Connection {
+    shared: Arc<Shared>,
+    tasks: OwnedTasks,
+}
+
+struct Shared {
+    address: String,
+    calls: Mutex<Calls>,
+    outbox: Outbox,
+    /// The alarm was moved forward.
+    rearmed: Notify,
+    backlogged: Notify,
+}
+
+struct Calls {
+    phase: Phase,
+    last_sync: u64,
+    waiting: FxHashMap<u64, Waiter>,
+    /// The frames, by sync, of calls that wait for the connection or for room in the outbox.
+    backlog: BTreeMap<u64, Vec<u8>>,
+    backlog_bytes: usize,
+    /// Counts reads, to tell a slow call from a silent server.
+    heard: u64,
+    /// When the server must have been heard again, and how often it had been.
+    probe: Option<(Instant, u64)>,
+    alarm: Instant,
+}
+
+enum Phase {
+    Connecting,
+    Open,
+    /// With the error for calls that were not sent.
+    Closed(Error),
+}
+
+struct Waiter {
+    reply: oneshot::Sender<Result<Bytes>>,
+    deadline: Instant,
+    heard: u64,
+}
+
+impl Connection {
+    pub fn open(address: &str, link: Link, credentials: Option<Credentials>) -> Self {
+        let calls = Calls {
+            phase: Phase::Connecting,
+            last_sync: UNTRACKED,
+            waiting: FxHashMap::default(),
+            backlog: BTreeMap::new(),
+            backlog_bytes: 0,
+            heard: 0,
+            probe: None,
+            alarm: Instant::now() + REVIEW,
+        };
+        let shared = Arc::new(Shared {
+            address: address.to_owned(),
+            calls: Mutex::new(calls),
+            outbox: Outbox::default(),
+            rearmed: Notify::new(),
+            backlogged: Notify::new(),
+        });
+        let (tasks, driver) = (OwnedTasks::default(), Driver(shared.clone()));
+        tasks.spawn(async move { driver.run(&link, credentials.as_ref()).await });
+        Self { shared, tasks }
+    }
+
+    pub fn is_open(&self) -> bool {
+        !matches!(self.shared.calls.lock().phase, Phase::Closed(_))
+    }
+
+    pub async fn call(&self, function: &str, arguments: &[u8], deadline: Instant) -> Result<Bytes> {
+        let reply = self.shared.send(function, arguments, deadline)?;
+        reply.await.unwrap_or_else(|_| Err(lost(&self.shared.address)))
+    }
+
+    /// Gives up on connecting, or closes the connection unless the server soon shows life.
+    pub fn doubt(&self) {
+        let mut calls = self.shared.calls.lock();
+        if matches!(calls.phase, Phase::Connecting) {
+            calls.close(silent(&self.shared.address), &lost(&self.shared.address));
+            self.tasks.cancel();
+        } else {
+            self.shared.probe(&mut calls);
+        }
+    }
+}
+
+impl Calls {
+    fn withdraw(&mut self, sync: u64) -> bool {
+        self.backlog.remove(&sync).map(|frame| self.backlog_bytes -= frame.len()).is_some()
+    }
+
+    fn close(&mut self, unsent: Error, sent: &Error) {
+        if matches!(self.phase, Phase::Closed(_)) {
+            return;
+        }
+        for (sync, waiter) in std::mem::take(&mut self.waiting) {
+            let error = if self.withdraw(sync) { &unsent } else { sent };
+            drop(waiter.reply.send(Err(error.clone())));
+        }
+        self.phase = Phase::Closed(unsent);
+    }
+}
+
+impl Shared {
+    fn send(
+        &self,
+        function: &str,
+        arguments: &[u8],
+        deadline: Instant,
+    ) -> Result<oneshot::Receiver<Result<Bytes>>> {
+        let (reply, receiver) = oneshot::channel();
+        let mut calls = self.calls.lock();
+        calls.last_sync += 1;
+        let (sync, heard) = (calls.last_sync, calls.heard);
+        let write = |out: &mut Vec<u8>| message::write_call(out, sync, function, arguments);
+        let queued = match &calls.phase {
+            Phase::Closed(error) => return Err(error.clone()),
+            Phase::Open if calls.backlog.is_empty() && self.outbox.unsent() < FULL_BYTES => {
+                self.outbox.push(write);
+                true
+            }
+            _ if calls.backlog_bytes > BACKLOG_BYTES => {
+                let message = format!("256 MiB of calls wait for {}; send less", self.address);
+                return Err(Error::of(ErrorKind::Busy, message));
+            }
+            _ => {
+                let mut frame = Vec::new();
+                write(&mut frame);
+                calls.backlog_bytes += frame.len();
+                calls.backlog.insert(sync, frame);
+                self.backlogged.notify_one();
+                false
+            }
+        };
+        calls.waiting.insert(sync, Waiter { reply, deadline, heard });
+        self.wake_by(&mut calls, deadline);
+        let others = calls.waiting.len() > FEW_CALLS;
+        drop(calls);
+        if queued {
+            self.outbox.send(others);
+        }
+        Ok(receiver)
+    }
+
+    fn wake_by(&self, calls: &mut Calls, moment: Instant) {
+        if moment < calls.alarm {
+            calls.alarm = moment;
+            self.rearmed.notify_one();
+        }
+    }
+
+    fn probe(&self, calls: &mut Calls) {
+        if matches!(calls.phase, Phase::Open) && calls.probe.is_none() {
+            let by = Instant::now() + PROBE_TIME;
+            calls.probe = Some((by, calls.heard));
+            self.wake_by(calls, by);
+            self.outbox.push(|out| message::write_ping(out, UNTRACKED));
+            self.outbox.send(true);
+        }
+    }
+
+    /// Fails calls at their deadlines. Returns when the server has stayed silent through a ping.
+    async fn keep_time(&self) {
+        let mut heard_before = 0;
+        loop {
+            let alarm = self.calls.lock().alarm;
+            tokio::select! {
+                biased;
+                () = self.rearmed.notified() => continue,
+                () = sleep_until(alarm) => {}
+            }
+            let (mut calls, now) = (self.calls.lock(), Instant::now());
+            let heard = calls.heard;
+            calls.probe.take_if(|(_, then)| *then != heard);
+            if calls.probe.is_some_and(|(by, _)| by <= now) {
+                return;
+            }
+            let mut suspect = heard == heard_before && !calls.waiting.is_empty();
+            let late: Vec<_> = calls.waiting.extract_if(|_, call| call.deadline <= now).collect();
+            for (sync, waiter) in late {
+                let error = if calls.withdraw(sync) { silent } else { unanswered };
+                suspect |= waiter.heard == heard;
+                drop(waiter.reply.send(Err(error(&self.address))));
+            }
+            let deadlines = calls.waiting.values().map(|call| call.deadline);
+            calls.alarm =
+                deadlines.chain(calls.probe.map(|(by, _)| by)).fold(now + REVIEW, Ord::min);
+            if suspect {
+                self.probe(&mut calls);
+            }
+            heard_before = heard;
+        }
+    }
+
+    async fn send_backlog(&self) -> std::convert::Infallible {
+        loop {
+            self.backlogged.notified().await;
+            self.outbox.below(FULL_BYTES).await;
+            let mut calls = self.calls.lock();
+            while let Some((sync, frame)) = calls.backlog.pop_first() {
+                calls.backlog_bytes -= frame.len();
+                if calls.waiting.get(&sync).is_some_and(|call| call.reply.is_closed()) {
+                    calls.waiting.remove(&sync);
+                } else if self.outbox.push(|out| out.extend_from_slice(&frame)) >= FULL_BYTES {
+                    self.backlogged.notify_one();
+                    break;
+                }
+            }
+            drop(calls);
+            self.outbox.send(false);
+        }
+    }
+
+    /// Hands out replies, and in the end gives the error for the calls that got none.
+    async fn receive(&self, mut read: ReadHalf, mut inbox: Inbox) -> Error {
+        let mut answered = Vec::new();
+        loop {
+            let ended = self.match_replies(&mut inbox, &mut answered).err();
+            for (waiter, reply) in answered.drain(..) {
+                drop(waiter.reply.send(reply));
+            }
+            if let Some(error) = ended {
+                return error;
+            } else if !inbox.fill(&mut read).await {
+                return lost(&self.address);
+            }
+        }
+    }
+
+    fn match_replies(
+        &self,
+        inbox: &mut Inbox,
+        answered: &mut Vec<(Waiter, Result<Bytes>)>,
+    ) -> Result<()> {
+        let mut calls = self.calls.lock();
+        calls.heard += 1;
+        let accepts = |length| length <= FRAME_BYTES;
+        while let Some(arrival) = inbox.next(accepts).map_err(|_| lost(&self.address))? {
+            let Arrival::Frame(frame) = arrival else { return Err(lost(&self.address)) };
+            if frame.sync == FAREWELL {
+                message::read_details(&frame.body).map_or(Ok(()), Err)?;
+            } else if let Some(reply) = message::read_reply(&frame) {
+                answered.extend(calls.waiting.remove(&frame.sync).map(|waiter| (waiter, reply)));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// However the task ends, no call is left waiting.
+struct Driver(Arc<Shared>);
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.close(&lost(&self.0.address));
+    }
+}
+
+impl Driver {
+    fn close(&self, sent: &Error) {
+        self.0.calls.lock().close(unreachable(&self.0.address, "the connection closed"), sent);
+        self.0.outbox.close();
+    }
+
+    async fn run(&self, link: &Link, credentials: Option<&Credentials>) {
+        let shared = &*self.0;
+        let mut clock = pin!(shared.keep_time());
+        let connected = tokio::select! {
+            biased;
+            connected = timeout(CONNECT_TIME, connect(&shared.address, link, credentials)) => {
+                connected.ok()
+            }
+            () = &mut clock => None,
+        };
+        let (socket, inbox) = match connected.unwrap_or_else(|| Err(silent(&shared.address))) {
+            Ok(connected) => connected,
+            Err(error) => return shared.calls.lock().close(error.clone(), &error),
+        };
+        shared.outbox.open(socket.write);
+        if let phase @ Phase::Connecting = &mut shared.calls.lock().phase {
+            *phase = Phase::Open;
+        }
+        // After a failed write, answers that are already on their way still count.
+        let write = async {
+            shared.outbox.run().await;
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        };
+        let error = tokio::select! {
+            biased;
+            error = shared.receive(socket.read, inbox) => error,
+            never = shared.send_backlog() => match never {},
+            () = write => lost(&shared.address),
+            () = clock => unanswered(&shared.address),
+        };
+        self.close(&error);
+    }
+}
+
+/// Logs in, or as a guest pings, so that any refusal comes before a call is sent.
+async fn connect(
+    address: &str,
+    link: &Link,
+    credentials: Option<&Credentials>,
+) -> Result<(Socket, Inbox)> {
+    let failed = |cause: io::Error| match cause.kind() {
+        io::ErrorKind::InvalidData => Error::of(
+            ErrorKind::AccessDenied,
+            format!(
+                "TLS with {address} failed: {cause}; check that it uses TLS, and the certificates"
+            ),
+        ),
+        io::ErrorKind::InvalidInput => {
+            Error::invalid(format!("{address:?} is not an address; write it as HOST:PORT"))
+        }
+        _ => unreachable(address, cause),
+    };
+    link.check_dial(address).await?;
+    let mut socket = link.network().connect(address).await.map_err(failed)?;
+    if let Some(tls) = &link.tls {
+        socket = tls.connect(address, socket).await.map_err(failed)?;
+    }
+    let mut greeting = [0; GREETING_BYTES];
+    socket.read.read_exact(&mut greeting).await.map_err(failed)?;
+    let stranger =
+        || Error::protocol(format!("{address} is not a Bucketry server; check the address"));
+    let salt = frame::salt_of(&greeting).ok_or_else(stranger)?;
+    let mut hello = Vec::new();
+    match credentials {
+        Some(Credentials { user, password }) => {
+            message::write_auth(&mut hello, UNTRACKED, user, &password.scramble(&salt));
+        }
+        None => message::write_ping(&mut hello, UNTRACKED),
+    }
+    socket.write.write_all(&hello).await.map_err(failed)?;
+    socket.write.flush().await.map_err(failed)?;
+    let mut inbox = Inbox::default();
+    while inbox.fill(&mut socket.read).await {
+        match inbox.next(|length| length <= FRAME_BYTES).map_err(|_| stranger())? {
+            None => {}
+            Some(Arrival::Refused { .. }) => return Err(stranger()),
+            Some(Arrival::Frame(frame)) => {
+                message::read_reply(&frame).ok_or_else(stranger)?.map_err(Error::repeatable)?;
+                return Ok((socket, inbox));
+            }
+        }
+    }
+    Err(unreachable(address, "it closed the connection"))
+}

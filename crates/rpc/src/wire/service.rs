@@ -1,0 +1,65 @@
+//! What stands behind a server.
+
+use std::sync::Arc;
+
+use bucketry_core::Result;
+use bucketry_core::access::{Identity, Login};
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
+
+/// One connection, as of its last login.
+#[derive(Debug)]
+pub struct Caller {
+    /// Unique in this process, and the same across logins.
+    pub connection: u64,
+    pub identity: Identity,
+    /// False only where TLS asks members for a client certificate, and this one showed none.
+    pub certified: bool,
+    /// Cancelled when the connection ends.
+    pub closed: CancellationToken,
+}
+
+pub struct Request {
+    pub caller: Arc<Caller>,
+    pub function: Bytes,
+    /// An encoded array, not checked beyond its length.
+    pub arguments: Bytes,
+}
+
+pub trait Service: Send + Sync + 'static {
+    fn login(self: Arc<Self>, login: Login) -> BoxFuture<'static, Result<Identity>>;
+
+    /// Whether this identity has any right. Until it has, frames are small and time is short.
+    fn admits(&self, identity: &Identity) -> bool;
+
+    /// Gives the encoded array of return values. An error goes out as the protocol's own: 42 for
+    /// `AccessDenied`, 33 for `NoSuchProcedure`, 32 otherwise; a Bucketry client gets its kind.
+    ///
+    /// The future is polled once on the connection's task, so it must not work long before it
+    /// first yields. It runs to its end even if the caller leaves.
+    fn call(self: Arc<Self>, request: Request) -> BoxFuture<'static, Result<Vec<u8>>>;
+
+    /// Whether the `vshard.storage.call` with these arguments never works long between two waits.
+    /// Such a call stays on the connection's task to its end.
+    fn is_brief(&self, _arguments: &[u8]) -> bool {
+        false
+    }
+
+    /// Whether this identity gets a connection when all slots are taken.
+    fn has_priority(&self, identity: &Identity) -> bool {
+        *identity == Identity::Member
+    }
+
+    /// Whether calls go on over connections that all clients share. A client then has few calls in
+    /// flight until its replies turn out short, or long ones would hold up everybody's.
+    fn forwards_calls(&self) -> bool {
+        false
+    }
+
+    /// Whether clients may be told unasked why their connection ends. That tells a router which of
+    /// its calls did not run, but npm's `tarantool-driver` throws on a reply to no request.
+    fn sends_farewells(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,452 @@
+//! The server's end of one connection.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use bucketry_core::access::{self, GUEST, Identity, Login, Secret};
+use bucketry_core::limits::{self, FRAME_BYTES, LOGIN_FRAME_BYTES};
+use bucketry_core::{Error, ErrorKind, Result};
+use bytes::Bytes;
+use tokio::io::AsyncWriteExt;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::budget::Share;
+use super::frame::{self, FAREWELL, Frame};
+use super::inbox::{Arrival, Inbox};
+use super::lane::Stub;
+use super::message::{self, Ask, ReplyForm};
+use super::outbox::FULL_BYTES;
+use super::replies::Replies;
+use super::requests::{PACE_BYTES, PACE_TIME, REQUEST_BYTES};
+use super::server::{Host, Started, new_caller};
+use super::{Admitted, Caller, OVERFLOW_TIME, ReadHalf, Request, Socket};
+use crate::call::STORAGE_CALL;
+
+/// How long a connection may stay without any right.
+const LOGIN_TIME: Duration = Duration::from_secs(10);
+const LOGIN_ATTEMPTS: u32 = 5;
+/// How long calls wait at the in-flight limit with none ending, before they are refused.
+const BACKPRESSURE: Duration = Duration::from_secs(1);
+/// Closing a socket that has unread input may destroy the last replies, so the peer closes first.
+const LINGER: Duration = Duration::from_millis(500);
+/// A window of calls that stays full for this long is doubled, as they may wait for later ones.
+const WINDOW_TIME: Duration = Duration::from_millis(250);
+/// A connection without any right is closed with this much unread.
+const LOGIN_UNREAD_BYTES: usize = 256 << 10;
+const FRAMES_PER_TURN: usize = 256;
+/// What stock clients read as they connect: collations, spaces, indexes and sequences.
+const SCHEMA_SPACES: [u32; 4] = [277, 281, 289, 341];
+
+/// Serves a connection to its end.
+pub async fn serve(host: Arc<Host>, socket: Socket, admitted: Admitted) -> Option<()> {
+    let has_slot = host.stop.run_until_cancelled(admitted.find_slot()).await?;
+    let first_review = if has_slot { LOGIN_TIME } else { OVERFLOW_TIME };
+    let usage = admitted.usage().clone();
+    let (socket, certified) = match &host.tls {
+        Some(tls) => {
+            let handshake = usage.evicted.run_until_cancelled(tls.accept(socket));
+            host.stop.run_until_cancelled(timeout(first_review, handshake)).await?.ok()??.ok()?
+        }
+        None => (socket, true),
+    };
+    let caller = new_caller(Identity::Guest, certified);
+    let replies = Replies::new(caller.connection, &host.unread, usage);
+    let mut session = Session {
+        host,
+        read: socket.read,
+        inbox: Inbox::default(),
+        upload: None,
+        replies: replies.clone(),
+        caller,
+        salt: Bytes::copy_from_slice(&access::random::<32>().ok()?),
+        failed_logins: 0,
+        shedding: false,
+        admitted,
+    };
+    replies.outbox.open(socket.write);
+    replies.push(|out| out.extend(frame::greeting(&session.salt)));
+    let converse = async {
+        let farewell = session.converse(first_review).await.err()?;
+        session.part(&farewell).await
+    };
+    let ended = tokio::select! {
+        biased;
+        _ = converse => Some(()),
+        never = replies.run_lane() => match never {},
+        _ = replies.outbox.run() => None,
+        () = replies.cut.cancelled() => None,
+    };
+    session.host.adopt(&replies.lane);
+    ended
+}
+
+struct Session {
+    host: Arc<Host>,
+    read: ReadHalf,
+    inbox: Inbox,
+    upload: Option<Upload>,
+    replies: Arc<Replies>,
+    caller: Arc<Caller>,
+    salt: Bytes,
+    failed_logins: u32,
+    /// The in-flight limit was reached, and waiting did not help.
+    shedding: bool,
+    /// Last, so that it is dropped once the socket is closed.
+    admitted: Admitted,
+}
+
+/// A large frame that is arriving, and has its room.
+struct Upload {
+    share: Share,
+    /// What it lacked when its pace was last checked, and when that is due again.
+    missing: usize,
+    due: Instant,
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.caller.closed.cancel();
+        self.replies.outbox.close();
+    }
+}
+
+impl Session {
+    /// Ends when the client leaves, or with the reason to send it away.
+    async fn converse(&mut self, first_review: Duration) -> Result<()> {
+        let (host, replies) = (self.host.clone(), self.replies.clone());
+        let mut review = std::pin::pin!(sleep(first_review));
+        let mut evicted = std::pin::pin!(replies.usage.evicted.cancelled());
+        let mut drained = std::pin::pin!(async {
+            host.stop.cancelled().await;
+            replies.until(Replies::is_idle).await;
+        });
+        loop {
+            replies.outbox.send(false);
+            let pace_due = self.upload.as_ref().map(|upload| upload.due);
+            let pace = async {
+                match pace_due {
+                    Some(due) => sleep_until(due).await,
+                    None => std::future::pending().await,
+                }
+            };
+            let more = async {
+                replies.outbox.below(FULL_BYTES).await;
+                self.inbox.fill(&mut self.read).await
+            };
+            tokio::select! {
+                biased;
+                () = &mut review => {
+                    self.check_kept()?;
+                    self.check_admitted()?;
+                    review.as_mut().reset(Instant::now() + LOGIN_TIME);
+                }
+                () = &mut drained => return Err(host.stopped()),
+                () = &mut evicted => return Err(self.no_slot()),
+                () = pace => self.check_pace()?,
+                open = more => if !open { break },
+            }
+            self.take_frames().await?;
+        }
+        // A client may shut its half and still wait for answers.
+        self.caller.closed.cancel();
+        let answered = async {
+            replies.until(Replies::is_idle).await;
+            replies.outbox.below(1).await;
+        };
+        drop(timeout(LINGER, answered).await);
+        Ok(())
+    }
+
+    fn no_slot(&self) -> Error {
+        let (limit, what) = self.host.admission.limit();
+        self.host.busy(what, limit)
+    }
+
+    fn check_kept(&self) -> Result<()> {
+        if self.admitted.is_kept() { Ok(()) } else { Err(self.no_slot()) }
+    }
+
+    fn no_room(&self) -> Error {
+        self.host.busy("MiB of requests in flight", REQUEST_BYTES >> 20)
+    }
+
+    /// Members are few, and replication must not wait behind the writes that wait for it.
+    fn counts_requests(&self) -> bool {
+        self.caller.identity != Identity::Member
+    }
+
+    /// Takes room for a large frame that has begun to arrive, or refuses the frame.
+    async fn begin_upload(&mut self) -> Result<()> {
+        let Some((length, missing)) = self.inbox.large_frame() else { return Ok(()) };
+        self.replies.outbox.send(false);
+        let room = self.host.stop.run_until_cancelled(self.host.requests.reserve(length)).await;
+        match room.flatten() {
+            Some(share) => {
+                self.upload = Some(Upload { share, missing, due: Instant::now() + PACE_TIME });
+                Ok(())
+            }
+            None => self.refuse_upload(self.no_room()),
+        }
+    }
+
+    fn check_pace(&mut self) -> Result<()> {
+        let (Some(upload), Some((_, missing))) = (&mut self.upload, self.inbox.large_frame())
+        else {
+            self.upload = None;
+            return Ok(());
+        };
+        let arrived = std::mem::replace(&mut upload.missing, missing) - missing;
+        upload.due = Instant::now() + PACE_TIME;
+        if arrived < PACE_BYTES && self.host.requests.is_short() {
+            return self.refuse_upload(self.no_room().within("the request arrives too slowly"));
+        }
+        Ok(())
+    }
+
+    fn refuse_upload(&mut self, refusal: Error) -> Result<()> {
+        self.upload = None;
+        let sync = self.inbox.skip_frame().ok_or_else(|| refusal.clone())?;
+        self.replies.answer(sync, ReplyForm::default(), Err(refusal));
+        Ok(())
+    }
+
+    fn check_admitted(&self) -> Result<()> {
+        match self.host.service.admits(&self.caller.identity) {
+            true => Ok(()),
+            false => Err(Error::unavailable(format!(
+                "{} closed a connection that had no rights; connect again and log in",
+                self.host.address
+            ))),
+        }
+    }
+
+    async fn take_frames(&mut self) -> Result<()> {
+        for count in 1.. {
+            let (service, identity) = (&self.host.service, &self.caller.identity);
+            let accepts = |length| {
+                length <= LOGIN_FRAME_BYTES || (length <= FRAME_BYTES && service.admits(identity))
+            };
+            let unsent = match self.inbox.next(accepts)? {
+                None if self.upload.is_none() && self.counts_requests() => {
+                    return self.begin_upload().await;
+                }
+                None => break,
+                Some(Arrival::Frame(frame)) => self.handle(frame).await?,
+                Some(Arrival::Refused { length, sync }) => {
+                    let refusal = refuse_frame(length);
+                    let sync = sync.ok_or_else(|| refusal.clone())?;
+                    self.replies.answer(sync, ReplyForm::default(), Err(refusal))
+                }
+            };
+            if unsent > LOGIN_UNREAD_BYTES {
+                self.check_admitted()?;
+            }
+            if unsent >= FULL_BYTES || count % FRAMES_PER_TURN == 0 {
+                self.replies.outbox.send(false);
+                self.replies.outbox.below(FULL_BYTES).await;
+                tokio::task::yield_now().await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the bytes that the client has yet to take, if it added to them.
+    async fn handle(&mut self, frame: Frame) -> Result<usize> {
+        let sync = frame.sync;
+        let (ask, share) = (Ask::parse(&frame), self.upload.take().map(|upload| upload.share));
+        if !self.admitted.is_kept() {
+            return self.handle_without_slot(sync, ask).await;
+        }
+        let (code, error) = match ask {
+            Ok(Ask::Call { function, arguments, form }) => {
+                return Ok(self.call(sync, form, function, arguments, share).await);
+            }
+            Ok(Ask::Auth { user, scramble }) => match self.log_in(user, scramble).await {
+                Ok(()) => return Ok(self.push(|out| message::write_done(out, sync))),
+                Err(error) if self.failed_logins >= LOGIN_ATTEMPTS => return Err(error),
+                Err(error) if error.kind() == ErrorKind::AccessDenied => {
+                    (message::WRONG_PASSWORD, error)
+                }
+                Err(error) => (message::RAISED, error),
+            },
+            Ok(Ask::Ping) => return Ok(self.push(|out| message::write_done(out, sync))),
+            Ok(Ask::Id) => return Ok(self.push(|out| message::write_id(out, sync))),
+            Ok(Ask::Watch) => return Ok(0),
+            Ok(Ask::Select { space }) if SCHEMA_SPACES.contains(&space) => {
+                return Ok(self.push(|out| message::write_values(out, sync, message::NO_VALUES)));
+            }
+            Ok(Ask::Select { space }) => {
+                let text = format!("Space '{space}' does not exist; reach rows through calls");
+                (message::NO_SUCH_SPACE, Error::of(ErrorKind::NoSuchSpace, text))
+            }
+            Ok(Ask::Unknown) => {
+                let text = format!("Unknown request type {}; Bucketry takes calls", frame.kind);
+                (message::UNKNOWN_REQUEST, Error::protocol(text))
+            }
+            Err(error) => (message::INVALID_REQUEST, error.within("the request is malformed")),
+        };
+        Ok(self.push(|out| message::write_error(out, sync, code, &error)))
+    }
+
+    /// Only a login with priority keeps such a connection open.
+    async fn handle_without_slot(&mut self, sync: u64, ask: Result<Ask>) -> Result<usize> {
+        if let Ok(Ask::Auth { user, scramble }) = ask
+            && self.log_in(user, scramble).await.is_ok()
+            && self.host.service.has_priority(&self.caller.identity)
+            && self.admitted.take_reserved()
+        {
+            return Ok(self.push(|out| message::write_done(out, sync)));
+        }
+        self.replies.answer(sync, ReplyForm::default(), Err(self.no_slot()));
+        Err(self.no_slot())
+    }
+
+    fn push(&self, write: impl FnOnce(&mut Vec<u8>)) -> usize {
+        self.replies.push(write)
+    }
+
+    async fn log_in(&mut self, user: String, scramble: Bytes) -> Result<()> {
+        let login = Login { user, salt: self.salt.clone(), scramble };
+        let no_password = login.scramble.is_empty() || login.proves(&Secret::new("").hash());
+        let identity = if login.user == GUEST && no_password {
+            Identity::Guest
+        } else {
+            let verdict = timeout(LOGIN_TIME, self.host.service.clone().login(login)).await;
+            let late = |_| Err(Error::unavailable("the login was not checked in time; try again"));
+            verdict.unwrap_or_else(late).inspect_err(|_| self.failed_logins += 1)?
+        };
+        if self.host.service.has_priority(&identity) {
+            self.replies.usage.note_priority();
+        }
+        let Caller { connection, certified, ref closed, .. } = *self.caller;
+        self.caller = Arc::new(Caller { connection, identity, certified, closed: closed.clone() });
+        Ok(())
+    }
+
+    async fn call(
+        &mut self,
+        sync: u64,
+        form: ReplyForm,
+        function: Bytes,
+        arguments: Bytes,
+        share: Option<Share>,
+    ) -> usize {
+        let size = arguments.len();
+        self.replies.usage.note_call();
+        if self.host.service.forwards_calls() {
+            self.wait_for_window().await;
+        }
+        let needs_room = share.is_none() && self.counts_requests();
+        if let Err(busy) = self.wait_for_turn(needs_room).await {
+            return self.replies.answer(sync, form, Err(busy));
+        }
+        let of_bucket = (function == STORAGE_CALL).then(|| arguments.clone());
+        let request = Request { caller: self.caller.clone(), function, arguments };
+        let call = match self.host.start(request) {
+            Started::Done(answer) => return self.replies.answer(sync, form, answer),
+            Started::Pending(call) => call,
+        };
+        self.replies.usage.calls.fetch_add(1, SeqCst);
+        self.replies.bytes.fetch_add(size, SeqCst);
+        let share = share.or_else(|| needs_room.then(|| self.host.requests.count(size)));
+        let stub = Stub { sync, form, size, _share: share };
+        if of_bucket.is_some_and(|arguments| self.host.service.is_brief(&arguments)) {
+            self.host.finish_in(&self.replies.lane, call, stub);
+        } else {
+            let replies = self.replies.clone();
+            self.host.finish(call, move |answer| {
+                replies.outbox.send(replies.end(stub, answer));
+                replies.ended.notify_waiters();
+            });
+        }
+        0
+    }
+
+    async fn wait_for_window(&mut self) {
+        let is_open = |replies: &Replies| replies.calls() < replies.window.load(SeqCst);
+        let replies = &self.replies;
+        while !is_open(replies) {
+            replies.outbox.send(false);
+            if timeout(WINDOW_TIME, replies.until(is_open)).await.is_err() {
+                replies.window.store(2 * replies.window.load(SeqCst), SeqCst);
+            }
+            replies.outbox.below(FULL_BYTES).await;
+        }
+    }
+
+    /// Waiting for ever could block the very call that would let the others end.
+    async fn wait_for_turn(&mut self, needs_room: bool) -> Result<()> {
+        let (most, requests) = (self.host.limits.calls, &self.host.requests);
+        let within_own_limits =
+            |replies: &Replies| replies.calls() < most && replies.bytes.load(SeqCst) < FRAME_BYTES;
+        let may_begin = |replies: &Replies| {
+            within_own_limits(replies)
+                && (!needs_room || requests.has_room(replies.bytes.load(SeqCst)))
+        };
+        if may_begin(&self.replies) {
+            self.shedding = false;
+        } else if !self.shedding {
+            self.replies.outbox.send(false);
+            self.shedding = timeout(BACKPRESSURE, self.replies.until(may_begin)).await.is_err();
+        }
+        match self.shedding {
+            false => Ok(()),
+            true if within_own_limits(&self.replies) => Err(self.no_room()),
+            true => Err(self.host.busy("calls, or 64 MiB, in flight on a connection", most)),
+        }
+    }
+
+    /// Answers every call that ran, then tells the client that no other did.
+    async fn part(&mut self, reason: &Error) -> Option<()> {
+        let replies = self.replies.clone();
+        let is_evicted = replies.usage.evicted.is_cancelled();
+        if self.upload.take().is_some() {
+            self.inbox.skip_frame();
+        }
+        replies.outbox.send(false);
+        timeout(LOGIN_TIME, replies.until(Replies::is_idle)).await.ok()?;
+        if self.host.service.sends_farewells() || !reason.is_transient() {
+            replies.push(|out| message::write_failed_call(out, FAREWELL, false, reason));
+        } else if !is_evicted {
+            drop(timeout(LINGER, self.refuse_requests(reason)).await);
+        }
+        replies.outbox.send(false);
+        timeout(LOGIN_TIME, replies.outbox.below(1)).await.ok()?;
+        let mut write = replies.outbox.close()?;
+        if is_evicted && replies.usage.is_silent() {
+            // It has no reply to lose, and the next connection waits for its file.
+            return None;
+        }
+        let linger = async {
+            write.shutdown().await?;
+            tokio::io::copy(&mut self.read, &mut tokio::io::sink()).await
+        };
+        timeout(LINGER, linger).await.ok()?.ok().map(drop)
+    }
+
+    /// Answers each request with `reason`, until the client leaves or stops reading.
+    async fn refuse_requests(&mut self, reason: &Error) -> Option<()> {
+        loop {
+            while let Some(arrival) = self.inbox.next(|length| length <= LOGIN_FRAME_BYTES).ok()? {
+                let sync = match arrival {
+                    Arrival::Frame(frame) => frame.sync,
+                    Arrival::Refused { sync, .. } => sync?,
+                };
+                let unsent = self.push(|out| message::write_failed_call(out, sync, false, reason));
+                (unsent <= LOGIN_UNREAD_BYTES).then_some(())?;
+            }
+            self.replies.outbox.send(false);
+            self.inbox.fill(&mut self.read).await.then_some(())?;
+        }
+    }
+}
+
+fn refuse_frame(length: usize) -> Error {
+    limits::check_size("frame", length, FRAME_BYTES).err().unwrap_or_else(|| {
+        let message = format!(
+            "access denied: the frame is {length} bytes, over the frame limit of 4 KiB before login; log in with a user and password"
+        );
+        Error::of(ErrorKind::AccessDenied, message)
+    })
+}

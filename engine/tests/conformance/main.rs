@@ -1,9 +1,0 @@
-//! One suite of promises, run on every engine.
-//!
-//! An engine joins with a module that implements [`suite::Lab`] and calls `crate::run_on!`.
-
-#[cfg(feature = "embedded")]
-mod embedded;
-#[cfg(all(feature = "postgres", unix))]
-pub mod postgres;
-pub mod suite;
