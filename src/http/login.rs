@@ -14,14 +14,18 @@ use super::Source;
 use crate::{ErrorKind, Result};
 
 #[derive(Clone)]
-pub struct Door {
+pub struct Authenticator {
     pub source: Arc<Source>,
     /// Whether guests are let in while the members let them in.
     pub open: bool,
 }
 
-pub async fn require(State(door): State<Door>, request: Request, next: Next) -> Response {
-    match door.admits(basic(request.headers())).await {
+pub async fn require(
+    State(authenticator): State<Authenticator>,
+    request: Request,
+    next: Next,
+) -> Response {
+    match authenticator.admits(basic(request.headers())).await {
         Ok(true) => next.run(request).await,
         Err(error) if error.kind() != ErrorKind::AccessDenied => {
             tracing::debug!(%error, "cannot check an HTTP login");
@@ -36,7 +40,7 @@ pub async fn require(State(door): State<Door>, request: Request, next: Next) -> 
     }
 }
 
-impl Door {
+impl Authenticator {
     /// The members decide, as they do on the wire. Every role includes reading.
     async fn admits(&self, login: Option<(String, Secret)>) -> Result<bool> {
         if self.open && self.source.welcomes_guests().await? {

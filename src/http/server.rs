@@ -21,7 +21,7 @@ use crate::{Error, Result, Tls};
 const CONNECTIONS: usize = 256;
 const HEADER_BYTES: usize = 16 << 10;
 /// For the TLS handshake, and again for the request.
-const GREETING_TIME: Duration = Duration::from_secs(5);
+const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
 /// A connection carries one request, so this bounds a client that never reads.
 const CONNECTION_TIME: Duration = Duration::from_secs(60);
 
@@ -144,7 +144,7 @@ async fn serve(
     let usage = admitted.usage();
     let connection = async {
         let Some(tls) = tls else { return answer(stream, routes, usage.clone()).await };
-        if let Ok(Ok(stream)) = timeout(GREETING_TIME, tls.accept(stream)).await {
+        if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIME, tls.accept(stream)).await {
             answer(stream, routes, usage.clone()).await;
         }
     };
@@ -163,7 +163,7 @@ async fn answer(
     });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(GREETING_TIME)
+        .header_read_timeout(HANDSHAKE_TIME)
         .max_buf_size(HEADER_BYTES)
         .keep_alive(false)
         .serve_connection(TokioIo::new(stream), service);

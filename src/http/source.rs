@@ -1,4 +1,4 @@
-//! Whom the routes ask.
+//! Where the HTTP routes get the cluster's status, and how they ask whether a login is right.
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,9 +15,9 @@ use tokio::time::Instant;
 
 use crate::{Error, ErrorKind, Result, Router, Status};
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const MEMBER_TIMEOUT: Duration = Duration::from_secs(3);
 /// However many pages are open, the members are asked no more often than this.
-const STATUS_LIFE: Duration = Duration::from_millis(250);
+const STATUS_CACHE_TIME: Duration = Duration::from_millis(250);
 const MEMBERS_AT_ONCE: usize = 3;
 /// A member with one of these alerts takes no writes.
 const FATAL_ALERTS: [&str; 2] = ["engine_stopped", "log_write_failed"];
@@ -74,7 +74,7 @@ impl Source {
     ) -> BoxStream<'a, Result<R::Reply>> {
         let peers = self.members().into_iter().map(|address| dialer.peer(&address));
         stream::iter(peers.collect::<Vec<_>>())
-            .map(move |peer| async move { peer.rpc(request, deadline_in(PATIENCE)).await })
+            .map(move |peer| async move { peer.rpc(request, deadline_in(MEMBER_TIMEOUT)).await })
             .buffer_unordered(MEMBERS_AT_ONCE)
             .boxed()
     }
@@ -130,7 +130,9 @@ impl Source {
 
     pub(super) async fn status(&self) -> Result<Arc<Status>> {
         let mut latest = self.latest.lock().await;
-        if let Some((_, status)) = latest.as_ref().filter(|(at, _)| at.elapsed() < STATUS_LIFE) {
+        if let Some((_, status)) =
+            latest.as_ref().filter(|(at, _)| at.elapsed() < STATUS_CACHE_TIME)
+        {
             return status.clone();
         }
         let status = self.survey().await.map(Arc::new);

@@ -50,7 +50,7 @@ impl FromStr for Role {
 pub struct User {
     pub name: String,
     pub role: Role,
-    /// Empty in what leaves a member for anyone but an admin.
+    /// Members send the password's hash to admins only; others get it empty.
     pub hash: Bytes,
     /// The catalog version that set the password. Logins made under another one end.
     pub since: u64,
@@ -119,7 +119,7 @@ impl Login {
         Sha1::digest(mask(&self.scramble, &self.salt, hash)).as_slice().ct_eq(hash).into()
     }
 
-    /// Says the same for an unknown user and a wrong password.
+    /// The error is the same for an unknown user and a wrong password, so it reveals no name.
     pub fn refusal(&self) -> Error {
         let message = format!("cannot log in as {:?}: wrong user name or password", self.user);
         Error::of(ErrorKind::AccessDenied, message)
@@ -131,7 +131,7 @@ impl Login {
 pub enum Identity {
     #[default]
     Guest,
-    /// Knows the cluster's secret.
+    /// The peer knows the cluster's secret.
     Member,
     User {
         name: String,

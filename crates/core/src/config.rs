@@ -1,11 +1,14 @@
-//! The catalog's versioned description of the cluster, which every member keeps a copy of.
+//! The config: the catalog's description of the cluster's replicasets, spaces, views and users.
+//!
+//! Only the coordinator changes it, and each change raises its version. Every replicaset stores the
+//! latest version that it has been sent, as part of its [`Setup`], so calls never need the catalog.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::access::User;
-use crate::journal::Position;
+use crate::position::Position;
 use crate::space::{Field, Purpose, SpaceDef};
 use crate::{BucketId, Error, ErrorKind, ReplicasetId, Result, SpaceId};
 
@@ -29,13 +32,13 @@ pub struct Config {
     pub format: u32,
     pub cluster: String,
     pub bucket_count: u32,
-    /// Rises with every change.
+    /// The version rises with every change.
     pub version: u64,
     /// The version at which replicasets, weights or locks last changed.
     pub layout: u64,
     pub replicasets: Vec<Replicaset>,
     pub removed: Vec<RemovedReplicaset>,
-    /// In order of id: the catalog's own, users' and views'.
+    /// The catalog's, users' and views' spaces are in order of id.
     pub spaces: Vec<Arc<SpaceDef>>,
     pub next_space: SpaceId,
     pub views: Vec<ViewDef>,
@@ -58,11 +61,11 @@ pub struct Replicaset {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
-    /// Yet to be taken in and dealt these inclusive ranges of buckets.
+    /// The replicaset has yet to join, and to get these inclusive ranges of buckets.
     #[serde(rename = "forming")]
     Joining(Vec<(BucketId, BucketId)>),
     Serving,
-    /// Takes no buckets, while a removal checks that it has none.
+    /// The replicaset takes no buckets, while a removal checks that it has none.
     Leaving,
 }
 
@@ -94,7 +97,7 @@ pub struct RebalancerSettings {
     pub balance_by: BalanceBy,
     /// Buckets on the move at once, over the whole cluster.
     pub max_moves: u32,
-    /// For each sending replicaset; 0 means no limit.
+    /// Each sending replicaset keeps to this rate; 0 means no limit.
     pub bytes_per_second: u64,
 }
 
@@ -114,7 +117,7 @@ impl Default for RebalancerSettings {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ViewDef {
     pub name: String,
-    /// What readers get. Absent until a first build is complete.
+    /// Readers get this version. There is none until a first build is complete.
     pub serving: Option<ViewVersion>,
     pub building: Option<ViewVersion>,
 }

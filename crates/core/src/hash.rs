@@ -39,7 +39,7 @@ impl Hasher {
 
     pub fn add(&mut self, part: Token<'_>) -> Result<()> {
         match (part, self.hash) {
-            (Token::Str(bytes) | Token::Bin(bytes), _) => self.feed(bytes),
+            (Token::Str(bytes) | Token::Bin(bytes), _) => self.append(bytes),
             (Token::Nil | Token::Array(_) | Token::Map(_), _) => return Err(unfit(part)),
             (Token::Ext(tag, bytes), _) if tag != UUID_EXTENSION || bytes.len() != 16 => {
                 return Err(unfit(part));
@@ -50,15 +50,15 @@ impl Hasher {
             (Token::Int(n @ 0..), BucketHash::Mpcrc32) => {
                 let mut encoded = std::io::Cursor::new([0; 9]);
                 drop(rmp::encode::write_uint(&mut encoded, n as u64));
-                self.feed(&encoded.get_ref()[..encoded.position() as usize]);
+                self.append(&encoded.get_ref()[..encoded.position() as usize]);
             }
-            (_, BucketHash::Mpcrc32) => self.feed(Vec::with_capacity(18).token(part)),
-            (_, BucketHash::Strcrc32) => self.feed(lua_text(part)?.as_bytes()),
+            (_, BucketHash::Mpcrc32) => self.append(Vec::with_capacity(18).token(part)),
+            (_, BucketHash::Strcrc32) => self.append(lua_text(part)?.as_bytes()),
         }
         Ok(())
     }
 
-    fn feed(&mut self, bytes: &[u8]) {
+    fn append(&mut self, bytes: &[u8]) {
         self.crc = crc32c::crc32c_append(self.crc, bytes);
     }
 

@@ -12,7 +12,6 @@
 //!
 //! Numbers are big-endian. A transaction names its spaces, so it can be read after they are gone.
 
-use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -20,50 +19,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Setup;
 use crate::msgpack::Reader;
+pub use crate::position::Position;
 use crate::record::{BucketState, Record};
 use crate::space::{Engine, SpaceDef};
 use crate::{BucketId, Error, Result, SpaceId, value};
 
-/// A transaction's place in one replicaset's log. Later transactions have greater positions.
-///
-/// It serializes as an array of two integers. The default precedes every transaction.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
-pub struct Position(u64, u32);
-
-impl Position {
-    /// The position of a transaction within a log entry.
-    pub const fn new(entry: u64, transaction: u32) -> Self {
-        Self(entry, transaction)
-    }
-
-    /// The log entry; on PostgreSQL, an LSN.
-    pub const fn entry(self) -> u64 {
-        self.0
-    }
-
-    /// The transaction's number within its entry.
-    pub const fn transaction(self) -> u32 {
-        self.1
-    }
-}
-
-impl fmt::Display for Position {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.0, self.1)
-    }
-}
-
-/// Why a transaction ran. Feeds drop move traffic by this, so they need no marker.
+/// Why a transaction ran. Feeds drop move traffic by its origin, so they need no marker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     User = 0,
-    /// The upkeep of a view.
+    /// A view's builder wrote it.
     View = 1,
-    /// Sending, storing or cleaning up a moved bucket.
+    /// It sends, stores or cleans up a moved bucket.
     Move = 2,
-    /// The catalog, and transactions that hold only a note.
+    /// It changes the catalog, or holds only a note.
     System = 3,
 }
 
@@ -90,7 +59,7 @@ pub struct Head {
     pub origin: Origin,
     pub bucket: BucketId,
     pub epoch: u64,
-    /// Since the Unix epoch, by the leader's clock.
+    /// The time is Unix time, by the leader's clock.
     pub time_ms: u64,
 }
 
@@ -284,15 +253,15 @@ pub struct Chunk {
 
 /// Appends an encoded transaction to a page.
 pub fn push_to_page(page: &mut Vec<u8>, position: Position, txn: &[u8]) {
-    page.extend_from_slice(&position.0.to_be_bytes());
-    page.extend_from_slice(&position.1.to_be_bytes());
+    page.extend_from_slice(&position.entry().to_be_bytes());
+    page.extend_from_slice(&position.transaction().to_be_bytes());
     put_long(page, txn);
 }
 
 /// The encoded transactions of a page.
 pub fn read_page(page: &[u8]) -> impl Iterator<Item = Result<(Position, &[u8])>> {
     fn read<'a>(reader: &mut Reader<'a>) -> Result<(Position, &'a [u8])> {
-        Ok((Position(reader.u64()?, reader.u32()?), reader.long()?))
+        Ok((Position::new(reader.u64()?, reader.u32()?), reader.long()?))
     }
     let mut reader = Reader::new(page);
     std::iter::from_fn(move || {

@@ -13,6 +13,7 @@ pub mod journal;
 pub mod key;
 pub mod limits;
 pub mod msgpack;
+mod position;
 pub mod record;
 pub mod replica;
 pub mod rows;

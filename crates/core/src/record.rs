@@ -1,4 +1,7 @@
-//! What a replicaset knows about a bucket that it has ever held.
+//! A bucket's record: what one replicaset knows about a bucket that it has ever held.
+//!
+//! No table says who owns a bucket. Its owner is the replicaset whose record is `active` or
+//! `sending`, and the rules of a move let at most one have such a record.
 
 use std::fmt;
 
@@ -33,12 +36,12 @@ impl fmt::Display for BucketState {
     }
 }
 
-/// Changed only by a compare-and-set on the whole of it, and never deleted.
+/// A record changes only by a compare-and-set on the whole of it, and is never deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Packed", into = "Packed")]
 pub struct Record {
     pub state: BucketState,
-    /// Raised by each attempt to move the bucket; never falls.
+    /// Each attempt to move the bucket raises the generation, and nothing lowers it.
     pub generation: u64,
     /// The other side of the move of this generation; 0 if there was none, or it was aborted.
     pub peer: ReplicasetId,
@@ -94,7 +97,8 @@ impl Record {
                 || other.generation == self.generation && self.peer == 0 && handed_over)
     }
 
-    /// All of a bucket's writes in one epoch lie in one log.
+    /// The generation under which the bucket's owner logs its writes. All writes of one epoch lie
+    /// in one log, so epochs put a bucket's writes in order across logs.
     pub fn epoch(&self) -> u64 {
         let moving = matches!(self.state, BucketState::Sending | BucketState::Receiving);
         self.generation.saturating_sub(moving.into())

@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::BucketId;
 
-/// What a member's own copy of the data says of it.
+/// A member's identity and history, as its own directory records them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Replica {
-    /// Drawn when its directory was first used.
+    /// The node's id is drawn at random when its directory is first used.
     pub node: u64,
-    /// Of the nodes of its replicaset, if it is part of one.
+    /// The addresses of its replicaset's nodes, by id.
     pub addresses: BTreeMap<u64, String>,
     pub is_sole_voter: bool,
     /// The term and index of the last entry in its log.
@@ -45,6 +45,6 @@ pub enum Comparison {
     Differs(Vec<BucketId>),
     /// It was found to differ earlier, and takes no part.
     Excluded,
-    /// With the reason why it could not be compared.
+    /// It could not be compared, for this reason.
     Unknown(String),
 }

@@ -15,7 +15,7 @@ use serde::Serialize;
 #[derive(Debug)]
 pub struct Usage(String);
 
-/// Whoever read the output has had enough, which is no failure.
+/// The reader of standard output has closed it, which is no failure.
 #[derive(Debug)]
 pub struct ClosedPipe;
 
@@ -79,7 +79,7 @@ impl Printer {
     }
 }
 
-/// JSON Lines on their way out.
+/// A buffer of JSON Lines for standard output.
 #[derive(Default)]
 pub struct Lines(pub Vec<u8>);
 

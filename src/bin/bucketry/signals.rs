@@ -19,7 +19,7 @@ impl Stop {
         let listen = |kind| signal(kind).context("cannot listen for signals");
         let (mut terminate, mut interrupt) =
             (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
-        // Unheard, this ends the process at `ulimit -f`. Heard, the write fails as on a full disk.
+        // Without a handler, this signal ends the process at `ulimit -f`. With one, the write fails.
         drop(listen(SignalKind::from_raw(libc::SIGXFSZ))?);
         let (ask, asked) = watch::channel(false);
         tokio::spawn(async move {

@@ -26,7 +26,7 @@ const MAP_WIDTH: usize = 60;
 const MAP_FRAMES: u64 = 4;
 
 #[derive(Serialize)]
-struct Report {
+struct DemoReport {
     ok: bool,
     rows: u64,
     buckets_moved: u32,
@@ -38,11 +38,11 @@ struct Report {
     failures: Vec<String>,
 }
 
-/// Tells the story, on standard error if standard output is for JSON.
+/// Prints the demo's steps, on standard error if standard output is for JSON.
 #[derive(Clone, Copy)]
-struct Narrator(Printer);
+struct DemoOutput(Printer);
 
-impl Narrator {
+impl DemoOutput {
     fn say(self, text: impl AsRef<str>) -> Result<()> {
         if self.0.json {
             output::note(text.as_ref());
@@ -66,7 +66,7 @@ pub async fn run(flags: Demo, printer: Printer) -> Result<()> {
     let dir = dir.context("cannot make a temporary directory; set TMPDIR")?;
     let (stop, mut members) = (Stop::on_signal()?, Vec::new());
     let report = tokio::select! {
-        report = story(data, dir.path(), &mut members, Narrator(printer)) => report,
+        report = story(data, dir.path(), &mut members, DemoOutput(printer)) => report,
         () = stop.asked() => Err(anyhow::anyhow!("the demo was interrupted")),
     };
     let stopped = crate::servers::shut_down(members).await;
@@ -91,8 +91,8 @@ async fn story(
     data: Data,
     dir: &Path,
     members: &mut Vec<Storage>,
-    tell: Narrator,
-) -> Result<Report> {
+    tell: DemoOutput,
+) -> Result<DemoReport> {
     tell.chapter(1, "Two replicasets, with a memory and a disk space")?;
     let (first, second) = (start("rs1", dir, members).await?, start("rs2", dir, members).await?);
     Cluster::builder([("rs1", [&first]), ("rs2", [&second])])
@@ -141,7 +141,7 @@ async fn story(
     let failed = verdicts.into_iter().filter(|(holds, _)| !holds);
     let failures: Vec<_> =
         failed.map(|(_, claim)| format!("it is not true that {claim}")).collect();
-    Ok(Report {
+    Ok(DemoReport {
         ok: failures.is_empty(),
         rows,
         buckets_moved,
@@ -155,7 +155,7 @@ async fn story(
 }
 
 /// Adds `rs3` and draws the map as it fills. Returns how many buckets it got.
-async fn grow(router: &Router, address: &str, tell: Narrator) -> Result<u32> {
+async fn grow(router: &Router, address: &str, tell: DemoOutput) -> Result<u32> {
     let (admin, bar, began) = (router.admin(), output::count_bar("   moving"), Instant::now());
     let share = u64::from(router.bucket_count() / 3);
     let draw = async |from: u64| -> Result<u32> {

@@ -28,7 +28,7 @@ pub struct Record {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum CellState {
     /// Before the first character of a cell that is not a space.
     CellStart,
     Plain,
@@ -89,13 +89,13 @@ impl Record {
         if text.peek()?.is_empty() {
             return Ok(false);
         }
-        let mut place = Place::CellStart;
+        let mut state = CellState::CellStart;
         loop {
             let block = text.peek()?;
-            if block.is_empty() && place == Place::Quoted {
+            if block.is_empty() && state == CellState::Quoted {
                 return Err(self.bad(format!("a quote is never closed; {BROKEN_QUOTES}")));
             }
-            let ended = self.split(block, &mut place, &mut cells, dialect)?;
+            let ended = self.split(block, &mut state, &mut cells, dialect)?;
             let (len, last) = (ended.unwrap_or(block.len()), ended.is_some() || block.is_empty());
             text.take(len);
             if cells.len() + self.ends.len() > ROW_BYTES {
@@ -104,7 +104,7 @@ impl Record {
                 ));
             }
             if last {
-                self.end_cell(&mut cells, place, dialect);
+                self.end_cell(&mut cells, state, dialect);
                 self.text = String::from_utf8(cells).map_err(|cause| self.bad(cause))?;
                 return Ok(true);
             }
@@ -115,15 +115,15 @@ impl Record {
     fn split(
         &mut self,
         block: &[u8],
-        place: &mut Place,
+        state: &mut CellState,
         cells: &mut Vec<u8>,
         dialect: Dialect,
     ) -> Result<Option<usize>, BadLine> {
         let mut rest = block;
         loop {
-            let run = match place {
-                Place::Plain => memchr::memchr3(dialect.delimiter, b'\r', b'\n', rest),
-                Place::Quoted => memchr::memchr(b'"', rest),
+            let run = match state {
+                CellState::Plain => memchr::memchr3(dialect.delimiter, b'\r', b'\n', rest),
+                CellState::Quoted => memchr::memchr(b'"', rest),
                 _ => Some(0),
             };
             let (run, behind) = rest.split_at(run.unwrap_or(rest.len()));
@@ -131,28 +131,28 @@ impl Record {
             let Some((&byte, behind)) = behind.split_first() else { return Ok(None) };
             rest = behind;
             let start = self.ends.last().copied().unwrap_or(0);
-            *place = match (*place, byte) {
-                (Place::Quoted, _) => Place::Quote,
+            *state = match (*state, byte) {
+                (CellState::Quoted, _) => CellState::Quote,
                 (_, b'\r' | b'\n') => return Ok(Some(block.len() - rest.len())),
                 _ if byte == dialect.delimiter => {
-                    self.end_cell(cells, *place, dialect);
-                    Place::CellStart
+                    self.end_cell(cells, *state, dialect);
+                    CellState::CellStart
                 }
-                (Place::CellStart, b'"') if dialect.quotes => {
+                (CellState::CellStart, b'"') if dialect.quotes => {
                     cells.truncate(start);
-                    Place::Quoted
+                    CellState::Quoted
                 }
-                (Place::CellStart, b' ' | b'\t') => {
+                (CellState::CellStart, b' ' | b'\t') => {
                     self.spaced += usize::from(cells.len() == start && self.len() > 0);
                     cells.extend((!dialect.trims).then_some(byte));
-                    Place::CellStart
+                    CellState::CellStart
                 }
-                (Place::Quote, b'"') => {
+                (CellState::Quote, b'"') => {
                     cells.push(byte);
-                    Place::Quoted
+                    CellState::Quoted
                 }
-                (Place::Quote | Place::Closed, b' ') => Place::Closed,
-                (Place::Quote | Place::Closed, _) => {
+                (CellState::Quote | CellState::Closed, b' ') => CellState::Closed,
+                (CellState::Quote | CellState::Closed, _) => {
                     let cell = self.ends.len() + 1;
                     return Err(self.bad(format!(
                         "text follows the closing quote of cell {cell}; {BROKEN_QUOTES}"
@@ -160,14 +160,14 @@ impl Record {
                 }
                 _ => {
                     cells.push(byte);
-                    Place::Plain
+                    CellState::Plain
                 }
             };
         }
     }
 
-    fn end_cell(&mut self, cells: &mut Vec<u8>, place: Place, dialect: Dialect) {
-        if dialect.trims && place == Place::Plain {
+    fn end_cell(&mut self, cells: &mut Vec<u8>, state: CellState, dialect: Dialect) {
+        if dialect.trims && state == CellState::Plain {
             while cells.pop_if(|byte| b" \t".contains(byte)).is_some() {}
         }
         self.ends.push(cells.len());

@@ -13,14 +13,14 @@ const LOOKAHEAD_BYTES: usize = 64 << 20;
 pub struct Text<R> {
     decoded: DecodingReader<BufReader<R>>,
     buffer: Vec<u8>,
-    at: Position,
+    at: TextOffset,
     looks_ahead: bool,
     /// Why nothing follows the buffer. It is kept for the reader that comes after a look ahead.
     fault: Option<String>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Position {
+struct TextOffset {
     offset: usize,
     lines: u64,
     last_byte: u8,

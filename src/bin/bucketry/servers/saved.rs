@@ -52,13 +52,13 @@ fn save_as(format: u32, path: &Path, content: &impl Serialize) -> Result<()> {
         return Ok(());
     }
     let write = || {
-        let draft = path.with_extension("new");
-        // A draft that a crash left may be open to others.
-        std::fs::remove_file(&draft).ok();
-        let mut file = private_file().create_new(true).open(&draft)?;
+        let temporary = path.with_extension("new");
+        // A temporary file that a crash left may be open to others.
+        std::fs::remove_file(&temporary).ok();
+        let mut file = private_file().create_new(true).open(&temporary)?;
         file.write_all(&text)?;
         file.sync_all()?;
-        std::fs::rename(&draft, path)?;
+        std::fs::rename(&temporary, path)?;
         path.parent().map_or(Ok(()), |dir| std::fs::File::open(dir)?.sync_all())
     };
     write().with_context(|| format!("cannot write {}", path.display()))

@@ -12,7 +12,7 @@ use crate::output::{self, usage};
 use crate::signals::Stop;
 
 #[derive(Default, Serialize, Deserialize)]
-struct Member {
+struct SavedMember {
     replicaset: String,
     address: String,
     advertise: Option<String>,
@@ -26,7 +26,7 @@ struct Member {
     settings: Settings,
 }
 
-impl Member {
+impl SavedMember {
     /// What the flags say, and else what is `known` from the last start.
     fn new(flags: &args::Storage, known: Option<Self>) -> Result<Self> {
         let name = flags.replicaset.clone().or_else(|| Some(known.as_ref()?.replicaset.clone()));
@@ -55,7 +55,8 @@ impl Member {
 pub async fn storage(flags: args::Storage, global: Global) -> Result<()> {
     let stop = Stop::on_signal()?;
     let file = flags.dir.as_ref().map(|dir| dir.join("member.json"));
-    let mut member = Member::new(&flags, file.as_deref().map(saved::load).transpose()?.flatten())?;
+    let mut member =
+        SavedMember::new(&flags, file.as_deref().map(saved::load).transpose()?.flatten())?;
     let mut access = member.settings.update(&flags.kept, global)?;
     if member.tls_verify_members {
         let tls = access.tls.ok_or_else(|| usage("--tls-verify-members needs --tls-ca"))?;

@@ -16,7 +16,7 @@ use crate::output::{self, ClosedPipe, Lines};
 use crate::signals::Stop;
 
 /// How long a reader has to empty the pipe once the feed is asked to stop.
-const STOP_PATIENCE: Duration = Duration::from_secs(2);
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 /// No event tells a writer that its pipe is empty, so it asks at growing intervals up to this.
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
@@ -66,7 +66,7 @@ async fn emptied(pipe: &pipe::Sender, stop: &Stop) -> Result<()> {
     loop {
         let unread = rustix::io::ioctl_fionread(pipe).context("cannot inspect standard output")?;
         let state = pipe.ready(Interest::WRITABLE).now_or_never().transpose()?;
-        if state.is_some_and(|state| state.is_write_closed()) || since_stop > STOP_PATIENCE {
+        if state.is_some_and(|state| state.is_write_closed()) || since_stop > STOP_TIMEOUT {
             return Err(ClosedPipe.into());
         } else if unread == 0 {
             return Ok(());
