@@ -37,6 +37,7 @@ fn no_ordinary_ddl_breaks_a_write_while_no_member_runs(server: &'static Server) 
         ));
         assert_eq!(written, id.to_string(), "{ddl}");
     }
+    cluster.try_sql(1, "CREATE TABLE more () INHERITS (orders)").fails(1, &["cannot inherit"]);
     let misplaced = "INSERT INTO orders VALUES (bucketry.bucket_id(7) % 4 + 1, 7, 99)";
     cluster.try_sql(1, misplaced).fails(1, &["belongs to bucket"]);
 }

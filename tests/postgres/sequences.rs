@@ -25,11 +25,13 @@ const SEQUENCES: &str = r#"
     CREATE SEQUENCE ring MINVALUE 5 MAXVALUE 3000 START 2990 CYCLE;
     CREATE SEQUENCE only_called;
     CREATE TABLE countries (id serial);
+    CREATE TABLE numbers (by_text serial);
     CREATE TABLE orders (
         bucket_id int, tenant int, id bigserial, PRIMARY KEY (bucket_id, tenant, id),
         narrow smallint GENERATED ALWAYS AS IDENTITY (START 32000),
         invoice text DEFAULT 'INV-' || lpad(nextval('invoices')::text, 5, '0'),
         ticket ticket,
+        by_text int DEFAULT nextval('numbers_by_text_seq'::text),
         down smallint DEFAULT nextval('down'),
         cached int DEFAULT nextval('"it''s ""cached"""'),
         block int DEFAULT nextval('blocks'),
@@ -79,7 +81,7 @@ impl Given {
         cluster.ok(&format!("bucket move {} rs{replicaset}", cluster.bucket_of("1")));
         let sql = format!(
             "INSERT INTO orders (tenant) SELECT 1 FROM generate_series(1, {rows})
-            RETURNING id, narrow, invoice, ticket, down, cached, block / 50, ring, nextval('only_called')"
+            RETURNING id, narrow, invoice, ticket, by_text, down, cached, block / 50, ring, nextval('only_called')"
         );
         self.note(&cluster.sql(replicaset, &sql));
     }

@@ -48,12 +48,15 @@ pub fn options() -> String {
 /// Adds the options that not every server or role would accept, where `connection` shows a need.
 ///
 /// `transaction_timeout` is new in PostgreSQL 17. As a default, `session_replication_role` would keep
-/// triggers off the member's writes, and only a role with the right to may set it.
+/// triggers off the member's writes, and only a role with the right to may set it. A hand-over relies
+/// on `synchronous_commit`, so the URL may raise that but not lower it.
 pub async fn override_defaults(mut server: Database, connection: &Connection) -> Result<Database> {
     let sql = "
         SELECT format('-c %s=%s', name, set_config(name, value, false))
-        FROM (VALUES ('transaction_timeout', '0'), ('session_replication_role', 'origin')) s (name, value)
+        FROM (VALUES ('transaction_timeout', '0'), ('session_replication_role', 'origin'),
+            ('synchronous_commit', 'on')) s (name, value)
         WHERE current_setting(name, true) <> value AND CASE name
+            WHEN 'synchronous_commit' THEN current_setting(name) <> 'remote_apply'
             WHEN 'transaction_timeout' THEN true ELSE has_parameter_privilege(name, 'SET') END";
     for option in connection.query(sql, &[]).await? {
         server = server.with_fixed_options(option.get(0));

@@ -67,7 +67,8 @@ BEGIN
 END $$;
 
 -- Each `Sequence`. Nothing tells who uses a free-standing one, so all of those are relevant. One
--- that numbers a table which is not attached is left alone, unless a function names it.
+-- that numbers a table which is not attached is left alone, so that a lookup table which is filled
+-- alike on every database gets the same ids, unless a function, a default or a trigger names it.
 CREATE OR REPLACE FUNCTION bucketry._sequences(tables text[], newcomer text, only_these text[], ranges json)
 RETURNS text LANGUAGE sql SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
     WITH used AS MATERIALIZED (
@@ -80,12 +81,20 @@ RETURNS text LANGUAGE sql SET search_path = pg_catalog, pg_temp SET lock_timeout
             WHERE plain AND is_number AND NOT seqcycle AND json_array_length(ranges) > 0) f (n) ON true
         GROUP BY sequence),
     code AS MATERIALIZED (
-        SELECT lower(string_agg(coalesce(pg_get_function_sqlbody(oid), prosrc), ' ')) AS source FROM pg_proc
-        WHERE oid >= 16384 AND pronamespace <> 'bucketry'::regnamespace
-            AND (prosrc ILIKE '%nextval%' OR prosqlbody IS NOT NULL)),
+        SELECT lower(string_agg(source, ' ')) AS source FROM (
+            SELECT coalesce(pg_get_function_sqlbody(oid), prosrc) FROM pg_proc
+            WHERE oid >= 16384 AND pronamespace <> 'bucketry'::regnamespace
+                AND (prosrc ILIKE '%nextval%' OR prosqlbody IS NOT NULL)
+            -- A name that is given as text leaves no dependency.
+            UNION ALL SELECT e FROM pg_attrdef, pg_get_expr(adbin, 0) e WHERE e LIKE '%nextval((%'
+            UNION ALL SELECT encode(tgargs, 'escape') FROM pg_trigger WHERE tgnargs > 0 AND NOT starts_with(tgname, 'bucketry_')
+        ) s (source)),
     found AS MATERIALIZED (
         SELECT c.oid, relnamespace, relowner, used.*, used.sequence IS NOT NULL OR coalesce((
-            SELECT bool_and(deptype <> 'e' AND strpos(coalesce(source, ''), lower(relname)) > 0) FROM pg_depend
+            SELECT bool_and(deptype <> 'e' AND (strpos(coalesce(source, ''), lower(relname)) > 0
+                OR coalesce(source, '') LIKE '%pg\_get\_serial\_sequence(''%'
+                    || (SELECT lower(o.relname) FROM pg_class o WHERE o.oid = refobjid) || '''%'))
+            FROM pg_depend
             WHERE (classid, objid) = ('pg_class'::regclass, c.oid) AND deptype IN ('a', 'i', 'e')), true) AS is_relevant
         FROM pg_class c LEFT JOIN used ON used.sequence = c.oid CROSS JOIN code
         WHERE relkind = 'S' AND relpersistence <> 't' AND relnamespace <> 'bucketry'::regnamespace)
@@ -231,7 +240,8 @@ BEGIN
         AND NOT EXISTS (SELECT FROM bucketry._stride WHERE sequence = seqrelid)
         AND NOT EXISTS (
             SELECT FROM pg_depend WHERE (classid, objid) = ('pg_class'::regclass, seqrelid)
-                AND deptype IN ('a', 'i', 'e') AND NOT bucketry._is_guarded(refobjid));
+                AND deptype IN ('a', 'i', 'e') AND NOT bucketry._is_guarded(refobjid)
+                AND (deptype = 'e' OR TG_EVENT = 'ddl_command_end'));
 EXCEPTION WHEN OTHERS THEN
     RAISE LOG 'Bucketry leaves a sequence to its coordinator: %', SQLERRM;
 END $$;

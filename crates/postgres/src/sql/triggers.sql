@@ -203,6 +203,10 @@ BEGIN
             UNION ALL SELECT tgrelid FROM pg_trigger WHERE command_tag LIKE '%PUBLICATION' AND tgname = 'bucketry_guard'
                 AND tgparentid = 0 AND object_identity !~ '(^| )bucketry$') altered (relation)
     LOOP
+        IF EXISTS (SELECT FROM pg_inherits WHERE inhrelid = root AND bucketry._is_guarded(inhparent)) THEN
+            RAISE '% cannot inherit from a table that Bucketry shards, since moves and feeds would miss its rows', root::regclass
+                USING ERRCODE = 'feature_not_supported', HINT = 'Make it a table of its own, and attach that.';
+        END IF;
         CONTINUE WHEN NOT bucketry._is_guarded(root)
             OR (SELECT relnamespace = 'bucketry'::regnamespace FROM pg_class WHERE oid = root);
         IF bucketry._identity_conflict(root) IS NOT NULL THEN
