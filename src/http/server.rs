@@ -94,11 +94,12 @@ impl ServerBuilder {
         let link = Link { tls: self.tls, allow_plaintext: self.allow_plaintext, ..Link::default() };
         link.check_listen(&self.listen).await?;
         let tls = link.tls.map(|tls| tls.server_config().map(TlsAcceptor::from)).transpose()?;
-        let cannot_listen = |cause| {
+        let cannot_listen = |cause: std::io::Error| {
             Error::io(
                 format!("listen on {}", self.listen),
                 format!("{cause}; choose another address"),
             )
+            .with_source(cause)
         };
         let listener = TcpListener::bind(&self.listen).await.map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;

@@ -1,6 +1,12 @@
 //! The one error type.
+//!
+//! An error crosses the wire and ends up in logs and alerts as its text alone, so that text is
+//! always complete. Its source serves programs, and never repeats the text.
 
-use std::fmt;
+use std::error::Error as StdError;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::Arc;
+use std::{fmt, io, iter};
 
 use serde::{Deserialize, Serialize};
 
@@ -65,9 +71,10 @@ pub enum ErrorKind {
 
 /// An error: a [kind](ErrorKind) to match on, and a text that names the cause and the remedy.
 ///
-/// Texts, and the fields of the serialized form, may change in any release.
-#[derive(Clone, Serialize, Deserialize, thiserror::Error)]
-#[error("{}", .0.message)]
+/// If a file or a socket of this process failed, its [`source`](StdError::source) is an
+/// [`io::Error`] of that kind. Texts, and the fields of the serialized form, may change in any
+/// release.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Error(Box<Details>);
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -79,6 +86,8 @@ struct Details {
     redirect: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     sql_state: Option<String>,
+    #[serde(skip)]
+    source: Option<Arc<dyn StdError + Send + Sync>>,
 }
 
 impl Error {
@@ -120,6 +129,7 @@ impl Error {
             payload: None,
             redirect: None,
             sql_state: None,
+            source: None,
         }))
     }
 
@@ -139,8 +149,20 @@ impl Error {
         Self::of(ErrorKind::Protocol, message)
     }
 
-    pub fn io(doing: impl fmt::Display, cause: impl fmt::Display) -> Self {
-        Self::of(ErrorKind::Io, format!("cannot {doing}: {cause}"))
+    /// `cause` is an error or a text.
+    pub fn io(doing: impl fmt::Display, cause: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
+        let cause = cause.into();
+        let mut error = Self::of(ErrorKind::Io, format!("cannot {doing}: {cause}"));
+        error.0.source = io_kind(&*cause);
+        error
+    }
+
+    /// Makes `cause` the [source](StdError::source). A report prints each source after the text, so
+    /// of a cause that the text already quotes, only the kind of its I/O error is kept.
+    pub fn with_source(mut self, cause: impl StdError + Send + Sync + 'static) -> Self {
+        let is_quoted = chain(&cause).any(|link| self.0.message.contains(&link.to_string()));
+        self.0.source = if is_quoted { io_kind(&cause) } else { Some(Arc::new(cause)) };
+        self
     }
 
     pub fn not_leader(leader: Option<String>) -> Self {
@@ -190,6 +212,33 @@ impl Error {
             ErrorKind::UnknownOutcome => self.as_kind(ErrorKind::Unavailable),
             _ => self,
         }
+    }
+}
+
+fn chain<'a>(
+    error: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+    iter::successors(Some(error), |&link| link.source())
+}
+
+fn io_kind(cause: &(dyn StdError + 'static)) -> Option<Arc<dyn StdError + Send + Sync>> {
+    let kind = chain(cause).find_map(|link| link.downcast_ref::<io::Error>())?.kind();
+    Some(Arc::new(io::Error::from(kind)))
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        Some(self.0.source.as_deref()?)
+    }
+}
+
+// The source is only ever read, so a panic cannot leave it half changed.
+impl UnwindSafe for Error {}
+impl RefUnwindSafe for Error {}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
     }
 }
 

@@ -218,7 +218,10 @@ fn closed() -> Error {
     Error::unavailable("this member has stopped; try another")
 }
 
-pub(super) fn failed<E: std::fmt::Display>(doing: &str, path: &Path) -> impl FnOnce(E) -> Error {
+pub(super) fn failed<E>(doing: &str, path: &Path) -> impl FnOnce(E) -> Error
+where
+    E: Into<Box<dyn std::error::Error + Send + Sync>>,
+{
     move |cause| Error::io(format_args!("{doing} {}", path.display()), cause)
 }
 

@@ -41,7 +41,8 @@ fn main() -> ExitCode {
     });
     match outcome {
         Err(error) if !error.is::<ClosedPipe>() => {
-            output::note(format!("{} {error:#}", style("error:").for_stderr().red().bold()));
+            let label = style("error:").for_stderr().red().bold();
+            output::note(format!("{label} {}", describe(&error)));
             if let Some(hint) = hint(&error) {
                 output::note(format!("{} {hint}", style("hint:").for_stderr().bold()));
             }
@@ -89,6 +90,13 @@ fn start_logging(command: &Command) -> Result<()> {
     let lines =
         tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     Ok(tracing_subscriber::registry().with(lines).with(filter).try_init()?)
+}
+
+/// The chain of causes up to the library's error, whose text is complete without its source.
+fn describe(error: &anyhow::Error) -> String {
+    let last = error.chain().position(|cause| cause.is::<bucketry::Error>());
+    let causes = error.chain().take(last.map_or(usize::MAX, |last| last + 1));
+    Vec::from_iter(causes.map(ToString::to_string)).join(": ")
 }
 
 /// The next step, in terms of this command line, which the library's errors know nothing of.

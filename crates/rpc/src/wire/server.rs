@@ -74,7 +74,8 @@ impl Listener {
         let loopback = link.is_loopback(address).await?;
         let acceptor = link.network().listen(address).await.map_err(|cause| {
             let remedy = "choose another address, or stop what uses this one";
-            Error::io(format_args!("listen on {address}"), format_args!("{cause}; {remedy}"))
+            Error::io(format_args!("listen on {address}"), format!("{cause}; {remedy}"))
+                .with_source(cause)
         })?;
         Ok(Self { address: acceptor.address(), acceptor, loopback, tls, link: link.clone() })
     }

@@ -161,5 +161,5 @@ fn unusable(path: &Path, what: &str, cause: impl Display) -> Error {
 }
 
 fn failed_setup(cause: impl Display) -> Error {
-    Error::io("set up TLS", cause)
+    Error::io("set up TLS", cause.to_string())
 }

@@ -61,7 +61,7 @@ impl Store {
                 let (path, mib) = (path.display(), (needed + SPARE_BYTES) >> 20);
                 return Err(Error::io(
                     format_args!("compact the disk spaces in {path}"),
-                    format_args!("that takes {mib} MiB of free space for a while"),
+                    format!("that takes {mib} MiB of free space for a while"),
                 ));
             }
             lsm.compact()
