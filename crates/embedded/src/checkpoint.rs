@@ -6,14 +6,14 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use bucketry_core::{Result, value};
+use bucketry_files::{FileFormat, frame};
 use serde::{Deserialize, Serialize};
 
-use super::disk::{Dir, Fault, damaged_at, failed, optional};
-use super::frame::{self, FILE_HEADER, FRAME_HEADER, Format};
+use super::disk::{Dir, Fault, check_header, damaged_at, failed, optional};
 use super::state::image::{Dump, Image, Loader};
 
 pub const NAME: &str = "checkpoint";
-pub const FORMAT: Format = Format { magic: b"BKTRYCKP", version: 1 };
+pub const FORMAT: FileFormat = FileFormat { magic: b"BKTRYCKP", version: 1 };
 /// Syncing as it goes keeps the log's own syncs from queueing behind one huge one.
 const SYNC_BYTES: u64 = 8 << 20;
 
@@ -63,8 +63,8 @@ pub fn read(dir: &Dir) -> Result<Option<Checkpoint>> {
 
 pub fn parse(path: &Path, file: impl Read) -> Result<Checkpoint> {
     let mut frames = Frames { path, file, buffer: Vec::new(), offset: 0 };
-    frames.fill(FILE_HEADER)?;
-    FORMAT.check(path, &frames.buffer)?;
+    frames.fill(FileFormat::HEADER_BYTES)?;
+    check_header(&FORMAT, path, &frames.buffer)?;
     let tables = frames.next(value::decode)?;
     let mut loader = Loader::default();
     while !loader.is_done() {
@@ -93,7 +93,7 @@ impl<R: Read> Frames<'_, R> {
     fn next<T>(&mut self, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
         self.offset += self.buffer.len() as u64;
         self.buffer.clear();
-        self.fill(FRAME_HEADER)?;
+        self.fill(frame::HEADER_BYTES)?;
         self.fill(frame::body_len(&self.buffer).map_or(0, frame::size))?;
         let parsed = frame::read(&self.buffer).ok().and_then(|body| parse(body).ok());
         parsed.ok_or_else(|| damaged_at(self.path, self.offset))

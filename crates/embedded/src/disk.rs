@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions, TryLockError};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_core::{Error, ErrorKind, Result};
-use bucketry_files::private_dir;
+use bucketry_core::{Error, ErrorKind, Result, value};
 pub(super) use bucketry_files::private_file;
+use bucketry_files::{FileFormat, frame, private_dir};
 use bucketry_tasks::{Backoff, deadline_in};
 use futures::FutureExt;
 use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 /// How long a new owner waits for the last one's writes to end.
 pub(super) const LOCK_WAIT: Duration = Duration::from_secs(3);
@@ -185,6 +187,24 @@ impl Dir {
         self.lock.lock().as_ref().map(drop).ok_or_else(closed)
     }
 
+    /// Replaces a file that holds one value, in one frame.
+    pub fn save(&self, format: &FileFormat, name: &str, content: &impl Serialize) -> Result<()> {
+        let (mut bytes, body) = (format.header(), value::encode(content)?);
+        frame::push(&mut bytes, &[&body]);
+        self.replace(name, Fault::Log, |file| file.write_all(&bytes))
+    }
+
+    pub fn load<T: DeserializeOwned>(&self, format: &FileFormat, name: &str) -> Result<Option<T>> {
+        let path = self.path.join(name);
+        let Some(bytes) = optional(fs::read(&path)).map_err(failed("read", &path))? else {
+            return Ok(None);
+        };
+        check_header(format, &path, &bytes)?;
+        let body = frame::read(&bytes[FileFormat::HEADER_BYTES..]).ok();
+        let content = body.and_then(|body| value::decode(body).ok());
+        content.map(Some).ok_or_else(|| damaged_at(&path, FileFormat::HEADER_BYTES as u64))
+    }
+
     /// Replaces a file with what `fill` writes, whole or not at all.
     pub fn replace(
         &self,
@@ -236,6 +256,10 @@ pub(super) fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 pub(super) fn corrupt(path: &Path, what: impl std::fmt::Display) -> Error {
     let remedy = "put back an intact copy, or restore a backup; or empty the directory, so that the member copies the rest of its replicaset, which first needs `bucketry replicaset recover` if it is no majority";
     Error::of(ErrorKind::Corrupt, format!("{} {what}; {remedy}", path.display()))
+}
+
+pub(super) fn check_header(format: &FileFormat, path: &Path, file: &[u8]) -> Result<()> {
+    format.check_header(path.display(), file, || damaged_at(path, 0))
 }
 
 pub(super) fn damaged_at(path: &Path, offset: u64) -> Error {

@@ -6,7 +6,6 @@
 
 mod checkpoint;
 mod disk;
-mod frame;
 mod log;
 mod lsm;
 mod map;
@@ -26,6 +25,7 @@ use std::sync::Arc;
 
 use bucketry_core::Result;
 use bucketry_engine::{Engine, Peers};
+use bucketry_files::frame;
 use bytes::Bytes;
 pub use disk::{Disk, Fault};
 pub use options::{Durability, Options};

@@ -12,6 +12,7 @@ use bucketry_core::record::Record;
 use bucketry_core::replica::{Provenance, Replica};
 use bucketry_core::{BucketId, Error, Result, space};
 use bucketry_engine::{ClusterIdentity, Engine, Peers, Role, Txn};
+use bucketry_files::FileFormat;
 use bucketry_tasks::Tasks;
 use bytes::Bytes;
 use openraft::async_runtime::WatchReceiver;
@@ -22,7 +23,6 @@ use tokio::time::{sleep, timeout};
 
 use super::Options;
 use super::disk::corrupt;
-use super::frame::Format;
 use super::per_bucket::check_bucket;
 use super::raft::lineage::Exclusion;
 use super::raft::network::Links;
@@ -32,7 +32,7 @@ use super::session::{Member, Session};
 use super::store::{Store, UPKEEP_INTERVAL};
 
 const ENROLMENT: &str = "enrolment";
-const ENROLMENT_FORMAT: Format = Format { magic: b"BKTRYENR", version: 1 };
+const ENROLMENT_FORMAT: FileFormat = FileFormat { magic: b"BKTRYENR", version: 1 };
 /// How long a shutdown waits for Raft, which a failing disk can hold up.
 const STOP_WAIT: Duration = Duration::from_secs(2);
 
@@ -50,7 +50,7 @@ impl Node {
     pub async fn open(options: Options, peers: Arc<dyn Peers>) -> Result<Self> {
         let store = Store::open(options).await?;
         let dir = store.dir.clone();
-        let enrolment = store.dir.run(move || ENROLMENT_FORMAT.load(&dir, ENROLMENT)).await?;
+        let enrolment = store.dir.run(move || dir.load(&ENROLMENT_FORMAT, ENROLMENT)).await?;
         if enrolment.is_none() && store.state.setup.borrow().is_initialized() {
             return Err(corrupt(&store.dir.path.join(ENROLMENT), "is missing"));
         }
@@ -234,7 +234,7 @@ impl Engine for Node {
                 return Ok(earlier);
             }
             let enrolment = Arc::new(enrolment);
-            ENROLMENT_FORMAT.save(&dir, ENROLMENT, &enrolment)?;
+            dir.save(&ENROLMENT_FORMAT, ENROLMENT, &enrolment)?;
             stored.store(Some(enrolment.clone()));
             Ok(enrolment)
         };

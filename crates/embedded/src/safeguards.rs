@@ -2,20 +2,20 @@
 
 use bucketry_core::Result;
 use bucketry_engine::Safeguards;
+use bucketry_files::FileFormat;
 
 use super::Options;
 use super::disk::Dir;
-use super::frame::Format;
 
 const NAME: &str = "safeguards";
-const FORMAT: Format = Format { magic: b"BKTRYSFG", version: 1 };
+const FORMAT: FileFormat = FileFormat { magic: b"BKTRYSFG", version: 1 };
 
 pub async fn load(options: &Options) -> Result<Option<Safeguards>> {
     let dir = Dir::locked_elsewhere(options);
-    options.disk.run(move || FORMAT.load(&dir, NAME)).await
+    options.disk.run(move || dir.load(&FORMAT, NAME)).await
 }
 
 pub async fn store(options: &Options, safeguards: Safeguards) -> Result<()> {
     let dir = Dir::locked_elsewhere(options);
-    options.disk.run(move || FORMAT.save(&dir, NAME, &safeguards)).await
+    options.disk.run(move || dir.save(&FORMAT, NAME, &safeguards)).await
 }

@@ -6,13 +6,13 @@ use std::str::FromStr;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bucketry_core::{Error, ErrorKind, Result, value};
+use bucketry_files::FileFormat;
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::envelope::Envelope;
 use crate::merge::State;
 
-const ENVELOPE: Envelope = Envelope { magic: *b"BKcu", version: 1 };
+const FORMAT: FileFormat = FileFormat { magic: b"BKcu", version: 1 };
 
 /// A place in a cluster's feed: everything up to here has been given, and nothing after.
 ///
@@ -26,12 +26,12 @@ impl Cursor {
     /// The stored form, which has a version and a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
         // A state holds only numbers, strings and collections of them, which always encode.
-        ENVELOPE.seal(&self.0).map(|(bytes, _)| bytes).unwrap_or_default()
+        FORMAT.seal(&self.0).map(|(bytes, _)| bytes).unwrap_or_default()
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) gave.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        Self::from_unchecked_body(ENVELOPE.open("the cursor", bytes, malformed)?.0)
+        Self::from_unchecked_body(FORMAT.open("the cursor", bytes, malformed)?.0)
     }
 
     /// What lies behind the checksum, for fuzzers.
@@ -85,7 +85,7 @@ impl<'de> Deserialize<'de> for Cursor {
         // Serde's buffering, as in untagged enums, does not keep `is_human_readable`.
         let bytes = Bytes::deserialize(deserializer)?;
         let cursor = match str::from_utf8(&bytes) {
-            Ok(text) if !bytes.starts_with(&ENVELOPE.magic) => text.parse(),
+            Ok(text) if !bytes.starts_with(FORMAT.magic) => text.parse(),
             _ => Self::from_bytes(&bytes),
         };
         cursor.map_err(de::Error::custom)

@@ -7,7 +7,6 @@
 mod backup;
 mod bulk;
 mod cursor;
-mod envelope;
 mod event;
 mod local;
 mod merge;

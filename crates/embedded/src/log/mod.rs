@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bucketry_core::Result;
 use bucketry_core::alert::Alert;
+use bucketry_files::FileFormat;
 use bucketry_tasks::Tasks;
 use openraft::storage::IOFlushed;
 use openraft::{EntryPayload, LogIdOptionExt};
@@ -25,12 +26,11 @@ use watermark::{Marks, Watermark};
 
 use super::Durability;
 use super::disk::Dir;
-use super::frame::Format;
 use super::raft::{Entry, LogId, NodeId, Types, Vote};
 use super::trouble::Trouble;
 
 const MANIFEST: &str = "manifest";
-const MANIFEST_FORMAT: Format = Format { magic: b"BKTRYMAN", version: 1 };
+const MANIFEST_FORMAT: FileFormat = FileFormat { magic: b"BKTRYMAN", version: 1 };
 /// How much of the written log stays in memory, for followers and readers that keep up.
 const TAIL_BYTES: usize = 4 << 20;
 

@@ -6,6 +6,7 @@ use std::io::Read;
 use std::sync::Arc;
 
 use bucketry_core::{Error, Result};
+use bucketry_files::FileFormat;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 
@@ -15,8 +16,7 @@ use super::watermark::Watermark;
 use super::write::open_at;
 use super::{Inner, Log, MANIFEST, MANIFEST_FORMAT, Manifest};
 use crate::Options;
-use crate::disk::{Dir, corrupt, damaged_at, failed};
-use crate::frame::FILE_HEADER;
+use crate::disk::{Dir, check_header, corrupt, damaged_at, failed};
 use crate::trouble::Trouble;
 
 /// The size of each segment file, by its first index.
@@ -29,7 +29,7 @@ impl Log {
         let mut watermark = Watermark::load(&dir)?;
         let is_copy = watermark.is_copy(&dir)?;
         let marks = watermark.marks().unwrap_or_default();
-        let mut manifest = match MANIFEST_FORMAT.load(&dir, MANIFEST)? {
+        let mut manifest = match dir.load(&MANIFEST_FORMAT, MANIFEST)? {
             Some(manifest) => manifest,
             None if files.is_empty() && !must_exist && marks.synced == 0 => create(&dir)?,
             None => return Err(corrupt(&dir.path.join(MANIFEST), "is missing")),
@@ -96,7 +96,7 @@ impl Log {
 fn create(dir: &Dir) -> Result<Manifest> {
     let manifest =
         Manifest { node: fastrand::u64(1..), vote: None, purged: None, segments: Vec::new() };
-    MANIFEST_FORMAT.save(dir, MANIFEST, &manifest)?;
+    dir.save(&MANIFEST_FORMAT, MANIFEST, &manifest)?;
     Ok(manifest)
 }
 
@@ -123,10 +123,10 @@ fn check(dir: &Dir, segment: &Segment, files: &mut Files) -> Result<()> {
         let lack = format!("ends at offset {size}, though {} bytes were synced", segment.bytes);
         return Err(corrupt(&path, lack));
     }
-    let mut header = [0; FILE_HEADER];
+    let mut header = [0; FileFormat::HEADER_BYTES];
     let read = fs::File::open(&path).and_then(|mut file| file.read_exact(&mut header));
     read.map_err(failed("read", &path))?;
-    segment::FORMAT.check(&path, &header)
+    check_header(&segment::FORMAT, &path, &header)
 }
 
 /// Reads the last listed segment, and takes out of `files` those that follow on from it.
@@ -137,7 +137,9 @@ fn follow(dir: &Dir, segments: &mut Vec<Segment>, files: &mut Files) -> Result<(
         let path = segment::path(&dir.path, first);
         let bytes = fs::read(&path).map_err(failed("read", &path))?;
         let size = bytes.len() as u64;
-        if first != listed.first && bytes.iter().skip(FILE_HEADER).all(|byte| *byte == 0) {
+        if first != listed.first
+            && bytes.iter().skip(FileFormat::HEADER_BYTES).all(|byte| *byte == 0)
+        {
             files.insert(first, size);
             return Ok(());
         }

@@ -10,15 +10,16 @@ use std::path::{Path, PathBuf};
 
 use bucketry_core::msgpack::Reader;
 use bucketry_core::{Error, Result, value};
+use bucketry_files::frame::FrameError;
+use bucketry_files::{FileFormat, frame};
 use bytes::Bytes;
 use openraft::EntryPayload;
 use serde::{Deserialize, Serialize};
 
-use crate::disk::damaged_at;
-use crate::frame::{self, FILE_HEADER, Flaw, Format};
+use crate::disk::{check_header, damaged_at};
 use crate::raft::{Batch, Entry, LeaderId, LogId};
 
-pub const FORMAT: Format = Format { magic: b"BKTRYLOG", version: 1 };
+pub const FORMAT: FileFormat = FileFormat { magic: b"BKTRYLOG", version: 1 };
 /// The distance between the entries whose offsets are remembered.
 const STRIDE: u64 = 256 << 10;
 
@@ -47,7 +48,7 @@ pub fn first_of(file_name: &str) -> Option<u64> {
 
 impl Segment {
     pub fn new(first: u64) -> Self {
-        Self { first, next: first, bytes: FILE_HEADER as u64, points: Vec::new() }
+        Self { first, next: first, bytes: FileFormat::HEADER_BYTES as u64, points: Vec::new() }
     }
 
     /// Takes note of one more entry, whose frame has this size.
@@ -68,7 +69,7 @@ impl Segment {
     /// The index and offset of an entry at or shortly before `index`.
     pub fn seek(&self, index: u64) -> (u64, u64) {
         let earlier = self.points.iter().rfind(|point| point.0 <= index);
-        earlier.copied().unwrap_or((self.first, FILE_HEADER as u64))
+        earlier.copied().unwrap_or((self.first, FileFormat::HEADER_BYTES as u64))
     }
 
     /// The offset of the first known entry that is at or after `index`, or lies beyond `offset`.
@@ -87,13 +88,13 @@ impl Segment {
 
     /// Checks a whole file, and describes it up to its torn tail, if it has one.
     pub fn scan(path: &Path, first: u64, file: &Bytes) -> Result<Self> {
-        FORMAT.check(path, file)?;
+        check_header(&FORMAT, path, file)?;
         let mut segment = Self::new(first);
         loop {
             match decode(file, segment.bytes as usize, segment.next) {
                 Ok(stored) => segment.grow(stored.size),
-                Err(Flaw::Torn) => return Ok(segment),
-                Err(Flaw::Damaged) => return Err(damaged_at(path, segment.bytes)),
+                Err(FrameError::Torn) => return Ok(segment),
+                Err(FrameError::Damaged) => return Err(damaged_at(path, segment.bytes)),
             }
         }
     }
@@ -123,8 +124,8 @@ pub struct Stored {
 }
 
 /// Reads the frame at `offset`, which must hold entry `index`.
-pub fn decode(bytes: &Bytes, offset: usize, index: u64) -> Result<Stored, Flaw> {
-    let body = frame::read(bytes.get(offset..).ok_or(Flaw::Torn)?)?;
+pub fn decode(bytes: &Bytes, offset: usize, index: u64) -> Result<Stored, FrameError> {
+    let body = frame::read(bytes.get(offset..).ok_or(FrameError::Torn)?)?;
     let parse = || {
         let mut reader = Reader::new(body);
         let (index, term, node_id) = (reader.u64()?, reader.u64()?, reader.u64()?);
@@ -139,5 +140,5 @@ pub fn decode(bytes: &Bytes, offset: usize, index: u64) -> Result<Stored, Flaw> 
         Ok(Stored { entry, committed, size: frame::size(body.len()) })
     };
     let expected = |stored: &Stored| stored.entry.log_id.index == index && index < u64::MAX;
-    parse().ok().filter(expected).ok_or(Flaw::Damaged)
+    parse().ok().filter(expected).ok_or(FrameError::Damaged)
 }

@@ -89,7 +89,7 @@ impl Log {
             outcome?;
             if changed {
                 self.sync_folder()?;
-                MANIFEST_FORMAT.save(&self.dir, MANIFEST, &manifest)?;
+                self.dir.save(&MANIFEST_FORMAT, MANIFEST, &manifest)?;
             }
             self.mark(|marks| marks.synced = marks.synced.max(written))?;
             self.remove_segments(&purged)

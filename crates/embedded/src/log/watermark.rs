@@ -8,13 +8,13 @@ use std::io::{self, Seek, Write};
 use std::time::SystemTime;
 
 use bucketry_core::{Result, value};
+use bucketry_files::{FileFormat, frame};
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{Dir, Fault, failed};
-use crate::frame::{self, Format};
 
 const NAME: &str = "watermark";
-const FORMAT: Format = Format { magic: b"BKTRYWMK", version: 1 };
+const FORMAT: FileFormat = FileFormat { magic: b"BKTRYWMK", version: 1 };
 /// The file has this size from the start, since a power cut could keep new bytes and an old size.
 const FILE_BYTES: usize = 256;
 
@@ -72,7 +72,7 @@ pub struct Watermark {
 impl Watermark {
     /// A directory that release 0.1 wrote has none, until the log is next written.
     pub fn load(dir: &Dir) -> Result<Self> {
-        Ok(Self { stored: FORMAT.load(dir, NAME)?, file: None })
+        Ok(Self { stored: dir.load(&FORMAT, NAME)?, file: None })
     }
 
     pub fn marks(&self) -> Option<Marks> {

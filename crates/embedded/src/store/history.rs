@@ -12,12 +12,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bucketry_core::Result;
+use bucketry_files::FileFormat;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::Store;
-use crate::disk::{Dir, Fault, damaged_at, failed, optional};
-use crate::frame::FILE_HEADER;
+use crate::disk::{Dir, Fault, check_header, damaged_at, failed, optional};
 use crate::log::segment::{self, Segment};
 use crate::raft::Entry;
 
@@ -79,8 +79,8 @@ fn unpack(path: &Path, span: Span, wanted: Range<u64>) -> Result<Vec<Entry>> {
     let Some(file) = optional(fs::read(path)).map_err(failed("read", path))? else {
         return Ok(Vec::new());
     };
-    segment::FORMAT.check(path, &file)?;
-    let (file, mut offset, mut entries) = (Bytes::from(file), FILE_HEADER, Vec::new());
+    check_header(&segment::FORMAT, path, &file)?;
+    let (file, mut offset, mut entries) = (Bytes::from(file), FileFormat::HEADER_BYTES, Vec::new());
     for index in span.first..span.next.min(wanted.end) {
         let stored =
             segment::decode(&file, offset, index).map_err(|_| damaged_at(path, offset as u64))?;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bucketry_core::config::Config;
 use bucketry_core::space::SpaceDef;
 use bucketry_core::{Error, ErrorKind, Result, SpaceId, value};
-use bucketry_files::{private_dir, private_file};
+use bucketry_files::{FileFormat, private_dir, private_file};
 use bucketry_rpc::messages::Sequence;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -17,10 +17,9 @@ use serde::{Deserialize, Serialize};
 use super::Missing;
 use crate::Change;
 use crate::bulk::Transactions;
-use crate::envelope::Envelope;
 use crate::support::blocking;
 
-const ENVELOPE: Envelope = Envelope { magic: *b"BKbk", version: 2 };
+const FORMAT: FileFormat = FileFormat { magic: b"BKbk", version: 2 };
 const MANIFEST: &str = "manifest";
 const DRAFT: &str = "manifest.draft";
 
@@ -154,7 +153,7 @@ fn failed(doing: &str, path: &Path, cause: io::Error) -> Error {
 
 /// Returns the file's size and checksum.
 fn write(path: &Path, body: &impl Serialize) -> Result<(u64, u32)> {
-    let (bytes, checksum) = ENVELOPE.seal(body)?;
+    let (bytes, checksum) = FORMAT.seal(body)?;
     let written = private_file().create_new(true).open(path).and_then(|mut file| {
         file.write_all(&bytes)?;
         file.sync_all()
@@ -174,7 +173,7 @@ fn read<T: DeserializeOwned>(path: &Path, expected: Option<u32>) -> Result<T> {
     })?;
     let damaged = || refuse("is damaged");
     let (body, checksum) =
-        ENVELOPE.open(format!("backup file {}", path.display()), &bytes, damaged)?;
+        FORMAT.open(format!("backup file {}", path.display()), &bytes, damaged)?;
     if expected.is_some_and(|expected| expected != checksum) {
         return Err(refuse("does not belong to this backup"));
     }
