@@ -82,14 +82,14 @@ pub use bucketry_feed::{
     Missing, RestoreBuilder, Restored, Stamp, Verification, View, ViewFunction, ViewLag, ViewState,
     ViewStatus, Views,
 };
+pub use bucketry_gateway::{Gateway, GatewayBuilder};
 #[cfg(feature = "sql")]
 pub use bucketry_pg_client::{FromSql, Row as SqlRow, Sql, ToSql};
 pub use bucketry_router::{
-    Admin, BucketInfo, BucketRanges, Check, Cluster, ClusterBuilder, FeedStatus, Gateway,
-    GatewayBuilder, LogBuilder, LogOp, LogOpKind, LogReader, LogTransaction, MemberStatus,
-    MoveStatus, Plan, PlannedMove, Problem, ProblemKind, Progress, ReadFrom, RebalancerOption,
-    RebalancerStatus, Recovery, Repair, RepairKind, ReplicasetStatus, Router, RouterBuilder,
-    SpaceHandle, Status, VshardCluster,
+    Admin, BucketInfo, BucketRanges, Check, Cluster, ClusterBuilder, FeedStatus, LogBuilder, LogOp,
+    LogOpKind, LogReader, LogTransaction, MemberStatus, MoveStatus, Plan, PlannedMove, Problem,
+    ProblemKind, Progress, ReadFrom, RebalancerOption, RebalancerStatus, Recovery, Repair,
+    RepairKind, ReplicasetStatus, Router, RouterBuilder, SpaceHandle, Status, VshardCluster,
 };
 pub use bucketry_rpc::wire::{Credentials, Limits, Tls};
 #[cfg(feature = "_storage")]

@@ -6,15 +6,10 @@ use std::time::Duration;
 use bucketry_core::config::{Config, Phase, Replicaset};
 use bucketry_core::hash::BucketHash;
 use bucketry_core::{Error, Result};
+use bucketry_routing::{DEFAULT_TIMEOUT, Routing, strings};
 use bucketry_rpc::wire::{Credentials, Dialer, Link, Tls};
 
-use crate::{Router, Routing};
-
-pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
-
-pub(crate) fn strings(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
-    items.into_iter().map(Into::into).collect()
-}
+use crate::Router;
 
 /// An existing cluster of Tarantool storages that run vshard, for [`Router::vshard`].
 #[derive(Clone, Debug)]

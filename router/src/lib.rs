@@ -1,33 +1,37 @@
-//! Discovery, routing, cluster-wide calls, the admin client and the gateway.
+//! The client that applications call: procedures, rows, scans and logs, wherever the buckets are.
+//!
+//! [`Router`] encodes a call, works out its bucket and hands it to `bucketry-routing`, which finds
+//! the owner and retries. Operations on the whole cluster go bucket by bucket in the same way, so
+//! they hold no move back and still see each bucket once.
 //!
 //! This crate is internal and may change in any release. Use the `bucketry` crate.
 
 #![warn(missing_docs)]
 
-mod admin;
 mod builder;
 mod decode;
-mod gateway;
 mod log;
 mod map;
-mod ranges;
 mod router;
-mod routing;
 mod scan;
 mod space;
 #[cfg(feature = "postgres")]
 mod sql;
 
-pub use admin::{
+pub use bucketry_admin::{
     Admin, BucketInfo, Check, Cluster, ClusterBuilder, FeedStatus, MemberStatus, MoveStatus, Plan,
     PlannedMove, Problem, ProblemKind, Progress, RebalancerOption, RebalancerStatus, Recovery,
     Repair, RepairKind, ReplicasetStatus, Status,
 };
-pub use builder::{RouterBuilder, VshardCluster};
-pub use gateway::{Gateway, GatewayBuilder};
-pub use log::{LogBuilder, LogOp, LogOpKind, LogReader, LogTransaction};
-pub use ranges::BucketRanges;
-pub use router::{ReadFrom, Router};
+pub use bucketry_core::ranges::BucketRanges;
+pub use bucketry_routing::ReadFrom;
 #[doc(hidden)]
-pub use routing::Routing;
+pub use bucketry_routing::Routing;
+pub use builder::{RouterBuilder, VshardCluster};
+pub use log::{LogBuilder, LogOp, LogOpKind, LogReader, LogTransaction};
+pub use router::Router;
+#[doc(hidden)]
+pub use scan::page as scan_page;
 pub use space::SpaceHandle;
+#[doc(hidden)]
+pub use space::{By, member_options};

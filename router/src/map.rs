@@ -7,7 +7,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use bucketry_core::ranges::BucketRanges;
 use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result, Value, value};
+use bucketry_routing::{ReplicasetHandle, Retry, Routing, Step, exhausted, member_timeout};
 use bucketry_rpc::call::{Mode, read_result};
 use bucketry_rpc::messages::{CallEach, Rpc};
 use bytes::Bytes;
@@ -16,9 +18,6 @@ use futures::stream::FuturesUnordered;
 use serde::Serialize;
 use tokio::time::Instant;
 use tracing::Instrument;
-
-use crate::routing::{Retry, Shard, Step, exhausted, member_timeout};
-use crate::{BucketRanges, Routing};
 
 /// Bounds a reply's size, and how many outcomes one lost reply leaves unknown.
 const BUCKETS_PER_REQUEST: usize = 256;
@@ -79,30 +78,31 @@ impl Job<'_> {
 
     /// Asks for every pending bucket once. Returns whether all that are left have a new owner.
     async fn round(&self, tally: &mut Tally, retry: &Retry) -> bool {
-        let mut shares: BTreeMap<ReplicasetId, (Arc<Shard>, Vec<BucketId>)> = BTreeMap::new();
+        let mut shares: BTreeMap<ReplicasetId, (Arc<ReplicasetHandle>, Vec<BucketId>)> =
+            BTreeMap::new();
         for &bucket in tally.pending.keys() {
-            if let Some(shard) = self.routing.known_owner(bucket) {
-                shares.entry(shard.id).or_insert((shard, Vec::new())).1.push(bucket);
+            if let Some(owner) = self.routing.known_owner(bucket) {
+                shares.entry(owner.id).or_insert((owner, Vec::new())).1.push(bucket);
             }
         }
         let mut requests: FuturesUnordered<_> =
-            shares.values().map(|(shard, buckets)| self.ask(shard, buckets)).collect();
+            shares.values().map(|(owner, buckets)| self.ask(owner, buckets)).collect();
         let mut redirected = 0;
-        while let Some((shard, buckets, reply)) = requests.next().await {
+        while let Some((owner, buckets, reply)) = requests.next().await {
             let (asked, rest) = split(buckets);
             let go_on = reply.is_ok() && !rest.is_empty() && !self.time_left().is_zero();
             let results = reply.unwrap_or_else(|error| vec![Err(error); asked.len()]);
             for (&bucket, result) in asked.iter().zip(results) {
                 if let Err(error) = &result {
-                    redirected += usize::from(self.routing.reroute(bucket, shard.id, error));
+                    redirected += usize::from(self.routing.reroute(bucket, owner.id, error));
                 }
-                tally.note(bucket, &shard.name, result, retry);
+                tally.note(bucket, &owner.name, result, retry);
             }
             if self.mode == Mode::Read && !tally.failed.is_empty() {
                 break;
             }
             if go_on {
-                requests.push(self.ask(shard, rest));
+                requests.push(self.ask(owner, rest));
             }
         }
         redirected == tally.pending.len()
@@ -111,13 +111,17 @@ impl Job<'_> {
     /// Sends the first of `buckets` that fit in a request.
     async fn ask<'b>(
         &self,
-        shard: &'b Shard,
+        owner: &'b ReplicasetHandle,
         buckets: &'b [BucketId],
-    ) -> (&'b Shard, &'b [BucketId], Result<Vec<Result<Bytes>>>) {
-        (shard, buckets, self.send(shard, split(buckets).0).await)
+    ) -> (&'b ReplicasetHandle, &'b [BucketId], Result<Vec<Result<Bytes>>>) {
+        (owner, buckets, self.send(owner, split(buckets).0).await)
     }
 
-    async fn send(&self, shard: &Shard, buckets: &[BucketId]) -> Result<Vec<Result<Bytes>>> {
+    async fn send(
+        &self,
+        owner: &ReplicasetHandle,
+        buckets: &[BucketId],
+    ) -> Result<Vec<Result<Bytes>>> {
         let request = value::encode(&[CallEach {
             buckets: buckets.to_vec(),
             mode: self.mode,
@@ -134,7 +138,7 @@ impl Job<'_> {
         };
         let repeatable = self.mode == Mode::Read;
         let function = CallEach::FUNCTION;
-        shard.client.call_leader(function, &request, repeatable, self.deadline, read).await
+        owner.client.call_leader(function, &request, repeatable, self.deadline, read).await
     }
 }
 

@@ -10,6 +10,7 @@ use bucketry_core::msgpack::Write;
 use bucketry_core::rows::Batch;
 use bucketry_core::space::encode_shard_key;
 use bucketry_core::{BucketId, Result, value};
+use bucketry_routing::{DEFAULT_TIMEOUT, ReadFrom, strings};
 use bucketry_rpc::call::{Call, Extras, Mode};
 use bucketry_rpc::wire::Dialer;
 use bucketry_tasks::deadline_in;
@@ -18,22 +19,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use crate::builder::{DEFAULT_TIMEOUT, Source, strings};
+use crate::builder::Source;
 use crate::decode::{decode, decode_after};
 use crate::{Admin, LogBuilder, RouterBuilder, Routing, SpaceHandle, VshardCluster, map};
-
-/// Which member of a replicaset serves a read of one bucket.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ReadFrom {
-    /// The leader: the read sees every write acknowledged before it began.
-    #[default]
-    Leader,
-    /// The replicas in turn, which may be behind; the leader if none can serve.
-    Replica,
-    /// All members in turn.
-    Any,
-}
 
 /// Sends each call to the replicaset that owns its bucket, and follows moves and failovers.
 ///
@@ -106,7 +94,8 @@ impl Router {
     }
 
     /// A clone whose calls of one bucket have no more rights than `role`.
-    pub(crate) fn lowered_to(&self, role: Role) -> Self {
+    #[doc(hidden)]
+    pub fn lowered_to(&self, role: Role) -> Self {
         Self { role: Some(role), ..self.clone() }
     }
 
@@ -189,10 +178,11 @@ impl Router {
 
     /// Watches and changes the cluster.
     pub fn admin(&self) -> Admin {
-        Admin::new(self.clone())
+        Admin::new(self.routing.clone(), self.timeout)
     }
 
-    pub(crate) fn call<'a>(
+    #[doc(hidden)]
+    pub fn call<'a>(
         &'a self,
         bucket: BucketId,
         mode: Mode,

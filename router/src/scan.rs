@@ -165,7 +165,8 @@ pub(crate) fn stream<T: DeserializeOwned + Send + 'static>(
     stream::once(scanner).map_ok(stretches).try_flatten().try_flatten().boxed()
 }
 
-pub(crate) async fn page(
+/// Up to `limit` encoded rows of a space, behind the continuation `after`.
+pub async fn page(
     router: &Router,
     name: &str,
     after: Option<&str>,

@@ -27,7 +27,8 @@ pub struct SpaceHandle {
 
 /// The encoded value that decides a call's bucket.
 #[derive(Clone, Copy)]
-pub(crate) enum By<'a> {
+#[doc(hidden)]
+pub enum By<'a> {
     Key(&'a [u8]),
     Row(&'a [u8]),
     /// The options of a select, as a member takes them.
@@ -52,7 +53,7 @@ impl By<'_> {
 }
 
 /// A user's options of `select`, as a member takes them.
-pub(crate) fn member_options(space: &SpaceDef, options: &[u8]) -> Result<Vec<u8>> {
+pub fn member_options(space: &SpaceDef, options: &[u8]) -> Result<Vec<u8>> {
     let mut written = Vec::new();
     Query::parse(space, options, Bounds::OmitShardKey)?.write(&mut written).map(|()| written)
 }
@@ -168,7 +169,8 @@ impl SpaceHandle {
         Ok((arguments, at))
     }
 
-    pub(crate) async fn select_encoded(&self, options: &[u8]) -> Result<Bytes> {
+    #[doc(hidden)]
+    pub async fn select_encoded(&self, options: &[u8]) -> Result<Bytes> {
         self.call_prepared(Mode::Read, "select", |space, bucket_count| {
             let (options, mut arguments) = (member_options(space, options)?, Vec::new());
             arguments.array(2).str(&self.name).raw(&options);
@@ -177,7 +179,8 @@ impl SpaceHandle {
         .await
     }
 
-    pub(crate) fn call<'a>(
+    #[doc(hidden)]
+    pub fn call<'a>(
         &'a self,
         mode: Mode,
         name: &'a str,

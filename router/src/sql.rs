@@ -7,6 +7,7 @@ use std::time::Duration;
 use bucketry_core::config::{Config, PROVEN_IDENTITY};
 use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
 use bucketry_pg_client::{Database, Pool, Sql, Transaction};
+use bucketry_routing::{ReplicasetHandle, Target};
 use bucketry_rpc::messages::{GetBucket, GetDatabase};
 use bucketry_tasks::OwnedTasks;
 use parking_lot::Mutex;
@@ -14,7 +15,6 @@ use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
 use crate::Router;
-use crate::routing::{Shard, Target};
 
 /// A commit that just misses the deadline is still reported.
 const COMMIT_GRACE: Duration = Duration::from_secs(1);
@@ -28,31 +28,31 @@ pub(crate) struct Pools {
 }
 
 impl Pools {
-    async fn of(&self, shard: &Shard, deadline: Instant) -> Result<Arc<Pool>> {
-        if let Some(pool) = self.pools.lock().get(&shard.id) {
+    async fn of(&self, owner: &ReplicasetHandle, deadline: Instant) -> Result<Arc<Pool>> {
+        if let Some(pool) = self.pools.lock().get(&owner.id) {
             return Ok(pool.clone());
         }
         let location =
-            shard.client.rpc(&GetDatabase {}, deadline).await.map_err(Error::repeatable)?;
+            owner.client.rpc(&GetDatabase {}, deadline).await.map_err(Error::repeatable)?;
         let location = location.ok_or_else(|| {
             Error::invalid("this cluster does not run on PostgreSQL; call a procedure instead")
         })?;
         let pool = Pool::new(self.login.at(&location)?, self.size, self.tasks.clone());
-        Ok(self.pools.lock().entry(shard.id).or_insert(pool).clone())
+        Ok(self.pools.lock().entry(owner.id).or_insert(pool).clone())
     }
 
     /// Begins a transaction that keeps the bucket where it is.
     async fn begin(
         &self,
         config: &Config,
-        shard: &Shard,
+        owner: &ReplicasetHandle,
         bucket: BucketId,
         deadline: Instant,
     ) -> Result<Transaction> {
-        let lease = self.of(shard, deadline).await?.lease().await.inspect_err(|error| {
+        let lease = self.of(owner, deadline).await?.lease().await.inspect_err(|error| {
             // The members may have been given other hosts.
             if error.kind() == ErrorKind::Unavailable {
-                self.pools.lock().remove(&shard.id);
+                self.pools.lock().remove(&owner.id);
             }
         });
         let transaction = Transaction::new(lease?);
@@ -60,7 +60,7 @@ impl Pools {
             Err(refusal) if refusal.sql_state() == Some("BK001") => {
                 drop(transaction);
                 // The member's refusal says where the bucket went.
-                shard
+                owner
                     .client
                     .rpc(&GetBucket { bucket }, deadline)
                     .await
@@ -117,10 +117,10 @@ impl Router {
         let (bucket, deadline, work) = (self.bucket_id(shard_key)?, self.deadline(), &work);
         let late =
             |kind, what| Error::of(kind, format!("the transaction on bucket {bucket} {what}"));
-        let attempt = |shard: Arc<Shard>| async move {
+        let attempt = |owner: Arc<ReplicasetHandle>| async move {
             let run = async {
                 let transaction =
-                    pools.begin(&self.inner().config(), &shard, bucket, deadline).await?;
+                    pools.begin(&self.inner().config(), &owner, bucket, deadline).await?;
                 match work(transaction.sql()).await {
                     Ok(value) => Ok::<_, Error>(Ok((transaction, value))),
                     Err(own) => transaction.rollback().await.map(|()| Err(own)),

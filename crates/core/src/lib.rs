@@ -14,6 +14,7 @@ pub mod key;
 pub mod limits;
 pub mod msgpack;
 mod position;
+pub mod ranges;
 pub mod record;
 pub mod replica;
 pub mod rows;

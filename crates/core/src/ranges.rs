@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use bucketry_core::BucketId;
 use serde::{Deserialize, Serialize};
+
+use crate::BucketId;
 
 const RANGES_SHOWN: usize = 12;
 
@@ -38,7 +39,8 @@ impl BucketRanges {
     }
 
     /// `bucket 7` or `buckets 7-9`.
-    pub(crate) fn named(&self) -> String {
+    #[doc(hidden)]
+    pub fn named(&self) -> String {
         format!("bucket{} {self}", if self.len() == 1 { "" } else { "s" })
     }
 }
@@ -76,7 +78,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn neighbours_join_whatever_the_order() {
+    fn adjacent_buckets_join_whatever_the_order() {
         let set = BucketRanges::from_iter([9, 2, 1, 3, 2, 7, 10]);
         assert_eq!(set.named(), "buckets 1-3, 7, 9-10");
         assert_eq!(set.iter().collect::<Vec<_>>(), [1, 2, 3, 7, 9, 10]);

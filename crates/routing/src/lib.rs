@@ -1,11 +1,14 @@
 //! Gets a request to the replicaset that owns its bucket.
+//!
+//! This crate is internal and may change in any release. Use the `bucketry` crate.
 
 mod connect;
+mod replicaset;
 mod retry;
 mod scout;
-mod shard;
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -20,17 +23,17 @@ use bucketry_rpc::messages::{Edit, Rpc};
 use bucketry_rpc::wire::Dialer;
 use bucketry_tasks::OwnedTasks;
 use bytes::Bytes;
-pub(crate) use connect::persist;
+pub use connect::retry_transient;
 use parking_lot::Mutex;
-pub(crate) use retry::{Retry, Step, exhausted, member_timeout};
+pub use replicaset::{ReadFrom, ReplicasetHandle};
+pub use retry::{Retry, Step, exhausted, member_timeout};
 use scout::Scout;
-pub(crate) use shard::Shard;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use crate::ReadFrom;
-
+/// How long connecting, and each call with all its retries, may take unless the user says otherwise.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const UNKNOWN: ReplicasetId = 0;
 
 /// What all clones of a router share.
@@ -52,11 +55,11 @@ pub struct Routing {
 #[derive(Default)]
 struct Topology {
     config: Arc<Config>,
-    shards: BTreeMap<ReplicasetId, Arc<Shard>>,
+    shards: BTreeMap<ReplicasetId, Arc<ReplicasetHandle>>,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Target {
+pub enum Target {
     Owner(BucketId),
     Replicaset(ReplicasetId),
 }
@@ -103,15 +106,15 @@ impl Routing {
         &self.dialer
     }
 
-    pub(crate) fn timeout(&self) -> Duration {
+    pub fn timeout(&self) -> Duration {
         self.timeout
     }
 
-    pub(crate) fn version(&self) -> u64 {
+    pub fn version(&self) -> u64 {
         self.topology.load().config.version
     }
 
-    pub(crate) fn bucket_count(&self) -> u32 {
+    pub fn bucket_count(&self) -> u32 {
         self.owners.len() as u32 - 1
     }
 
@@ -120,11 +123,11 @@ impl Routing {
         Ok(Hasher::of_key(self.vshard.unwrap_or_default(), key)?.bucket(self.bucket_count()))
     }
 
-    pub(crate) fn check_bucket(&self, bucket: BucketId) -> Result<()> {
+    pub fn check_bucket(&self, bucket: BucketId) -> Result<()> {
         self.topology.load().config.check_bucket(bucket)
     }
 
-    pub(crate) fn require_native(&self) -> Result<()> {
+    pub fn require_native(&self) -> Result<()> {
         match self.vshard {
             None => Ok(()),
             Some(_) => Err(Error::invalid(
@@ -150,7 +153,8 @@ impl Routing {
         for replicaset in &config.replicasets {
             let shard = old.remove(&replicaset.id).unwrap_or_else(|| {
                 let cluster = self.vshard.is_none().then_some(&*config.cluster);
-                let shard = Shard::new(&self.dialer, cluster, replicaset, self.tasks.child());
+                let shard =
+                    ReplicasetHandle::new(&self.dialer, cluster, replicaset, self.tasks.child());
                 let shard = Arc::new(shard);
                 new.push(shard.clone());
                 shard
@@ -167,7 +171,7 @@ impl Routing {
         }
     }
 
-    fn shards(&self) -> Vec<Arc<Shard>> {
+    fn shards(&self) -> Vec<Arc<ReplicasetHandle>> {
         self.topology.load().shards.values().cloned().collect()
     }
 
@@ -178,12 +182,12 @@ impl Routing {
         }
     }
 
-    pub(crate) fn known_owner(&self, bucket: BucketId) -> Option<Arc<Shard>> {
+    pub fn known_owner(&self, bucket: BucketId) -> Option<Arc<ReplicasetHandle>> {
         let id = self.owners.get(bucket as usize)?.load(Relaxed);
         self.topology.load().shards.get(&id).cloned()
     }
 
-    fn owner(&self, bucket: BucketId) -> Result<Arc<Shard>> {
+    fn owner(&self, bucket: BucketId) -> Result<Arc<ReplicasetHandle>> {
         self.known_owner(bucket).ok_or_else(|| match self.check_bucket(bucket) {
             Err(error) if bucket != CATALOG_BUCKET => error,
             _ => self.unclaimed(),
@@ -191,7 +195,7 @@ impl Routing {
     }
 
     /// Why a bucket has no known owner.
-    pub(crate) fn unclaimed(&self) -> Error {
+    pub fn unclaimed(&self) -> Error {
         let troubled = self.shards().into_iter().find_map(|shard| {
             let trouble = shard.trouble.lock().clone()?;
             Some(format!("it may be on {}, which does not answer: {trouble}", shard.name))
@@ -201,7 +205,7 @@ impl Routing {
     }
 
     /// Notes what a refusal says about a bucket's owner. Returns whether it named a known one.
-    pub(crate) fn reroute(&self, bucket: BucketId, from: ReplicasetId, error: &Error) -> bool {
+    pub fn reroute(&self, bucket: BucketId, from: ReplicasetId, error: &Error) -> bool {
         let slot = self.owners.get(bucket as usize);
         let (ErrorKind::WrongBucket, Some(slot)) = (error.kind(), slot) else { return false };
         let topology = self.topology.load();
@@ -213,7 +217,7 @@ impl Routing {
     }
 
     /// Carries out a step's pause. A search ends early when an owner is found.
-    pub(crate) async fn wait(&self, step: Step) {
+    pub async fn wait(&self, step: Step) {
         match step {
             Step::Pause(pause) => tokio::time::sleep(pause).await,
             Step::Search(pause) => {
@@ -225,7 +229,7 @@ impl Routing {
         }
     }
 
-    fn resolve(&self, target: Target) -> Result<Arc<Shard>> {
+    fn resolve(&self, target: Target) -> Result<Arc<ReplicasetHandle>> {
         match target {
             Target::Owner(bucket) => self.owner(bucket),
             Target::Replicaset(id) => {
@@ -254,12 +258,12 @@ impl Routing {
     }
 
     /// Repeats `attempt` for as long as the retry policy allows.
-    pub(crate) async fn route<T, F: Future<Output = Result<T>>>(
+    pub async fn route<T, F: Future<Output = Result<T>>>(
         &self,
         target: Target,
         repeatable: bool,
         deadline: Instant,
-        attempt: impl Fn(Arc<Shard>) -> F,
+        attempt: impl Fn(Arc<ReplicasetHandle>) -> F,
     ) -> Result<T> {
         let mut retry = Retry::new(repeatable);
         let mut earlier = None;
@@ -295,7 +299,8 @@ impl Routing {
 
     async fn rpc<R: Rpc>(&self, target: Target, request: &R, by: Instant) -> Result<R::Reply> {
         self.require_native()?;
-        let attempt = |shard: Arc<Shard>| async move { shard.client.rpc(request, by).await };
+        let attempt =
+            |shard: Arc<ReplicasetHandle>| async move { shard.client.rpc(request, by).await };
         self.route(target, R::REPEATABLE, by, attempt).await
     }
 
@@ -326,7 +331,7 @@ impl Routing {
 
     /// Calls a procedure and returns its encoded result. The timeout and version in `extras` are
     /// filled in here.
-    pub(crate) async fn call_at(
+    pub async fn call_at(
         &self,
         call: Call<'_>,
         reads: ReadFrom,
@@ -337,7 +342,7 @@ impl Routing {
         }
         let (call, read) = (&call, call.mode == Mode::Read);
         let leader = !read || reads == ReadFrom::Leader;
-        let attempt = |shard: Arc<Shard>| async move {
+        let attempt = |shard: Arc<ReplicasetHandle>| async move {
             let left = deadline.saturating_duration_since(Instant::now());
             let (timeout, version) = (Some(member_timeout(left)), self.version());
             let extras = Extras { timeout, version, leader, role: call.extras.role };
@@ -351,4 +356,15 @@ impl Routing {
         let span = tracing::trace_span!("call", bucket = call.bucket, procedure = call.procedure);
         self.route(Target::Owner(call.bucket), read, deadline, attempt).instrument(span).await
     }
+}
+
+impl fmt::Debug for Routing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Routing").field("cluster", &self.config().cluster).finish_non_exhaustive()
+    }
+}
+
+/// Collects the addresses or names that a user gave.
+pub fn strings(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
+    items.into_iter().map(Into::into).collect()
 }

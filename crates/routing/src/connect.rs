@@ -14,7 +14,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::Instant;
 
-use super::{Routing, scout};
+use crate::{Routing, scout};
 
 /// How long a refresh waits for the coordinator, and then for the others.
 const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
@@ -26,7 +26,7 @@ const LONG_POLL: Duration = Duration::from_secs(10);
 const POLL_PAUSE: Duration = Duration::from_millis(100);
 
 impl Routing {
-    pub(crate) async fn connect(
+    pub async fn connect(
         dialer: Dialer,
         addresses: &[String],
         timeout: Duration,
@@ -34,7 +34,7 @@ impl Routing {
         let deadline = deadline_in(timeout);
         let attempts = addresses.iter().map(|address| {
             let peer = dialer.peer(address);
-            persist(deadline, move || {
+            retry_transient(deadline, move || {
                 let peer = peer.clone();
                 async move {
                     let setup = peer.rpc(&GetSetup { known: 0, wait_ms: 0 }, deadline).await?;
@@ -52,7 +52,7 @@ impl Routing {
     }
 
     /// Returns once one of the Lua storages has answered.
-    pub(crate) async fn connect_to_vshard(
+    pub async fn connect_to_vshard(
         dialer: Dialer,
         config: Config,
         hash: BucketHash,
@@ -63,7 +63,7 @@ impl Routing {
         let shards = routing.shards();
         let attempts = shards
             .iter()
-            .map(|shard| persist(deadline, move || scout::discover(shard, 1, deadline)));
+            .map(|shard| retry_transient(deadline, move || scout::discover(shard, 1, deadline)));
         let page = first_answer(&mut attempts.collect()).await;
         let page = page.map_err(|error| error.within("cannot reach the vshard cluster"))?;
         let count = routing.bucket_count();
@@ -87,7 +87,7 @@ impl Routing {
         {
             return Ok(newer.map_or_else(|| self.config(), |config| self.adopt(config)));
         }
-        persist(deadline, || self.ask_everyone(deadline)).await?;
+        retry_transient(deadline, || self.ask_everyone(deadline)).await?;
         Ok(self.config())
     }
 
@@ -157,7 +157,7 @@ impl Routing {
 }
 
 /// Repeats an attempt while it fails in a way that may pass.
-pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(
+pub async fn retry_transient<T, F: Future<Output = Result<T>>>(
     deadline: Instant,
     attempt: impl Fn() -> F,
 ) -> Result<T> {

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use bucketry_core::alert::Alert;
 use bucketry_core::config::BalanceBy;
+use bucketry_core::ranges::BucketRanges;
 use bucketry_core::{BucketId, CATALOG_BUCKET, ReplicasetId, Result};
 use bucketry_rpc::messages::{GetRebalanceStatus, RebalanceStatus, Sizes};
 use bucketry_tasks::{Backoff, deadline_in};
 use futures::future::OptionFuture;
 use serde::Serialize;
 
-use super::survey::{PATIENCE, Records, Scope, Site, Survey, holder};
-use super::{Admin, alerts, check, name_of};
-use crate::BucketRanges;
+use crate::survey::{PATIENCE, Records, Scope, Site, Survey, holder};
+use crate::{Admin, alerts, check, name_of};
 
 /// The cluster at about one moment. It serializes as `bucketry status --json` prints it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -154,18 +154,18 @@ impl Admin {
     pub async fn status(&self) -> Result<Status> {
         let scope = Scope { sizes: Sizes::Estimate, everyone: true };
         let (mut backoff, deadline) = (Backoff::from_millis(20, 200), deadline_in(PATIENCE));
-        let mut survey = Survey::take(self.routing(), scope, PATIENCE).await?;
+        let mut survey = Survey::take(&self.routing, scope, PATIENCE).await?;
         while survey.sites.iter().any(Site::is_electing) && backoff.pause_before(deadline).await {
-            survey = Survey::take(self.routing(), scope, PATIENCE).await?;
+            survey = Survey::take(&self.routing, scope, PATIENCE).await?;
         }
         let mut records = survey.records();
         let has_catalog =
             survey.leaderless().next().is_none() || records.first().and_then(holder).is_some();
         let (request, deadline) = (GetRebalanceStatus::default(), deadline_in(PATIENCE));
-        let ask = || self.routing().to_owner(CATALOG_BUCKET, &request, deadline);
+        let ask = || self.routing.to_owner(CATALOG_BUCKET, &request, deadline);
         let outlook = OptionFuture::from(has_catalog.then(ask));
         let findings =
-            check::confirmed(self.routing(), &survey, &mut records, Sizes::Omit, PATIENCE);
+            check::confirmed(&self.routing, &survey, &mut records, Sizes::Omit, PATIENCE);
         let (outlook, findings) = futures::join!(outlook, findings);
         let findings = findings?;
         let problems = check::problems(&survey.config, &findings);

@@ -6,17 +6,18 @@ use std::time::Duration;
 
 use bucketry_core::alert::{Alert, ROWS_UNCOUNTED};
 use bucketry_core::config::{Config, Phase};
+use bucketry_core::ranges::BucketRanges;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, Error, ReplicasetId, Result};
+use bucketry_routing::Routing;
 use bucketry_rpc::messages::{AuditBucket, Sizes};
 use bucketry_tasks::Backoff;
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::survey::{PATIENCE, Records, Scope, Survey, group, heir, holder};
-use super::{Admin, name_of};
-use crate::{BucketRanges, Routing};
+use crate::survey::{PATIENCE, Records, Scope, Survey, group, heir, holder};
+use crate::{Admin, name_of};
 
 const AUDITS_AT_ONCE: usize = 16;
 /// A bucket whose records change more often than this is moving, not broken.
@@ -84,7 +85,7 @@ impl fmt::Display for Problem {
 }
 
 impl Problem {
-    pub(super) fn new(kind: ProblemKind, buckets: BucketRanges, detail: &str) -> Self {
+    pub(crate) fn new(kind: ProblemKind, buckets: BucketRanges, detail: &str) -> Self {
         use ProblemKind::*;
         let which = buckets.named();
         let cause = match kind {
@@ -115,7 +116,7 @@ impl Problem {
         Self { kind, buckets, cause, remedy: remedy.to_owned() }
     }
 
-    pub(super) fn into_alert(self) -> Alert {
+    pub(crate) fn into_alert(self) -> Alert {
         match self.kind {
             ProblemKind::Lost => Alert::new("bucket_lost", self.cause, self.remedy),
             ProblemKind::Doubled => Alert::new("bucket_doubled", self.cause, self.remedy),
@@ -125,11 +126,11 @@ impl Problem {
 }
 
 /// A kind of problem, the replicasets involved, and the bucket.
-pub(super) type Finding = (ProblemKind, Vec<ReplicasetId>, BucketId);
+pub(crate) type Finding = (ProblemKind, Vec<ReplicasetId>, BucketId);
 
 /// What one bucket's records show, if they held at one moment. `complete` says that they are
 /// from every replicaset.
-pub(super) fn judge(records: &Records, complete: bool) -> Vec<(ProblemKind, Vec<ReplicasetId>)> {
+pub(crate) fn judge(records: &Records, complete: bool) -> Vec<(ProblemKind, Vec<ReplicasetId>)> {
     let owners: Vec<_> = records.iter().filter(|(_, r)| r.is_owned()).map(|(id, _)| *id).collect();
     let mut found = Vec::new();
     if owners.len() > 1 {
@@ -150,7 +151,7 @@ pub(super) fn judge(records: &Records, complete: bool) -> Vec<(ProblemKind, Vec<
 }
 
 /// Whether this is a sent copy whose target has forgotten the move, so that it would stay for ever.
-pub(super) fn is_unconfirmable(record: &Record, records: &Records) -> bool {
+pub(crate) fn is_unconfirmable(record: &Record, records: &Records) -> bool {
     record.state == BucketState::Sent
         && records.get(&record.peer).is_none_or(|target| target.generation < record.generation)
 }
@@ -177,7 +178,7 @@ fn suspects(survey: &Survey, records: &[Records], rows: bool) -> BTreeSet<Findin
 /// back: those that a second survey finds unchanged all held together between the two.
 ///
 /// The `records` of each bucket with a finding end as those that prove it.
-pub(super) async fn confirmed(
+pub(crate) async fn confirmed(
     routing: &Routing,
     survey: &Survey,
     records: &mut [Records],
@@ -211,7 +212,7 @@ pub(super) async fn confirmed(
     Ok(found)
 }
 
-pub(super) fn problems(config: &Config, findings: &[Finding]) -> impl Iterator<Item = Problem> {
+pub(crate) fn problems(config: &Config, findings: &[Finding]) -> impl Iterator<Item = Problem> {
     group(findings.iter().map(|(kind, at, bucket)| ((*kind, at), *bucket))).map(
         |((kind, at), buckets)| {
             let names: Vec<_> = at.iter().map(|id| name_of(config, *id)).collect();
@@ -230,7 +231,7 @@ impl Admin {
         let survey = self.survey_leaders(Sizes::Exact).await?;
         let mut records = survey.records();
         let findings =
-            confirmed(self.routing(), &survey, &mut records, Sizes::Exact, self.patience()).await?;
+            confirmed(&self.routing, &survey, &mut records, Sizes::Exact, self.patience()).await?;
         let mut problems: Vec<_> = problems(&survey.config, &findings).collect();
         let silent: Vec<_> = survey.leaderless().map(|site| &*site.replicaset.name).collect();
         let (mut reachable, mut unclaimed) = (BTreeSet::new(), Vec::new());
@@ -268,16 +269,16 @@ impl Admin {
         Ok(Check { buckets, problems, uncompared })
     }
 
-    pub(super) fn patience(&self) -> Duration {
-        self.router.deadline().saturating_duration_since(Instant::now()).max(PATIENCE)
+    pub(crate) fn patience(&self) -> Duration {
+        self.deadline().saturating_duration_since(Instant::now()).max(PATIENCE)
     }
 
     /// Waits until the timeout for every replicaset to have a leader.
-    pub(super) async fn survey_leaders(&self, sizes: Sizes) -> Result<Survey> {
-        let (mut backoff, deadline) = (Backoff::from_millis(20, 1000), self.router.deadline());
+    pub(crate) async fn survey_leaders(&self, sizes: Sizes) -> Result<Survey> {
+        let (mut backoff, deadline) = (Backoff::from_millis(20, 1000), self.deadline());
         loop {
             let scope = Scope { sizes, everyone: false };
-            let survey = Survey::take(self.routing(), scope, self.patience()).await?;
+            let survey = Survey::take(&self.routing, scope, self.patience()).await?;
             if survey.leaderless().next().is_none() || !backoff.pause_before(deadline).await {
                 return Ok(survey);
             }
@@ -292,7 +293,7 @@ impl Admin {
     ) -> Result<u32> {
         let audit = |bucket| async move {
             let request = AuditBucket { bucket };
-            (bucket, self.routing().to_owner(bucket, &request, self.router.deadline()).await)
+            (bucket, self.routing.to_owner(bucket, &request, self.deadline()).await)
         };
         let mut audits = stream::iter(left.clone()).map(audit).buffer_unordered(AUDITS_AT_ONCE);
         let mut misplaced: BTreeMap<String, (u64, Vec<BucketId>)> = BTreeMap::new();
@@ -327,13 +328,13 @@ impl Admin {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+pub(crate) mod tests {
     use BucketState::*;
 
     use super::*;
 
     /// Replicaset, state, generation and peer.
-    pub(in crate::admin) fn records(all: &[(u32, BucketState, u64, u32)]) -> Records {
+    pub(crate) fn records(all: &[(u32, BucketState, u64, u32)]) -> Records {
         all.iter().map(|&(id, state, gen_, peer)| (id, Record::new(state, gen_, peer))).collect()
     }
 

@@ -8,8 +8,8 @@ use bucketry_core::{Error, ErrorKind, Result};
 use bucketry_rpc::messages::{Edit, Promote};
 use bucketry_tasks::{Backoff, deadline_in};
 
-use super::Admin;
-use super::survey::Site;
+use crate::Admin;
+use crate::survey::Site;
 
 /// How long a new member that answers may take to copy its replicaset's data.
 const CATCH_UP: Duration = Duration::from_secs(3600);
@@ -40,11 +40,11 @@ fn can_commit(site: &Site) -> bool {
 
 impl Admin {
     /// The members' reports, once they have a leader with a majority, or have had time to.
-    pub(super) async fn await_election(&self, replicaset: &Replicaset) -> Site {
-        let deadline = self.router.deadline().min(deadline_in(ELECTION));
+    pub(crate) async fn await_election(&self, replicaset: &Replicaset) -> Site {
+        let deadline = self.deadline().min(deadline_in(ELECTION));
         let mut backoff = Backoff::from_millis(5, 250);
         loop {
-            let site = Site::glance(self.routing(), replicaset).await;
+            let site = Site::glance(&self.routing, replicaset).await;
             if can_commit(&site) || !backoff.pause_before(deadline).await {
                 return site;
             }
@@ -54,7 +54,7 @@ impl Admin {
     /// A change of members needs a majority of those before it, and of those after it.
     async fn check_can_change(&self, replicaset: &Replicaset, leaving: Option<&str>) -> Result<()> {
         // Members in front of a database need no majority.
-        if self.routing().config().spaces.iter().any(|space| space.engine == Engine::Postgres) {
+        if self.routing.config().spaces.iter().any(|space| space.engine == Engine::Postgres) {
             return Ok(());
         }
         let (site, name) = (self.await_election(replicaset).await, &replicaset.name);
@@ -80,17 +80,17 @@ impl Admin {
             .await?;
         self.edit(Edit::AddMember { replicaset: replicaset.into(), address: address.into() })
             .await?;
-        let config = self.routing().config();
+        let config = self.routing.config();
         let replicaset = config.replicaset_named(replicaset)?;
-        let (mut deadline, last_deadline) = (self.router.deadline(), deadline_in(CATCH_UP));
+        let (mut deadline, last_deadline) = (self.deadline(), deadline_in(CATCH_UP));
         let mut backoff = Backoff::from_millis(5, 250);
         loop {
-            let site = Site::glance(self.routing(), replicaset).await;
+            let site = Site::glance(&self.routing, replicaset).await;
             if site.votes(address) == Some(true) {
                 return Ok(());
             }
             if site.lead().is_some() && site.report_of(address).is_some() {
-                deadline = last_deadline.min(self.router.deadline());
+                deadline = last_deadline.min(self.deadline());
             }
             if !backoff.pause_before(deadline).await {
                 return Err(still_going(format!("{address} was added, but does not vote yet")));
@@ -113,9 +113,9 @@ impl Admin {
             removed => removed?,
         }
         replicaset.members.retain(|member| member != address);
-        let deadline = self.router.deadline();
+        let deadline = self.deadline();
         let mut backoff = Backoff::from_millis(5, 250);
-        while Site::glance(self.routing(), &replicaset).await.votes(address) != Some(false) {
+        while Site::glance(&self.routing, &replicaset).await.votes(address) != Some(false) {
             if !backoff.pause_before(deadline).await {
                 return Err(still_going(format!("{address} was removed, but may still vote")));
             }
@@ -127,11 +127,11 @@ impl Admin {
     pub async fn promote_member(&self, address: &str) -> Result<()> {
         let config = self.latest_config().await?;
         let replicaset = replicaset_of(&config, address)?;
-        let (request, deadline) = (Promote { address: address.into() }, self.router.deadline());
+        let (request, deadline) = (Promote { address: address.into() }, self.deadline());
         let mut backoff = Backoff::from_millis(5, 250);
         loop {
-            self.routing().to_replicaset(replicaset.id, &request, deadline).await?;
-            if Site::glance(self.routing(), replicaset).await.leader() == Some(address) {
+            self.routing.to_replicaset(replicaset.id, &request, deadline).await?;
+            if Site::glance(&self.routing, replicaset).await.leader() == Some(address) {
                 return Ok(());
             }
             if !backoff.pause_before(deadline).await {

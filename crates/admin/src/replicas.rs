@@ -6,8 +6,8 @@ use bucketry_core::replica::Comparison;
 use bucketry_core::{BucketId, ErrorKind, LOCAL_BUCKET, Result};
 use bucketry_rpc::messages::{CompareReplicas, Lead};
 
-use super::survey::Survey;
-use super::{Admin, Problem, ProblemKind};
+use crate::survey::Survey;
+use crate::{Admin, Problem, ProblemKind};
 
 /// About how much one request has each member read.
 const BATCH_BYTES: u64 = 64 << 20;
@@ -30,7 +30,7 @@ fn batches(lead: &Lead) -> Vec<Vec<BucketId>> {
 
 impl Admin {
     /// Returns what it could not compare.
-    pub(super) async fn compare_replicas(
+    pub(crate) async fn compare_replicas(
         &self,
         survey: &Survey,
         problems: &mut Vec<Problem>,
@@ -39,9 +39,8 @@ impl Admin {
         let mut uncompared = BTreeMap::new();
         for (replicaset, lead) in survey.leads().filter(|(each, _)| each.members.len() > 1) {
             for buckets in batches(lead) {
-                let (request, deadline) = (CompareReplicas { buckets }, self.router.deadline());
-                let compared =
-                    self.routing().to_replicaset(replicaset.id, &request, deadline).await;
+                let (request, deadline) = (CompareReplicas { buckets }, self.deadline());
+                let compared = self.routing.to_replicaset(replicaset.id, &request, deadline).await;
                 let compared = match compared {
                     Err(error) if is_upgrading(error.kind()) => {
                         let why = "this needs every member to be upgraded".to_owned();

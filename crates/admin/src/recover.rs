@@ -4,12 +4,12 @@ use std::fmt;
 
 use bucketry_core::config::Replicaset;
 use bucketry_core::{CATALOG_BUCKET, Error, Result};
+use bucketry_routing::retry_transient;
 use bucketry_rpc::messages::{ListAlone, Recover, Report};
 use serde::Serialize;
 
-use super::Admin;
-use super::survey::Site;
-use crate::routing::persist;
+use crate::Admin;
+use crate::survey::Site;
 
 /// What [`Admin::recover_replicaset`] did. It displays as that, and what may be lost.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -76,10 +76,10 @@ impl Admin {
         let own = own.map_err(|error| error.within(format!("cannot recover from {address}")))?;
         check_needed(&site, address, &own)?;
 
-        let (deadline, peer) = (self.router.deadline(), self.routing().dialer().peer(address));
+        let (deadline, peer) = (self.deadline(), self.routing.dialer().peer(address));
         let loss = if has_data(&own) {
             let recover = Recover { replicaset: name.into(), address: address.into() };
-            persist(deadline, || peer.rpc(&recover, deadline)).await?;
+            retry_transient(deadline, || peer.rpc(&recover, deadline)).await?;
             self.list_alone(name, address).await?;
             "writes that had not reached it are lost; run `bucketry check`, then add new members"
         } else if removed.len() == replicaset.members.len() {
@@ -96,7 +96,7 @@ impl Admin {
 
     /// The member itself is asked first, since it may hold the catalog and not be listed.
     async fn list_alone(&self, name: &str, address: &str) -> Result<()> {
-        let (routing, deadline) = (self.routing(), self.router.deadline());
+        let (routing, deadline) = (&self.routing, self.deadline());
         let request = ListAlone { replicaset: name.into(), address: address.into() };
         let config = match routing.dialer().peer(address).rpc(&request, deadline).await {
             Err(_) => routing.to_owner(CATALOG_BUCKET, &request, deadline).await,

@@ -5,7 +5,7 @@ use bucketry_core::{BucketId, Result};
 use bucketry_rpc::messages::{CancelMove, GetBucket, MoveBucket, PinBucket, Rpc};
 use serde::Serialize;
 
-use super::Admin;
+use crate::Admin;
 
 /// Where a bucket is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -25,8 +25,8 @@ pub struct BucketInfo {
 
 impl Admin {
     async fn ask_owner<R: Rpc>(&self, bucket: BucketId, request: R) -> Result<R::Reply> {
-        self.routing().check_bucket(bucket)?;
-        self.routing().to_owner(bucket, &request, self.router.deadline()).await
+        self.routing.check_bucket(bucket)?;
+        self.routing.to_owner(bucket, &request, self.deadline()).await
     }
 
     /// Asks a bucket's owner about it.
@@ -46,7 +46,7 @@ impl Admin {
                 outcome => return outcome,
             };
             // The timeout is for reaching the owner; a copy that is under way may outlast it.
-            let glance = Self::new(self.router.with_timeout(super::survey::PATIENCE));
+            let glance = Self::new(self.routing.clone(), crate::survey::PATIENCE);
             match glance.bucket_info(bucket).await {
                 Ok(info) if info.state == BucketState::Sending => {}
                 Ok(info) if info.replicaset == to => return Ok(()),

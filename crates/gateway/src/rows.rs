@@ -3,16 +3,14 @@
 use bucketry_core::msgpack::{self, NIL, Reader, Token, Write};
 use bucketry_core::rows::read_options;
 use bucketry_core::{Error, Result, value};
+use bucketry_router::{By, Router, member_options};
 use bucketry_rpc::call::Mode;
 use bytes::Bytes;
-
-use crate::Router;
-use crate::space::{By, member_options};
 
 const SCAN_ROWS: usize = 1000;
 
 /// Runs a built-in procedure, given its encoded arguments.
-pub(super) async fn call(
+pub(crate) async fn call(
     router: &Router,
     mode: Mode,
     name: &str,
@@ -75,11 +73,11 @@ fn first_op(ops: &[u8]) -> Result<(&str, &[u8], &[u8])> {
 }
 
 /// A page of a whole space, in the shape of `select`'s.
-pub(super) async fn scan(router: &Router, space: &str, options: &[u8]) -> Result<Vec<u8>> {
+pub(crate) async fn scan(router: &Router, space: &str, options: &[u8]) -> Result<Vec<u8>> {
     let options = read_options(options, &["limit", "after"]).map_err(|it| it.within("scan"))?;
     let after = options.get("after").map(|after| Reader::new(after).str()).transpose()?;
     let limit = options.get("limit").map_or(Ok(SCAN_ROWS), |n| Reader::new(n).uint())?;
-    let page = crate::scan::page(router, space, after, limit).await?;
+    let page = bucketry_router::scan_page(router, space, after, limit).await?;
     let mut out = Vec::new();
     out.map(2).str("rows").array(page.rows.len());
     page.rows.iter().for_each(|row| _ = out.raw(row));

@@ -11,7 +11,7 @@ use bucketry_tasks::Backoff;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::{Admin, name_of};
+use crate::{Admin, name_of};
 
 /// While moves are left, even a blocker that only an operator can lift waits this long for them.
 const LEAST_PATIENCE: Duration = Duration::from_secs(2);
@@ -142,7 +142,7 @@ impl Admin {
     }
 
     async fn outlook(&self, request: GetRebalanceStatus) -> Result<RebalanceStatus> {
-        self.routing().to_owner(CATALOG_BUCKET, &request, self.router.deadline()).await
+        self.routing.to_owner(CATALOG_BUCKET, &request, self.deadline()).await
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bucketry_core::config::{Config, Replicaset};
 use bucketry_core::record::Record;
 use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use bucketry_routing::Routing;
 use bucketry_rpc::messages::{GetReport, GetSetup, Lead, Report, Sizes};
 use bucketry_tasks::deadline_in;
 use futures::StreamExt;
@@ -14,36 +15,34 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use tokio::time::Instant;
 
-use crate::Routing;
-
 /// How long a member may take to report before it counts as down.
-pub(super) const PATIENCE: Duration = Duration::from_secs(3);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
 
 /// One bucket's records, by replicaset.
-pub(super) type Records = BTreeMap<ReplicasetId, Record>;
+pub(crate) type Records = BTreeMap<ReplicasetId, Record>;
 
 /// A replicaset, and its members' reports.
-pub(super) struct Site {
-    pub(super) replicaset: Replicaset,
+pub(crate) struct Site {
+    pub(crate) replicaset: Replicaset,
     /// `Blocked` where another replicaset's member answers.
-    pub(super) reports: Vec<(String, Result<Report>)>,
+    pub(crate) reports: Vec<(String, Result<Report>)>,
 }
 
-pub(super) struct Survey {
-    pub(super) config: Arc<Config>,
-    pub(super) sites: Vec<Site>,
+pub(crate) struct Survey {
+    pub(crate) config: Arc<Config>,
+    pub(crate) sites: Vec<Site>,
 }
 
 /// How much to ask, and of whom.
 #[derive(Clone, Copy)]
-pub(super) struct Scope {
-    pub(super) sizes: Sizes,
+pub(crate) struct Scope {
+    pub(crate) sizes: Sizes,
     /// Otherwise a replicaset's other members are not waited for once its leader has answered.
-    pub(super) everyone: bool,
+    pub(crate) everyone: bool,
 }
 
 impl Site {
-    pub(super) async fn glance(routing: &Routing, replicaset: &Replicaset) -> Self {
+    pub(crate) async fn glance(routing: &Routing, replicaset: &Replicaset) -> Self {
         let scope = Scope { sizes: Sizes::Omit, everyone: true };
         Self::visit(routing, replicaset, scope, deadline_in(PATIENCE)).await
     }
@@ -78,13 +77,13 @@ impl Site {
         site
     }
 
-    pub(super) fn answers(&self) -> impl Iterator<Item = (&str, &Report)> {
+    pub(crate) fn answers(&self) -> impl Iterator<Item = (&str, &Report)> {
         self.reports
             .iter()
             .filter_map(|(address, report)| Some((&**address, report.as_ref().ok()?)))
     }
 
-    pub(super) fn report_of(&self, member: &str) -> Option<&Report> {
+    pub(crate) fn report_of(&self, member: &str) -> Option<&Report> {
         self.answers().find(|(address, _)| *address == member).map(|(_, report)| report)
     }
 
@@ -94,28 +93,28 @@ impl Site {
         leads.max_by_key(|(_, lead)| lead.term)
     }
 
-    pub(super) fn leader(&self) -> Option<&str> {
+    pub(crate) fn leader(&self) -> Option<&str> {
         self.leading().map(|(address, _)| address)
     }
 
-    pub(super) fn lead(&self) -> Option<&Lead> {
+    pub(crate) fn lead(&self) -> Option<&Lead> {
         self.leading().map(|(_, lead)| lead)
     }
 
     /// `None` without a leader to say.
-    pub(super) fn votes(&self, member: &str) -> Option<bool> {
+    pub(crate) fn votes(&self, member: &str) -> Option<bool> {
         self.lead().map(|lead| lead.voters.iter().any(|voter| voter == member))
     }
 
     /// Whether enough members are up that one of them should lead in a moment.
-    pub(super) fn is_electing(&self) -> bool {
+    pub(crate) fn is_electing(&self) -> bool {
         self.lead().is_none() && 2 * self.answers().count() > self.replicaset.members.len()
     }
 }
 
 impl Survey {
     /// Each member gets `patience` to answer. It fails only if the caller may not ask.
-    pub(super) async fn take(routing: &Routing, scope: Scope, patience: Duration) -> Result<Self> {
+    pub(crate) async fn take(routing: &Routing, scope: Scope, patience: Duration) -> Result<Self> {
         routing.require_native()?;
         let survey = Self::of_known_members(routing, scope, patience).await;
         if survey.answers().next().is_none() {
@@ -148,20 +147,20 @@ impl Survey {
         Self { config, sites }
     }
 
-    pub(super) fn answers(&self) -> impl Iterator<Item = (&str, &Report)> {
+    pub(crate) fn answers(&self) -> impl Iterator<Item = (&str, &Report)> {
         self.sites.iter().flat_map(Site::answers)
     }
 
-    pub(super) fn leads(&self) -> impl Iterator<Item = (&Replicaset, &Lead)> {
+    pub(crate) fn leads(&self) -> impl Iterator<Item = (&Replicaset, &Lead)> {
         self.sites.iter().filter_map(|site| Some((&site.replicaset, site.lead()?)))
     }
 
-    pub(super) fn leaderless(&self) -> impl Iterator<Item = &Site> {
+    pub(crate) fn leaderless(&self) -> impl Iterator<Item = &Site> {
         self.sites.iter().filter(|site| site.lead().is_none())
     }
 
     /// Every bucket's records, the catalog's first.
-    pub(super) fn records(&self) -> Vec<Records> {
+    pub(crate) fn records(&self) -> Vec<Records> {
         let mut all = vec![Records::new(); self.config.bucket_count as usize + 1];
         for (replicaset, lead) in self.leads() {
             for (bucket, record) in &lead.records {
@@ -176,14 +175,14 @@ impl Survey {
 
 /// The replicaset that owns a bucket, or is about to. Records from different moments may show
 /// two owners or none; the newest tells.
-pub(super) fn holder(records: &Records) -> Option<ReplicasetId> {
+pub(crate) fn holder(records: &Records) -> Option<ReplicasetId> {
     let owners = records.iter().filter(|(_, record)| record.is_owned());
     let owner = owners.max_by_key(|(id, r)| (r.epoch(), r.peer != 0, std::cmp::Reverse(**id)));
     owner.map(|(id, _)| *id).or_else(|| heir(records))
 }
 
 /// The target of a hand-over that is committed and only waits to be activated.
-pub(super) fn heir(records: &Records) -> Option<ReplicasetId> {
+pub(crate) fn heir(records: &Records) -> Option<ReplicasetId> {
     use bucketry_core::record::BucketState::*;
     let handed_over = |(&target, received): (&ReplicasetId, &Record)| {
         let sent = records.get(&received.peer).filter(|_| received.state == Receiving)?;
@@ -195,9 +194,9 @@ pub(super) fn heir(records: &Records) -> Option<ReplicasetId> {
 }
 
 /// Sorts buckets into groups, so that a thousand of one kind make one line.
-pub(super) fn group<K: Ord>(
+pub(crate) fn group<K: Ord>(
     buckets: impl IntoIterator<Item = (K, BucketId)>,
-) -> impl Iterator<Item = (K, crate::BucketRanges)> {
+) -> impl Iterator<Item = (K, bucketry_core::ranges::BucketRanges)> {
     let mut groups: BTreeMap<K, Vec<BucketId>> = BTreeMap::new();
     buckets.into_iter().for_each(|(key, bucket)| groups.entry(key).or_default().push(bucket));
     groups.into_iter().map(|(key, buckets)| (key, buckets.into_iter().collect()))

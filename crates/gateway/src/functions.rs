@@ -7,13 +7,13 @@ use bucketry_core::config::not_found;
 use bucketry_core::msgpack::{self, NIL, Reader, Token};
 use bucketry_core::rows::read_options;
 use bucketry_core::{Error, ErrorKind, Result, value};
+use bucketry_router::{ReadFrom, Router};
 use bucketry_rpc::call::{self, Mode};
 use bytes::Bytes;
 
-use super::rows;
-use crate::{ReadFrom, Router};
+use crate::rows;
 
-pub(super) struct Function {
+pub(crate) struct Function {
     name: &'static str,
     /// Every function also takes a map of options behind these.
     parameters: &'static [&'static str],
@@ -66,7 +66,7 @@ const FUNCTIONS: &[Function] = &[
 ];
 
 /// A client's call, read as far as its rights depend on it.
-pub(super) struct Job<'a> {
+pub(crate) struct Job<'a> {
     name: &'static str,
     action: Action,
     /// Encoded; nil where the client gave none.
@@ -76,7 +76,7 @@ pub(super) struct Job<'a> {
 }
 
 impl Function {
-    pub(super) fn named(name: &str) -> Result<&'static Self> {
+    pub(crate) fn named(name: &str) -> Result<&'static Self> {
         FUNCTIONS.iter().find(|function| function.name == name).ok_or_else(|| {
             let known = FUNCTIONS.iter().map(|function| function.name);
             let error = not_found("gateway function", name, known);
@@ -84,7 +84,7 @@ impl Function {
         })
     }
 
-    pub(super) fn job<'a>(&self, array: &'a [u8]) -> Result<Job<'a>> {
+    pub(crate) fn job<'a>(&self, array: &'a [u8]) -> Result<Job<'a>> {
         self.read(array).map_err(|error| {
             let parameters = [self.parameters, &["opts"]].concat().join(", ");
             error.within(format_args!("{} takes ({parameters})", self.name))
@@ -135,7 +135,7 @@ fn call_in_mode(given: &[u8]) -> Result<Action> {
 }
 
 impl Job<'_> {
-    pub(super) fn role(&self) -> Role {
+    pub(crate) fn role(&self) -> Role {
         match self.action {
             Action::Call(Mode::Write, _) | Action::Row(Mode::Write) => Role::Write,
             _ => Role::Read,
@@ -143,7 +143,7 @@ impl Job<'_> {
     }
 
     /// Gives the encoded result.
-    pub(super) async fn run(&self, router: Router) -> Result<Bytes> {
+    pub(crate) async fn run(&self, router: Router) -> Result<Bytes> {
         let router = match self.timeout {
             Some(timeout) => router.with_timeout(timeout),
             None => router,

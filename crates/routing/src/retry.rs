@@ -11,7 +11,7 @@ const PROMPT_REDIRECTS: u32 = 4;
 const LEAST_TIME: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
+pub enum Step {
     /// Try the bucket's new owner at once.
     Follow,
     /// Try the same place again after a pause.
@@ -25,24 +25,24 @@ pub(crate) enum Step {
 }
 
 /// One call's attempts so far.
-pub(crate) struct Retry {
+pub struct Retry {
     repeatable: bool,
     redirects: u32,
     backoff: Backoff,
 }
 
 impl Retry {
-    pub(crate) const fn new(repeatable: bool) -> Self {
+    pub const fn new(repeatable: bool) -> Self {
         Self { repeatable, redirects: 0, backoff: Backoff::from_millis(1, 100) }
     }
 
     /// Whether the call is known not to have run, or is harmless to run twice.
-    pub(crate) fn allows(&self, error: &Error) -> bool {
+    pub fn allows(&self, error: &Error) -> bool {
         error.is_transient() || self.repeatable && error.kind() == ErrorKind::UnknownOutcome
     }
 
     /// `redirected` says that the error named an owner that this router knows.
-    pub(crate) fn after(&mut self, error: &Error, redirected: bool, left: Duration) -> Step {
+    pub fn after(&mut self, error: &Error, redirected: bool, left: Duration) -> Step {
         if !self.allows(error) {
             return Step::Fail;
         }
@@ -59,7 +59,7 @@ impl Retry {
 }
 
 /// The error for a caller whose time ran out on attempts that had no effect.
-pub(crate) fn exhausted(last: Error) -> Error {
+pub fn exhausted(last: Error) -> Error {
     match last.kind() {
         ErrorKind::Busy | ErrorKind::NotInitialized => last,
         ErrorKind::WrongBucket => Error::unavailable(format!(
@@ -73,7 +73,7 @@ pub(crate) fn exhausted(last: Error) -> Error {
 }
 
 /// The time that a member is given, so that its `Timeout` can arrive before the caller's deadline.
-pub(crate) fn member_timeout(left: Duration) -> Duration {
+pub fn member_timeout(left: Duration) -> Duration {
     left - (left / 8).min(Duration::from_millis(250))
 }
 

@@ -1,4 +1,8 @@
 //! A router behind a socket, for programs in other languages.
+//!
+//! This crate is internal and may change in any release. Use the `bucketry` crate.
+
+#![warn(missing_docs)]
 
 mod door;
 mod functions;
@@ -8,11 +12,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use bucketry_core::{Error, ErrorKind, Result};
+use bucketry_router::Router;
 use bucketry_rpc::wire::{Limits, Link, Listener, Server, Tls};
 use bucketry_tasks::OwnedTasks;
 use door::Door;
-
-use crate::Router;
 
 /// Serves `vshard.router.*` and the `bucketry.*` row functions to stock Tarantool connectors.
 ///

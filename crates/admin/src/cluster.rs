@@ -4,13 +4,11 @@ use std::fmt;
 use std::time::Duration;
 
 use bucketry_core::{Error, Result};
+use bucketry_routing::{DEFAULT_TIMEOUT, retry_transient, strings};
 use bucketry_rpc::messages::{GetReport, Init, Sizes};
 use bucketry_rpc::wire::{Credentials, Dialer, Link, Tls};
 use bucketry_tasks::deadline_in;
 use tokio::time::Instant;
-
-use crate::builder::{DEFAULT_TIMEOUT, strings};
-use crate::routing::persist;
 
 const PROBE: Duration = Duration::from_secs(3);
 
@@ -101,7 +99,7 @@ impl ClusterBuilder {
     pub async fn init(self) -> Result<()> {
         let deadline = deadline_in(self.timeout);
         let dialer = Dialer::new(self.link, self.credentials);
-        let outcome = persist(deadline, || attempt(&dialer, &self.request, deadline)).await;
+        let outcome = retry_transient(deadline, || attempt(&dialer, &self.request, deadline)).await;
         outcome.map_err(|error| match error.is_transient() {
             true => Error::unavailable(format!(
                 "cannot form the cluster: {error}; start every member, then try again"

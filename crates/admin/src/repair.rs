@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use bucketry_core::config::Config;
+use bucketry_core::ranges::BucketRanges;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ReplicasetId, Result};
 use bucketry_rpc::messages::{Remedy, RepairBucket, Sizes};
@@ -11,10 +12,9 @@ use bucketry_tasks::Backoff;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
-use super::check::{confirmed, is_unconfirmable};
-use super::survey::{Records, group, holder};
-use super::{Admin, name_of};
-use crate::BucketRanges;
+use crate::check::{confirmed, is_unconfirmable};
+use crate::survey::{Records, group, holder};
+use crate::{Admin, name_of};
 
 const REPAIRS_AT_ONCE: usize = 32;
 
@@ -148,19 +148,19 @@ impl Admin {
         for (bucket, prescribed) in self.prescriptions().await? {
             steps.extend(prescribed.into_iter().flatten().map(|step| (bucket, step)));
         }
-        Ok(describe(&self.routing().config(), &steps))
+        Ok(describe(&self.routing.config(), &steps))
     }
 
     /// Settles lost, doubled and stale buckets, and returns what it did. This cannot be undone.
     ///
     /// The newest copy of each bucket is kept. Every replicaset must have a leader.
     pub async fn repair(&self) -> Result<Vec<Repair>> {
-        let (mut backoff, mut deadline) = (Backoff::from_millis(5, 500), self.router.deadline());
+        let (mut backoff, mut deadline) = (Backoff::from_millis(5, 500), self.deadline());
         let mut done = Vec::new();
         loop {
             let prescriptions = self.prescriptions().await?;
             let left: BucketRanges = prescriptions.keys().copied().collect();
-            let repairs = describe(&self.routing().config(), &done);
+            let repairs = describe(&self.routing.config(), &done);
             if left.is_empty() {
                 return Ok(repairs);
             }
@@ -179,7 +179,7 @@ impl Admin {
                 .try_concat()
                 .await?;
             if !taken.is_empty() {
-                deadline = self.router.deadline();
+                deadline = self.deadline();
             }
             done.extend(taken);
         }
@@ -195,7 +195,7 @@ impl Admin {
         }
         let mut records = survey.records();
         let findings =
-            confirmed(self.routing(), &survey, &mut records, Sizes::Omit, self.patience()).await?;
+            confirmed(&self.routing, &survey, &mut records, Sizes::Omit, self.patience()).await?;
         let buckets: BTreeSet<_> = findings.iter().map(|(.., bucket)| *bucket).collect();
         let homes: Vec<_> = survey.config.replicasets.iter().map(|r| r.id).collect();
         let prescription =
@@ -208,7 +208,7 @@ impl Admin {
         let mut taken = Vec::new();
         for step in steps {
             let request = RepairBucket { bucket, old: step.old, remedy: step.remedy };
-            if !self.routing().to_replicaset(step.at, &request, self.router.deadline()).await? {
+            if !self.routing.to_replicaset(step.at, &request, self.deadline()).await? {
                 break;
             }
             taken.push((bucket, step));
@@ -222,8 +222,8 @@ mod tests {
     use BucketState::*;
     use Remedy::*;
 
-    use super::super::check::tests::records;
     use super::*;
+    use crate::check::tests::records;
 
     fn remedies(all: &[(u32, BucketState, u64, u32)]) -> Option<Vec<(u32, Remedy)>> {
         let steps = prescribe(7, &records(all), &[1, 2, 3])?;

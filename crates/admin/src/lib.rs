@@ -1,4 +1,8 @@
 //! Watching and changing a cluster.
+//!
+//! This crate is internal and may change in any release. Use the `bucketry` crate.
+
+#![warn(missing_docs)]
 
 mod alerts;
 mod buckets;
@@ -14,12 +18,15 @@ mod survey;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bucketry_core::access::{Role, Secret};
 use bucketry_core::config::Config;
 use bucketry_core::space::Space;
 use bucketry_core::{Error, Result};
+use bucketry_routing::{Routing, strings};
 use bucketry_rpc::messages::Edit;
+use bucketry_tasks::deadline_in;
 pub use buckets::BucketInfo;
 pub use check::{Check, Problem, ProblemKind};
 pub use cluster::{Cluster, ClusterBuilder};
@@ -29,34 +36,34 @@ pub use repair::{Repair, RepairKind};
 pub use status::{
     FeedStatus, MemberStatus, MoveStatus, RebalancerStatus, ReplicasetStatus, Status,
 };
+use tokio::time::Instant;
 
-use crate::builder::strings;
-use crate::{Router, Routing};
-
-/// Everything that an operator does to a cluster, from [`Router::admin`].
+/// Everything that an operator does to a cluster, from `Router::admin`.
 ///
 /// A change needs the role `Admin`. Asking for what is already so succeeds, so a change that ended
 /// with `UnknownOutcome` can be repeated; removing what is not there is `NotFound`.
 #[derive(Clone, Debug)]
 pub struct Admin {
-    router: Router,
+    routing: Arc<Routing>,
+    timeout: Duration,
 }
 
 impl Admin {
-    pub(crate) fn new(router: Router) -> Self {
-        Self { router }
+    #[doc(hidden)]
+    pub fn new(routing: Arc<Routing>, timeout: Duration) -> Self {
+        Self { routing, timeout }
     }
 
-    fn routing(&self) -> &Routing {
-        self.router.inner()
+    fn deadline(&self) -> Instant {
+        deadline_in(self.timeout)
     }
 
     async fn edit(&self, edit: Edit) -> Result<()> {
-        self.routing().edit(edit, self.router.deadline()).await.map(drop)
+        self.routing.edit(edit, self.deadline()).await.map(drop)
     }
 
     async fn latest_config(&self) -> Result<Arc<Config>> {
-        self.routing().refresh(self.router.deadline()).await
+        self.routing.refresh(self.deadline()).await
     }
 
     /// Takes waiting members in as a new replicaset of weight 1. The rebalancer then fills it.

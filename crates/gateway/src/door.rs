@@ -6,22 +6,23 @@ use std::time::Duration;
 use bucketry_core::access::{Identity, Login, Role, require};
 use bucketry_core::msgpack::Write;
 use bucketry_core::{CATALOG_BUCKET, ErrorKind, Result};
+use bucketry_router::Router;
+use bucketry_routing::Routing;
 use bucketry_rpc::call::{Place, write_result};
 use bucketry_rpc::messages::VerifyLogin;
 use bucketry_rpc::wire::{Request, Service};
 use bucketry_tasks::deadline_in;
 use futures::future::BoxFuture;
 
-use super::functions::Function;
-use crate::{Router, Routing};
+use crate::functions::Function;
 
 /// How long one replicaset has to check a login, before the next is asked.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub(super) struct Door {
-    pub(super) router: Router,
+pub(crate) struct Door {
+    pub(crate) router: Router,
     /// Whether guests have rights while the cluster has no users.
-    pub(super) open: bool,
+    pub(crate) open: bool,
 }
 
 impl Door {
@@ -97,7 +98,7 @@ impl Service for Door {
 }
 
 /// Hears of each new config at once, so that a removed user is locked out at once.
-pub(super) async fn follow_users(routing: Arc<Routing>) {
+pub(crate) async fn follow_users(routing: Arc<Routing>) {
     loop {
         routing.await_config(routing.version()).await;
     }

@@ -6,14 +6,14 @@ use bucketry_core::alert::Alert;
 use bucketry_core::{ErrorKind, Result};
 use bucketry_rpc::messages::{FailedMove, Lead, RebalanceStatus};
 
-use super::check::Problem;
-use super::name_of;
-use super::survey::{Site, Survey, group};
+use crate::check::Problem;
+use crate::name_of;
+use crate::survey::{Site, Survey, group};
 
 /// A move of this age that still has to retry is not about to finish by itself.
 const STUCK_MS: u64 = 10_000;
 
-pub(super) fn of(
+pub(crate) fn of(
     survey: &Survey,
     problems: impl Iterator<Item = Problem>,
     outlook: Option<&Result<RebalanceStatus>>,

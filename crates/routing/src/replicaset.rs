@@ -14,19 +14,30 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::ReadFrom;
-
 /// After this long without a replica's answer, the leader is asked as well.
 const REPLICA_PATIENCE: Duration = Duration::from_millis(500);
 const SHUN: Duration = Duration::from_secs(3);
 
-pub(crate) struct Shard {
-    pub(crate) id: ReplicasetId,
-    pub(crate) name: String,
-    pub(crate) client: ReplicasetClient,
+/// Which member of a replicaset serves a read of one bucket.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ReadFrom {
+    /// The leader: the read sees every write acknowledged before it began.
+    #[default]
+    Leader,
+    /// The replicas in turn, which may be behind; the leader if none can serve.
+    Replica,
+    /// All members in turn.
+    Any,
+}
+
+pub struct ReplicasetHandle {
+    pub id: ReplicasetId,
+    pub name: String,
+    pub client: ReplicasetClient,
     /// Why its scout's last round failed.
-    pub(super) trouble: Mutex<Option<Error>>,
-    pub(super) tasks: Tasks,
+    pub(crate) trouble: Mutex<Option<Error>>,
+    pub(crate) tasks: Tasks,
     members: ArcSwap<Vec<Arc<Member>>>,
     turn: AtomicUsize,
 }
@@ -37,9 +48,9 @@ struct Member {
     shunned_until: Mutex<Instant>,
 }
 
-impl Shard {
+impl ReplicasetHandle {
     /// Lua storages have no `cluster` to check.
-    pub(super) fn new(
+    pub(crate) fn new(
         dialer: &Dialer,
         cluster: Option<&str>,
         replicaset: &Replicaset,
@@ -62,7 +73,7 @@ impl Shard {
         shard
     }
 
-    pub(super) fn set_members(&self, dialer: &Dialer, addresses: &[String]) {
+    pub(crate) fn set_members(&self, dialer: &Dialer, addresses: &[String]) {
         if self.members.load().iter().map(|member| &member.address).eq(addresses) {
             return;
         }
@@ -75,13 +86,13 @@ impl Shard {
     }
 
     /// One round of an encoded `call`, at the leader.
-    pub(super) async fn call(&self, call: &[u8], read: bool, deadline: Instant) -> Result<Bytes> {
+    pub(crate) async fn call(&self, call: &[u8], read: bool, deadline: Instant) -> Result<Bytes> {
         self.client.call_leader(STORAGE_CALL, call, read, deadline, |r| read_outcome(&r)).await
     }
 
     /// A read at the member whose turn it is. What that one refuses goes to the leader, because a
     /// replica may be behind on where a bucket is and on which spaces exist.
-    pub(super) async fn read_from(
+    pub(crate) async fn read_from(
         &self,
         reads: ReadFrom,
         call: &[u8],

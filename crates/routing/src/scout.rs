@@ -16,7 +16,7 @@ use serde::Deserialize;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use super::{Routing, Shard};
+use crate::{ReplicasetHandle, Routing};
 
 const IDLE_ROUND: Duration = Duration::from_secs(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,15 +25,15 @@ const PACE: Backoff = Backoff::from_millis(2, 200);
 const RESTED: Duration = Duration::from_millis(250);
 const PAGE_BUCKETS: u32 = 50_000;
 
-pub(super) struct Scout {
-    pub(super) routing: Weak<Routing>,
-    pub(super) shard: Arc<Shard>,
+pub(crate) struct Scout {
+    pub(crate) routing: Weak<Routing>,
+    pub(crate) shard: Arc<ReplicasetHandle>,
     /// False for a Lua storage, which has no catalog.
-    pub(super) native: bool,
+    pub(crate) native: bool,
 }
 
 impl Scout {
-    pub(super) async fn run(self, mut hurry: watch::Receiver<()>) {
+    pub(crate) async fn run(self, mut hurry: watch::Receiver<()>) {
         let (mut pace, mut sweep) = (PACE, true);
         loop {
             hurry.mark_unchanged();
@@ -104,12 +104,16 @@ impl Scout {
 }
 
 #[derive(Deserialize)]
-pub(super) struct Discovered {
-    pub(super) buckets: Vec<BucketId>,
+pub(crate) struct Discovered {
+    pub(crate) buckets: Vec<BucketId>,
     next_from: Option<BucketId>,
 }
 
-pub(super) async fn discover(shard: &Shard, from: BucketId, by: Instant) -> Result<Discovered> {
+pub(crate) async fn discover(
+    shard: &ReplicasetHandle,
+    from: BucketId,
+    by: Instant,
+) -> Result<Discovered> {
     let mut arguments = Vec::new();
     arguments.array(1).map(2).str("from").int(from).str("limit").int(PAGE_BUCKETS);
     let read = |reply: bytes::Bytes| value::decode(read_result(&reply)?);
@@ -117,7 +121,7 @@ pub(super) async fn discover(shard: &Shard, from: BucketId, by: Instant) -> Resu
 }
 
 /// Points the shard's client at the leader, so that calls which any member answers go there too.
-pub(super) async fn find_leader(shard: &Shard, deadline: Instant) -> Result<()> {
+pub(crate) async fn find_leader(shard: &ReplicasetHandle, deadline: Instant) -> Result<()> {
     let read = |reply: bytes::Bytes| {
         let leads = msgpack::field(read_result(&reply)?, "is_master")?;
         match leads.map(|leads| Reader::new(leads).token()).transpose()? {
@@ -129,8 +133,8 @@ pub(super) async fn find_leader(shard: &Shard, deadline: Instant) -> Result<()> 
     shard.client.call_leader("vshard.storage._call", &arguments, true, deadline, read).await
 }
 
-pub(super) async fn newer_config(
-    shard: &Shard,
+pub(crate) async fn newer_config(
+    shard: &ReplicasetHandle,
     known: u64,
     deadline: Instant,
 ) -> Result<Option<Arc<Config>>> {
