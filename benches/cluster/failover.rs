@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bucketry::{Durability, ErrorKind};
+use bucketry_testkit::processes::Signal;
 
-use crate::processes::Signal;
 use crate::report::Report;
 use crate::rows::{Kv, SPACE};
 use crate::stage::{Plan, Stage};

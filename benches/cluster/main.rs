@@ -13,8 +13,6 @@ mod load;
 mod log_reader;
 mod planner;
 pub mod postgres;
-#[path = "../../tests/support/processes.rs"]
-pub mod processes;
 mod rebalance;
 mod report;
 mod rows;

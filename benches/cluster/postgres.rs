@@ -1,17 +1,14 @@
 //! Moves between two PostgreSQL servers, beside a plain binary `COPY` pipe of the same rows.
 
-#[path = "../../crates/engine/tests/conformance/postgres/server.rs"]
-pub mod server;
-
 use std::cell::Cell;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use bucketry::{Cluster, Router};
+use bucketry_testkit::postgres::{Binaries, Server, output_of};
+use bucketry_testkit::processes::Member;
 
-use self::server::{Binaries, Server, output_of};
-use crate::processes::Member;
 use crate::report::Report;
 
 const ROWS: i32 = 500_000;

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use bucketry::{Durability, Engine, Router, Space};
+use bucketry_testkit::processes::Cluster;
 
-use crate::processes::Cluster;
 use crate::rows::{self, SPACE};
 use crate::usage;
 

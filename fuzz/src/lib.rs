@@ -3,14 +3,12 @@
 #[path = "../../src/bin/bucketry/formats/mod.rs"]
 pub mod formats;
 mod import;
-#[path = "../../tests/support/parsers/mod.rs"]
-mod parsers;
 
 use std::fs;
 use std::path::Path;
 
+pub use bucketry_testkit::parsers::*;
 pub use import::IMPORT;
-pub use parsers::*;
 
 /// Puts the parser's samples into the corpus that `cargo fuzz run` starts from.
 pub fn sow(parser: &Parser) {

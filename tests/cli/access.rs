@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
 
+use bucketry_testkit::processes::{Cluster, Member, Process, bucketry, run};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::json;
 use tokio_rustls::rustls::{self, ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
 use crate::http::{connect, get, page_address, request};
-use crate::processes::{Cluster, Member, Process, bucketry, run};
 
 #[test]
 fn the_first_user_locks_guests_out_of_commands_and_routes() {

@@ -3,9 +3,9 @@
 use std::io::{BufRead, BufReader, PipeReader};
 use std::process::Stdio;
 
+use bucketry_testkit::processes::{Cluster, Process, Signal, eventually};
 use serde_json::{Value, json};
 
-use crate::processes::{Cluster, Process, Signal, eventually};
 use crate::{cluster_with_kv, fill};
 
 fn ops(lines: &[Value]) -> Vec<&str> {

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::processes::{Cluster, run};
+use bucketry_testkit::processes::{Cluster, run};
+
 use crate::{fill, sorted_lines};
 
 /// A member that was killed, with rows in its checkpoint and in the log behind that.

@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::io::Write;
 
+use bucketry_testkit::processes::{Process, eventually, run};
 use serde_json::json;
 
-use crate::processes::{Process, eventually, run};
 use crate::{cluster_with_kv, sorted_lines};
 
 #[test]

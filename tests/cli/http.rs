@@ -5,9 +5,9 @@ use std::net::TcpStream;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use bucketry_testkit::processes::{Cluster, PATIENCE, Process, eventually};
 
 use crate::fill;
-use crate::processes::{Cluster, PATIENCE, Process, eventually};
 
 pub fn page_address(server: &Process) -> String {
     server.noted("status page ").split('/').nth(2).unwrap().to_owned()

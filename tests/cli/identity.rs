@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use bucketry::{ErrorKind, Router};
+use bucketry_testkit::processes::{Cluster, Process, bucketry, eventually, free_address, run};
 use serde_json::{Value, json};
 
-use crate::processes::{Cluster, Process, bucketry, eventually, free_address, run};
 use crate::{cluster_with_kv, fill, sorted_lines};
 
 /// As an operator would, in place of whatever is at `to`.
@@ -195,7 +195,8 @@ fn assert_never_serves(cluster: &Cluster, id: u32) {
     let call = value::encode(&(bucket.unwrap().bucket(12), "read", "get", ("kv", id))).unwrap();
     let peer = wire::Dialer::new(wire::Link::default(), None).peer(&cluster.members[0].address);
     let ask = || async {
-        peer.call(STORAGE_CALL, &call, tasks::deadline_in(crate::processes::PATIENCE)).await
+        peer.call(STORAGE_CALL, &call, tasks::deadline_in(bucketry_testkit::processes::PATIENCE))
+            .await
     };
     eventually("the member to know that the bucket has left", || {
         let refusal = runtime.block_on(ask()).and_then(|reply| read_outcome(&reply)).unwrap_err();

@@ -12,20 +12,16 @@ mod manners;
 mod operations;
 mod page;
 mod parsers;
-#[path = "../support/processes.rs"]
-pub mod processes;
 mod restarts;
 mod rows;
 mod servers;
 mod story;
-#[path = "../support/mod.rs"]
-pub mod support;
 #[cfg(target_os = "linux")]
 mod upgrade;
 
 use std::path::PathBuf;
 
-use processes::{Cluster, Output};
+use bucketry_testkit::processes::{Cluster, Output};
 
 /// Replicasets of one member, with 60 buckets and a space `kv` keyed by an int `id`.
 #[track_caller]
@@ -52,7 +48,7 @@ fn sorted_lines(output: &Output) -> Vec<String> {
 fn test_data(name: &str) -> Option<PathBuf> {
     let found = std::env::var_os("BUCKETRY_TEST_DATA").map(|dir| PathBuf::from(dir).join(name));
     if found.is_none() {
-        support::leave_out(&format!("{name} in BUCKETRY_TEST_DATA"));
+        bucketry_testkit::leave_out(&format!("{name} in BUCKETRY_TEST_DATA"));
     }
     found.map(|path| path.canonicalize().unwrap())
 }

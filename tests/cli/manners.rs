@@ -3,7 +3,8 @@
 use std::io::Read;
 use std::process::Stdio;
 
-use crate::processes::{Cluster, bucketry, run};
+use bucketry_testkit::processes::{Cluster, bucketry, run};
+
 use crate::{cluster_with_kv, fill};
 
 /// A cluster whose only member is gone, so that a command which connects cannot succeed.

@@ -1,8 +1,8 @@
 //! Topology, the rebalancer, status, backup and repair.
 
+use bucketry_testkit::processes::{Cluster, Process, eventually};
 use serde_json::{Value, json};
 
-use crate::processes::{Cluster, Process, eventually};
 use crate::{cluster_with_kv, fill, sorted_lines};
 
 fn buckets(cluster: &Cluster) -> Vec<Value> {

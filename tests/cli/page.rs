@@ -6,11 +6,10 @@ use std::process::Command;
 use axum::response::Html;
 use axum::routing::{get, post};
 use bucketry::{Abort, BucketEvent, Cluster, Durability, Feed, Router, Storage};
+use bucketry_testkit::processes::{PATIENCE, Process, Signal};
 use rustix::process::{Pid, geteuid, kill_process_group};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
-
-use crate::processes::{PATIENCE, Process, Signal};
 
 const VETO: &str = "<img src=x> & <b>not now</b>";
 
@@ -86,7 +85,7 @@ async fn sight(sights: &mut mpsc::Receiver<Value>, texts: &[&str]) -> Value {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_page_follows_a_drain_and_shows_error_texts_as_text() {
     if Command::new("chromium").arg("--version").output().is_err() {
-        return crate::support::leave_out("chromium on PATH");
+        return bucketry_testkit::leave_out("chromium on PATH");
     }
     let dir = tempfile::tempdir().unwrap();
     let members = [member("rs1", dir.path()).await, member("rs2", dir.path()).await];

@@ -1,9 +1,8 @@
 //! The fuzzers' checks, on sound inputs that are damaged from a fixed seed.
 
-#[path = "../support/parsers/mod.rs"]
-mod checks;
-
-use checks::{BACKUP, CHECKPOINT, CURSOR, FRAMES, JOURNAL, Parser, ROWS, SEGMENT};
+use bucketry_testkit::parsers::{
+    BACKUP, CHECKPOINT, CURSOR, FRAMES, JOURNAL, Parser, ROWS, SEGMENT,
+};
 use fastrand::Rng;
 
 /// Bytes that mean much as a length or as a MessagePack marker.

@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use bucketry_testkit::processes::{Output, Process, bucketry, free_address, run};
+
 use crate::access::certify;
 use crate::http::{get, page_address};
-use crate::processes::{Output, Process, bucketry, free_address, run};
 
 const TLS: &str = "--tls-ca ca.pem --tls-cert cert.pem --tls-key key.pem";
 const SECRET: &str = "between members";
@@ -175,7 +176,7 @@ fn a_member_does_not_restart_where_its_cluster_would_not_find_it() {
 fn what_servers_and_backups_store_is_the_owners_alone() {
     use std::os::unix::fs::PermissionsExt;
 
-    use crate::support::modes::{open_to_others, tree};
+    use bucketry_testkit::modes::{open_to_others, tree};
 
     let site = Site::new();
     let (mut dev, address) =

@@ -1,8 +1,8 @@
 //! Spaces, single rows and views.
 
+use bucketry_testkit::processes::run;
 use serde_json::json;
 
-use crate::processes::run;
 use crate::{cluster_with_kv, sorted_lines};
 
 const UUID: &str = "6f1c2d3e-0000-4000-8000-0123456789ab";

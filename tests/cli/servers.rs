@@ -3,9 +3,9 @@
 use bucketry_core::value;
 use bucketry_rpc::wire::{Dialer, Link};
 use bucketry_tasks::deadline_in;
+use bucketry_testkit::processes::{PATIENCE, Process, Signal, bucketry, free_address, run};
 use serde_json::{Value, json};
 
-use crate::processes::{PATIENCE, Process, Signal, bucketry, free_address, run};
 use crate::{cluster_with_kv, fill};
 
 /// The row with this key in `kv`, as a client in another language would ask for it.
@@ -69,7 +69,7 @@ fn init_is_safe_to_repeat() {
 
 #[test]
 fn a_gateway_is_ready_before_init_and_serves_after_it() {
-    let mut cluster = crate::processes::Cluster::empty(&[]);
+    let mut cluster = bucketry_testkit::processes::Cluster::empty(&[]);
     let members = cluster.spawn("rs1", 1);
     let mut gateway = Process::spawn(&mut cluster.command(&["gateway", "--listen", "127.0.0.1:0"]));
     let address = gateway.ready();

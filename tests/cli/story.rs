@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use bucketry::Router;
+use bucketry_testkit::processes::{Cluster, bucketry, eventually, run};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
-use crate::processes::{Cluster, bucketry, eventually, run};
 use crate::{fill, sorted_lines, test_data};
 
 const SPACES: [&str; 2] = ["fast", "large"];

@@ -8,11 +8,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use bucketry::{ErrorKind, Router};
+use bucketry_testkit::leave_out;
+use bucketry_testkit::processes::{Cluster, Member, Output, binary, eventually, program, run};
 use serde_json::{Value, json};
 
-use crate::chaos::server::Server;
-use crate::processes::{BINARY, Cluster, Member, Output, eventually, program, run};
-use crate::support::leave_out;
+use bucketry_testkit::postgres::Server;
 
 fn last_release() -> Option<PathBuf> {
     let binary = std::env::var_os("BUCKETRY_TEST_RELEASE").map(PathBuf::from);
@@ -94,7 +94,7 @@ fn upgrades(old: &Path, size: usize, flags: [&[&str]; 2]) -> Cluster {
             assert_eq!(status["format"], 1);
             assert_eq!(status["alerts"].to_string().contains("upgrade_pending"), number > 0);
             // Until the last member is new, any can go back.
-            let releases = [Path::new(BINARY), old, Path::new(BINARY)];
+            let releases = [&binary(), old, &binary()];
             for binary in &releases[..if number == 1 { 3 } else { 1 }] {
                 cluster.members[number].switch_to(binary);
                 writer.await_progress();

@@ -1,10 +1,10 @@
 //! Stock connectors against a gateway.
 
 use bucketry::{Gateway, Role};
+use bucketry_testkit::Lab;
 use tokio::process::Command;
 
 use crate::programs::{Program, lua, node, python};
-use crate::support::Lab;
 
 async fn gateway() -> (Lab, Gateway) {
     let lab = crate::lab().start().await;

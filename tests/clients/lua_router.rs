@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use bucketry_testkit::{Lab, LabBuilder, Row};
+
 use crate::programs::{Program, lua_with_vshard};
-use crate::support::{Lab, LabBuilder, Row};
 
 async fn start(scenario: &str, lab: LabBuilder) -> Option<(Lab, Program)> {
     let mut script = lua_with_vshard("vshard_router.lua")?;

@@ -1,8 +1,5 @@
 //! Bucketry with the programs that its wire protocol comes from.
 
-#[path = "../support/mod.rs"]
-pub mod support;
-
 mod connectors;
 mod lua_router;
 mod lua_storages;
@@ -10,8 +7,8 @@ mod programs;
 mod transcripts;
 
 use bucketry::{Abort, FieldType, Space, Txn, Value};
+use bucketry_testkit::{Lab, LabBuilder};
 use serde_json::json;
-use support::{Lab, LabBuilder};
 
 /// A cluster with the space `orders`, and the procedures that the scripts call.
 fn lab() -> LabBuilder {

@@ -16,7 +16,7 @@ fn scripts() -> PathBuf {
 }
 
 fn left_out(what: &str) -> Option<Command> {
-    crate::support::leave_out(what);
+    bucketry_testkit::leave_out(what);
     None
 }
 

@@ -9,12 +9,11 @@ use bucketry::{ErrorKind, Role, Storage};
 use bucketry_core::access::{Login, Secret};
 use bucketry_core::value;
 use bucketry_rpc::call;
+use bucketry_testkit::{eventually, within};
 use rmpv::Value as Tree;
 use serde_json::{Value as Json, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-
-use crate::support::{eventually, within};
 
 const SECOND_REPLICASET: &str = "aaaaaaaa-0000-4000-8000-000000000002";
 

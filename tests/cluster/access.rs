@@ -11,9 +11,8 @@ use bucketry_core::value;
 use bucketry_rpc::call::read_result;
 use bucketry_rpc::wire::{Acceptor, Dialer, Link, Network, Peer, Socket};
 use bucketry_tasks::deadline_in;
+use bucketry_testkit::{Lab, PATIENCE, Row, eventually};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
-
-use crate::support::{Lab, PATIENCE, Row, eventually};
 
 const SECRET: &str = "the-secret-of-the-cluster";
 
@@ -286,7 +285,7 @@ async fn what_the_library_stores_is_closed_to_other_users() {
     let _copy = copy.subscribe().await.unwrap();
     bucketry::Backup::take(lab.router(), lab.dir("backup", 0)).await.unwrap();
     for name in ["rs1", "copy", "backup"] {
-        let mut open = crate::support::modes::open_to_others(&lab.dir(name, 0));
+        let mut open = bucketry_testkit::modes::open_to_others(&lab.dir(name, 0));
         // The LSM tree adds files under the application's umask, in a directory that is closed.
         open.retain(|path| !path.contains("/keyspaces/"));
         assert_eq!(open, [""; 0], "{name}");

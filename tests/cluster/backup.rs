@@ -13,10 +13,10 @@ use bucketry::{
 use bucketry_core::journal::{Op, OpWriter};
 use bucketry_core::value;
 use bucketry_rpc::messages::WriteRows;
+use bucketry_testkit::{Lab, Row, within};
 use futures::TryStreamExt;
 use serde_json::{Value as Json, json};
 
-use crate::support::{Lab, Row, within};
 use crate::views::{build, by_value};
 
 async fn waiting(lab: &mut Lab, names: &[&str]) -> Vec<(String, Vec<String>)> {

@@ -1,8 +1,7 @@
 //! Forming a cluster, and keeping its schema.
 
 use bucketry::{Cluster, ErrorKind, FieldType, Space, Storage};
-
-use crate::support::{Lab, Row, eventually};
+use bucketry_testkit::{Lab, Row, eventually};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn init_is_safe_to_repeat_and_refuses_another_shape() {

@@ -7,10 +7,9 @@ use std::time::Duration;
 use bucketry::{
     Abort, BucketEvent, BucketEventKind, Engine, ErrorKind, FieldType, LogOpKind, Space, Txn,
 };
+use bucketry_testkit::{Lab, Row, Writers, eventually, within};
 use futures::{StreamExt, TryStreamExt};
 use serde_json::json;
-
-use crate::support::{Lab, Row, Writers, eventually, within};
 
 /// What a logged transaction holds: whether it is of a move, and each operation's space and engine.
 type Shape = (bool, Vec<(String, Engine, LogOpKind)>);

@@ -9,9 +9,8 @@ use bucketry::{
     Batch, BucketEvent, BucketEventKind, Change, ChangeKind, ErrorKind, Event, Feed, FeedBuilder,
     FieldType, Space,
 };
+use bucketry_testkit::{Lab, LabBuilder, Row, Sink, Writers, eventually, within};
 use futures::{StreamExt, TryStreamExt};
-
-use crate::support::{Lab, LabBuilder, Row, Sink, Writers, eventually, within};
 
 const NEVER: usize = usize::MAX;
 

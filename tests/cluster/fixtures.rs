@@ -12,10 +12,9 @@ use bucketry::{
     Select, Space, View, Views,
 };
 use bucketry_core::config::CATALOG_FORMAT;
+use bucketry_testkit::net::{self, Net};
+use bucketry_testkit::{Lab, LabBuilder, Row, eventually};
 use futures::TryStreamExt;
-
-use crate::support::net::{self, Net};
-use crate::support::{Lab, LabBuilder, Row, eventually};
 
 const REPLICASETS: [&str; 2] = ["rs1", "rs2"];
 /// The ids of the rows written before the checkpoint and the backup, and of those after.

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use bucketry::FieldType::{Bytes, Uuid as UuidField};
 use bucketry::{Batch, LocalCopy, Select, Space, Txn, Update, Value, View};
+use bucketry_testkit::{Lab, LabBuilder};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::support::{Lab, LabBuilder};
 use crate::views;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

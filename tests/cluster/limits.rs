@@ -7,13 +7,12 @@ use bucketry_core::limits::{FRAME_BYTES, KEY_BYTES, NESTING, ROW_BYTES};
 use bucketry_core::msgpack::{Token, Write};
 use bucketry_rpc::wire::{Dialer, Link};
 use bucketry_tasks::deadline_in;
+use bucketry_testkit::{Lab, PATIENCE, Row, eventually, within};
 use futures::future::try_join_all;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
-
-use crate::support::{Lab, PATIENCE, Row, eventually, within};
 
 #[track_caller]
 fn assert_refused<T>(outcome: Result<T>, limit: &str) {

@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bucketry::{ErrorKind, FieldType, LocalCopy, Space, View};
+use bucketry_testkit::{Lab, Row, Writers, eventually, within};
 use serde_json::{Value as Json, json};
 
-use crate::support::{Lab, Row, Writers, eventually, within};
 use crate::views::build;
 
 fn rows_of(copy: &LocalCopy, buckets: std::ops::RangeInclusive<u32>) -> BTreeMap<u64, Row> {

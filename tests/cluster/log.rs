@@ -6,9 +6,9 @@ use bucketry::{
     BucketEvent, Engine, ErrorKind, FieldType, LogBuilder, LogOpKind, LogTransaction, Position,
     Space, StorageBuilder,
 };
+use bucketry_testkit::{Lab, LabBuilder, Row, within};
 use futures::TryStreamExt;
 
-use crate::support::{Lab, LabBuilder, Row, within};
 use crate::views;
 
 async fn read(log: LogBuilder) -> Vec<LogTransaction> {

@@ -1,8 +1,5 @@
 //! The library's promises, tried through its public API on clusters inside the test's process.
 
-#[path = "../support/mod.rs"]
-pub mod support;
-
 mod access;
 mod backup;
 mod catalog;

@@ -1,8 +1,7 @@
 //! Changing a replicaset's members, and reading from its replicas.
 
 use bucketry::{ErrorKind, ReadFrom, Router, Txn};
-
-use crate::support::{Lab, Row, Writers, eventually};
+use bucketry_testkit::{Lab, Row, Writers, eventually};
 
 async fn voters(lab: &Lab) -> Vec<String> {
     let members = lab.admin().status().await.unwrap().replicasets.remove(0).members;

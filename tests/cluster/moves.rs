@@ -1,8 +1,7 @@
 //! A move is invisible to callers.
 
 use bucketry::{BucketState, ErrorKind};
-
-use crate::support::{Lab, Writers};
+use bucketry_testkit::{Lab, Writers};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_new_replicaset_gets_its_share_while_no_call_fails() {

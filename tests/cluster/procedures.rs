@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use bucketry::FieldType::Int;
 use bucketry::{Abort, Error, ErrorKind, Space, Txn, Update, Value};
+use bucketry_testkit::{Lab, LabBuilder, Row};
 use serde_json::{Value as Json, json};
-
-use crate::support::{Lab, LabBuilder, Row};
 
 /// One bucket, so that any keys can meet in a transaction.
 async fn one_bucket() -> Lab {

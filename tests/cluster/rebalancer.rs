@@ -9,10 +9,9 @@ use bucketry::{
     Abort, BalanceBy, BucketEvent, BucketEventKind, Error, ErrorKind, Feed, RebalancerOption,
     Status,
 };
+use bucketry_testkit::{Lab, LabBuilder, PATIENCE, Row, eventually, within};
 use futures::TryStreamExt;
 use tokio::sync::watch;
-
-use crate::support::{Lab, LabBuilder, PATIENCE, Row, eventually, within};
 
 /// A lab whose moves stay in their copy for as long as the sender says false.
 async fn lab_with_valve() -> (Lab, watch::Sender<bool>) {

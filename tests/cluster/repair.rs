@@ -5,9 +5,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use bucketry::{BucketId, ErrorKind, Feed, ProblemKind, Repair, RepairKind};
+use bucketry_testkit::{Lab, Row, eventually};
 use futures::TryStreamExt;
-
-use crate::support::{Lab, Row, eventually};
 
 fn copy_tree(from: &Path, to: &Path) {
     fs::create_dir(to).unwrap();

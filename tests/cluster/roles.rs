@@ -12,13 +12,12 @@ use bucketry_rpc::call::{Mode, STORAGE_CALL, read_result};
 use bucketry_rpc::messages::{self, Edit, Rpc};
 use bucketry_rpc::wire::{Dialer, Link};
 use bucketry_tasks::deadline_in;
+use bucketry_testkit::{Lab, PATIENCE};
 use bytes::Bytes;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-
-use crate::support::{Lab, PATIENCE};
 
 const ROLES: [Role; 4] = [Role::Admin, Role::Read, Role::Write, Role::Cluster];
 

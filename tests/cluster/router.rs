@@ -5,9 +5,8 @@ use std::time::Duration;
 use bucketry::{
     Abort, Batch, Cluster, ErrorKind, FieldType, Page, Router, Select, Space, Txn, Update, Value,
 };
+use bucketry_testkit::{Lab, PATIENCE, Row};
 use serde::{Deserialize, Serialize};
-
-use crate::support::{Lab, PATIENCE, Row};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Order {

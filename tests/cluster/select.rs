@@ -3,10 +3,10 @@
 use bucketry::ErrorKind::{InvalidInput, LimitExceeded};
 use bucketry::FieldType::{Int, String as Text};
 use bucketry::{Abort, Batch, Page, Select, Space, Txn, Update, Value};
+use bucketry_testkit::{Lab, LabBuilder, Row};
 use serde_json::{Value as Json, json};
 
 use crate::procedures::assert_refused;
-use crate::support::{Lab, LabBuilder, Row};
 
 fn with_orders(plan: LabBuilder) -> LabBuilder {
     let orders = Space::memory("orders").key("account", Int).key("id", Int).shard_key(["account"]);

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use bucketry::{Abort, BucketEvent, ProblemKind, Status, Txn, ViewFunction};
+use bucketry_testkit::{Lab, Row};
 use serde_json::json;
-
-use crate::support::{Lab, Row};
 
 fn codes(status: &Status) -> Vec<&str> {
     status.alerts.iter().map(|alert| &*alert.code).collect()
@@ -91,7 +90,7 @@ async fn a_named_feed_has_an_alert_before_its_history_is_lost() {
     let member = |member: bucketry::StorageBuilder| member.log_retention(0).log_limit(2 << 20);
     let lab = Lab::builder().replicasets(1).each(member).start().await;
     drop(bucketry::Feed::builder(lab.router()).name("audit").start().await.unwrap());
-    let status = crate::support::eventually("an alert", async || {
+    let status = bucketry_testkit::eventually("an alert", async || {
         lab.load("kv", 0..500).await;
         Some(lab.admin().status().await.unwrap()).filter(|status| !status.alerts.is_empty())
     })

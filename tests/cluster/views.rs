@@ -12,11 +12,10 @@ use bucketry::{
 use bucketry_core::journal::{Op, OpWriter, Ops};
 use bucketry_core::{key, limits};
 use bucketry_rpc::messages::{Fence, LoadCursor, ReadRows, WriteRows};
+use bucketry_testkit::{Lab, LabBuilder, Row, Writers, eventually, within};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value as Json, json};
 use tokio::task::JoinSet;
-
-use crate::support::{Lab, LabBuilder, Row, Writers, eventually, within};
 
 pub fn by_value(base: &str) -> View {
     View::new("by_value", base).key("value", FieldType::String)

@@ -6,12 +6,11 @@ use std::time::Duration;
 use bucketry::{
     Abort, Admin, BucketId, BucketRanges, ErrorKind, Router, Select, StorageBuilder, Txn, Update,
 };
+use bucketry_testkit::{Lab, Row, Writers, within};
 use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-
-use crate::support::{Lab, Row, Writers, within};
 
 async fn sum(tx: Txn, (): ()) -> Result<u64, Abort> {
     Ok(tx

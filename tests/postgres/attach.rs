@@ -1,7 +1,8 @@
 //! What `space attach` accepts, and what holds once it has returned.
 
+use bucketry_testkit::postgres::Server;
+
 use crate::cluster::{PostgresCluster, table};
-use crate::server::Server;
 
 on_each_version!(
     attach_succeeds_only_once_the_guard_is_on_every_database,

@@ -4,8 +4,8 @@ use std::io::Write;
 use std::ops::{Deref, DerefMut};
 use std::process::{ChildStdin, Command, Stdio};
 
-use crate::processes::{Cluster, Member, Output, Process, eventually, run};
-use crate::server::Server;
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::{Cluster, Member, Output, Process, eventually, run};
 
 pub const BUCKETS: u32 = 4;
 

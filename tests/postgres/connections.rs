@@ -5,14 +5,14 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use bucketry::{Router, Sql};
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::{Process, bucketry, eventually, free_address};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, CertifiedIssuer, DnType,
     IsCa, KeyIdMethod, KeyPair, RevokedCertParams, date_time_ymd,
 };
 
 use crate::cluster::PostgresCluster;
-use crate::processes::{Process, bucketry, eventually, free_address};
-use crate::server::Server;
 
 on_each_version!(connections_are_as_safe_as_asked);
 

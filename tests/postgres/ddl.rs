@@ -1,10 +1,10 @@
 //! Ordinary DDL on attached tables, while the application writes.
 
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::eventually;
 use serde_json::json;
 
 use crate::cluster::{PostgresCluster, new_database, table};
-use crate::processes::eventually;
-use crate::server::Server;
 
 on_each_version!(
     no_ordinary_ddl_breaks_a_write_while_no_member_runs,

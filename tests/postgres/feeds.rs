@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use bucketry::{LocalCopy, Router};
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::{PATIENCE, Process, eventually};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
 use crate::cluster::{BUCKETS, PostgresCluster};
-use crate::processes::{PATIENCE, Process, eventually};
-use crate::server::Server;
 
 on_each_version!(
     readers_of_a_deferrable_key_equal_the_table,

@@ -1,8 +1,9 @@
 //! Plain SQL on a database that buckets have left.
 
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::{Process, eventually};
+
 use crate::cluster::{PostgresCluster, table};
-use crate::processes::{Process, eventually};
-use crate::server::Server;
 
 on_each_version!(a_write_to_the_old_database_is_refused, guard_all_holds_every_bucket_that_is_here);
 

@@ -1,10 +1,10 @@
 //! Keys of an attached table are equal, and in order, as its columns say.
 
 use bucketry::{Select, Update};
+use bucketry_testkit::postgres::Server;
 use serde_json::{Value as Json, json};
 
 use crate::cluster::PostgresCluster;
-use crate::server::Server;
 use crate::values::connect;
 
 on_each_version!(

@@ -6,12 +6,12 @@ macro_rules! on_each_version {
         mod $promise {
             #[test]
             fn on_15() {
-                crate::server::Server::shared(15).into_iter().for_each(super::$promise);
+                bucketry_testkit::postgres::Server::shared(15).into_iter().for_each(super::$promise);
             }
 
             #[test]
             fn on_18() {
-                crate::server::Server::shared(18).into_iter().for_each(super::$promise);
+                bucketry_testkit::postgres::Server::shared(18).into_iter().for_each(super::$promise);
             }
         }
     )+};
@@ -24,13 +24,9 @@ mod ddl;
 mod feeds;
 mod guard;
 mod keys;
-#[path = "../support/processes.rs"]
-pub mod processes;
 mod restore;
 mod row_security;
 mod sequences;
-#[path = "../../crates/engine/tests/conformance/postgres/server.rs"]
-pub mod server;
 mod settings;
 mod slots;
 mod standbys;

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::{Output, Process, run};
+
 use crate::cluster::{PostgresCluster, new_database};
-use crate::processes::{Output, Process, run};
 use crate::sequences::dump;
-use crate::server::Server;
 
 on_each_version!(
     a_restore_brings_back_names_rows_and_sequences_and_fires_nothing,

@@ -1,8 +1,9 @@
 //! Row security hides no row from Bucketry.
 
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::eventually;
+
 use crate::cluster::{PostgresCluster, new_database};
-use crate::processes::eventually;
-use crate::server::Server;
 
 on_each_version!(under_row_security_a_command_sees_every_row_or_fails);
 

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bucketry_testkit::postgres::{Server, output_of};
+use bucketry_testkit::processes::{Process, eventually, run};
+
 use crate::cluster::{BUCKETS, PostgresCluster, new_database};
-use crate::processes::{Process, eventually, run};
-use crate::server::{Server, output_of};
 
 on_each_version!(
     numbers_never_repeat_as_databases_come_and_go,

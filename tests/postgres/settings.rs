@@ -1,10 +1,10 @@
 //! No setting of a writer, a role or a database changes what a move records, copies or parses.
 
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::{Process, eventually};
 use serde_json::json;
 
 use crate::cluster::{PostgresCluster, new_database};
-use crate::processes::{Process, eventually};
-use crate::server::Server;
 
 on_each_version!(
     a_write_during_a_move_arrives_whatever_the_key_and_the_settings,

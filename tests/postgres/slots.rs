@@ -1,8 +1,9 @@
 //! The replication slot goes with its replicaset, and history is not lost without a warning.
 
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::eventually;
+
 use crate::cluster::PostgresCluster;
-use crate::processes::eventually;
-use crate::server::Server;
 
 on_each_version!(a_removed_replicaset_leaves_no_slot, an_alert_comes_before_history_is_lost);
 

@@ -1,9 +1,10 @@
 //! Moves wait for asynchronous standbys, and callers do not.
 
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::{Process, eventually};
+
 use crate::cluster::{PostgresCluster, new_database};
-use crate::processes::{Process, eventually};
 use crate::row_security::{create_role, database_of};
-use crate::server::Server;
 
 on_each_version!(a_source_keeps_its_rows_until_the_standbys_have_the_hand_over);
 

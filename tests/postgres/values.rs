@@ -1,12 +1,12 @@
 //! Every value of every type survives every path unchanged.
 
 use bucketry::{Batch, Router, Update, Value};
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::run;
 use serde_json::{Value as Json, json};
 use tokio::runtime::Runtime;
 
 use crate::cluster::{PostgresCluster, new_database};
-use crate::processes::run;
-use crate::server::Server;
 
 on_each_version!(every_value_survives_every_path, a_write_changes_only_what_it_names);
 

@@ -2,9 +2,6 @@
 //!
 //! `docs/guarantees.md` says what is checked, and how to run more seeds or replay one.
 
-#[path = "../support/mod.rs"]
-pub mod support;
-
 mod regressions;
 mod rules;
 mod scene;

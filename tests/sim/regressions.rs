@@ -3,13 +3,13 @@
 use bucketry::{Event, Feed, FieldType, ReadFrom, StorageBuilder, View, Views};
 use bucketry_embedded::Disk;
 use bucketry_rpc::messages::{CursorRow, Fence, SaveCursor};
+use bucketry_testkit::net::{Fate, Net, address_of};
+use bucketry_testkit::{Lab, Row, eventually};
 use futures::TryStreamExt;
 use tokio::time::sleep;
 
 use crate::scene::{BUCKET, SOURCE, Scene, TARGET};
 use crate::stage::{ms, play};
-use crate::support::net::{Fate, Net, address_of};
-use crate::support::{Lab, Row, eventually};
 use crate::world::app::TOTAL;
 use crate::world::{Shape, World};
 

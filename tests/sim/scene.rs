@@ -4,12 +4,12 @@ use bucketry::{BucketEventKind, BucketId, BucketState, Result};
 use bucketry_core::record::Record;
 use bucketry_rpc::messages::{GetReport, Lead, Sizes};
 use bucketry_tasks::deadline_in;
+use bucketry_testkit::net::{self, Fate, Held, Message};
+use bucketry_testkit::{PATIENCE, eventually, within};
 use futures::FutureExt;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use crate::support::net::{self, Fate, Held, Message};
-use crate::support::{PATIENCE, eventually, within};
 use crate::world::{Client, Shape, World};
 
 pub const BUCKET: BucketId = 2;

@@ -2,12 +2,12 @@
 //! of [`World::finish`]: one owner, every row, no leftovers, a flawless feed.
 
 use bucketry::BucketState;
+use bucketry_testkit::eventually;
+use bucketry_testkit::net::{Held, Message};
 use tokio::time::sleep;
 
 use crate::scene::{CATALOG, SOURCE, Scene, Step, TARGET, Word};
 use crate::stage::{ms, play};
-use crate::support::eventually;
-use crate::support::net::{Held, Message};
 use crate::world::World;
 
 async fn under_calls(members: usize) -> Scene {

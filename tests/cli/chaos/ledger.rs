@@ -7,12 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use bucketry::{Batch, Error, ErrorKind, Router, SpaceHandle};
+use bucketry_testkit::{Row, eventually, within};
 use fastrand::Rng;
 use futures::TryStreamExt;
 use futures::future::join_all;
 use tokio::task::JoinSet;
-
-use crate::support::{Row, eventually, within};
 
 pub const SPACES: [&str; 2] = ["kv", "docs"];
 pub const PROBES: &str = "probes";

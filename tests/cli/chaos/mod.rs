@@ -4,8 +4,6 @@
 mod ledger;
 mod network;
 mod open_files;
-#[path = "../../../crates/engine/tests/conformance/postgres/server.rs"]
-pub mod server;
 mod stage;
 mod watch;
 
@@ -14,14 +12,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bucketry::{Admin, FieldType, RebalancerOption, Router, Space, View, Views};
+use bucketry_testkit::{PATIENCE, Row, Sink, eventually, within};
 use fastrand::Rng;
 use futures::TryStreamExt;
 use ledger::{Ledger, PROBES, SPACES, write_to_every_bucket};
 use stage::{Fault, MEMBERS, REPLICASETS, Stage, name};
 use tokio::time::{Instant, sleep};
 use watch::{Move, PHASES, Watch};
-
-use crate::support::{PATIENCE, Row, Sink, eventually, within};
 
 const VIEW: &str = "by_value";
 /// How long a fault waits for a move in the phase that it is aimed at.
@@ -50,7 +47,7 @@ async fn embedded_replicasets_keep_every_promise_under_chaos() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn postgres_replicasets_keep_every_promise_under_chaos() {
-    let Some(binaries) = server::Binaries::at_least(15) else { return };
+    let Some(binaries) = bucketry_testkit::postgres::Binaries::at_least(15) else { return };
     let mut rng = seeded();
     let stage = Stage::start(Some(binaries), &mut rng).await;
     Run::start(stage, rng).await.go().await;

@@ -5,12 +5,11 @@ use std::fs;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
+use bucketry_testkit::processes::free_address;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OnceCell, watch};
-
-use crate::processes::free_address;
 
 /// A cut holds bytes back, so they arrive late once it heals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,10 +4,10 @@ use std::io::Read;
 use std::net::TcpStream;
 use std::process::Command;
 
+use bucketry_testkit::processes::{Cluster, Process, eventually, free_address};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::http::{connect, get, page_address};
-use crate::processes::{Cluster, Process, eventually, free_address};
 
 const FILES: usize = 128;
 

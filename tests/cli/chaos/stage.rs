@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bucketry::{Cluster, Router};
+use bucketry_testkit::postgres::{Binaries, Server};
+use bucketry_testkit::processes::{Member, PATIENCE, Signal};
 use fastrand::Rng;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use tempfile::TempDir;
 
 use super::network::{Cut, Network};
-use super::server::{Binaries, Server};
-use crate::processes::{Member, PATIENCE, Signal};
 
 pub const REPLICASETS: usize = 3;
 /// Of each replicaset. Members are numbered through the whole cluster.

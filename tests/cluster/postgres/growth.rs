@@ -3,12 +3,12 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bucketry_testkit::eventually;
+use bucketry_testkit::postgres::{Server, output_of};
 use futures::future::join_all;
 
-use super::server::{Server, output_of};
 use super::sql::deposit_directly;
 use super::{ACCOUNTS, Databases};
-use crate::support::eventually;
 
 /// For each transaction that inserts or deletes accounts, the first table that it changes.
 fn first_tables(server: &Server, url: &str) -> Vec<String> {

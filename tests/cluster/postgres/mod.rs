@@ -4,15 +4,13 @@ mod growth;
 mod promotion;
 mod row_security;
 mod scenarios;
-#[path = "../../../crates/engine/tests/conformance/postgres/server.rs"]
-pub mod server;
 mod sql;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use self::server::Server;
-use crate::support::{Lab, LabBuilder};
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::{Lab, LabBuilder};
 
 /// For the table `accounts`, as `attach` wants it.
 const ACCOUNTS: &str = "

@@ -4,15 +4,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
 use bucketry::{BucketEvent, BucketEventKind, ErrorKind, Feed};
+use bucketry_testkit::postgres::Server;
+use bucketry_testkit::{Sink, eventually};
 use futures::TryStreamExt;
 use futures::future::join_all;
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
 use super::Databases;
-use super::server::Server;
 use super::sql::deposit_directly;
-use crate::support::{Sink, eventually};
 
 const SLOT_SYNC: &str = "sync_replication_slots = on";
 

@@ -5,10 +5,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bucketry::{Abort, BucketEvent, BucketEventKind, Engine, FieldType, Space, Update};
+use bucketry_testkit::{Row, Writers};
 use futures::TryStreamExt;
 
 use super::Databases;
-use crate::support::{Row, Writers};
 use crate::{feed, key_types, log, procedures, select, views};
 
 #[tokio::test(flavor = "multi_thread")]

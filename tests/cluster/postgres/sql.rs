@@ -4,11 +4,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bucketry::{Abort, Error, ErrorKind, Router, Txn};
+use bucketry_testkit::{Lab, Sink};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
 use super::{ACCOUNTS, Databases};
-use crate::support::{Lab, Sink};
 
 pub const DEPOSIT: &str = "INSERT INTO accounts (id, balance) VALUES ($1, 1)
     ON CONFLICT (bucket_id, id) DO UPDATE SET balance = accounts.balance + 1";

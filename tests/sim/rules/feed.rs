@@ -2,14 +2,14 @@
 
 use bucketry::{Event, Feed, FieldType, LocalCopy, Router, Space};
 use bucketry_embedded::Disk;
+use bucketry_testkit::net::{self, Fate, Net};
+use bucketry_testkit::{Lab, Row, Sink, eventually};
 use futures::StreamExt;
 use tokio::time::{sleep, timeout};
 
 use super::scene;
 use crate::scene::{SOURCE, Scene, Step, TARGET, Word};
 use crate::stage::{ms, play};
-use crate::support::net::{self, Fate, Net};
-use crate::support::{Lab, Row, Sink, eventually};
 
 impl Scene {
     async fn write(&self) {
@@ -119,7 +119,7 @@ fn a_named_feed_holds_the_log_until_its_cursor_is_saved() {
     });
 }
 
-fn lab_on(net: &Net) -> crate::support::LabBuilder {
+fn lab_on(net: &Net) -> bucketry_testkit::LabBuilder {
     Lab::builder().buckets(2).on(net).each(|it| it.tune(|it| it.disk = Disk::simulated()))
 }
 

@@ -6,13 +6,13 @@ use bucketry::{BucketId, BucketState, Result};
 use bucketry_core::value::{decode, encode};
 use bucketry_rpc::call::{read_outcome, read_result};
 use bucketry_tasks::deadline_in;
+use bucketry_testkit::{PATIENCE, net};
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
 use super::scene;
 use crate::scene::{BUCKET, SOURCE, Scene, Step, TARGET, Word};
 use crate::stage::ms;
-use crate::support::{PATIENCE, net};
 
 impl Scene {
     async fn serve(&self, replicaset: &str, arguments: impl Serialize) -> Vec<u8> {

@@ -4,6 +4,8 @@ use bucketry::BucketState::*;
 use bucketry::{BucketEventKind, ErrorKind, Result};
 use bucketry_rpc::call::{Call, Extras, Mode, STORAGE_CALL, read_outcome};
 use bucketry_tasks::deadline_in;
+use bucketry_testkit::PATIENCE;
+use bucketry_testkit::net::{self, Fate};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
@@ -11,8 +13,6 @@ use super::scene;
 use crate::scene::Step::{After, Before};
 use crate::scene::{BUCKET, CATALOG, SOURCE, Scene, TARGET, Word};
 use crate::stage::ms;
-use crate::support::PATIENCE;
-use crate::support::net::{self, Fate};
 
 impl Scene {
     fn write_meanwhile(&self, pause_ms: u64) -> JoinHandle<bool> {

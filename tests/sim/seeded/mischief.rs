@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use bucketry::{Abort, BucketEventKind};
+use bucketry_testkit::net::{Fate, Message};
 use futures::FutureExt;
 
 use crate::stage::{any, count, ms, note, one_in};
-use crate::support::net::{Fate, Message};
 use crate::world::World;
 
 /// Those that their sender may send again. Like TCP, the network repeats no other request.

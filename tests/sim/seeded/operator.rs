@@ -1,11 +1,11 @@
 //! The orders that an operator gives amid the faults, without waiting for the one before.
 
 use bucketry::{Admin, ErrorKind, Result, Views};
+use bucketry_testkit::net;
 use tokio::time::sleep;
 
 use super::nemesis::Nemesis;
 use crate::stage::{any, log, ms, note, one_in};
-use crate::support::net;
 
 /// Never drained, so the buckets always have somewhere to go.
 const ANCHOR: &str = "rs2";

@@ -1,10 +1,10 @@
 //! The application that the members run: registers, and a bank in each bucket.
 
 use bucketry::{Abort, BucketEvent, FieldType, Select, Space, StorageBuilder, Txn};
+use bucketry_testkit::Row;
 use tokio::time::sleep;
 
 use crate::stage::ms;
-use crate::support::Row;
 
 /// A memory space and a disk space, like the bank's `cash` and `vault`.
 pub const REGISTERS: [&str; 2] = ["kv", "docs"];

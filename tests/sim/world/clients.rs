@@ -3,12 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use bucketry::{BucketId, Error, ErrorKind, ReadFrom, Result, Router};
+use bucketry_testkit::Row;
 use tokio::time::sleep;
 
 use super::app::{REGRET, TOTAL};
 use super::history::{Call, Content, History, Key};
 use crate::stage::{any, count, has_counted, log, ms, one_in, tick};
-use crate::support::Row;
 
 #[derive(Clone)]
 pub struct Client {

@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use bucketry::{ErrorKind, FieldType, LocalCopy, Router, Space};
+use bucketry_testkit::Row;
 use tokio::time::sleep;
 
 use super::clients::is_outage;
 use super::{Rows, World};
 use crate::stage::{ms, note};
-use crate::support::Row;
 
 /// A local copy of a space. Nothing asks it to catch up, so it has to follow by itself.
 #[derive(Clone)]

@@ -16,6 +16,8 @@ use std::sync::{Arc, Mutex};
 use audit::Audit;
 use bucketry::{BucketEvent, BucketId, Durability, Router, StorageBuilder};
 use bucketry_embedded::Disk;
+use bucketry_testkit::net::{self, Fate, Net};
+use bucketry_testkit::{Lab, PATIENCE, Row, eventually};
 pub use clients::Client;
 use copies::Subscriber;
 use history::History;
@@ -25,8 +27,6 @@ use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::sleep;
 
 use crate::stage::{any, ms, note};
-use crate::support::net::{self, Fate, Net};
-use crate::support::{Lab, PATIENCE, Row, eventually};
 
 /// Rows from this id on only give moves something to copy. Registers are below it.
 const FIRST_BALLAST: u64 = 1000;

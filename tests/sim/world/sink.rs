@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use bucketry::{BucketId, Change, Cursor, Error, ErrorKind, Event, Feed, Result, Router, Stamp};
+use bucketry_testkit::Row;
 use futures::StreamExt;
 use tokio::time::{sleep, timeout};
 
@@ -12,7 +13,6 @@ use super::clients::{content, is_outage};
 use super::history::History;
 use super::{FIRST_BALLAST, Rows};
 use crate::stage::{count, log, ms, note, one_in, tick};
-use crate::support::Row;
 
 #[derive(Clone, Default)]
 pub struct Sink {

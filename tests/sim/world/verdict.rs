@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bucketry::{ReadFrom, Views};
+use bucketry_testkit::{Row, within};
 use futures::TryStreamExt;
 use tokio::time::{Instant, sleep};
 
 use super::{FIRST_BALLAST, Rows, World, app};
 use crate::stage::{count, log, ms};
-use crate::support::{Row, within};
 
 /// Virtual time. A bucket whose moves have failed rests for up to 30 s.
 const SETTLING: Duration = Duration::from_secs(120);

@@ -4,6 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_conformance::Lab;
+use bucketry_conformance::fixture::{
+    Member, WRITE, address, enrolment, everything, id, number, row,
+};
 use bucketry_core::ErrorKind;
 use bucketry_core::config::CATALOG_FORMAT;
 use bucketry_embedded::Fault;
@@ -12,8 +16,6 @@ use bytes::Bytes;
 use tokio::time::{Instant, timeout};
 
 use super::site::{SPACES, Site, assert_filled, bulky_rows, fill, until};
-use crate::suite::Lab;
-use crate::suite::fixture::{Member, WRITE, address, enrolment, everything, id, number, row};
 
 const ALL: [&str; 3] = ["rs1", "b", "c"];
 
@@ -345,7 +347,7 @@ async fn the_largest_rows_cost_no_leader_its_lead_on_slow_disks_or_a_slow_networ
         fastrand::seed(1);
         // The later ones are logged with the row that they replace.
         for n in 0..3 {
-            let large = crate::suite::fixture::padded_row(1, n, (16 << 20) - 100);
+            let large = bucketry_conformance::fixture::padded_row(1, n, (16 << 20) - 100);
             leader.write(1, "first", &[(1, Some(large))]).await;
         }
         leader.put(1, "first", 2, 0).await;

@@ -1,8 +1,9 @@
 //! The PostgreSQL engine, on real servers.
 
+#![cfg(unix)]
+
 mod guard;
 mod log;
-pub mod server;
 mod servers;
 mod tables;
 
@@ -10,15 +11,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use bucketry_conformance::Lab;
+use bucketry_conformance::fixture::{Member, address, soon};
 use bucketry_core::{BucketId, Result};
 use bucketry_engine::Engine;
 use bucketry_pg_client::{Connection, Database};
 use bucketry_tasks::Tasks;
+use bucketry_testkit::postgres::Server;
 use parking_lot::Mutex;
-
-use self::server::Server;
-use crate::suite::Lab;
-use crate::suite::fixture::{Member, address, soon};
 
 /// A database for each replicaset.
 struct Databases {
@@ -126,7 +126,7 @@ mod version_15 {
         super::Databases::on(15)
     }
 
-    crate::run_on!(lab);
+    bucketry_conformance::run_on!(lab);
 }
 
 mod version_17 {
@@ -134,5 +134,5 @@ mod version_17 {
         super::Databases::on(17)
     }
 
-    crate::run_on!(lab);
+    bucketry_conformance::run_on!(lab);
 }

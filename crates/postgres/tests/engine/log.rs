@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use bucketry_conformance::fixture::*;
 use bucketry_core::ErrorKind;
 use bucketry_core::journal::{Origin, Position};
 use serde_json::json;
 
 use super::{Databases, Site, json, until};
-use crate::suite::fixture::*;
 
 const OWN_SLOT: &str = "FROM pg_replication_slots WHERE database = current_database()";
 

@@ -1,7 +1,6 @@
 //! Starts, signals and reaps real `bucketry` processes, for tests and benchmarks.
 //!
-//! Include it as `#[path = "../support/processes.rs"] pub mod processes;`. Every wait is bounded,
-//! and a process is killed when its handle is dropped.
+//! Every wait is bounded, and a process is killed when its handle is dropped.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -13,7 +12,11 @@ use rustix::process::{Pid, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const BINARY: &str = env!("CARGO_BIN_EXE_bucketry");
+/// The `bucketry` binary that cargo built along with the running test.
+pub fn binary() -> PathBuf {
+    let beside = || std::env::current_exe().unwrap().parent().unwrap().with_file_name("bucketry");
+    std::env::var_os("CARGO_BIN_EXE_bucketry").map_or_else(beside, PathBuf::from)
+}
 
 /// Long enough for a heavily loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -44,7 +47,7 @@ pub fn free_address() -> String {
 
 /// The binary with these arguments, and none of the caller's `BUCKETRY_` settings.
 pub fn bucketry(arguments: &[&str]) -> Command {
-    program(Path::new(BINARY), arguments)
+    program(&binary(), arguments)
 }
 
 /// The same for another release's binary.
@@ -198,7 +201,7 @@ impl Member {
     /// Keeps its data in `dir`, unless `flags` has `--postgres`.
     #[track_caller]
     pub fn start(replicaset: &str, dir: &Path, flags: &[&str]) -> Self {
-        Self::start_of(Path::new(BINARY), replicaset, dir, flags)
+        Self::start_of(&binary(), replicaset, dir, flags)
     }
 
     /// Starts another release's binary.

@@ -9,15 +9,14 @@ mod replicas;
 mod retention;
 mod site;
 
+use bucketry_conformance::fixture::{Member, padded_row};
 use site::Site;
-
-use crate::suite::fixture::{Member, padded_row};
 
 async fn lab() -> Option<Site> {
     Some(Site::new())
 }
 
-crate::run_on!(lab);
+bucketry_conformance::run_on!(lab);
 
 /// The same again, with every change to a disk space flushed at once and tiny segments.
 mod flushing {
@@ -30,7 +29,7 @@ mod flushing {
         )
     }
 
-    crate::run_on!(lab);
+    bucketry_conformance::run_on!(lab);
 }
 
 #[tokio::test]

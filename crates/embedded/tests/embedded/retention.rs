@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use bucketry_conformance::fixture::Member;
 use bucketry_core::ErrorKind;
 
 use super::site::{SPACES, Site, assert_filled, fill, until};
-use crate::suite::fixture::Member;
 
 fn log_bytes(site: &Site) -> u64 {
     site.segments("rs1").iter().map(|path| path.metadata().unwrap().len()).sum()

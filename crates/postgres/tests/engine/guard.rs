@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use bucketry_conformance::fixture::*;
 use bucketry_core::ErrorKind;
 use bucketry_core::record::{BucketState, Record};
 use tokio::time::Instant;
 
 use super::{Databases, Site, connect, until};
-use crate::suite::fixture::*;
 
 async fn site() -> Option<(Site, i64)> {
     let site = Site::start(&Databases::on(15)?, 1).await;

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use bucketry_conformance::Lab;
+use bucketry_conformance::fixture::*;
 use bucketry_core::ErrorKind;
 use bucketry_core::record::Record;
 use bucketry_engine::{Change, Engine, Role, Scan};
 use bucketry_postgres as postgres;
+use bucketry_testkit::postgres::{Binaries, Server};
 use serde_json::json;
 
-use super::server::{Binaries, Server};
 use super::{Databases, Site, connect, json, until};
-use crate::suite::Lab;
-use crate::suite::fixture::*;
 
 struct Url(String);
 
@@ -87,7 +87,7 @@ async fn another_replicasets_database_or_a_newer_schema_is_refused() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_database_of_format_1_opens_whole() {
     let Some(lab) = Databases::on(15) else { return };
-    let dump = include_str!("../../../../../tests/fixtures/1/postgres.sql");
+    let dump = include_str!("../../../../tests/fixtures/1/postgres.sql");
     connect(&lab.url("rs1")).await.script(dump).await.unwrap();
     let member = soon(Member::reopen(&lab, "rs1")).await;
     let pinned = Record { pinned: true, ..active(0) };

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_conformance::fixture::{Member, WRITE, id, row};
 use bucketry_core::space::SpaceDef;
 use bucketry_core::{ErrorKind, Result};
 use bucketry_embedded::Fault;
 
 use super::site::{SPACES, Site, assert_filled, bulky_rows, fill, until};
-use crate::suite::fixture::{Member, WRITE, id, row};
 
 fn alerts(member: &Member) -> Vec<String> {
     member.engine.alerts().into_iter().map(|alert| alert.code).collect()
@@ -50,7 +50,7 @@ async fn a_member_that_starts_on_a_full_disk_leads_once_there_is_room() {
     let engine = site.try_open("rs1").await.unwrap();
     assert_eq!(engine.alerts()[0].code, "log_write_failed");
     site.disk("rs1").fail(None);
-    let member = Member { leader: crate::suite::fixture::leader_of(&engine).await, engine };
+    let member = Member { leader: bucketry_conformance::fixture::leader_of(&engine).await, engine };
     assert_filled(&member, 0..5).await;
 }
 

@@ -3,13 +3,13 @@
 use std::fs;
 use std::time::Duration;
 
+use bucketry_conformance::fixture::address;
 use bucketry_core::replica::Comparison;
 use bucketry_embedded::framed;
 
 use super::damage::frame_bodies;
 use super::replicas::Set;
 use super::site::{SPACES, Site, bulky_rows, fill, until};
-use crate::suite::fixture::address;
 
 /// Longer than any election, on the paused clock.
 const ELECTIONS: Duration = Duration::from_secs(20);

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use bucketry_conformance::fixture::Member;
 use bucketry_core::msgpack::{Token, Write};
 use bytes::Bytes;
 
 use super::site::{Site, until};
-use crate::suite::fixture::Member;
 
 const MIB: u64 = 1 << 20;
 

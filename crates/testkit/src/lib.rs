@@ -1,20 +1,34 @@
 //! The one harness of the tests and benchmarks.
 //!
-//! Each program includes it as `pub mod support`, since each uses only some of it.
+//! Whatever needs the `bucketry` crate is behind the feature `cluster`, so that the tests of a low
+//! crate do not compile the crates above it.
 
+#[cfg(feature = "cluster")]
 mod lab;
 #[cfg(unix)]
 pub mod modes;
+#[cfg(feature = "cluster")]
 pub mod net;
+#[cfg(feature = "cluster")]
+pub mod parsers;
+#[cfg(unix)]
+pub mod postgres;
+#[cfg(unix)]
+pub mod processes;
+#[cfg(feature = "cluster")]
 mod rows;
+#[cfg(feature = "cluster")]
 mod sink;
 
 use std::io::Write;
 use std::time::Duration;
 
-pub use lab::{Lab, LabBuilder};
-pub use rows::{Row, Writers};
-pub use sink::{Consumer, Sink};
+#[cfg(feature = "cluster")]
+pub use {
+    lab::{Lab, LabBuilder},
+    rows::{Row, Writers},
+    sink::{Consumer, Sink},
+};
 
 /// Far beyond what anything takes, so it only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(90);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use bucketry_conformance::fixture::{Member, WRITE, everything, id, number, padded_row, row, soon};
 use bucketry_core::space::{Engine, marker_space};
 use bucketry_core::{BucketId, ErrorKind, limits};
 use bucketry_embedded::Durability;
@@ -12,7 +13,6 @@ use bytes::Bytes;
 use futures::future::join;
 
 use super::site::{SPACES, Site, assert_filled, bulky_rows, fill};
-use crate::suite::fixture::{Member, WRITE, everything, id, number, padded_row, row, soon};
 
 type Model = BTreeMap<(BucketId, &'static str), BTreeMap<i64, Bytes>>;
 

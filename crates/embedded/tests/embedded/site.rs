@@ -6,15 +6,14 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bucketry_conformance::Lab;
+use bucketry_conformance::fixture::{Member, address, padded_row, soon};
 use bucketry_core::{Error, Result};
 use bucketry_embedded as embedded;
 use bucketry_embedded::{Disk, Options};
 use bucketry_engine::{Engine, Peers};
 use bytes::Bytes;
 use tempfile::TempDir;
-
-use crate::suite::Lab;
-use crate::suite::fixture::{Member, address, padded_row, soon};
 
 #[derive(Default)]
 struct Network {

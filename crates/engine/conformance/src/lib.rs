@@ -64,7 +64,7 @@ macro_rules! run_on {
         #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
         async fn $test() {
             let Some(lab) = $lab().await else { return };
-            $crate::suite::fixture::soon($crate::suite::$module::$test(&lab)).await;
+            $crate::fixture::soon($crate::$module::$test(&lab)).await;
         }
     )*};
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Bound;
 
+use bucketry_conformance::fixture::*;
 use bucketry_core::msgpack::Token;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{ErrorKind, key, value};
@@ -9,7 +10,6 @@ use bucketry_engine::Scan;
 use serde_json::json;
 
 use super::{Databases, Site, json};
-use crate::suite::fixture::*;
 
 async fn pair() -> Option<(Site, Site, i64)> {
     let lab = Databases::on(15)?;
@@ -49,7 +49,7 @@ async fn the_sql_function_gives_vshards_bucket_ids() {
             other => other.to_string(),
         }
     }
-    for line in include_str!("../../../../rpc/tests/bucket_ids.jsonl").lines() {
+    for line in include_str!("../../../rpc/tests/bucket_ids.jsonl").lines() {
         let case: serde_json::Value = serde_json::from_str(line).unwrap();
         let encoded = hex::decode(case["key_msgpack"].as_str().unwrap()).unwrap();
         let key = literal(&rmpv::decode::read_value(&mut &encoded[..]).unwrap());

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
+use bucketry_conformance::fixture::Member;
 use bucketry_core::ErrorKind;
 use bucketry_embedded::{Durability, Fault, framed, parse_checkpoint, parse_segment};
 
 use super::site::{SPACES, Site, assert_filled, bulky_rows, fill, until};
-use crate::suite::fixture::Member;
 
 fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
     let mut bytes = fs::read(path).unwrap();
