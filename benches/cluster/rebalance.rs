@@ -91,7 +91,7 @@ async fn terms(router: &Router) -> Result<Vec<u64>> {
         let members = replicaset.members.iter().map(|address| routing.dialer().peer(address));
         let ask = async |peer: Arc<Peer>| peer.rpc(&request, router.deadline()).await;
         let reports = futures::future::try_join_all(members.map(ask)).await?;
-        let term = reports.into_iter().filter_map(|report| Some(report.lead?.term)).max();
+        let term = reports.into_iter().filter_map(|report| Some(report.leader?.term)).max();
         terms.push(term.with_context(|| format!("{} has no leader", replicaset.name))?);
     }
     Ok(terms)

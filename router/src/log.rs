@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use bucketry_core::journal::{self, Head, Op, Ops, Origin, Position, SpaceTag, Txn};
 use bucketry_core::space::{Engine, marker_space};
 use bucketry_core::{BucketId, Error, ReplicasetId, Result, Value, key};
-use bucketry_rpc::messages::{GetLogEnd, LogSlice, ReadLog, Sift};
+use bucketry_rpc::messages::{GetLogEnd, LogSelection, LogSlice, ReadLog};
 use bucketry_tasks::OwnedTasks;
 use bytes::Bytes;
 use futures::Stream;
@@ -138,13 +138,13 @@ impl LogReader {
         wait: Duration,
     ) -> impl Future<Output = Result<LogSlice>> + use<> {
         let (router, replicaset) = (self.router.clone(), self.replicaset);
-        let sift = Sift::Raw { markers: self.markers.clone() };
+        let selection = LogSelection::Raw { markers: self.markers.clone() };
         let request = ReadLog {
             after,
             era: self.era,
             bytes: SLICE_BYTES,
             wait_ms: wait.as_millis() as u64,
-            sift,
+            selection,
         };
         // Short of a known end there is more to read, so an empty log is a stalled one.
         let owed = after.filter(|_| self.end.is_some() && !wait.is_zero());

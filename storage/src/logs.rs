@@ -11,7 +11,7 @@ use bucketry_core::config::{Config, Setup};
 use bucketry_core::journal::{Note, Op, OpWriter, Ops, Origin, Position, Txn, push_to_page};
 use bucketry_core::record::BucketState;
 use bucketry_core::{CATALOG_BUCKET, LOCAL_BUCKET, Result, key};
-use bucketry_rpc::messages::{AdvanceHold, BucketSet, LogEnd, LogSlice, ReadLog, Sift};
+use bucketry_rpc::messages::{AdvanceHold, BucketSet, LogEnd, LogSelection, LogSlice, ReadLog};
 
 use crate::term::Term;
 
@@ -31,16 +31,16 @@ impl Term {
     }
 
     pub(crate) async fn read_log(&self, read: ReadLog) -> Result<LogSlice> {
-        let ReadLog { after, era, bytes, wait_ms, sift } = read;
+        let ReadLog { after, era, bytes, wait_ms, selection } = read;
         if let Some(after) = after.filter(|_| era != 0) {
             self.leader.check_era(era, after).await?;
         }
         let tally = Arc::new(Tally::default());
         let counting = tally.clone();
-        let filter = Arc::new(move |page: &mut Vec<u8>, position, txn: &[u8]| match &sift {
-            Sift::Raw { markers } => sift_raw(page, position, txn, markers),
-            Sift::Outline => sift_outline(page, position, txn),
-            Sift::Changes { spaces, buckets } => {
+        let filter = Arc::new(move |page: &mut Vec<u8>, position, txn: &[u8]| match &selection {
+            LogSelection::Raw { markers } => sift_raw(page, position, txn, markers),
+            LogSelection::Outline => sift_outline(page, position, txn),
+            LogSelection::Changes { spaces, buckets } => {
                 sift_changes(page, position, txn, spaces.as_deref(), buckets.as_ref(), &counting)
             }
         });

@@ -89,7 +89,7 @@ impl Node {
                 .await?;
 
         let listener = Listener::bind(&options.listen, &options.link).await?;
-        let listener = listener.known_as(options.advertise);
+        let listener = listener.advertising(options.advertise);
         let address = listener.address().to_owned();
         let neighbours = Arc::new(Neighbours::new(options.link, door.secret().cloned()));
         let engine = open(neighbours.clone(), address.clone()).await?;

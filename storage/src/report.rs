@@ -9,7 +9,7 @@ use bucketry_core::config::{CATALOG_FORMAT, Config, PROVEN_IDENTITY, Setup};
 use bucketry_core::replica::Comparison;
 use bucketry_core::{BucketId, CATALOG_BUCKET, Result};
 use bucketry_engine::Hold;
-use bucketry_rpc::messages::{GetSetup, HoldReport, Lead, MemberId, Report, Sizes};
+use bucketry_rpc::messages::{GetSetup, HoldReport, LeaderReport, MemberId, Report, Sizes};
 
 use crate::logs::LONGEST_WAIT;
 use crate::member::Member;
@@ -51,7 +51,7 @@ impl Member {
             functions: self.functions.clone(),
             alerts,
             counters: self.counters.by_name(),
-            lead,
+            leader: lead,
             follows: self.term().err().and_then(|refusal| refusal.redirect().map(str::to_owned)),
             replica: self.engine.replica(),
         })
@@ -105,7 +105,7 @@ impl Term {
         self.leader.compare_replicas(buckets).await
     }
 
-    async fn report(&self, sizes: Sizes, alerts: &mut Vec<Alert>) -> Result<Lead> {
+    async fn report(&self, sizes: Sizes, alerts: &mut Vec<Alert>) -> Result<LeaderReport> {
         let sizes = match sizes {
             Sizes::Omit => Ok(Default::default()),
             _ => self.leader.sizes(sizes == Sizes::Exact).await,
@@ -128,7 +128,7 @@ impl Term {
             unread_bytes: hold.unread_bytes,
             lost: hold.lost,
         });
-        Ok(Lead {
+        Ok(LeaderReport {
             term: self.leader.term(),
             voters: self.leader.voters(),
             moves: self.moves.board.moves(),

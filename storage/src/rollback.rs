@@ -16,10 +16,9 @@ use bucketry_core::{BucketId, Error, Result};
 use bucketry_engine::{Change, Role};
 use bucketry_rpc::messages::Identify;
 use bucketry_rpc::rpc;
+use bucketry_rpc::survey::{Next, ask_members};
 use bucketry_tasks::deadline_in;
-use futures::StreamExt;
 use futures::future::join_all;
-use futures::stream::FuturesUnordered;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
@@ -83,16 +82,16 @@ impl Member {
         let (cluster, known) = (config.cluster.clone(), config.version);
         let get = &GetRecords { cluster, replicaset: replicaset.name.clone(), known };
         let (dialer, deadline) = (self.neighbours.dialer(), deadline_in(ASKING));
-        let ask = |address: String| async move { dialer.peer(&address).rpc(get, deadline).await };
-        let mut asked: FuturesUnordered<_> = replicaset.members.iter().cloned().map(ask).collect();
         let mut answers: Vec<Records> = Vec::new();
-        while !answers.last().is_some_and(|answer| answer.are_latest) {
-            match asked.next().await {
-                Some(Ok(answer)) => answers.push(answer),
-                Some(Err(error)) => tracing::debug!(%error, "a member does not give its records"),
-                None => break,
+        ask_members(dialer, &replicaset.members, get, deadline, |_, answer| {
+            let is_leader = answer.as_ref().is_ok_and(|answer| answer.are_latest);
+            match answer {
+                Ok(answer) => answers.push(answer),
+                Err(error) => tracing::debug!(%error, "a member does not give its records"),
             }
-        }
+            if is_leader { Next::Finish(()) } else { Next::Wait }
+        })
+        .await;
         answers
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bucketry_core::access::{Identity, Login, Role, require};
 use bucketry_core::msgpack::{Reader, Write};
 use bucketry_core::{Error, ErrorKind, Result, value};
-use bucketry_rpc::call::{self, Call, Place, STORAGE_CALL};
+use bucketry_rpc::call::{self, Call, ErrorContext, STORAGE_CALL};
 use bucketry_rpc::messages::{self, Rpc};
 use bucketry_rpc::wire::{Request, Service};
 use futures::FutureExt;
@@ -115,7 +115,7 @@ impl Member {
             messages::GetReport => |get| member.report(get.sizes).await,
             messages::Promote => |promote| member.serving_term()?.promote(&promote.address).await,
             messages::Recover => |recover| member.recover(recover).await,
-            messages::ListAlone => |list| member.serving_term()?.list_alone(list).await,
+            messages::ListSoleMember => |list| member.serving_term()?.list_alone(list).await,
             messages::Init => |init| member.unless_closing(member.init(init)).await,
             messages::Edit => |edit| member.serving_term()?.edit(edit, role).await,
             messages::SaveCursor => |save| member.serving_term()?.save_cursor(save, role).await,
@@ -154,8 +154,8 @@ fn answer<R: Rpc>(reply: Result<R::Reply>) -> Vec<u8> {
     match reply.and_then(|reply| value::encode_into(out.array(1), &reply)) {
         Ok(()) => out,
         Err(error) if R::REPEATABLE => {
-            call::write_result(Err(&error.repeatable()), Place::default())
+            call::write_result(Err(&error.repeatable()), ErrorContext::default())
         }
-        Err(error) => call::write_result(Err(&error), Place::default()),
+        Err(error) => call::write_result(Err(&error), ErrorContext::default()),
     }
 }

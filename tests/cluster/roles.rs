@@ -155,11 +155,11 @@ async fn each_own_function_needs_its_role() {
         };
         table.expect_rpc(role, read).await;
     }
-    let sift = messages::Sift::Raw { markers: vec![] };
+    let selection = messages::LogSelection::Raw { markers: vec![] };
     table
         .expect_rpc(
             Role::Read,
-            messages::ReadLog { after: None, era: 0, bytes: 1, wait_ms: 0, sift },
+            messages::ReadLog { after: None, era: 0, bytes: 1, wait_ms: 0, selection },
         )
         .await;
 }
@@ -295,11 +295,12 @@ async fn system_spaces_are_closed_to_all_but_admins() {
         let hash = bucketry_core::access::Secret::new("password").hash();
         let has_hash = |bytes: &[u8]| bytes.windows(hash.len()).any(|window| window == hash);
         let catalog = Some(vec!["_cluster".to_owned()]);
-        for sift in [
-            messages::Sift::Raw { markers: vec![] },
-            messages::Sift::Changes { spaces: catalog, buckets: None },
+        for selection in [
+            messages::LogSelection::Raw { markers: vec![] },
+            messages::LogSelection::Changes { spaces: catalog, buckets: None },
         ] {
-            let read = messages::ReadLog { after: None, era: 0, bytes: 1 << 20, wait_ms: 0, sift };
+            let read =
+                messages::ReadLog { after: None, era: 0, bytes: 1 << 20, wait_ms: 0, selection };
             assert!(!has_hash(&peer.rpc(&read, by).await.unwrap().page));
         }
         assert!(!has_hash(

@@ -2,7 +2,7 @@
 
 use bucketry::{BucketEventKind, BucketId, BucketState, Result};
 use bucketry_core::record::Record;
-use bucketry_rpc::messages::{GetReport, Lead, Sizes};
+use bucketry_rpc::messages::{GetReport, LeaderReport, Sizes};
 use bucketry_tasks::deadline_in;
 use bucketry_testkit::net::{self, Fate, Held, Message};
 use bucketry_testkit::{PATIENCE, eventually, within};
@@ -169,11 +169,11 @@ impl Scene {
     }
 
     /// What the replicaset's first member reports, which must lead it.
-    pub async fn report(&self, replicaset: &str) -> Lead {
+    pub async fn report(&self, replicaset: &str) -> LeaderReport {
         let address = net::address_of(&net::host(replicaset, 0));
         let peer = self.world.lab.router().inner().dialer().peer(&address);
         let get = GetReport { sizes: Sizes::Exact };
-        peer.rpc(&get, deadline_in(PATIENCE)).await.unwrap().lead.unwrap()
+        peer.rpc(&get, deadline_in(PATIENCE)).await.unwrap().leader.unwrap()
     }
 
     pub async fn record(&self, replicaset: &str) -> Option<Record> {

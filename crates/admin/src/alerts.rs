@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bucketry_core::alert::Alert;
 use bucketry_core::{ErrorKind, Result};
-use bucketry_rpc::messages::{FailedMove, Lead, RebalanceStatus};
+use bucketry_rpc::messages::{FailedMove, LeaderReport, RebalanceStatus};
 
 use crate::check::Problem;
 use crate::name_of;
@@ -99,7 +99,7 @@ fn of_members(site: &Site) -> Vec<Alert> {
     alerts
 }
 
-fn setbacks(source: &str, lead: &Lead) -> impl Iterator<Item = Alert> {
+fn setbacks(source: &str, lead: &LeaderReport) -> impl Iterator<Item = Alert> {
     // With its number in the cause, each bucket would have an alert of its own.
     let common = |s: &FailedMove| s.cause.replace(&format!(" of bucket {} ", s.bucket), " ");
     let by_cause = lead.failed_moves.iter().map(move |s| ((s.vetoed, common(s)), s.bucket));
@@ -120,7 +120,7 @@ fn setbacks(source: &str, lead: &Lead) -> impl Iterator<Item = Alert> {
     })
 }
 
-fn stuck_moves(survey: &Survey, source: &str, lead: &Lead) -> impl Iterator<Item = Alert> {
+fn stuck_moves(survey: &Survey, source: &str, lead: &LeaderReport) -> impl Iterator<Item = Alert> {
     let old = lead.moves.iter().filter(|report| report.age_ms >= STUCK_MS);
     let stuck = old.filter_map(|m| Some(((m.to, m.last_error.as_ref()?), m.bucket)));
     group(stuck).map(move |((to, error), buckets)| {

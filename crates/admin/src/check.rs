@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bucketry_core::alert::{Alert, ROWS_UNCOUNTED};
 use bucketry_core::config::{Config, Phase};
+use bucketry_core::placement::{self, BucketRecords};
 use bucketry_core::ranges::BucketRanges;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, Error, ReplicasetId, Result};
@@ -16,7 +17,7 @@ use futures::{StreamExt, stream};
 use serde::Serialize;
 use tokio::time::Instant;
 
-use crate::survey::{PATIENCE, Records, Scope, Survey, group, heir, holder};
+use crate::survey::{PATIENCE, Scope, Survey, group};
 use crate::{Admin, name_of};
 
 const AUDITS_AT_ONCE: usize = 16;
@@ -130,13 +131,16 @@ pub(crate) type Finding = (ProblemKind, Vec<ReplicasetId>, BucketId);
 
 /// What one bucket's records show, if they held at one moment. `complete` says that they are
 /// from every replicaset.
-pub(crate) fn judge(records: &Records, complete: bool) -> Vec<(ProblemKind, Vec<ReplicasetId>)> {
+pub(crate) fn judge(
+    records: &BucketRecords,
+    complete: bool,
+) -> Vec<(ProblemKind, Vec<ReplicasetId>)> {
     let owners: Vec<_> = records.iter().filter(|(_, r)| r.is_owned()).map(|(id, _)| *id).collect();
     let mut found = Vec::new();
     if owners.len() > 1 {
         found.push((ProblemKind::Doubled, owners.clone()));
     }
-    if owners.is_empty() && complete && heir(records).is_none() {
+    if owners.is_empty() && complete && placement::pending_owner(records).is_none() {
         found.push((ProblemKind::Lost, Vec::new()));
     }
     for (id, record) in records {
@@ -151,12 +155,12 @@ pub(crate) fn judge(records: &Records, complete: bool) -> Vec<(ProblemKind, Vec<
 }
 
 /// Whether this is a sent copy whose target has forgotten the move, so that it would stay for ever.
-pub(crate) fn is_unconfirmable(record: &Record, records: &Records) -> bool {
+pub(crate) fn is_unconfirmable(record: &Record, records: &BucketRecords) -> bool {
     record.state == BucketState::Sent
         && records.get(&record.peer).is_none_or(|target| target.generation < record.generation)
 }
 
-fn suspects(survey: &Survey, records: &[Records], rows: bool) -> BTreeSet<Finding> {
+fn suspects(survey: &Survey, records: &[BucketRecords], rows: bool) -> BTreeSet<Finding> {
     let dealt = survey.config.replicasets.iter().all(|r| !matches!(r.phase, Phase::Joining(_)));
     let complete = dealt && survey.leaderless().next().is_none();
     let mut found = BTreeSet::new();
@@ -181,7 +185,7 @@ fn suspects(survey: &Survey, records: &[Records], rows: bool) -> BTreeSet<Findin
 pub(crate) async fn confirmed(
     routing: &Routing,
     survey: &Survey,
-    records: &mut [Records],
+    records: &mut [BucketRecords],
     sizes: Sizes,
     patience: Duration,
 ) -> Result<Vec<Finding>> {
@@ -236,7 +240,7 @@ impl Admin {
         let silent: Vec<_> = survey.leaderless().map(|site| &*site.replicaset.name).collect();
         let (mut reachable, mut unclaimed) = (BTreeSet::new(), Vec::new());
         for (bucket, records) in (0..).zip(&records).skip(1) {
-            match holder(records) {
+            match placement::owner(records) {
                 None if !silent.is_empty() => unclaimed.push(bucket),
                 _ => drop(reachable.insert(bucket)),
             }
@@ -334,7 +338,7 @@ pub(crate) mod tests {
     use super::*;
 
     /// Replicaset, state, generation and peer.
-    pub(crate) fn records(all: &[(u32, BucketState, u64, u32)]) -> Records {
+    pub(crate) fn records(all: &[(u32, BucketState, u64, u32)]) -> BucketRecords {
         all.iter().map(|&(id, state, gen_, peer)| (id, Record::new(state, gen_, peer))).collect()
     }
 

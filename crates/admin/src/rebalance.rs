@@ -178,7 +178,7 @@ impl Watch {
         for blocker in &outlook.blockers {
             let since = earlier.get(&blocker.alert.code).copied().unwrap_or(now);
             self.blocked.insert(blocker.alert.code.clone(), since);
-            let patience = Duration::from_millis(blocker.patience_ms).max(least);
+            let patience = Duration::from_millis(blocker.tolerance_ms).max(least);
             spent |= now - since.max(self.progressed) >= patience;
         }
         if !spent && now - self.progressed < STALL {
@@ -211,9 +211,9 @@ mod tests {
         })
     }
 
-    fn outlook(unsettled: u32, progress: u64, patience_ms: Option<u64>) -> RebalanceStatus {
+    fn outlook(unsettled: u32, progress: u64, tolerance_ms: Option<u64>) -> RebalanceStatus {
         let alert = Alert::new("pinned", "bucket 7 is pinned", "unpin it");
-        let blockers = patience_ms.map(|patience_ms| Blocker { alert, patience_ms });
+        let blockers = tolerance_ms.map(|tolerance_ms| Blocker { alert, tolerance_ms });
         RebalanceStatus {
             unsettled,
             progress,

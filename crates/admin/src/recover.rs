@@ -5,7 +5,7 @@ use std::fmt;
 use bucketry_core::config::Replicaset;
 use bucketry_core::{CATALOG_BUCKET, Error, Result};
 use bucketry_routing::retry_transient;
-use bucketry_rpc::messages::{ListAlone, Recover, Report};
+use bucketry_rpc::messages::{ListSoleMember, Recover, Report};
 use serde::Serialize;
 
 use crate::Admin;
@@ -42,7 +42,7 @@ fn check_needed(site: &Site, address: &str, own: &Report) -> Result<()> {
     let last_entry = |report: &Report| report.replica.as_ref()?.last_entry;
     let is_alone = own.replica.as_ref().is_some_and(|own| own.is_sole_voter);
     let is_rival =
-        |(at, report): &(&str, &Report)| report.lead.is_some() && (*at != address || !is_alone);
+        |(at, report): &(&str, &Report)| report.leader.is_some() && (*at != address || !is_alone);
     if let Some((leader, _)) = site.answers().find(is_rival) {
         return Err(Error::blocked(format!(
             "{name} has a leader, {leader}, and needs no recovery; use `bucketry member remove`, or to keep only the data of {address}, stop the other members first"
@@ -97,7 +97,7 @@ impl Admin {
     /// The member itself is asked first, since it may hold the catalog and not be listed.
     async fn list_alone(&self, name: &str, address: &str) -> Result<()> {
         let (routing, deadline) = (&self.routing, self.deadline());
-        let request = ListAlone { replicaset: name.into(), address: address.into() };
+        let request = ListSoleMember { replicaset: name.into(), address: address.into() };
         let config = match routing.dialer().peer(address).rpc(&request, deadline).await {
             Err(_) => routing.to_owner(CATALOG_BUCKET, &request, deadline).await,
             listed => listed,

@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use bucketry_core::config::Config;
+use bucketry_core::placement::{self, BucketRecords};
 use bucketry_core::ranges::BucketRanges;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ReplicasetId, Result};
-use bucketry_rpc::messages::{Remedy, RepairBucket, Sizes};
+use bucketry_rpc::messages::{RepairAction, RepairBucket, Sizes};
 use bucketry_tasks::Backoff;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
 use crate::check::{confirmed, is_unconfirmable};
-use crate::survey::{Records, group, holder};
+use crate::survey::group;
 use crate::{Admin, name_of};
 
 const REPAIRS_AT_ONCE: usize = 32;
@@ -55,32 +56,38 @@ impl fmt::Display for Repair {
 struct Step {
     at: ReplicasetId,
     old: Option<Record>,
-    remedy: Remedy,
+    action: RepairAction,
 }
 
 impl Step {
     fn kind(&self) -> Option<RepairKind> {
-        match (self.remedy, self.old.map(|old| old.state)) {
-            (Remedy::MarkStale, _) => None,
-            (Remedy::Discard(_), _) => Some(RepairKind::DiscardStaleCopy),
-            (Remedy::Adopt(_), None | Some(BucketState::Gone)) => Some(RepairKind::RecreateEmpty),
-            (Remedy::Adopt(_), _) => Some(RepairKind::ServeOldCopy),
+        match (self.action, self.old.map(|old| old.state)) {
+            (RepairAction::MarkStale, _) => None,
+            (RepairAction::Discard(_), _) => Some(RepairKind::DiscardStaleCopy),
+            (RepairAction::Adopt(_), None | Some(BucketState::Gone)) => {
+                Some(RepairKind::RecreateEmpty)
+            }
+            (RepairAction::Adopt(_), _) => Some(RepairKind::ServeOldCopy),
         }
     }
 }
 
 /// The steps that settle a bucket, in order. Copies stop serving first and are deleted last, so a
 /// repair that is cut short leaves no second owner and loses nothing. `None` if it has to wait.
-fn prescribe(bucket: BucketId, records: &Records, homes: &[ReplicasetId]) -> Option<Vec<Step>> {
+fn prescribe(
+    bucket: BucketId,
+    records: &BucketRecords,
+    homes: &[ReplicasetId],
+) -> Option<Vec<Step>> {
     use BucketState::*;
     if records.values().any(|record| record.state == Sending) {
         return None;
     }
     let current = |id: &ReplicasetId| !records.values().any(|r| records[id].is_superseded_by(r));
-    let keeper = holder(records).filter(current);
+    let keeper = placement::owner(records).filter(current);
     let (mut records, mut steps) = (records.clone(), Vec::new());
     for (&at, record) in records.iter_mut().filter(|(id, r)| r.is_owned() && Some(**id) != keeper) {
-        steps.push(Step { at, old: Some(*record), remedy: Remedy::MarkStale });
+        steps.push(Step { at, old: Some(*record), action: RepairAction::MarkStale });
         *record = record.becoming(Stale);
     }
     let owner = match keeper {
@@ -90,26 +97,30 @@ fn prescribe(bucket: BucketId, records: &Records, homes: &[ReplicasetId]) -> Opt
             let empty = || empty_home(&records, homes).filter(|_| bucket != CATALOG_BUCKET);
             let at = newest_copy(&records).or_else(empty)?;
             let top = records.values().map(|record| record.generation).max().unwrap_or(0);
-            let remedy = Remedy::Adopt(top.saturating_add(1));
-            steps.push(Step { at, old: records.get(&at).copied(), remedy });
+            let action = RepairAction::Adopt(top.saturating_add(1));
+            steps.push(Step { at, old: records.get(&at).copied(), action });
             at
         }
     };
     let is_stale = |record: &Record| record.state == Stale || is_unconfirmable(record, &records);
     let stale = records.iter().filter(|(id, record)| is_stale(record) && **id != owner);
-    steps.extend(stale.map(|(&at, r)| Step { at, old: Some(*r), remedy: Remedy::Discard(owner) }));
+    steps.extend(stale.map(|(&at, r)| Step {
+        at,
+        old: Some(*r),
+        action: RepairAction::Discard(owner),
+    }));
     Some(steps)
 }
 
 /// Within a generation, the source's copy is older than the target's.
-fn newest_copy(records: &Records) -> Option<ReplicasetId> {
+fn newest_copy(records: &BucketRecords) -> Option<ReplicasetId> {
     use BucketState::*;
     let copies = records.iter().filter(|(_, record)| matches!(record.state, Stale | Sent));
     copies.max_by_key(|(_, r)| (r.generation, r.state == Stale && r.peer != 0)).map(|(id, _)| *id)
 }
 
 /// Where the bucket was last sent, if it can start empty there; or else anywhere that it can.
-fn empty_home(records: &Records, homes: &[ReplicasetId]) -> Option<ReplicasetId> {
+fn empty_home(records: &BucketRecords, homes: &[ReplicasetId]) -> Option<ReplicasetId> {
     let last = records.values().max_by_key(|record| record.generation).map(|record| record.peer);
     let free = |id: &ReplicasetId| records.get(id).is_none_or(|r| r.state == BucketState::Gone);
     last.filter(|id| homes.contains(id)).into_iter().chain(homes.iter().copied()).find(free)
@@ -207,7 +218,7 @@ impl Admin {
     async fn apply(&self, bucket: BucketId, steps: Vec<Step>) -> Result<Vec<(BucketId, Step)>> {
         let mut taken = Vec::new();
         for step in steps {
-            let request = RepairBucket { bucket, old: step.old, remedy: step.remedy };
+            let request = RepairBucket { bucket, old: step.old, action: step.action };
             if !self.routing.to_replicaset(step.at, &request, self.deadline()).await? {
                 break;
             }
@@ -220,45 +231,45 @@ impl Admin {
 #[cfg(test)]
 mod tests {
     use BucketState::*;
-    use Remedy::*;
+    use RepairAction::*;
 
     use super::*;
     use crate::check::tests::records;
 
-    fn remedies(all: &[(u32, BucketState, u64, u32)]) -> Option<Vec<(u32, Remedy)>> {
+    fn actions(all: &[(u32, BucketState, u64, u32)]) -> Option<Vec<(u32, RepairAction)>> {
         let steps = prescribe(7, &records(all), &[1, 2, 3])?;
-        Some(steps.iter().map(|step| (step.at, step.remedy)).collect())
+        Some(steps.iter().map(|step| (step.at, step.action)).collect())
     }
 
     #[test]
     fn of_two_owners_the_newer_is_kept() {
         let settled = Some(vec![(1, MarkStale), (1, Discard(2))]);
-        assert_eq!(remedies(&[(1, Active, 1, 0), (2, Active, 2, 1)]), settled);
+        assert_eq!(actions(&[(1, Active, 1, 0), (2, Active, 2, 1)]), settled);
         // Restored in the middle of a move, which it then aborted.
-        assert_eq!(remedies(&[(1, Active, 2, 0), (2, Active, 2, 1)]), settled);
-        assert_eq!(remedies(&[(1, Sent, 2, 2), (3, Active, 3, 2)]), Some(vec![(1, Discard(3))]));
+        assert_eq!(actions(&[(1, Active, 2, 0), (2, Active, 2, 1)]), settled);
+        assert_eq!(actions(&[(1, Sent, 2, 2), (3, Active, 3, 2)]), Some(vec![(1, Discard(3))]));
     }
 
     #[test]
     fn the_newest_copy_is_served_before_any_other_is_deleted() {
         assert_eq!(
-            remedies(&[(1, Active, 1, 0), (2, Sent, 3, 3)]),
+            actions(&[(1, Active, 1, 0), (2, Sent, 3, 3)]),
             Some(vec![(1, MarkStale), (2, Adopt(4)), (1, Discard(2))])
         );
-        assert_eq!(remedies(&[(1, Stale, 1, 0), (2, Gone, 3, 1)]), Some(vec![(1, Adopt(4))]));
+        assert_eq!(actions(&[(1, Stale, 1, 0), (2, Gone, 3, 1)]), Some(vec![(1, Adopt(4))]));
     }
 
     #[test]
     fn a_bucket_with_no_copy_is_recreated_where_it_went_and_called_empty() {
         let steps = prescribe(7, &records(&[(1, Gone, 2, 3)]), &[1, 2, 3]).unwrap();
-        assert_eq!(steps, [Step { at: 3, old: None, remedy: Adopt(3) }]);
+        assert_eq!(steps, [Step { at: 3, old: None, action: Adopt(3) }]);
         let repairs = describe(&Config::default(), &[(7, steps[0])]);
         assert!(repairs[0].description.contains("all rows are lost"), "{repairs:?}");
     }
 
     #[test]
     fn a_moving_bucket_waits_and_the_catalog_is_never_recreated_empty() {
-        assert_eq!(remedies(&[(1, Sending, 2, 3), (2, Active, 4, 1)]), None);
+        assert_eq!(actions(&[(1, Sending, 2, 3), (2, Active, 4, 1)]), None);
         assert_eq!(prescribe(CATALOG_BUCKET, &records(&[(1, Gone, 2, 2)]), &[1, 2]), None);
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bucketry_core::replica::Comparison;
 use bucketry_core::{BucketId, ErrorKind, LOCAL_BUCKET, Result};
-use bucketry_rpc::messages::{CompareReplicas, Lead};
+use bucketry_rpc::messages::{CompareReplicas, LeaderReport};
 
 use crate::survey::Survey;
 use crate::{Admin, Problem, ProblemKind};
@@ -12,7 +12,7 @@ use crate::{Admin, Problem, ProblemKind};
 /// About how much one request has each member read.
 const BATCH_BYTES: u64 = 64 << 20;
 
-fn batches(lead: &Lead) -> Vec<Vec<BucketId>> {
+fn batches(lead: &LeaderReport) -> Vec<Vec<BucketId>> {
     let mut sizes: BTreeMap<_, _> = lead.records.iter().map(|(bucket, _)| (*bucket, 0)).collect();
     sizes.extend(lead.sizes.iter().map(|(bucket, _, bytes)| (*bucket, *bytes)));
     let (mut batches, mut batch, mut total) = (Vec::new(), vec![LOCAL_BUCKET], 0u64);

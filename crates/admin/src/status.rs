@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bucketry_core::alert::Alert;
 use bucketry_core::config::BalanceBy;
+use bucketry_core::placement::{self, BucketRecords};
 use bucketry_core::ranges::BucketRanges;
 use bucketry_core::{BucketId, CATALOG_BUCKET, ReplicasetId, Result};
 use bucketry_rpc::messages::{GetRebalanceStatus, RebalanceStatus, Sizes};
@@ -11,7 +12,7 @@ use bucketry_tasks::{Backoff, deadline_in};
 use futures::future::OptionFuture;
 use serde::Serialize;
 
-use crate::survey::{PATIENCE, Records, Scope, Site, Survey, holder};
+use crate::survey::{PATIENCE, Scope, Site, Survey};
 use crate::{Admin, alerts, check, name_of};
 
 /// The cluster at about one moment. It serializes as `bucketry status --json` prints it.
@@ -159,8 +160,8 @@ impl Admin {
             survey = Survey::take(&self.routing, scope, PATIENCE).await?;
         }
         let mut records = survey.records();
-        let has_catalog =
-            survey.leaderless().next().is_none() || records.first().and_then(holder).is_some();
+        let has_catalog = survey.leaderless().next().is_none()
+            || records.first().and_then(placement::owner).is_some();
         let (request, deadline) = (GetRebalanceStatus::default(), deadline_in(PATIENCE));
         let ask = || self.routing.to_owner(CATALOG_BUCKET, &request, deadline);
         let outlook = OptionFuture::from(has_catalog.then(ask));
@@ -176,14 +177,14 @@ impl Admin {
 
 fn assemble(
     survey: &Survey,
-    records: &[Records],
+    records: &[BucketRecords],
     outlook: Option<&RebalanceStatus>,
     alerts: Vec<Alert>,
 ) -> Status {
     let (config, settings) = (&survey.config, &survey.config.rebalancer);
     let mut held: BTreeMap<Option<ReplicasetId>, Vec<BucketId>> = BTreeMap::new();
     for (bucket, records) in (0..).zip(records).skip(1) {
-        held.entry(holder(records)).or_default().push(bucket);
+        held.entry(placement::owner(records)).or_default().push(bucket);
     }
     let mut take = |owner| held.remove(&owner).unwrap_or_default();
     Status {
@@ -196,7 +197,7 @@ fn assemble(
         replicasets: Vec::from_iter(
             survey.sites.iter().map(|site| replicaset(site, &take(Some(site.replicaset.id)))),
         ),
-        catalog: records.first().and_then(holder).map(|id| name_of(config, id)),
+        catalog: records.first().and_then(placement::owner).map(|id| name_of(config, id)),
         rebalancer: RebalancerStatus {
             paused: settings.paused,
             threshold: settings.threshold,

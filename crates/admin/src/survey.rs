@@ -5,21 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketry_core::config::{Config, Replicaset};
-use bucketry_core::record::Record;
-use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use bucketry_core::placement::{self, BucketRecords};
+use bucketry_core::{BucketId, Error, ErrorKind, Result};
 use bucketry_routing::Routing;
-use bucketry_rpc::messages::{GetReport, GetSetup, Lead, Report, Sizes};
+use bucketry_rpc::messages::{GetReport, GetSetup, LeaderReport, Report, Sizes};
+use bucketry_rpc::survey::{Next, ask_members};
 use bucketry_tasks::deadline_in;
-use futures::StreamExt;
 use futures::future::join_all;
-use futures::stream::FuturesUnordered;
 use tokio::time::Instant;
 
 /// How long a member may take to report before it counts as down.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
-
-/// One bucket's records, by replicaset.
-pub(crate) type Records = BTreeMap<ReplicasetId, Record>;
 
 /// A replicaset, and its members' reports.
 pub(crate) struct Site {
@@ -49,9 +45,9 @@ impl Site {
 
     async fn visit(routing: &Routing, replicaset: &Replicaset, scope: Scope, by: Instant) -> Self {
         let cluster = &routing.config().cluster;
-        let ask = |address: String| async move {
-            let request = GetReport { sizes: scope.sizes };
-            let report = routing.dialer().peer(&address).rpc(&request, by).await;
+        let request = GetReport { sizes: scope.sizes };
+        let mut site = Self { replicaset: replicaset.clone(), reports: Vec::new() };
+        ask_members(routing.dialer(), &replicaset.members, &request, by, |address, report| {
             let report = report.and_then(|report| match &report.cluster {
                 Some(other) if other != cluster => {
                     Err(Error::blocked("a member of another cluster listens there"))
@@ -62,16 +58,10 @@ impl Site {
                 ))),
                 _ => Ok(report),
             });
-            (address, report)
-        };
-        let mut answers: FuturesUnordered<_> =
-            replicaset.members.iter().cloned().map(ask).collect();
-        let mut site = Self { replicaset: replicaset.clone(), reports: Vec::new() };
-        while (scope.everyone || site.lead().is_none())
-            && let Some(answer) = answers.next().await
-        {
-            site.reports.push(answer);
-        }
+            site.reports.push((address, report));
+            if scope.everyone || site.lead().is_none() { Next::Wait } else { Next::Finish(()) }
+        })
+        .await;
         let members = &replicaset.members;
         site.reports.sort_by_key(|(address, _)| members.iter().position(|m| m == address));
         site
@@ -88,8 +78,8 @@ impl Site {
     }
 
     /// A deposed leader may not know yet, so the highest term counts.
-    fn leading(&self) -> Option<(&str, &Lead)> {
-        let leads = self.answers().filter_map(|(at, report)| Some((at, report.lead.as_ref()?)));
+    fn leading(&self) -> Option<(&str, &LeaderReport)> {
+        let leads = self.answers().filter_map(|(at, report)| Some((at, report.leader.as_ref()?)));
         leads.max_by_key(|(_, lead)| lead.term)
     }
 
@@ -97,7 +87,7 @@ impl Site {
         self.leading().map(|(address, _)| address)
     }
 
-    pub(crate) fn lead(&self) -> Option<&Lead> {
+    pub(crate) fn lead(&self) -> Option<&LeaderReport> {
         self.leading().map(|(_, lead)| lead)
     }
 
@@ -151,7 +141,7 @@ impl Survey {
         self.sites.iter().flat_map(Site::answers)
     }
 
-    pub(crate) fn leads(&self) -> impl Iterator<Item = (&Replicaset, &Lead)> {
+    pub(crate) fn leads(&self) -> impl Iterator<Item = (&Replicaset, &LeaderReport)> {
         self.sites.iter().filter_map(|site| Some((&site.replicaset, site.lead()?)))
     }
 
@@ -160,37 +150,12 @@ impl Survey {
     }
 
     /// Every bucket's records, the catalog's first.
-    pub(crate) fn records(&self) -> Vec<Records> {
-        let mut all = vec![Records::new(); self.config.bucket_count as usize + 1];
-        for (replicaset, lead) in self.leads() {
-            for (bucket, record) in &lead.records {
-                if let Some(records) = all.get_mut(*bucket as usize) {
-                    records.insert(replicaset.id, *record);
-                }
-            }
-        }
-        all
+    pub(crate) fn records(&self) -> Vec<BucketRecords> {
+        let reported = self.leads().flat_map(|(replicaset, lead)| {
+            lead.records.iter().map(|(bucket, record)| (replicaset.id, *bucket, *record))
+        });
+        placement::all_records(self.config.bucket_count, reported)
     }
-}
-
-/// The replicaset that owns a bucket, or is about to. Records from different moments may show
-/// two owners or none; the newest tells.
-pub(crate) fn holder(records: &Records) -> Option<ReplicasetId> {
-    let owners = records.iter().filter(|(_, record)| record.is_owned());
-    let owner = owners.max_by_key(|(id, r)| (r.epoch(), r.peer != 0, std::cmp::Reverse(**id)));
-    owner.map(|(id, _)| *id).or_else(|| heir(records))
-}
-
-/// The target of a hand-over that is committed and only waits to be activated.
-pub(crate) fn heir(records: &Records) -> Option<ReplicasetId> {
-    use bucketry_core::record::BucketState::*;
-    let handed_over = |(&target, received): (&ReplicasetId, &Record)| {
-        let sent = records.get(&received.peer).filter(|_| received.state == Receiving)?;
-        let same_move = (sent.generation, sent.peer) == (received.generation, target);
-        let complete = sent.last_chunk == received.last_chunk;
-        (matches!(sent.state, Sent | Garbage | Gone) && same_move && complete).then_some(target)
-    };
-    records.iter().find_map(handed_over)
 }
 
 /// Sorts buckets into groups, so that a thousand of one kind make one line.

@@ -13,6 +13,7 @@ pub mod journal;
 pub mod key;
 pub mod limits;
 pub mod msgpack;
+pub mod placement;
 mod position;
 pub mod ranges;
 pub mod record;

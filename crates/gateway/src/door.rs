@@ -8,7 +8,7 @@ use bucketry_core::msgpack::Write;
 use bucketry_core::{CATALOG_BUCKET, ErrorKind, Result};
 use bucketry_router::Router;
 use bucketry_routing::Routing;
-use bucketry_rpc::call::{Place, write_result};
+use bucketry_rpc::call::{ErrorContext, write_result};
 use bucketry_rpc::messages::VerifyLogin;
 use bucketry_rpc::wire::{Request, Service};
 use bucketry_tasks::deadline_in;
@@ -84,7 +84,7 @@ impl Service for Door {
                 }
                 Err(error) => Err(error),
             };
-            Ok(write_result(result.as_deref(), Place::default()))
+            Ok(write_result(result.as_deref(), ErrorContext::default()))
         })
     }
 
@@ -92,7 +92,7 @@ impl Service for Door {
         true
     }
 
-    fn sends_farewells(&self) -> bool {
+    fn sends_close_notice(&self) -> bool {
         false
     }
 }

@@ -91,11 +91,12 @@ mod tests {
 
     #[test]
     fn a_write_is_retried_only_if_it_did_not_run() {
-        let pause = Duration::from_millis(1);
+        let first = Duration::from_micros(750)..=Duration::from_millis(1);
         for kind in [WrongBucket, NotLeader, NotInitialized, Unavailable] {
-            assert_eq!(first_step(kind, false), Step::Search(pause), "{kind:?}");
+            let step = first_step(kind, false);
+            assert!(matches!(step, Step::Search(pause) if first.contains(&pause)), "{kind:?}");
         }
-        assert_eq!(first_step(Busy, false), Step::Pause(pause));
+        assert!(matches!(first_step(Busy, false), Step::Pause(pause) if first.contains(&pause)));
         for kind in [UnknownOutcome, Timeout, Aborted, AccessDenied, Io, Protocol, InvalidInput] {
             assert_eq!(first_step(kind, false), Step::Fail, "{kind:?}");
         }

@@ -112,7 +112,7 @@ const TIMEOUT: u32 = 78;
 
 /// Where a call failed, for the fields that steer a stock router.
 #[derive(Clone, Copy, Default)]
-pub struct Place<'a> {
+pub struct ErrorContext<'a> {
     pub bucket: Option<BucketId>,
     pub replicaset: &'a str,
     /// The member's address.
@@ -122,8 +122,8 @@ pub struct Place<'a> {
 /// Writes an error as vshard's map, with Bucketry's own fields beside vshard's.
 ///
 /// Only a refusal gets a code that makes a stock router run the call again.
-pub fn write_error(out: &mut Vec<u8>, error: &Error, place: Place<'_>) {
-    let (code, name) = match (error.kind(), place.bucket) {
+pub fn write_error(out: &mut Vec<u8>, error: &Error, context: ErrorContext<'_>) {
+    let (code, name) = match (error.kind(), context.bucket) {
         (ErrorKind::WrongBucket, _) => (WRONG_BUCKET, Some("WRONG_BUCKET")),
         (ErrorKind::NotLeader, _) => (NON_MASTER, Some("NON_MASTER")),
         (ErrorKind::Unavailable, Some(_)) => (BUCKET_IS_LOCKED, Some("BUCKET_IS_LOCKED")),
@@ -147,11 +147,11 @@ pub fn write_error(out: &mut Vec<u8>, error: &Error, place: Place<'_>) {
     if let Some(name) = name {
         field("name", &|out| out.str(name));
         field("reason", &|out| out.str(&message));
-        field("replicaset", &|out| out.str(place.replicaset));
+        field("replicaset", &|out| out.str(context.replicaset));
         if code == NON_MASTER {
-            field("replica", &|out| out.str(place.member));
+            field("replica", &|out| out.str(context.member));
         }
-        if let Some(bucket) = place.bucket {
+        if let Some(bucket) = context.bucket {
             field("bucket_id", &|out| out.int(bucket));
         }
     }
@@ -204,13 +204,13 @@ pub fn read_error(encoded: &[u8]) -> Error {
 }
 
 /// The reply to a call: `[true, result]`, `[false, error]` if it ran, `[nil, error]` if not.
-pub fn write_outcome(outcome: Result<&[u8], &Error>, place: Place<'_>) -> Vec<u8> {
+pub fn write_outcome(outcome: Result<&[u8], &Error>, context: ErrorContext<'_>) -> Vec<u8> {
     let mut out = Vec::with_capacity(outcome.map_or(256, |result| result.len() + 2));
     match outcome {
         Ok([NIL]) => drop(out.array(1).bool(true)),
         Ok(result) => drop(out.array(2).bool(true).raw(result)),
-        Err(error) if error.is_transient() => write_error(out.array(2).nil(), error, place),
-        Err(error) => write_error(out.array(2).bool(false), error, place),
+        Err(error) if error.is_transient() => write_error(out.array(2).nil(), error, context),
+        Err(error) => write_error(out.array(2).bool(false), error, context),
     }
     out
 }
@@ -239,11 +239,11 @@ pub fn read_outcome(reply: &Bytes) -> Result<Bytes> {
 }
 
 /// The reply of every other function: `[result]` or `[nil, error]`.
-pub fn write_result(result: Result<&[u8], &Error>, place: Place<'_>) -> Vec<u8> {
+pub fn write_result(result: Result<&[u8], &Error>, context: ErrorContext<'_>) -> Vec<u8> {
     let mut out = Vec::with_capacity(result.map_or(256, |result| result.len() + 1));
     match result {
         Ok(result) => drop(out.array(1).raw(result)),
-        Err(error) => write_error(out.array(2).nil(), error, place),
+        Err(error) => write_error(out.array(2).nil(), error, context),
     }
     out
 }

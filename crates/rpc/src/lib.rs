@@ -4,4 +4,5 @@
 
 pub mod call;
 pub mod messages;
+pub mod survey;
 pub mod wire;

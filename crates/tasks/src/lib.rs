@@ -1,4 +1,10 @@
-//! Background work that ends with its owner.
+//! Background tasks that end with their owner, deadlines, and the pauses between retries.
+//!
+//! A task that outlived its owner would keep sockets and files open, so every task is spawned in a
+//! [`Tasks`] group that is cancelled as a whole. Time comes from tokio's clock and chance from
+//! `fastrand`'s generator for the thread, so a simulation that controls both is reproducible.
+//!
+//! This crate is internal and may change in any release. Use the `bucketry` crate.
 
 use std::ops::Deref;
 use std::pin::Pin;
@@ -17,7 +23,7 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    /// A group that can be cancelled alone, and that is cancelled and awaited with this one.
+    /// Makes a group that can be cancelled alone, and that is cancelled and awaited with this one.
     pub fn child(&self) -> Self {
         Self { cancel: self.cancel.child_token(), tracker: self.tracker.clone() }
     }
@@ -78,7 +84,8 @@ pub fn deadline_in(timeout: Duration) -> Instant {
     Instant::now() + timeout.min(Duration::from_secs(365 * 24 * 3600))
 }
 
-/// Pauses that double up to a ceiling.
+/// Pauses that double up to a ceiling. Each is shortened at random by up to a quarter, so that
+/// callers that failed together do not all come back together.
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     next: Duration,
@@ -90,10 +97,11 @@ impl Backoff {
         Self { next: Duration::from_millis(first), ceiling: Duration::from_millis(ceiling) }
     }
 
+    /// Returns the next pause without taking it.
     pub fn step(&mut self) -> Duration {
         let pause = self.next;
         self.next = (pause * 2).min(self.ceiling);
-        pause
+        pause - (pause / 4).mul_f64(fastrand::f64())
     }
 
     pub async fn pause(&mut self) {
@@ -107,5 +115,30 @@ impl Backoff {
             tokio::time::sleep_until(until).await;
         }
         until < deadline
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pauses(seed: u64) -> [Duration; 5] {
+        fastrand::seed(seed);
+        let mut backoff = Backoff::from_millis(20, 100);
+        std::array::from_fn(|_| backoff.step())
+    }
+
+    #[test]
+    fn jitter_takes_at_most_a_quarter_off_a_pause_and_never_adds_to_it() {
+        let full = [20, 40, 80, 100, 100].map(Duration::from_millis);
+        for (pause, full) in (0..1000).flat_map(|seed| pauses(seed).into_iter().zip(full)) {
+            assert!((full * 3 / 4..=full).contains(&pause), "{pause:?} of {full:?}");
+        }
+    }
+
+    #[test]
+    fn the_seed_alone_decides_the_pauses() {
+        assert_eq!(pauses(1), pauses(1));
+        assert_ne!(pauses(1), pauses(2));
     }
 }

@@ -9,7 +9,7 @@ use bucketry_core::access::{Identity, Login};
 use bucketry_core::config::{Config, Phase, Replicaset, Setup};
 use bucketry_core::{BucketId, Error, ErrorKind, Result, value};
 use bucketry_router::{Router, RouterBuilder};
-use bucketry_rpc::call::{Call, Place, write_outcome, write_result};
+use bucketry_rpc::call::{Call, ErrorContext, write_outcome, write_result};
 use bucketry_rpc::messages::{CallEach, GetSetup, MemberId};
 use bucketry_rpc::wire::{
     Acceptor, Limits, Link, Listener, Network, Request, Server, Service, Socket,
@@ -109,7 +109,7 @@ impl Script {
     }
 
     fn answer(&mut self, member: &str, function: &[u8], arguments: &[u8]) -> Result<Vec<u8>> {
-        let (leads, place) = (member.ends_with('1'), Place::default());
+        let (leads, place) = (member.ends_with('1'), ErrorContext::default());
         let lost = || Err(Error::of(ErrorKind::UnknownOutcome, "the reply was lost"));
         let result = match function {
             b"vshard.storage.call" => {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bucketry_core::config::{Config, Phase, Replicaset};
 use bucketry_core::space::SpaceDef;
 use bucketry_core::{Error, ErrorKind, Result, SpaceId};
-use bucketry_rpc::messages::Lead;
+use bucketry_rpc::messages::LeaderReport;
 use bucketry_rpc::rpc;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -141,7 +141,11 @@ impl Term {
 
     /// Gives a space the new names of its table and key, once every replicaset has them.
     /// `leads` are the reports of the replicasets in `config` that have a leader.
-    pub(crate) async fn follow_renames(&self, config: &Config, leads: &[&Lead]) -> Result<()> {
+    pub(crate) async fn follow_renames(
+        &self,
+        config: &Config,
+        leads: &[&LeaderReport],
+    ) -> Result<()> {
         let everywhere = |space: &&SpaceDef| {
             let reporting = leads.iter().filter(|lead| lead.renamed.contains(space));
             reporting.count() == config.replicasets.len()

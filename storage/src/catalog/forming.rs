@@ -156,7 +156,7 @@ impl Member {
                 own.is_sole_voter || known.any(|known| known != address)
             }
             // In front of a database, an unlisted member leads only while no listed one runs.
-            None => report.lead.is_some() && leader.is_some(),
+            None => report.leader.is_some() && leader.is_some(),
         };
         if !is_copy {
             return Ok(());
@@ -382,7 +382,7 @@ impl Term {
         loop {
             let get = GetReport { sizes: Sizes::Omit };
             let lead =
-                member.survey_one(replicaset, &get).await.ok().and_then(|report| report.lead);
+                member.survey_one(replicaset, &get).await.ok().and_then(|report| report.leader);
             if lead.is_some_and(|lead| lead.voters.len() >= replicaset.members.len()) {
                 return Ok(());
             }

@@ -17,7 +17,7 @@ pub(crate) use attach::Describe;
 use bucketry_core::access::{Role, require};
 use bucketry_core::config::{CATALOG_FORMAT, Config, Replicaset, Setup};
 use bucketry_core::{Error, Result, SpaceId, limits};
-use bucketry_rpc::messages::{Edit, ListAlone};
+use bucketry_rpc::messages::{Edit, ListSoleMember};
 use bucketry_rpc::rpc;
 pub(crate) use declared::check_declared;
 pub(crate) use forming::{Hello, Join};
@@ -110,7 +110,7 @@ impl Term {
         }
     }
 
-    pub(crate) async fn list_alone(&self, list: ListAlone) -> Result<Arc<Config>> {
+    pub(crate) async fn list_alone(&self, list: ListSoleMember) -> Result<Arc<Config>> {
         let edit = |config: &mut Config| edit::list_alone(config, &list.replicaset, &list.address);
         let config = self.change_catalog(edit).await?;
         // Those that are down get it from a later survey.

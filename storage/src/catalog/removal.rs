@@ -9,7 +9,7 @@ use bucketry_core::config::{Config, Phase, RemovedReplicaset, Replicaset};
 use bucketry_core::journal::Position;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result};
-use bucketry_rpc::messages::{GetReport, GetSetup, Lead, Sizes};
+use bucketry_rpc::messages::{GetReport, GetSetup, LeaderReport, Sizes};
 use bucketry_rpc::rpc;
 use bucketry_tasks::{Backoff, deadline_in};
 use serde::{Deserialize, Serialize};
@@ -156,9 +156,9 @@ impl Term {
         }
     }
 
-    async fn lead_of(&self, replicaset: &Replicaset) -> Result<Lead> {
+    async fn lead_of(&self, replicaset: &Replicaset) -> Result<LeaderReport> {
         let report = self.member.survey_one(replicaset, &GetReport { sizes: Sizes::Omit }).await;
-        report.ok().and_then(|report| report.lead).ok_or_else(|| {
+        report.ok().and_then(|report| report.leader).ok_or_else(|| {
             Error::blocked(format!(
                 "replicaset {} is down, so its buckets are unknown; bring it back",
                 replicaset.name

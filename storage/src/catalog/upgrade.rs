@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bucketry_core::Result;
 use bucketry_core::config::{CATALOG_FORMAT, Config};
-use bucketry_rpc::messages::Lead;
+use bucketry_rpc::messages::LeaderReport;
 use bucketry_tasks::deadline_in;
 use futures::future::join_all;
 
@@ -18,7 +18,11 @@ const ASKING: Duration = Duration::from_secs(2);
 
 impl Term {
     /// `leads` are the reports of the replicasets in `config` that have a leader.
-    pub(crate) async fn raise_format(&self, config: &Config, leads: &[&Lead]) -> Result<()> {
+    pub(crate) async fn raise_format(
+        &self,
+        config: &Config,
+        leads: &[&LeaderReport],
+    ) -> Result<()> {
         if config.format >= CATALOG_FORMAT || leads.len() < config.replicasets.len() {
             return Ok(());
         }

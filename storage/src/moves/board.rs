@@ -111,7 +111,7 @@ impl Board {
             bucket,
             vetoed: failure.vetoed,
             cause: failure.error.to_string(),
-            resting: now < failure.rests_until,
+            is_backing_off: now < failure.rests_until,
         };
         failures.iter().map(setback).collect()
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, CATALOG_BUCKET, Error, Result};
 use bucketry_engine::Access;
-use bucketry_rpc::messages::{MoveBucket, PinBucket, Remedy, RepairBucket};
+use bucketry_rpc::messages::{MoveBucket, PinBucket, RepairAction, RepairBucket};
 use futures::future::join_all;
 
 use super::SendBuckets;
@@ -96,24 +96,24 @@ impl Term {
 
     pub(crate) async fn repair(self: &Arc<Self>, repair: RepairBucket) -> Result<bool> {
         use BucketState::*;
-        let RepairBucket { bucket, old, remedy } = repair;
+        let RepairBucket { bucket, old, action } = repair;
         if bucket != CATALOG_BUCKET {
             self.member.setup().config.check_bucket(bucket)?;
         }
-        let new = match (remedy, old.map(|old| (old.state, old))) {
-            (Remedy::MarkStale, Some((Active, old))) => old.becoming(Stale),
-            (Remedy::Discard(peer), Some((Stale | Sent, old))) => {
+        let new = match (action, old.map(|old| (old.state, old))) {
+            (RepairAction::MarkStale, Some((Active, old))) => old.becoming(Stale),
+            (RepairAction::Discard(peer), Some((Stale | Sent, old))) => {
                 // Never the chunk count of a hand-over, so no target takes this for one.
                 Record { peer, last_chunk: u64::MAX, ..old.becoming(Garbage) }
             }
-            (Remedy::Adopt(generation), None | Some((Stale | Sent | Gone, _)))
+            (RepairAction::Adopt(generation), None | Some((Stale | Sent | Gone, _)))
                 if generation < 1 << 62 =>
             {
                 Record::new(Active, generation, 0)
             }
             _ => {
                 return Err(Error::invalid(format!(
-                    "{remedy:?} does not apply to the record {old:?}"
+                    "{action:?} does not apply to the record {old:?}"
                 )));
             }
         };

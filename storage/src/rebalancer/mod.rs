@@ -14,7 +14,7 @@ use std::time::Duration;
 use bucketry_core::config::{BalanceBy, Config, Phase};
 use bucketry_core::record::BucketState;
 use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ReplicasetId, Result};
-use bucketry_rpc::messages::{GetSetup, PlannedMove, Remedy, RepairBucket};
+use bucketry_rpc::messages::{GetSetup, PlannedMove, RepairAction, RepairBucket};
 use bucketry_tasks::Backoff;
 use futures::StreamExt;
 use futures::future::join_all;
@@ -179,7 +179,8 @@ impl Term {
     /// The compare-and-set fails where the bucket has merely moved since its report.
     async fn stop_stale_copies(&self, survey: &Survey) {
         let mark = |(holder, bucket, record)| async move {
-            let repair = RepairBucket { bucket, old: Some(record), remedy: Remedy::MarkStale };
+            let repair =
+                RepairBucket { bucket, old: Some(record), action: RepairAction::MarkStale };
             let holder = survey.config.replicaset(holder)?;
             self.member.neighbours.try_ask(holder, &repair, ASKING).await.ok()
         };

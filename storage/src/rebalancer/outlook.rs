@@ -22,8 +22,8 @@ const SHORT: u64 = 10_000;
 /// A member may be restarting.
 const LONG: u64 = 30_000;
 
-fn blocker(patience_ms: u64, code: &str, cause: String, remedy: &str) -> Blocker {
-    Blocker { alert: Alert::new(code, cause, remedy), patience_ms }
+fn blocker(tolerance_ms: u64, code: &str, cause: String, remedy: &str) -> Blocker {
+    Blocker { alert: Alert::new(code, cause, remedy), tolerance_ms }
 }
 
 fn listed(buckets: &BTreeSet<BucketId>) -> String {
@@ -114,12 +114,12 @@ impl Term {
                 found.push(blocker(LONG, "replicaset_forming", cause, "start all of its members"));
             }
             for alert in &report.alerts {
-                let patience_ms = match alert.code.as_str() {
+                let tolerance_ms = match alert.code.as_str() {
                     "cleanup_failed" => SHORT,
                     "move_unsettled" => LONG,
                     _ => continue,
                 };
-                found.push(Blocker { alert: alert.clone(), patience_ms });
+                found.push(Blocker { alert: alert.clone(), tolerance_ms });
             }
         }
         for (id, lead) in survey.leads() {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketry_core::config::{BalanceBy, Config, Phase, Replicaset};
+use bucketry_core::placement::latest_records;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ReplicasetId, Result};
-use bucketry_rpc::messages::{GetReport, Lead, Report, Sizes};
+use bucketry_rpc::messages::{GetReport, LeaderReport, Report, Sizes};
+use bucketry_rpc::survey::{Next, ask_members};
 use bucketry_tasks::deadline_in;
-use futures::StreamExt;
 use futures::future::join_all;
-use futures::stream::FuturesUnordered;
 
 use super::planner::{self, Bucket, Goal, Holder, Mobility, Plan};
 use crate::member::Member;
@@ -36,12 +36,9 @@ impl Member {
     ) -> Result<Report> {
         let (dialer, deadline) = (self.neighbours.dialer(), deadline_in(REPORT_PATIENCE));
         let cluster = self.engine.identity().map(|own| own.cluster.clone());
-        let ask = |address: String| async move { dialer.peer(&address).rpc(get, deadline).await };
-        let mut answers: FuturesUnordered<_> =
-            replicaset.members.iter().cloned().map(ask).collect();
         let mut has_followed = false;
         let mut failure = Error::unavailable("it has no leader");
-        while let Some(answer) = answers.next().await {
+        let report = ask_members(dialer, &replicaset.members, get, deadline, |_, answer| {
             match answer {
                 Ok(report)
                     if (&report.cluster, &report.replicaset) != (&cluster, &replicaset.name) =>
@@ -50,19 +47,20 @@ impl Member {
                         "a member has lost its data, or another answers at its address",
                     );
                 }
-                Ok(report) if report.lead.is_some() => return Ok(report),
+                Ok(report) if report.leader.is_some() => return Next::Finish(report),
                 // A member that was removed leads on until it hears of that.
                 Ok(Report { follows: Some(leader), .. })
                     if !has_followed && !replicaset.members.contains(&leader) =>
                 {
                     has_followed = true;
-                    answers.push(ask(leader));
+                    return Next::AlsoAsk(leader);
                 }
                 Ok(_) => {}
                 Err(error) => failure = error,
             }
-        }
-        Err(failure)
+            Next::Wait
+        });
+        report.await.ok_or(failure)
     }
 }
 
@@ -75,26 +73,14 @@ impl Survey {
         let reports =
             config.replicasets.iter().map(|replicaset| replicaset.id).zip(reports).collect();
         let mut survey = Self { config, reports, latest: Vec::new() };
-        let telling = |record: &Record| {
-            let active = record.state == BucketState::Active;
-            (record.generation, active, active && record.peer != 0, record.is_unsettled())
-        };
-        let mut latest = vec![None; survey.config.bucket_count as usize + 1];
-        for (holder, bucket, record) in survey.records() {
-            if let Some(best) = latest.get_mut(bucket as usize)
-                && best.is_none_or(|(_, best)| telling(&best) < telling(&record))
-            {
-                *best = Some((holder, record));
-            }
-        }
-        survey.latest = latest;
+        survey.latest = latest_records(survey.config.bucket_count, survey.records());
         survey
     }
 
-    pub(super) fn leads(&self) -> impl Iterator<Item = (ReplicasetId, &Lead)> {
+    pub(super) fn leads(&self) -> impl Iterator<Item = (ReplicasetId, &LeaderReport)> {
         self.reports
             .iter()
-            .filter_map(|(id, report)| Some((*id, report.as_ref().ok()?.lead.as_ref()?)))
+            .filter_map(|(id, report)| Some((*id, report.as_ref().ok()?.leader.as_ref()?)))
     }
 
     pub(super) fn records(&self) -> impl Iterator<Item = (ReplicasetId, BucketId, Record)> {
@@ -143,7 +129,9 @@ impl Survey {
                     .into_iter()
                     .for_each(|most| *most = *size.max(most));
             }
-            resting.extend(lead.failed_moves.iter().filter(|s| s.resting).map(|s| (id, s.bucket)));
+            resting.extend(
+                lead.failed_moves.iter().filter(|s| s.is_backing_off).map(|s| (id, s.bucket)),
+            );
             resting.extend(lead.moves.iter().map(|running| (id, running.bucket)));
         }
         for (id, latest) in (0..).zip(&self.latest).skip(1) {

@@ -43,7 +43,8 @@ rpc!(GetSequenceDigest => i64, "sequence_digest", Cluster, true);
 /// To a leader. The reply has each change's outcome.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SetStrides {
-    ticket: (u64, u64),
+    #[serde(rename = "ticket")]
+    token: (u64, u64),
     changes: Vec<StrideChange>,
 }
 rpc!(SetStrides => Vec<Result<()>>, "set_strides", Cluster, true);
@@ -93,14 +94,14 @@ impl Term {
         let mut listed = self.sequences.listed.lock().await;
         *listed += 1;
         let sequences = self.leader.sequences(&get).await?;
-        Ok(SequenceList { ticket: (self.leader.term(), *listed), sequences })
+        Ok(SequenceList { token: (self.leader.term(), *listed), sequences })
     }
 
-    /// The ticket keeps a late request from undoing what a later plan relies on.
+    /// The token keeps a late request from undoing what a later plan relies on.
     pub(crate) async fn set_strides(self: &Arc<Self>, set: SetStrides) -> Result<Vec<Result<()>>> {
         self.detach(|term| async move {
             let listed = term.sequences.listed.lock().await;
-            if set.ticket != (term.leader.term(), *listed) {
+            if set.token != (term.leader.term(), *listed) {
                 return Err(Error::of(ErrorKind::Busy, "the sequences have been listed since"));
             }
             term.leader.set_strides(&set.changes).await
@@ -325,7 +326,7 @@ impl Term {
         }
         let orders = Vec::from_iter(by_database.into_iter().map(|(index, changes)| {
             let (replicaset, list) = &lists[index];
-            (*replicaset, SetStrides { ticket: list.ticket, changes })
+            (*replicaset, SetStrides { token: list.token, changes })
         }));
         let neighbours = &self.member.neighbours;
         let sent =

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bucketry_core::access::{Role, require};
 use bucketry_core::msgpack::{self, NIL, Reader, Write};
 use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result};
-use bucketry_rpc::call::{self, Call, Mode, Place};
+use bucketry_rpc::call::{self, Call, ErrorContext, Mode};
 use bucketry_rpc::wire::Request;
 use bytes::Bytes;
 pub(crate) use refs::Refs;
@@ -89,8 +89,8 @@ impl Member {
         }
     }
 
-    fn place(&self, bucket: Option<BucketId>) -> Place<'_> {
-        Place { bucket, replicaset: &self.name, member: &self.address }
+    fn place(&self, bucket: Option<BucketId>) -> ErrorContext<'_> {
+        ErrorContext { bucket, replicaset: &self.name, member: &self.address }
     }
 
     fn owns(&self, bucket: BucketId) -> bool {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bucketry::{BucketId, BucketState};
-use bucketry_rpc::messages::{GetReport, Lead, Sizes};
+use bucketry_rpc::messages::{GetReport, LeaderReport, Sizes};
 use bucketry_rpc::wire::{Dialer, Link, Peer};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
@@ -29,7 +29,7 @@ pub struct Move {
 #[derive(Default)]
 struct Seen {
     /// By replicaset: its leader's number and report, and when that was asked for.
-    leads: BTreeMap<usize, (usize, Lead, Instant)>,
+    leads: BTreeMap<usize, (usize, LeaderReport, Instant)>,
     /// By bucket: the highest epoch, its owner, and when that was learned.
     owners: BTreeMap<BucketId, (u64, usize, Instant)>,
     hand_overs: u64,
@@ -37,7 +37,7 @@ struct Seen {
 
 impl Seen {
     /// An epoch has one owner, and nobody owns an earlier epoch once a later one has begun.
-    fn note(&mut self, member: usize, lead: Lead, asked: Instant) {
+    fn note(&mut self, member: usize, lead: LeaderReport, asked: Instant) {
         let replicaset = member / MEMBERS;
         for (bucket, record) in lead.records.iter().filter(|(_, record)| record.is_owned()) {
             let claim = (record.epoch(), replicaset, Instant::now());
@@ -122,7 +122,7 @@ async fn poll(member: usize, peer: Arc<Peer>, seen: Arc<Mutex<Seen>>) {
     loop {
         let asked = Instant::now();
         let report = peer.rpc(&GetReport { sizes: Sizes::Omit }, asked + 20 * FRESH).await;
-        let lead = report.ok().and_then(|report| report.lead);
+        let lead = report.ok().and_then(|report| report.leader);
         let pause = if lead.is_some() { FRESH / 8 } else { FRESH };
         lead.into_iter().for_each(|lead| seen.lock().unwrap().note(member, lead, asked));
         tokio::time::sleep(pause).await;

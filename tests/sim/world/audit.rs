@@ -7,7 +7,7 @@ use bucketry_core::journal::{Note, Op, Ops, Origin, Txn, read_page};
 use bucketry_core::record::Record;
 use bucketry_core::space::marker_space;
 use bucketry_core::{ErrorKind, ReplicasetId};
-use bucketry_rpc::messages::{AdvanceHold, Edit, ReadLog, Sift};
+use bucketry_rpc::messages::{AdvanceHold, Edit, LogSelection, ReadLog};
 use bucketry_tasks::deadline_in;
 
 use super::clients::is_outage;
@@ -92,10 +92,17 @@ impl Audit {
 impl Log {
     async fn read(&mut self, router: &Router, id: ReplicasetId) -> Result<()> {
         let (routing, deadline) = (router.inner(), deadline_in(ms(2000)));
-        let records = Sift::Changes { spaces: Some(Vec::new()), buckets: None };
-        for (part, sift) in [Sift::Raw { markers: Vec::new() }, records].into_iter().enumerate() {
-            let read =
-                ReadLog { after: self.through[part], era: 0, bytes: 8 << 20, wait_ms: 0, sift };
+        let records = LogSelection::Changes { spaces: Some(Vec::new()), buckets: None };
+        for (part, selection) in
+            [LogSelection::Raw { markers: Vec::new() }, records].into_iter().enumerate()
+        {
+            let read = ReadLog {
+                after: self.through[part],
+                era: 0,
+                bytes: 8 << 20,
+                wait_ms: 0,
+                selection,
+            };
             let slice = routing.to_replicaset(id, &read, deadline).await?;
             for (position, txn) in read_page(&slice.page).map(Result::unwrap) {
                 let txn = Txn::parse(txn).unwrap();

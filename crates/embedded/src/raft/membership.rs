@@ -25,7 +25,7 @@ pub struct Roster {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Adds a learner, or notes a member's new address.
+    /// Adds a learner at this address.
     Locate(NodeId, String),
     /// Those that no longer vote leave the replicaset.
     SetVoters(BTreeSet<NodeId>),

@@ -7,7 +7,7 @@ use bucketry_core::config::{Config, Phase};
 use bucketry_core::journal::{Origin, Position};
 use bucketry_core::space::{Purpose, SpaceDef};
 use bucketry_core::{BucketId, ReplicasetId, SpaceId, limits};
-use bucketry_rpc::messages::{BucketSet, LogEnd, Sift};
+use bucketry_rpc::messages::{BucketSet, LogEnd, LogSelection};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::schema::Schema;
@@ -39,9 +39,9 @@ impl Filter {
         self.buckets.as_ref().is_none_or(|buckets| buckets.contains(bucket))
     }
 
-    pub fn sift(&self) -> Sift {
+    pub fn selection(&self) -> LogSelection {
         let spaces = self.spaces.as_ref().map(|names| names.iter().cloned().collect());
-        Sift::Changes { spaces, buckets: self.buckets.clone() }
+        LogSelection::Changes { spaces, buckets: self.buckets.clone() }
     }
 }
 

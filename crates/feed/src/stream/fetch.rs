@@ -10,8 +10,8 @@ use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{CATALOG_BUCKET, Error, ErrorKind, ReplicasetId, Result};
 use bucketry_router::Router;
 use bucketry_rpc::messages::{
-    BucketSet, GetLogEnd, GetSetup, LoadCursor, LogEnd, LogSlice, LogSummary, ReadLog, RowPage,
-    Sift,
+    BucketSet, GetLogEnd, GetSetup, LoadCursor, LogEnd, LogSelection, LogSlice, LogSummary,
+    ReadLog, RowPage,
 };
 use bucketry_tasks::{Backoff, deadline_in};
 use bytes::Bytes;
@@ -137,15 +137,15 @@ impl Fetcher {
         self,
         log: ReplicasetId,
         (mut after, mut era): (Position, u64),
-        sift: Sift,
+        selection: LogSelection,
         slices: mpsc::Sender<Result<Piece>>,
     ) {
         let mut moves_by = None;
         while let Ok(room) = slices.reserve().await {
             let is_owed = !self.patient && self.expected.lock().get(&log) > Some(&after);
             moves_by = moves_by.or_else(|| is_owed.then(|| self.router.deadline()));
-            let (bytes, wait_ms, sift) = (SLICE_BYTES, IDLE_WAIT_MS, sift.clone());
-            let read = ReadLog { after: Some(after), era, bytes, wait_ms, sift };
+            let (bytes, wait_ms, selection) = (SLICE_BYTES, IDLE_WAIT_MS, selection.clone());
+            let read = ReadLog { after: Some(after), era, bytes, wait_ms, selection };
             let mut slice = self.persist(|| self.slice(log, after, &read)).await;
             if !matches!(&slice, Ok(Piece::Slice(slice)) if slice.through <= after) {
                 moves_by = None;

@@ -168,9 +168,9 @@ impl Feed {
         for (log, after) in self.merge.hungry() {
             let slices = self.logs.entry(log).or_insert_with(|| {
                 let (sender, slices) = mpsc::channel(1);
-                let sift = self.merge.state().filter.sift();
+                let selection = self.merge.state().filter.selection();
                 let from = (after, self.merge.era_of(log));
-                self.tasks.spawn(self.fetcher.clone().read_log(log, from, sift, sender));
+                self.tasks.spawn(self.fetcher.clone().read_log(log, from, selection, sender));
                 slices
             });
             let Poll::Ready(slice) = slices.poll_recv(cx) else { continue };

@@ -65,7 +65,8 @@ pub struct Report {
     /// Since the process started.
     pub counters: BTreeMap<String, u64>,
     /// Present if this member leads.
-    pub lead: Option<Lead>,
+    #[serde(rename = "lead")]
+    pub leader: Option<LeaderReport>,
     /// Otherwise the leader's address, if it is known.
     pub follows: Option<String>,
     #[serde(default)]
@@ -73,7 +74,7 @@ pub struct Report {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Lead {
+pub struct LeaderReport {
     pub term: u64,
     pub voters: Vec<String>,
     /// By bucket, with bucket 0.
@@ -110,7 +111,8 @@ pub struct FailedMove {
     pub vetoed: bool,
     pub cause: String,
     /// The rebalancer leaves the bucket alone for now.
-    pub resting: bool,
+    #[serde(rename = "resting")]
+    pub is_backing_off: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -162,7 +164,8 @@ pub struct PlannedMove {
 pub struct Blocker {
     pub alert: Alert,
     /// How long a wait should bear it without progress: 0 where only an operator can help.
-    pub patience_ms: u64,
+    #[serde(rename = "patience_ms")]
+    pub tolerance_ms: u64,
 }
 
 /// To the bucket's owner. Returns once the bucket is active at the target, however long the copy
@@ -232,24 +235,25 @@ rpc!(Recover => (), "recover", Admin, true);
 
 /// To the coordinator: lists the member at `address` as the only one of its replicaset.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ListAlone {
+pub struct ListSoleMember {
     pub replicaset: String,
     pub address: String,
 }
-rpc!(ListAlone => Arc<Config>, "list_alone", Admin, true);
+rpc!(ListSoleMember => Arc<Config>, "list_alone", Admin, true);
 
 /// To a leader: settles a bucket after a restore. Returns false if its record is no longer `old`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RepairBucket {
     pub bucket: BucketId,
     pub old: Option<Record>,
-    pub remedy: Remedy,
+    #[serde(rename = "remedy")]
+    pub action: RepairAction,
 }
 rpc!(RepairBucket => bool, "repair_bucket", Admin, true);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Remedy {
+pub enum RepairAction {
     /// Stops serving an owned copy, since a newer record exists elsewhere.
     MarkStale,
     /// Cleans up a stale copy, and sends callers to this replicaset.

@@ -38,13 +38,14 @@ pub struct ReadLog {
     pub era: u64,
     pub bytes: usize,
     pub wait_ms: u64,
-    pub sift: Sift,
+    #[serde(rename = "sift")]
+    pub selection: LogSelection,
 }
 rpc!(ReadLog => LogSlice, "read_log", Read, true);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Sift {
+pub enum LogSelection {
     /// Transactions with operations. Given any `markers`, neither moves, nor the upkeep of views,
     /// nor those whose first operation is in one of these spaces.
     Raw { markers: Vec<String> },
@@ -64,7 +65,7 @@ pub struct LogSlice {
     /// Where to go on from. It can advance with an empty page.
     pub through: Position,
     pub era: u64,
-    /// For `Sift::Changes`: it passed more than the saving of cursors, sifted out or not.
+    /// For `LogSelection::Changes`: it passed more than the saving of cursors, sifted out or not.
     pub has_traffic: bool,
     /// How much of the saving of cursors it passed.
     pub bookkeeping_bytes: u64,

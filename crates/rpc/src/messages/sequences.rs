@@ -69,7 +69,8 @@ rpc!(GetSequences => SequenceList, "sequences", Admin, true);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SequenceList {
     /// Changes that were planned from this list must show it. The next list voids it.
-    pub ticket: (u64, u64),
+    #[serde(rename = "ticket")]
+    pub token: (u64, u64),
     pub sequences: Vec<Sequence>,
 }
 

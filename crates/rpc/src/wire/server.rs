@@ -81,7 +81,7 @@ impl Listener {
     }
 
     /// Goes by this address in place of the bound one.
-    pub fn known_as(self, address: Option<String>) -> Self {
+    pub fn advertising(self, address: Option<String>) -> Self {
         Self { address: address.unwrap_or(self.address), ..self }
     }
 

@@ -59,7 +59,7 @@ pub trait Service: Send + Sync + 'static {
 
     /// Whether clients may be told unasked why their connection ends. That tells a router which of
     /// its calls did not run, but npm's `tarantool-driver` throws on a reply to no request.
-    fn sends_farewells(&self) -> bool {
+    fn sends_close_notice(&self) -> bool {
         true
     }
 }

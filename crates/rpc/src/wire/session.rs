@@ -406,7 +406,7 @@ impl Session {
         }
         replies.outbox.send(false);
         timeout(LOGIN_TIME, replies.until(Replies::is_idle)).await.ok()?;
-        if self.host.service.sends_farewells() || !reason.is_transient() {
+        if self.host.service.sends_close_notice() || !reason.is_transient() {
             replies.push(|out| message::write_failed_call(out, FAREWELL, false, reason));
         } else if !is_evicted {
             drop(timeout(LINGER, self.refuse_requests(reason)).await);

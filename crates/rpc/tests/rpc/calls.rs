@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bucketry_core::access::Role;
 use bucketry_core::{Error, ErrorKind, Result, Value, value};
-use bucketry_rpc::call::{self, Call, Extras, Mode, Place};
+use bucketry_rpc::call::{self, Call, ErrorContext, Extras, Mode};
 use bytes::Bytes;
 use serde_json::json;
 
@@ -51,7 +51,7 @@ fn an_error_keeps_all_its_parts_in_either_kind_of_reply() {
     for kind in [WrongBucket, NotLeader, Unavailable, Busy, Aborted, AccessDenied, Timeout, Gap] {
         let sent = Error::of(kind, "why").redirected(Some("rs2".into())).coded(Some(1));
         let sent = sent.carrying(Some(Value::new(&[1, 2]).unwrap()));
-        let place = Place { bucket: Some(7), replicaset: "rs1", member: "a:1" };
+        let place = ErrorContext { bucket: Some(7), replicaset: "rs1", member: "a:1" };
         let of_call = call::read_outcome(&call::write_outcome(Err(&sent), place).into());
         let of_function = call::read_result(&call::write_result(Err(&sent), place)).unwrap_err();
         for read in [of_call.unwrap_err(), of_function] {
@@ -63,9 +63,9 @@ fn an_error_keeps_all_its_parts_in_either_kind_of_reply() {
 #[test]
 fn a_result_reads_back() {
     for result in [&[0xc0][..], &[0xc2], &[0x92, 0xc0, 1]] {
-        let reply = call::write_outcome(Ok(result), Place::default());
+        let reply = call::write_outcome(Ok(result), ErrorContext::default());
         assert_eq!(call::read_outcome(&reply.into()).unwrap(), result);
-        let reply = call::write_result(Ok(result), Place::default());
+        let reply = call::write_result(Ok(result), ErrorContext::default());
         assert_eq!(call::read_result(&reply).unwrap(), result);
     }
 }

@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use bucketry_core::access::{Identity, Login, Secret};
 use bucketry_core::msgpack::Write;
 use bucketry_core::{Error, ErrorKind, Result, value};
-use bucketry_rpc::call::{self, Place};
+use bucketry_rpc::call::{self, ErrorContext};
 use bucketry_rpc::wire::*;
 use bucketry_tasks::deadline_in;
 use bytes::Bytes;
@@ -136,7 +136,7 @@ impl Toy {
             b"lead" if self.leads.load(SeqCst) => {}
             b"lead" => {
                 let error = Error::not_leader(self.redirect.lock().clone());
-                return Ok(call::write_result(Err(&error), Place::default()));
+                return Ok(call::write_result(Err(&error), ErrorContext::default()));
             }
             b"vshard.storage._call" => {
                 return value::encode(&[BTreeMap::from([("is_master", self.leads.load(SeqCst))])]);

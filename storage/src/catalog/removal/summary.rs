@@ -6,7 +6,7 @@ use std::time::Duration;
 use bucketry_core::config::Replicaset;
 use bucketry_core::journal::{Position, Txn, push_to_page, read_page};
 use bucketry_core::{BucketId, Error, ErrorKind, Result};
-use bucketry_rpc::messages::{LogSummary, ReadLog, Sift};
+use bucketry_rpc::messages::{LogSelection, LogSummary, ReadLog};
 use bucketry_tasks::deadline_in;
 use tokio::time::Instant;
 
@@ -94,7 +94,8 @@ impl Term {
         by: Instant,
     ) -> Result<LogSummary> {
         let read = async |after, bytes| {
-            let read = ReadLog { after, era: 0, bytes, wait_ms: 1000, sift: Sift::Outline };
+            let read =
+                ReadLog { after, era: 0, bytes, wait_ms: 1000, selection: LogSelection::Outline };
             self.member.neighbours.ask(of, &read, by - Instant::now()).await
         };
         let (mut draft, mut after) = (Draft::default(), Position::default());
