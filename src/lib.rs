@@ -50,7 +50,8 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `feed` | `Feed`, `Views`, `LocalCopy` and `Backup` |
+//! | `feed` | `Feed`, `Views`, `LocalCopy` in memory, and `Backup` |
+//! | `local-copy-disk` | `feed`, and `LocalCopyBuilder::dir`; `embedded` and `postgres` include it |
 //! | `embedded` | `Storage` on its own log, memory and disk |
 //! | `postgres` | `Storage` in front of PostgreSQL, and `Txn::sql` |
 //! | `sql` | `Router::transaction`; `postgres` includes it |
@@ -64,6 +65,8 @@ pub mod http;
 #[cfg(feature = "_storage")]
 mod storage;
 
+#[cfg(feature = "feed")]
+pub use bucketry_backup::{Backup, Missing, RestoreBuilder, Restored};
 pub use bucketry_core::access::Role;
 pub use bucketry_core::alert::Alert;
 pub use bucketry_core::config::BalanceBy;
@@ -77,12 +80,10 @@ pub use bucketry_core::{BucketId, Error, ErrorKind, Result, Value};
 #[cfg(feature = "embedded")]
 pub use bucketry_embedded::Durability;
 #[cfg(feature = "feed")]
-pub use bucketry_feed::{
-    Backup, Change, ChangeKind, Cursor, Event, Feed, FeedBuilder, LocalCopy, LocalCopyBuilder,
-    Missing, RestoreBuilder, Restored, Stamp, Verification, View, ViewFunction, ViewLag, ViewState,
-    ViewStatus, Views,
-};
+pub use bucketry_feed::{Change, ChangeKind, Cursor, Event, Feed, FeedBuilder, Stamp};
 pub use bucketry_gateway::{Gateway, GatewayBuilder};
+#[cfg(feature = "feed")]
+pub use bucketry_local_copy::{LocalCopy, LocalCopyBuilder};
 #[cfg(feature = "sql")]
 pub use bucketry_pg_client::{FromSql, Row as SqlRow, Sql, ToSql};
 pub use bucketry_router::{
@@ -94,6 +95,8 @@ pub use bucketry_router::{
 pub use bucketry_rpc::wire::{Credentials, Limits, Tls};
 #[cfg(feature = "_storage")]
 pub use bucketry_storage::{Abort, BucketEvent, BucketEventKind, Txn};
+#[cfg(feature = "feed")]
+pub use bucketry_views::{Verification, View, ViewFunction, ViewLag, ViewState, ViewStatus, Views};
 #[cfg(feature = "_storage")]
 pub use storage::{Storage, StorageBuilder};
 

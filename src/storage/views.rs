@@ -1,8 +1,8 @@
 //! Runs the views' builders while the member leads the catalog.
 
-use bucketry_feed::run_view_builders;
 use bucketry_storage::Node;
 use bucketry_tasks::Backoff;
+use bucketry_views::run_view_builders;
 
 use crate::{Router, ViewFunction};
 

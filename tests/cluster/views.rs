@@ -105,7 +105,7 @@ pub async fn regions_by_country_equal_a_recomputation(plan: LabBuilder) {
         let fence = Fence(u64::MAX, term, 0);
         let (router, changes) = (router.clone(), emigrants(&rows, 2, 300 * term as usize));
         let builder =
-            builders.spawn(bucketry_feed::run_view_builders(router.clone(), fence, vec![], drop));
+            builders.spawn(bucketry_views::run_view_builders(router.clone(), fence, vec![], drop));
         import(&router, changes).await;
         if term == 2 {
             builder.abort();

@@ -5,12 +5,12 @@ use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use bucketry_core::{Error, ErrorKind, Result, value};
+use bucketry_core::{BucketId, Error, ErrorKind, Result, SpaceId, value};
 use bucketry_files::FileFormat;
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::merge::State;
+use crate::merge::{Positions, State};
 
 const FORMAT: FileFormat = FileFormat { magic: b"BKcu", version: 1 };
 
@@ -38,6 +38,31 @@ impl Cursor {
     #[doc(hidden)]
     pub fn from_unchecked_body(body: &[u8]) -> Result<Self> {
         value::decode(body).map(Self).map_err(|_| malformed())
+    }
+}
+
+#[doc(hidden)]
+impl Cursor {
+    pub fn positions(&self) -> Positions {
+        self.0.positions()
+    }
+
+    pub fn buckets_scanned(&self) -> BucketId {
+        self.0.buckets_scanned()
+    }
+
+    pub fn is_scanning(&self) -> bool {
+        self.0.is_scanning()
+    }
+
+    /// Whether the feed delivers this space, and no log has reported it dropped. A scan finds no
+    /// rows in a dropped space, so only while this is true is the space's snapshot complete.
+    pub fn has_space(&self, space: SpaceId) -> bool {
+        self.0.schema.is_alive(space)
+    }
+
+    pub fn has_bucket(&self, bucket: BucketId) -> bool {
+        self.0.filter.has_bucket(bucket)
     }
 }
 

@@ -155,3 +155,22 @@ impl Change {
         self.ends_transaction
     }
 }
+
+#[doc(hidden)]
+impl Change {
+    pub fn space_id(&self) -> SpaceId {
+        self.space_id
+    }
+
+    pub fn shared_space_name(&self) -> &Arc<str> {
+        &self.space
+    }
+
+    pub fn stored_key(&self) -> &[u8] {
+        &self.key
+    }
+
+    pub fn into_stored_key(self) -> Bytes {
+        self.key
+    }
+}

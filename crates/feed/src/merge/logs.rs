@@ -1,60 +1,16 @@
 //! The merge's steps through the logs.
 
-use std::collections::VecDeque;
-
 use bucketry_core::journal::{self, Note, Op, Ops, Origin, Position, Txn};
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result, Value, key};
-use bucketry_rpc::messages::LogSlice;
 use bytes::{Buf, Bytes};
 
-use super::{GAP_REMEDY, Goal, Merge, with_logs};
-use crate::event::Moment;
+use super::input::Step;
+use super::machine::{Goal, Merge};
+use super::state::replicasets_with_logs;
 use crate::{Change, ChangeKind, Event, Stamp};
 
-/// What is left of a log's slice.
-#[derive(Default)]
-pub(super) struct Input {
-    page: Bytes,
-    through: Option<Position>,
-    has_traffic: bool,
-    /// The hand-over at which the log last had to wait.
-    hold: Option<(BucketId, Record)>,
-    /// The version of the config at which the log last had to wait.
-    awaited_version: u64,
-    /// The page is a removed replicaset's summary, whose changes have no keys and no rows.
-    is_summary: bool,
-    pub changed_ms: u64,
-}
-
-impl Input {
-    pub fn is_empty(&self) -> bool {
-        self.through.is_none()
-    }
-
-    pub fn fill(&mut self, slice: LogSlice) {
-        (self.page, self.through) = (slice.page, Some(slice.through));
-        self.has_traffic = slice.has_traffic;
-    }
-
-    pub fn fill_with_summary(&mut self, page: Bytes, through: Position) {
-        (self.page, self.through, self.is_summary) = (page, Some(through), true);
-    }
-}
-
-/// The changes that a transaction has yet to give, with their places among its operations.
-#[derive(Default)]
-pub(super) struct Open {
-    log: ReplicasetId,
-    at: Moment,
-    changes: VecDeque<(u32, Change)>,
-}
-
-pub(super) enum Step {
-    Gave(Event),
-    Moved,
-    Stuck,
-}
+pub(crate) const GAP_REMEDY: &str = "take a new snapshot, after dropping the feed if it has a name";
 
 /// A repair serves an old copy or an empty bucket, and no log says how that differs.
 fn repaired(bucket: BucketId) -> Error {
@@ -187,7 +143,8 @@ impl Merge {
                 self.read_record(log, bucket, old, record)
             }
             Note::Setup(setup) => {
-                with_logs(&setup.config).for_each(|replicaset| self.state.meet(replicaset));
+                replicasets_with_logs(&setup.config)
+                    .for_each(|replicaset| self.state.meet(replicaset));
                 if let Some(dropped) = self.state.schema.replaced_by(&setup.config) {
                     let (input, version) =
                         (self.inputs.entry(log).or_default(), setup.config.version);

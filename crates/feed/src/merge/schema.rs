@@ -8,7 +8,7 @@ use bucketry_core::config::Config;
 use bucketry_core::space::{Space, SpaceDef};
 use serde::{Deserialize, Serialize};
 
-use super::Filter;
+use super::filter::Filter;
 use crate::Event;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ impl Known {
 
 /// The spaces that the consumer knows of. Changes to any other are dropped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Schema {
+pub(crate) struct Schema {
     spaces: BTreeMap<SpaceId, Known>,
     /// Configs up to this version have nothing new to tell.
     settled: u64,

@@ -13,7 +13,7 @@ use bucketry_rpc::messages::{ReadRows, RowPage};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::Filter;
+use super::filter::Filter;
 use crate::Stamp;
 use crate::event::Moment;
 

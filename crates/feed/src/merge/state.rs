@@ -4,46 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bucketry_core::config::{Config, Phase};
-use bucketry_core::journal::{Origin, Position};
-use bucketry_core::space::{Purpose, SpaceDef};
-use bucketry_core::{BucketId, ReplicasetId, SpaceId, limits};
-use bucketry_rpc::messages::{BucketSet, LogEnd, LogSelection};
+use bucketry_core::journal::Position;
+use bucketry_core::{BucketId, ReplicasetId, limits};
+use bucketry_rpc::messages::LogEnd;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use super::filter::Filter;
 use super::schema::Schema;
 use super::snapshot::{Scanning, Snapshot};
 
-pub(crate) type Positions = BTreeMap<ReplicasetId, Position>;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Filter {
-    pub spaces: Option<BTreeSet<String>>,
-    pub buckets: Option<BucketSet>,
-}
-
-impl Filter {
-    pub fn has_space(&self, space: &SpaceDef) -> bool {
-        match (&self.spaces, space.purpose) {
-            (None, Purpose::Sharded) => true,
-            (Some(names), Purpose::Sharded | Purpose::View) => names.contains(&space.name),
-            _ => false,
-        }
-    }
-
-    /// The same, for a space that a transaction of this origin changed, even if it is gone since.
-    pub fn has_change(&self, origin: Origin, space: &str) -> bool {
-        self.spaces.as_ref().map_or(origin == Origin::User, |names| names.contains(space))
-    }
-
-    pub fn has_bucket(&self, bucket: BucketId) -> bool {
-        self.buckets.as_ref().is_none_or(|buckets| buckets.contains(bucket))
-    }
-
-    pub fn selection(&self) -> LogSelection {
-        let spaces = self.spaces.as_ref().map(|names| names.iter().cloned().collect());
-        LogSelection::Changes { spaces, buckets: self.buckets.clone() }
-    }
-}
+/// A position in the log of each replicaset.
+pub type Positions = BTreeMap<ReplicasetId, Position>;
 
 /// By bucket, the epoch below which nothing is left to give. Cursors share it until it changes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,7 +80,7 @@ pub(crate) struct State {
     /// Replicasets whose logs are not read: removed ones with no more to give, and those left out.
     pub closed: BTreeSet<ReplicasetId>,
     pub(super) floors: Floors,
-    pub(super) schema: Schema,
+    pub schema: Schema,
     /// The log whose next transaction has been given in part, and how many of its operations.
     pub(super) partial: Option<(ReplicasetId, u32)>,
     pub(super) snapshot: Option<Snapshot>,
@@ -158,12 +129,6 @@ impl State {
         self.buckets_scanned() < self.floors.bucket_count()
     }
 
-    /// Whether the feed gives this space, and no log has told of its end. A scan finds no rows in
-    /// a dropped space, so only then is its snapshot whole.
-    pub fn has_space(&self, space: SpaceId) -> bool {
-        self.schema.is_alive(space)
-    }
-
     /// A replicaset that the cursor has not met is read from the start of its log.
     pub(super) fn meet(&mut self, replicaset: ReplicasetId) {
         if replicaset != 0 && !self.closed.contains(&replicaset) {
@@ -183,7 +148,7 @@ impl State {
 
 /// The replicasets whose logs can have changes. One that `init` is forming takes writes as soon as
 /// it has its buckets, which is before the catalog says that it serves.
-pub(crate) fn with_logs(config: &Config) -> impl Iterator<Item = ReplicasetId> {
+pub fn replicasets_with_logs(config: &Config) -> impl Iterator<Item = ReplicasetId> {
     let is_empty = |phase: &Phase| matches!(phase, Phase::Joining(dealt) if dealt.is_empty());
     config.replicasets.iter().filter(move |it| !is_empty(&it.phase)).map(|it| it.id)
 }

@@ -3,14 +3,16 @@
 use std::collections::BTreeSet;
 
 use bucketry_core::config::{Config, Phase};
-use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result, limits};
 use bucketry_router::Router;
 use bucketry_tasks::Backoff;
 
-use super::fetch::{ends, ends_without, latest_config};
+use super::feed::Feed;
 use super::named::Named;
+use crate::Cursor;
+use crate::log_ends::{end_positions, ends_without, latest_config};
 use crate::merge::{Filter, GAP_REMEDY, Merge, Positions, Scanning, State};
-use crate::{Cursor, Feed};
+use crate::saved::SavedFeed;
 
 /// Says what a [`Feed`] should give. By default: every change from now on, for ever.
 #[derive(Clone)]
@@ -29,9 +31,10 @@ pub struct FeedBuilder {
     without: BTreeSet<ReplicasetId>,
 }
 
-impl FeedBuilder {
-    pub(super) fn new(router: &Router) -> Self {
-        Self {
+impl Feed {
+    /// Describes a feed of the router's cluster.
+    pub fn builder(router: &Router) -> FeedBuilder {
+        FeedBuilder {
             router: router.clone(),
             spaces: None,
             buckets: None,
@@ -43,7 +46,9 @@ impl FeedBuilder {
             without: BTreeSet::new(),
         }
     }
+}
 
+impl FeedBuilder {
     /// Only these spaces. They must exist when the feed first starts.
     pub fn spaces(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.spaces.get_or_insert_default().extend(names.into_iter().map(Into::into));
@@ -52,7 +57,7 @@ impl FeedBuilder {
 
     /// Only these buckets, so that several consumers can share the work.
     pub fn buckets(mut self, buckets: impl IntoIterator<Item = BucketId>) -> Self {
-        let most = bucketry_core::limits::BUCKETS as usize + 1;
+        let most = limits::BUCKETS as usize + 1;
         self.buckets.get_or_insert_default().extend(buckets.into_iter().take(most));
         self
     }
@@ -84,21 +89,6 @@ impl FeedBuilder {
         self
     }
 
-    pub(crate) fn overlapping_snapshot(mut self) -> Self {
-        self.scanning = Some(Scanning::Overlapping);
-        self
-    }
-
-    pub(crate) fn until(mut self, ends: Positions) -> Self {
-        self.until = Some(ends);
-        self.once()
-    }
-
-    pub(crate) fn without(mut self, replicasets: BTreeSet<ReplicasetId>) -> Self {
-        self.without = replicasets;
-        self
-    }
-
     /// Fixes the feed's starting point. Every change committed after this returns will be given.
     ///
     /// A new feed needs an answer from every replicaset.
@@ -109,7 +99,8 @@ impl FeedBuilder {
         let mut cursor = self.cursor.take();
         if let Some(name) = &self.name {
             // A start that is refused must neither leave holds nor shut out a consumer.
-            let found = Named::find(&self.router, name).await?;
+            limits::check_name("feed", name)?;
+            let found = SavedFeed::find(&self.router, name).await?;
             let stored = found.as_ref().map(|kept| kept.cursor()).transpose()?.flatten();
             check(&config, &filter, cursor.as_ref().or(stored.as_ref()))?;
             await_init(&self.router).await?;
@@ -121,7 +112,7 @@ impl FeedBuilder {
         let (state, until) = match cursor {
             Some(Cursor(state)) if self.follows || self.until.is_some() => (state, self.until),
             Some(Cursor(state)) => {
-                let ends = ends(&self.router).await?.positions();
+                let ends = end_positions(&self.router).await?;
                 check_within(&config, &state.positions(), &ends)?;
                 (state, Some(ends))
             }
@@ -155,6 +146,24 @@ impl FeedBuilder {
         self.buckets.iter().flatten().try_for_each(|bucket| config.check_bucket(*bucket))?;
         let buckets = self.buckets.as_ref().map(|buckets| buckets.iter().copied().collect());
         Ok(Filter { spaces: self.spaces.clone(), buckets })
+    }
+}
+
+#[doc(hidden)]
+impl FeedBuilder {
+    pub fn overlapping_snapshot(mut self) -> Self {
+        self.scanning = Some(Scanning::Overlapping);
+        self
+    }
+
+    pub fn until(mut self, ends: Positions) -> Self {
+        self.until = Some(ends);
+        self.once()
+    }
+
+    pub fn without(mut self, replicasets: BTreeSet<ReplicasetId>) -> Self {
+        self.without = replicasets;
+        self
     }
 }
 

@@ -1,66 +1,22 @@
 //! Fetches what the merge asks for, through elections, moves and outages.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
-use bucketry_core::config::Config;
 use bucketry_core::journal::Position;
-use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{CATALOG_BUCKET, Error, ErrorKind, ReplicasetId, Result};
 use bucketry_router::Router;
-use bucketry_rpc::messages::{
-    BucketSet, GetLogEnd, GetSetup, LoadCursor, LogEnd, LogSelection, LogSlice, LogSummary,
-    ReadLog, RowPage,
-};
+use bucketry_rpc::messages::{LoadCursor, LogSelection, LogSlice, LogSummary, ReadLog, RowPage};
 use bucketry_tasks::{Backoff, deadline_in};
 use bytes::Bytes;
-use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use crate::merge::{GAP_REMEDY, PageRequest, Positions, with_logs};
+use crate::log_ends::{Ends, FIRST_ATTEMPT, IDLE_WAIT_MS, ends_without, is_retryable};
+use crate::merge::{GAP_REMEDY, PageRequest, Positions};
 
 const SLICE_BYTES: usize = 1 << 20;
-/// How long a leader keeps a read of its log waiting for a commit.
-const IDLE_WAIT_MS: u64 = 1000;
-/// A replicaset that has not answered for this long is reported as waited for.
-const FIRST_ATTEMPT: Duration = Duration::from_secs(3);
-
-/// Whether the same request may succeed later.
-pub(crate) fn is_passing(error: &Error) -> bool {
-    error.is_transient() || matches!(error.kind(), ErrorKind::Timeout | ErrorKind::UnknownOutcome)
-}
-
-pub(crate) async fn latest_config(router: &Router) -> Result<Arc<Config>> {
-    router.inner().refresh(router.deadline()).await
-}
-
-/// The end of every log that any of their replicasets knows of.
-pub(crate) struct Ends(pub BTreeMap<ReplicasetId, LogEnd>);
-
-impl Ends {
-    pub fn positions(&self) -> Positions {
-        self.0.iter().map(|(id, end)| (*id, end.position)).collect()
-    }
-
-    /// The buckets that these replicasets own, or are handing over among themselves.
-    pub fn buckets(&self) -> BucketSet {
-        let mut by_bucket = BTreeMap::<_, Vec<Record>>::new();
-        for (bucket, record) in self.0.values().flat_map(|end| &end.records) {
-            by_bucket.entry(*bucket).or_default().push(*record);
-        }
-        let is_here = |records: &[Record]| {
-            let generation = records.iter().map(|record| record.generation).max();
-            let newest = records.iter().filter(|record| Some(record.generation) == generation);
-            let is_in_transit =
-                |it: &Record| it.state != BucketState::Stale && self.0.contains_key(&it.peer);
-            newest.clone().any(Record::is_owned) || newest.into_iter().all(is_in_transit)
-        };
-        by_bucket.into_iter().filter(|(_, records)| is_here(records)).map(|it| it.0).collect()
-    }
-}
 
 /// The next piece of a log.
 pub(crate) enum Piece {
@@ -107,7 +63,9 @@ impl Fetcher {
         let mut backoff = Backoff::from_millis(10, 500);
         loop {
             match attempt().await {
-                Err(error) if is_passing(&error) && (self.patient || Instant::now() < deadline) => {
+                Err(error)
+                    if is_retryable(&error) && (self.patient || Instant::now() < deadline) =>
+                {
                     backoff.pause().await
                 }
                 result => return result,
@@ -183,7 +141,7 @@ impl Fetcher {
         if let Some(rest) = self.rest_of_removed(log, after).await {
             return rest;
         }
-        if is_passing(&error) && self.silent.lock().insert(log) {
+        if is_retryable(&error) && self.silent.lock().insert(log) {
             tracing::warn!(replicaset = self.name_of(log), %error, "the feed waits for a replicaset");
         }
         Err(error)
@@ -221,64 +179,4 @@ impl Fetcher {
             format!("the feed has a gap in the log of replicaset {name} ({error}); {GAP_REMEDY}");
         Error::of(ErrorKind::Gap, message)
     }
-}
-
-/// Fails if a replicaset does not answer within the router's timeout.
-pub(crate) async fn ends(router: &Router) -> Result<Ends> {
-    ends_without(router, &BTreeSet::new()).await
-}
-
-/// Afterwards, the router's config is at least as new as any of the logs' ends.
-pub(crate) async fn ends_without(router: &Router, closed: &BTreeSet<ReplicasetId>) -> Result<Ends> {
-    let routing = router.inner();
-    let deadline = router.deadline();
-    let (mut config, mut logs) = (routing.config(), BTreeMap::<_, LogEnd>::new());
-    loop {
-        let is_missing = |id: &ReplicasetId| !logs.contains_key(id) && !closed.contains(id);
-        let missing: Vec<_> = with_logs(&config).filter(is_missing).collect();
-        if missing.is_empty() {
-            return Ok(Ends(logs));
-        }
-        // Short rounds notice a replicaset that was removed meanwhile.
-        let round = deadline.min(deadline_in(FIRST_ATTEMPT));
-        let asked = missing.iter().map(|id| end_of(router, *id, round));
-        let mut failure = None;
-        for (id, end) in missing.iter().zip(join_all(asked).await) {
-            match end {
-                Ok(end) => drop(logs.insert(*id, end)),
-                Err(error) => failure = Some((*id, error)),
-            }
-        }
-        if failure.is_some() {
-            routing.refresh(deadline_in(FIRST_ATTEMPT)).await.ok();
-        }
-        let asked_under = std::mem::replace(&mut config, routing.config());
-        // The others' ends may be from before they took over the removed replicaset's buckets.
-        if config.removed.len() > asked_under.removed.len() {
-            logs.clear();
-        }
-        let failure = failure.filter(|_| config.version == asked_under.version);
-        let Some((id, error)) = failure else { continue };
-        if !is_passing(&error) || Instant::now() >= deadline {
-            let name = config.name_of(id).unwrap_or_default();
-            return Err(
-                error.within(format!("cannot find the end of the log of replicaset {name}"))
-            );
-        }
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
-}
-
-/// A replicaset can have a config before the coordinator serves it, so the router gets it here.
-pub(crate) async fn end_of(router: &Router, log: ReplicasetId, by: Instant) -> Result<LogEnd> {
-    let routing = router.inner();
-    let end = routing.to_replicaset(log, &GetLogEnd {}, by).await?;
-    if end.config.version > routing.config().version {
-        // The end's own config lacks the users.
-        let get = GetSetup { known: end.config.version - 1, wait_ms: IDLE_WAIT_MS };
-        let setup = routing.to_replicaset(log, &get, by).await?;
-        let behind = || Error::unavailable("its member has yet to get the latest config");
-        routing.adopt(setup.ok_or_else(behind)?.config.clone());
-    }
-    Ok(end)
 }

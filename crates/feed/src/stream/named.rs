@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bucketry_core::{ErrorKind, Result, limits};
+use bucketry_core::Result;
 use bucketry_router::Router;
 use bucketry_rpc::messages::{Edit, Fence};
 use bucketry_tasks::Tasks;
@@ -12,39 +12,30 @@ use futures::FutureExt;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-use super::fetch::is_passing;
-use super::keeper::{IDLE_SAVE, Keeper, Kept};
 use crate::Cursor;
-use crate::merge::{Merge, Passed};
+use crate::log_ends::is_retryable;
+use crate::merge::{LogActivity, Merge};
+use crate::saved::{CursorWriter, IDLE_SAVE_INTERVAL, SavedFeed};
 
 /// The least time between two saves that the consumer did not ask for.
 const REST: Duration = Duration::from_millis(100);
 
 pub(super) struct Named {
-    keeper: Arc<Keeper>,
+    keeper: Arc<CursorWriter>,
     /// An event has been given since the last acknowledgement.
     pub unacknowledged: bool,
     /// As of the last save.
-    saved: Passed,
+    saved: LogActivity,
     timer: Interval,
     saving: Option<JoinHandle<Option<Result<()>>>>,
 }
 
 impl Named {
-    /// What the catalog has of the feed, if it has been started before.
-    pub async fn find(router: &Router, name: &str) -> Result<Option<Kept>> {
-        limits::check_name("feed", name)?;
-        match Kept::load(router, name).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            kept => kept.map(Some),
-        }
-    }
-
     /// Takes the feed over from any other consumer. A new one gets its holds first.
     pub async fn claim(
         router: &Router,
         name: &str,
-        found: Option<Kept>,
+        found: Option<SavedFeed>,
     ) -> Result<(Self, Option<Cursor>)> {
         let last = found.map(|kept| kept.fence()).unwrap_or_default();
         if last == Fence::default() {
@@ -54,10 +45,11 @@ impl Named {
                 .await?;
         }
         let fence = Fence(last.0.saturating_add(1), fastrand::u64(..), 0);
-        let (keeper, kept) = Keeper::claim(router, name, fence).await?;
-        let mut timer = tokio::time::interval_at(Instant::now() + IDLE_SAVE, IDLE_SAVE);
+        let (keeper, kept) = CursorWriter::claim(router, name, fence).await?;
+        let mut timer =
+            tokio::time::interval_at(Instant::now() + IDLE_SAVE_INTERVAL, IDLE_SAVE_INTERVAL);
         timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (keeper, saved) = (Arc::new(keeper), Passed::default());
+        let (keeper, saved) = (Arc::new(keeper), LogActivity::default());
         Ok((Self { keeper, unacknowledged: false, saved, timer, saving: None }, kept.cursor()?))
     }
 
@@ -89,7 +81,7 @@ impl Named {
                 let Poll::Ready(outcome) = saving.poll_unpin(cx) else { return Ok(()) };
                 self.saving = None;
                 if let Ok(Some(Err(error))) = outcome
-                    && !is_passing(&error)
+                    && !is_retryable(&error)
                 {
                     return Err(error);
                 }

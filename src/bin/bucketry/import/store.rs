@@ -4,9 +4,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bucketry::{Batch, BucketId, Error, ErrorKind, Router, Value};
-use futures::{StreamExt, stream};
+use bucketry_bulk::{BUCKETS_AT_ONCE, BucketWrites, write_buckets};
+use futures::StreamExt;
 
-const BUCKETS_AT_ONCE: usize = 256;
 const BATCH_ROWS: usize = 2048;
 const BATCH_BYTES: usize = 1 << 20;
 /// Replacing a row twice is as good as once, so a batch whose answer is lost is sent again.
@@ -38,61 +38,78 @@ struct Round<'a> {
     limit: AtomicU64,
 }
 
-#[derive(Default)]
-struct Outcome {
-    stored: usize,
-    in_doubt: usize,
-    error: Option<Error>,
-}
-
 pub async fn store(router: &Router, space: &str, mut rows: Vec<Located>) -> Result<(), Stop> {
     rows.sort_unstable_by_key(|row| (row.bucket, row.order));
     let round = Round { router, space, limit: AtomicU64::new(u64::MAX) };
     let buckets = rows.chunk_by(|a, b| a.bucket == b.bucket);
-    let outcomes = buckets.map(async |rows| (rows, round.store_bucket(rows).await));
-    let outcomes: Vec<_> = stream::iter(outcomes).buffer_unordered(BUCKETS_AT_ONCE).collect().await;
+    let buckets = buckets.map(|rows| BucketRows::new(&round, rows)).collect();
+    let outcomes: Vec<_> = write_buckets(buckets, BUCKETS_AT_ONCE).collect().await;
     stop_of(&outcomes).map_or(Ok(()), Err)
 }
 
-fn stop_of(outcomes: &[(&[Located], Outcome)]) -> Option<Stop> {
+fn stop_of(outcomes: &[(BucketRows, Result<(), Error>)]) -> Option<Stop> {
     let unstored =
-        || outcomes.iter().filter_map(|(rows, done)| Some((rows.get(done.stored)?, done)));
+        || outcomes.iter().filter_map(|(it, written)| Some((it.rows.get(it.stored)?, written)));
     let (first, _) = unstored().min_by_key(|(row, _)| row.order)?;
-    let errors = unstored().filter_map(|(row, done)| Some((row.order, done.error.as_ref()?)));
+    let errors = unstored().filter_map(|(row, written)| Some((row.order, written.as_ref().err()?)));
     let (_, error) = errors.min_by_key(|(order, _)| *order)?;
-    let stored = outcomes.iter().flat_map(|(rows, done)| &rows[..done.stored]);
+    let stored = outcomes.iter().flat_map(|(it, _)| &it.rows[..it.stored]);
     let (above, below): (Vec<_>, Vec<_>) = stored.partition(|row| row.order < first.order);
+    let is_unknown = |error: &Error| error.kind() == ErrorKind::UnknownOutcome;
+    let in_doubt = outcomes.iter().filter(|(_, written)| written.as_ref().is_err_and(is_unknown));
     Some(Stop {
         line: first.line,
         error: error.clone(),
         stored_above: above.len() as u64,
         stored_below: (below.len() as u64, below.iter().map(|row| row.line).max().unwrap_or(0)),
-        in_doubt: outcomes.iter().map(|(_, done)| done.in_doubt as u64).sum(),
+        in_doubt: in_doubt.map(|(it, _)| it.last_batch.len() as u64).sum(),
     })
 }
 
-impl Round<'_> {
-    async fn store_bucket(&self, rows: &[Located]) -> Outcome {
-        let (mut stored, mut batch_rows) = (0, BATCH_ROWS);
-        loop {
-            let batch = next_batch(&rows[stored..], batch_rows, self.limit.load(Relaxed));
-            let Some(first) = batch.first() else {
-                return Outcome { stored, ..Outcome::default() };
-            };
-            match self.send(batch).await {
-                Ok(()) => stored += batch.len(),
-                // Halving finds the row that the member refuses.
-                Err(error) if is_refusal(&error) && batch.len() > 1 => batch_rows = batch.len() / 2,
-                Err(error) => {
-                    self.limit.fetch_min(if is_refusal(&error) { first.order } else { 0 }, Relaxed);
-                    let unknown = error.kind() == ErrorKind::UnknownOutcome;
-                    let in_doubt = if unknown { batch.len() } else { 0 };
-                    return Outcome { stored, in_doubt, error: Some(error) };
-                }
-            }
+/// One bucket's share of a round.
+struct BucketRows<'a> {
+    round: &'a Round<'a>,
+    rows: &'a [Located],
+    stored: usize,
+    batch_rows: usize,
+    last_batch: &'a [Located],
+}
+
+impl<'a> BucketRows<'a> {
+    fn new(round: &'a Round<'a>, rows: &'a [Located]) -> Self {
+        Self { round, rows, stored: 0, batch_rows: BATCH_ROWS, last_batch: &[] }
+    }
+}
+
+impl BucketWrites for BucketRows<'_> {
+    async fn send_next(&mut self) -> Result<bool, Error> {
+        let limit = self.round.limit.load(Relaxed);
+        self.last_batch = next_batch(&self.rows[self.stored..], self.batch_rows, limit);
+        if self.last_batch.is_empty() {
+            return Ok(false);
         }
+        self.round.send(self.last_batch).await?;
+        self.stored += self.last_batch.len();
+        Ok(true)
     }
 
+    /// Halving finds the row that the member refuses, and the other buckets stop before that row.
+    /// Any other failure stops them at once.
+    fn split(&mut self, error: &Error) -> Result<bool, Error> {
+        let limit = match (is_refusal(error), self.last_batch) {
+            (false, _) => 0,
+            (true, [refused]) => refused.order,
+            (true, batch) => {
+                self.batch_rows = batch.len() / 2;
+                return Ok(true);
+            }
+        };
+        self.round.limit.fetch_min(limit, Relaxed);
+        Ok(false)
+    }
+}
+
+impl Round<'_> {
     async fn send(&self, rows: &[Located]) -> Result<(), Error> {
         let batch =
             rows.iter().fold(Batch::new(), |batch, row| batch.replace_value(self.space, &row.row));

@@ -1,0 +1,382 @@
+//! Brings a backup up as a new cluster.
+//!
+//! While a restore is unfinished, the cluster has a named feed after the backup's id. Only that
+//! mark lets a restore write to a cluster that has rows, so none can overwrite newer data.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bucketry_bulk::WriteBuffer;
+use bucketry_core::config::{Config, ViewRecipe};
+use bucketry_core::space::{Engine, SpaceDef};
+use bucketry_core::{CATALOG_BUCKET, Error, ErrorKind, Result};
+use bucketry_feed::log_ends::{end_positions, latest_config};
+use bucketry_feed::{Event, Feed};
+use bucketry_router::{Cluster, Router};
+use bucketry_rpc::messages::{AdvanceHold, DivideSequences, Edit, WriteRows};
+use bucketry_rpc::wire::{Credentials, Tls};
+use bucketry_tasks::deadline_in;
+use bucketry_views::create_version;
+use futures::TryStreamExt;
+use serde::Serialize;
+
+use crate::backup::Backup;
+use crate::files::{Local, Tally};
+use crate::replay::{Replay, Targets};
+use crate::take::local_spaces;
+
+/// Setting the sequences reads every table that has one.
+const READING_TABLES: Duration = Duration::from_secs(3600);
+
+/// The outcome of a restore.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Restored {
+    /// How many rows the cluster has, apart from those of local spaces.
+    pub rows: u64,
+    /// What the old cluster had and the new one lacks, and why.
+    pub left_out: Vec<String>,
+}
+
+/// The options of a [restore](Backup::restore).
+#[derive(Clone)]
+#[must_use]
+pub struct RestoreBuilder {
+    backup: Backup,
+    replicasets: Vec<(String, Vec<String>)>,
+    credentials: Option<Credentials>,
+    tls: Option<Tls>,
+    allow_plaintext: bool,
+    timeout: Option<Duration>,
+}
+
+impl Backup {
+    /// Describes a new cluster of waiting members, as for `Cluster::init`, that gets this backup.
+    /// Its replicasets may have other names and addresses, and be more or fewer.
+    pub fn restore(
+        &self,
+        replicasets: impl IntoIterator<
+            Item = (impl Into<String>, impl IntoIterator<Item = impl Into<String>>),
+        >,
+    ) -> RestoreBuilder {
+        let replicasets = replicasets.into_iter();
+        let replicasets = replicasets
+            .map(|(name, members)| (name.into(), members.into_iter().map(Into::into).collect()));
+        RestoreBuilder {
+            backup: self.clone(),
+            replicasets: replicasets.collect(),
+            credentials: None,
+            tls: None,
+            allow_plaintext: false,
+            timeout: None,
+        }
+    }
+}
+
+impl RestoreBuilder {
+    /// Logs in to the members: as the user `cluster`, if they were started with a secret.
+    pub fn credentials(mut self, credentials: Credentials) -> Self {
+        self.credentials = Some(credentials);
+        self
+    }
+
+    /// Encrypts every connection.
+    pub fn tls(mut self, tls: Tls) -> Self {
+        self.tls = Some(tls);
+        self
+    }
+
+    /// Connects beyond loopback without [TLS](Self::tls). Whoever is on the network can then read
+    /// and change the traffic.
+    pub fn allow_plaintext(mut self) -> Self {
+        self.allow_plaintext = true;
+        self
+    }
+
+    /// How long to wait for members that are starting, and for each request; by default 30 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Forms the cluster and loads the backup; views then build in the background. Keep
+    /// applications away until it returns.
+    ///
+    /// It is safe to repeat: it finishes a restore that was cut short, does nothing to a cluster
+    /// that has just these rows, and refuses one that has others.
+    pub async fn run(self) -> Result<Restored> {
+        let router = self.form().await?;
+        let mark = Config::restore_mark(self.backup.manifest.id);
+        let mut restore = Restore { backup: &self.backup, router, mark, left_out: Vec::new() };
+        let missing = self.backup.missing();
+        restore.left_out.extend(missing.map(|missing| format!("{missing}: the backup is partial")));
+        if restore.begin().await? {
+            restore.load().await?;
+        }
+        // Last and all at once, since the first user shuts a guest out.
+        let mut users = self.backup.manifest.config.users.clone();
+        users.sort_by_key(|user| std::cmp::Reverse(user.role));
+        let present = restore.router.inner().config().users.clone();
+        if !present.is_empty() {
+            let absent = users.iter().filter(|user| !present.contains(user));
+            let why = "the new cluster has users of its own";
+            restore.left_out.extend(absent.map(|user| format!("user {:?}: {why}", user.name)));
+        } else if !users.is_empty() {
+            restore.edit(Edit::AddUsers(users)).await?;
+        }
+        Ok(Restored { rows: self.backup.rows(), left_out: restore.left_out })
+    }
+
+    async fn form(&self) -> Result<Router> {
+        let old = &self.backup.manifest.config;
+        let mut cluster = Cluster::builder(self.replicasets.clone()).bucket_count(old.bucket_count);
+        let mut router = Router::builder(self.replicasets.iter().flat_map(|(_, members)| members));
+        if let Some(credentials) = &self.credentials {
+            cluster = cluster.credentials(credentials.clone());
+            router = router.credentials(credentials.clone());
+        }
+        if let Some(tls) = &self.tls {
+            (cluster, router) = (cluster.tls(tls.clone()), router.tls(tls.clone()));
+        }
+        if self.allow_plaintext {
+            (cluster, router) = (cluster.allow_plaintext(), router.allow_plaintext());
+        }
+        if let Some(timeout) = self.timeout {
+            (cluster, router) = (cluster.timeout(timeout), router.timeout(timeout));
+        }
+        cluster.init().await?;
+        router.connect().await
+    }
+}
+
+impl fmt::Debug for RestoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RestoreBuilder")
+            .field("replicasets", &self.replicasets)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The space under which the new cluster has attached an old space's table.
+fn attached<'a>(config: &'a Config, old: &SpaceDef) -> Option<&'a Arc<SpaceDef>> {
+    config.spaces.iter().find(|new| new.table.is_some() && new.table == old.table)
+}
+
+struct Restore<'a> {
+    backup: &'a Backup,
+    router: Router,
+    mark: String,
+    left_out: Vec<String>,
+}
+
+impl Restore<'_> {
+    async fn edit(&self, edit: Edit) -> Result<Arc<Config>> {
+        self.router.inner().edit(edit, self.router.deadline()).await
+    }
+
+    /// Marks the cluster, or returns false if it has the backup already.
+    async fn begin(&self) -> Result<bool> {
+        let config = latest_config(&self.router).await?;
+        let manifest = &self.backup.manifest;
+        let refuse = |why: &str| {
+            let remedy = "restore onto members with empty directories, or empty tables";
+            Err(Error::of(ErrorKind::AlreadyExists, format!("the cluster {why}; {remedy}")))
+        };
+        if config.cluster == manifest.config.cluster {
+            return refuse("is the one that was backed up");
+        }
+        if !config.feeds.contains(&self.mark) {
+            let found = self.tally().await?;
+            let name = |old: &SpaceDef| attached(&config, old).map_or(old, |it| it).name.clone();
+            let wanted = manifest.spaces().map(|it| (name(it), manifest.tallies[&it.id]));
+            let wanted = BTreeMap::from_iter(wanted.filter(|(_, tally)| tally.rows > 0));
+            if !found.is_empty() {
+                return if found == wanted { Ok(false) } else { refuse("has other rows already") };
+            }
+            if let Some(table) = self.attach_if_empty(&config).await? {
+                return refuse(&format!("has rows in {table} already"));
+            }
+        }
+        self.edit(Edit::CreateFeed { name: self.mark.clone() }).await.map(|_| true)
+    }
+
+    /// Only an attached table shows its rows. If one has any, all are let go again, and it is named.
+    async fn attach_if_empty(&self, config: &Config) -> Result<Option<String>> {
+        let is_new = |old: &&Arc<SpaceDef>| old.table.is_some() && attached(config, old).is_none();
+        let new = Vec::from_iter(self.backup.manifest.spaces().filter(is_new));
+        for space in &new {
+            self.create_space(space).await?;
+        }
+        let filled = if new.is_empty() { None } else { self.tally().await?.into_keys().next() };
+        for space in if filled.is_some() { &new[..] } else { &[] } {
+            self.edit(Edit::DropSpace { name: space.name.clone() }).await?;
+        }
+        Ok(filled)
+    }
+
+    /// By name, the cluster's spaces that have rows.
+    async fn tally(&self) -> Result<BTreeMap<String, Tally>> {
+        let mut feed = Feed::builder(&self.router).snapshot().once().start().await?;
+        let mut found = BTreeMap::<_, Tally>::new();
+        while let Some(event) = feed.try_next().await? {
+            if let Event::Change(change) = event {
+                found.entry(change.shared_space_name().clone()).or_default().count(&change);
+            }
+        }
+        let found = found.into_iter().filter(|(_, tally)| tally.rows > 0);
+        Ok(found.map(|(name, tally)| (name.to_string(), tally)).collect())
+    }
+
+    async fn load(&mut self) -> Result<()> {
+        let manifest = &self.backup.manifest;
+        let mut targets = Targets::new();
+        for space in Vec::from_iter(manifest.spaces()) {
+            let target = self.create_space(space).await?;
+            if target.name != space.name {
+                let (old, new) = (&space.name, &target.name);
+                self.left_out.push(format!("the name {old:?}: its table is attached as {new:?}"));
+            }
+            targets.insert(space.id, target);
+        }
+        let replay = Replay { files: &self.backup.files, targets: &targets };
+        let mut clashing = BTreeSet::new();
+        for part in &manifest.parts {
+            replay.write(&self.router, part, &mut clashing).await?;
+            self.release_logs().await?;
+        }
+        if !clashing.is_empty() {
+            replay.write_last_versions(&self.router, &manifest.parts, &clashing).await?;
+        }
+        for local in &manifest.locals {
+            self.load_local(local).await?;
+        }
+        if manifest.config.attached_tables().next().is_some() {
+            self.restore_sequences().await?;
+        }
+        self.create_views(&manifest.config, &targets).await?;
+        self.settings(&manifest.config).await?;
+        self.edit(Edit::DropFeed { name: self.mark.clone() }).await.map(drop)
+    }
+
+    async fn create_space(&self, old: &SpaceDef) -> Result<Arc<SpaceDef>> {
+        let config = self.router.inner().config();
+        let created = match attached(&config, old) {
+            Some(new) if (&new.key, &new.shard_key) == (&old.key, &old.shard_key) => {
+                Ok(new.clone())
+            }
+            Some(_) => Err(Error::of(
+                ErrorKind::SchemaMismatch,
+                "its table is attached with another key or shard key; drop that space first",
+            )),
+            None => {
+                // A PostgreSQL cluster makes a table of any space, and an embedded one cannot.
+                let is_created = old.engine == Engine::Postgres && old.table.is_none();
+                let engine = if is_created { Engine::Disk } else { old.engine };
+                let edit = Edit::CreateSpace(SpaceDef { id: 0, engine, ..old.clone() });
+                self.edit(edit).await.and_then(|config| config.space_named(&old.name).cloned())
+            }
+        };
+        created.map_err(|error| error.within(format!("cannot restore space {:?}", old.name)))
+    }
+
+    async fn restore_sequences(&mut self) -> Result<()> {
+        let old = self.backup.manifest.sequences.clone();
+        self.left_out.extend(old.is_none().then(|| {
+            "the positions of sequences: those of serial, identity and plain `nextval` columns are set from the rows; `setval` any other".to_owned()
+        }));
+        let divide = DivideSequences { restored: Some(old.unwrap_or_default()) };
+        let deadline = self.router.deadline().max(deadline_in(READING_TABLES));
+        self.router.inner().to_owner(CATALOG_BUCKET, &divide, deadline).await
+    }
+
+    /// The mark is a feed, which would otherwise keep every row in the logs as well.
+    async fn release_logs(&self) -> Result<()> {
+        for (log, to) in end_positions(&self.router).await? {
+            let advance = AdvanceHold { feed: self.mark.clone(), to };
+            self.router.inner().to_replicaset(log, &advance, self.router.deadline()).await?;
+        }
+        Ok(())
+    }
+
+    async fn load_local(&mut self, local: &Local) -> Result<()> {
+        let (routing, name) = (self.router.inner(), &local.replicaset);
+        let home = routing.config().replicaset_named(name).map(|it| it.id).ok();
+        let declared = match home {
+            Some(home) => local_spaces(&self.router, home).await?,
+            None => Vec::new(),
+        };
+        let mut targets = Targets::new();
+        for old in &local.spaces {
+            match declared.iter().find(|new| new.name == old.name && new.key == old.key) {
+                Some(new) => drop(targets.insert(old.id, new.clone())),
+                None => self.left_out.push(format!(
+                    "local space {:?} of {name}: no replicaset of that name declares it with that key",
+                    old.name
+                )),
+            }
+        }
+        let Some(home) = home else { return Ok(()) };
+        let replay = Replay { files: &self.backup.files, targets: &targets };
+        for part in &local.parts {
+            for (bucket, transactions) in
+                replay.read(part, WriteBuffer::push).await?.into_transactions()
+            {
+                for ops in transactions {
+                    let write = WriteRows { bucket, ops, fence: None };
+                    routing.to_replicaset(home, &write, self.router.deadline()).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn create_views(&mut self, old: &Config, targets: &Targets) -> Result<()> {
+        for view in &old.views {
+            let Some(version) = view.versions().next() else { continue };
+            let (name, recipe) = (&view.name, &version.recipe);
+            let base = old.space_named(&recipe.base).ok().and_then(|it| targets.get(&it.id));
+            let Some(base) = base else {
+                self.left_out.push(format!("view {name:?}: its base is newer than the backup"));
+                continue;
+            };
+            let renamed = ViewRecipe { base: base.name.clone(), ..recipe.clone() };
+            create_version(&self.router, name, &renamed, false).await?;
+            if view.versions().any(|newer| newer.recipe != *recipe) {
+                self.left_out.push(format!("view {name:?}: its next version was still building"));
+            }
+        }
+        let feeds = old.feeds.iter().filter(|name| !name.starts_with('_'));
+        let lost = |name| format!("feed {name:?}: the logs are new, so it needs a new snapshot");
+        self.left_out.extend(feeds.map(lost));
+        Ok(())
+    }
+
+    async fn settings(&mut self, old: &Config) -> Result<()> {
+        let (new, rebalancer) = (self.router.inner().config(), &old.rebalancer);
+        let mut edits = vec![
+            Edit::SetPaused(rebalancer.paused),
+            Edit::SetThreshold(rebalancer.threshold),
+            Edit::SetBalanceBy(rebalancer.balance_by),
+            Edit::SetMaxMoves(rebalancer.max_moves),
+            Edit::SetBytesPerSecond(rebalancer.bytes_per_second),
+        ];
+        // Weights and locks mean something only among the same replicasets.
+        let is_kept = |name: &str| new.replicaset_named(name).is_ok();
+        let count = old.replicasets.len();
+        if count == new.replicasets.len() && old.replicasets.iter().all(|it| is_kept(&it.name)) {
+            for replicaset in &old.replicasets {
+                let name = replicaset.name.clone();
+                edits.push(Edit::SetLocked { name: name.clone(), locked: replicaset.locked });
+                edits.push(Edit::SetWeight { name, weight: replicaset.weight });
+            }
+        } else if old.replicasets.iter().any(|it| it.locked || it.weight != 1.0) {
+            self.left_out.push("weights and locks: the replicasets have other names".to_owned());
+        }
+        for edit in edits {
+            self.edit(edit).await?;
+        }
+        Ok(())
+    }
+}

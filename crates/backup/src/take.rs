@@ -1,0 +1,190 @@
+//! Takes a backup: the buckets through a feed, then local spaces and sequences, then the manifest.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use bucketry_bulk::WriteBuffer;
+use bucketry_core::access::random;
+use bucketry_core::config::Config;
+use bucketry_core::journal::{Op, Ops};
+use bucketry_core::space::{SpaceDef, marker_space};
+use bucketry_core::{BucketId, Error, ErrorKind, LOCAL_BUCKET, ReplicasetId, Result, SpaceId};
+use bucketry_feed::log_ends::latest_config;
+use bucketry_feed::{Event, Feed, replicasets_with_logs};
+use bucketry_router::{BucketRanges, Router};
+use bucketry_rpc::messages::{GetSequences, GetSetup, ReadRows, Sequence};
+use futures::TryStreamExt;
+
+use crate::files::{Files, Local, Manifest, Part, Tally};
+use crate::missing::{self, Missing};
+
+const PART_BYTES: usize = 32 << 20;
+const PAGE_BYTES: usize = 1 << 20;
+
+pub(crate) async fn write_backup(
+    router: &Router,
+    dir: &Path,
+    partial: bool,
+) -> Result<(Files, Arc<Manifest>)> {
+    let config = latest_config(router).await?;
+    if config.users.iter().any(|user| user.hash.is_empty()) {
+        let message = "access denied: a backup needs the role admin; log in as such a user";
+        return Err(Error::of(ErrorKind::AccessDenied, message));
+    }
+    let files = Files::create(dir).await?;
+    let lost = missing::leaderless(router, &config, partial).await?;
+    let mut writer =
+        Writer { files: &files, rows: WriteBuffer::default(), parts: Vec::new(), written: 0 };
+    let (config, tallies, buckets) = writer.copy_buckets(router, &lost).await?;
+    let (parts, mut locals) = (writer.finish().await?, Vec::new());
+    for id in replicasets_with_logs(&config).filter(|id| !lost.contains(id)) {
+        let spaces = writer.copy_local_spaces(router, id).await?;
+        let replicaset = config.name_of(id).unwrap_or_default().to_owned();
+        locals.push(Local { replicaset, spaces, parts: writer.finish().await? });
+    }
+    let id = u64::from_be_bytes(random()?);
+    let replicasets = lost.iter().filter_map(|id| config.name_of(*id)).map(str::to_owned);
+    let missing = Missing { replicasets: replicasets.collect(), buckets };
+    let missing = (!lost.is_empty()).then_some(missing);
+    let sequences = sequences(router, &config, &lost).await?;
+    let manifest = Arc::new(Manifest { id, config, tallies, parts, locals, missing, sequences });
+    files.write_manifest(manifest.clone()).await?;
+    Ok((files, manifest))
+}
+
+struct Writer<'a> {
+    files: &'a Files,
+    rows: WriteBuffer,
+    parts: Vec<Part>,
+    written: u32,
+}
+
+impl Writer<'_> {
+    async fn push(
+        &mut self,
+        bucket: BucketId,
+        space: &SpaceDef,
+        key: &[u8],
+        row: Option<&[u8]>,
+    ) -> Result<()> {
+        self.rows.push(bucket, space, key, row);
+        if self.rows.bytes() >= PART_BYTES { self.flush().await } else { Ok(()) }
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        if self.rows.bytes() > 0 {
+            self.written += 1;
+            let rows = std::mem::take(&mut self.rows).into_transactions();
+            self.parts.push(self.files.write_part(self.written, rows).await?);
+        }
+        Ok(())
+    }
+
+    /// The parts since the last call.
+    async fn finish(&mut self) -> Result<Vec<Part>> {
+        self.flush().await.map(|()| std::mem::take(&mut self.parts))
+    }
+
+    /// A snapshot, and the changes that bring all pages of a bucket to one moment. Also gives the
+    /// buckets that are left out with the `lost` replicasets.
+    async fn copy_buckets(
+        &mut self,
+        router: &Router,
+        lost: &BTreeSet<ReplicasetId>,
+    ) -> Result<(Arc<Config>, BTreeMap<SpaceId, Tally>, BucketRanges)> {
+        let mut feed =
+            Feed::builder(router).without(lost.clone()).snapshot().once().start().await?;
+        let config = router.inner().config();
+        let mut spaces = BTreeMap::from_iter(
+            config.user_spaces().map(|it| (it.id, (it.clone(), Tally::default()))),
+        );
+        while let Some(event) = feed.try_next().await? {
+            match event {
+                Event::Change(change) => {
+                    let Some((space, tally)) = spaces.get_mut(&change.space_id()) else { continue };
+                    tally.count(&change);
+                    let row = change.after().map(|row| row.as_msgpack());
+                    self.push(change.bucket(), space, change.stored_key(), row).await?;
+                }
+                Event::CreateSpace { space, .. } => {
+                    let space = Arc::new(space.into_def());
+                    spaces.insert(space.id, (space, Tally::default()));
+                }
+                Event::AlterSpace { name, .. } => {
+                    let message =
+                        format!("table {name} was altered during the backup; take it again");
+                    return Err(Error::blocked(message));
+                }
+                _ => {}
+            }
+        }
+        let config = latest_config(router).await?;
+        let cursor = feed.cursor();
+        spaces.retain(|id, _| cursor.has_space(*id) && config.space(*id).is_some());
+        let tallies = spaces.into_iter().map(|(id, (_, tally))| (id, tally)).collect();
+        let left_out = (1..=config.bucket_count).filter(|it| !cursor.has_bucket(*it)).collect();
+        Ok((config, tallies, left_out))
+    }
+
+    async fn copy_local_spaces(
+        &mut self,
+        router: &Router,
+        replicaset: ReplicasetId,
+    ) -> Result<Vec<Arc<SpaceDef>>> {
+        let spaces = local_spaces(router, replicaset).await?;
+        for space in &spaces {
+            let (bucket, spaces) = (LOCAL_BUCKET, vec![space.id]);
+            let mut read = ReadRows {
+                bucket,
+                spaces,
+                after: None,
+                bytes: PAGE_BYTES,
+                stamped: false,
+                by_columns: false,
+            };
+            loop {
+                let page =
+                    router.inner().to_replicaset(replicaset, &read, router.deadline()).await?;
+                for op in Ops::new(&page.ops) {
+                    if let (_, Op::Row { key, after, .. }) = op? {
+                        self.push(bucket, space, key, after).await?;
+                    }
+                }
+                let Some(next) = page.next else { break };
+                read.after = Some(next);
+            }
+        }
+        Ok(spaces)
+    }
+}
+
+/// `None` if a member of an older release leads, which cannot tell.
+async fn sequences(
+    router: &Router,
+    config: &Config,
+    lost: &BTreeSet<ReplicasetId>,
+) -> Result<Option<Vec<Sequence>>> {
+    let tables = Vec::from_iter(config.attached_tables().map(str::to_owned));
+    let (get, mut all) = (GetSequences { tables, ..GetSequences::default() }, Vec::new());
+    for id in
+        replicasets_with_logs(config).filter(|id| !lost.contains(id) && !get.tables.is_empty())
+    {
+        match router.inner().to_replicaset(id, &get, router.deadline()).await {
+            Err(error) if error.kind() == ErrorKind::NoSuchProcedure => return Ok(None),
+            list => all.extend(list?.sequences.into_iter().filter(|it| it.is_relevant)),
+        }
+    }
+    Ok(Some(all))
+}
+
+/// The application's own; markers are of use only to readers of the old logs.
+pub(crate) async fn local_spaces(
+    router: &Router,
+    replicaset: ReplicasetId,
+) -> Result<Vec<Arc<SpaceDef>>> {
+    let ask = GetSetup { known: 0, wait_ms: 0 };
+    let setup = router.inner().to_replicaset(replicaset, &ask, router.deadline()).await?;
+    let spaces = setup.iter().flat_map(|setup| &setup.local_spaces);
+    Ok(spaces.filter(|space| space.name != marker_space(space.engine)).cloned().collect())
+}

@@ -1,0 +1,217 @@
+//! The `Stream` that polls the merge, and passes it the log slices and rows that have arrived.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bucketry_core::journal::now_ms;
+use bucketry_core::{BucketId, ReplicasetId, Result, limits};
+use bucketry_router::Router;
+use bucketry_rpc::messages::{Edit, RowPage};
+use bucketry_tasks::OwnedTasks;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, Stream, StreamExt};
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+
+use super::fetch::{Fetcher, Piece};
+use super::named::Named;
+use crate::join::{outcome, stopped};
+use crate::log_ends::{Ends, latest_config};
+use crate::merge::{LogActivity, Merge};
+use crate::{Cursor, Event};
+
+type Fetching<T> = JoinHandle<Option<Result<T>>>;
+
+/// The cluster's changes as a [`Stream`]: each once, and in order for each bucket, however
+/// buckets move. Moves, clean-up, local spaces and the catalog never appear.
+///
+/// It reads only a little ahead of its consumer, so a slow one slows nobody else. The stream ends
+/// after an error; its [`cursor`](Self::cursor) is still good. Dropping a pending `next()` loses
+/// nothing.
+pub struct Feed {
+    merge: Merge,
+    follows: bool,
+    ended: bool,
+    named: Option<Named>,
+    fetcher: Fetcher,
+    tasks: OwnedTasks,
+    logs: BTreeMap<ReplicasetId, mpsc::Receiver<Result<Piece>>>,
+    pages: FuturesUnordered<Fetching<(BucketId, RowPage)>>,
+    ends: Option<Fetching<Ends>>,
+}
+
+impl Feed {
+    /// The cluster's named feeds.
+    pub async fn names(router: &Router) -> Result<Vec<String>> {
+        let config = latest_config(router).await?;
+        Ok(config.feeds.iter().filter(|name| !name.starts_with('_')).cloned().collect())
+    }
+
+    /// Drops a named feed's cursor, and lets go of the history that it holds.
+    pub async fn drop_named(router: &Router, name: &str) -> Result<()> {
+        limits::check_name("feed", name)?;
+        router
+            .inner()
+            .edit(Edit::DropFeed { name: name.to_owned() }, router.deadline())
+            .await
+            .map(drop)
+    }
+
+    pub(super) fn new(router: &Router, merge: Merge, follows: bool, named: Option<Named>) -> Self {
+        let fetcher = Fetcher::new(router, follows);
+        fetcher.expect(merge.ends());
+        Self {
+            merge,
+            follows,
+            ended: false,
+            named,
+            fetcher,
+            tasks: OwnedTasks::default(),
+            logs: BTreeMap::new(),
+            pages: FuturesUnordered::new(),
+            ends: None,
+        }
+    }
+
+    /// The place just after the last event, even within a transaction or a snapshot.
+    pub fn cursor(&self) -> Cursor {
+        Cursor(self.merge.state().clone())
+    }
+
+    /// Saves a named feed's cursor, so that the events given so far never come again. Call it once
+    /// they are safe with you. Without a name it does nothing.
+    ///
+    /// It fails with `Blocked` once another consumer has started under the name.
+    pub async fn ack(&mut self) -> Result<()> {
+        match &mut self.named {
+            Some(named) => named.acknowledge(&self.merge).await,
+            None => Ok(()),
+        }
+    }
+
+    /// The replicasets that do not answer. The feed keeps trying them, and meanwhile gives what
+    /// the others have, up to the first bucket that they took over from one of these.
+    pub fn waiting_for(&self) -> Vec<String> {
+        self.fetcher.silent()
+    }
+
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<Event>> {
+        loop {
+            if let Some(event) = self.merge.next()? {
+                return Poll::Ready(Ok(event));
+            }
+            if let Some(named) = &mut self.named {
+                named.keep_up(cx, &self.merge, &self.tasks)?;
+            }
+            if !(self.poll_rows(cx)? | self.poll_ends(cx)? | self.poll_logs(cx)?) {
+                return Poll::Pending;
+            }
+        }
+    }
+
+    /// Like its two siblings, says whether the merge got any input.
+    fn poll_rows(&mut self, cx: &mut Context<'_>) -> Result<bool> {
+        for request in self.merge.ask_for_rows() {
+            let fetcher = self.fetcher.clone();
+            let fetch = async move { Ok((request.read.bucket, fetcher.rows(&request).await?)) };
+            self.pages.push(self.tasks.spawn(fetch));
+        }
+        let mut fed = false;
+        while let Poll::Ready(Some(page)) = self.pages.poll_next_unpin(cx) {
+            let (bucket, page) = outcome(page)?;
+            self.merge.offer_rows(bucket, page, now_ms())?;
+            fed = true;
+        }
+        Ok(fed)
+    }
+
+    fn poll_ends(&mut self, cx: &mut Context<'_>) -> Result<bool> {
+        if self.merge.ask_for_ends() {
+            let (fetcher, closed) = (self.fetcher.clone(), self.merge.state().closed.clone());
+            self.ends = Some(self.tasks.spawn(async move { fetcher.ends(&closed).await }));
+        }
+        let Some(Poll::Ready(ends)) = self.ends.as_mut().map(|ends| ends.poll_unpin(cx)) else {
+            return Ok(false);
+        };
+        self.ends = None;
+        self.merge.offer_ends(outcome(ends)?.positions());
+        self.fetcher.expect(self.merge.ends());
+        Ok(true)
+    }
+
+    fn poll_logs(&mut self, cx: &mut Context<'_>) -> Result<bool> {
+        let mut fed = false;
+        for (log, after) in self.merge.hungry() {
+            let slices = self.logs.entry(log).or_insert_with(|| {
+                let (sender, slices) = mpsc::channel(1);
+                let selection = self.merge.state().filter.selection();
+                let from = (after, self.merge.era_of(log));
+                self.tasks.spawn(self.fetcher.clone().read_log(log, from, selection, sender));
+                slices
+            });
+            let Poll::Ready(slice) = slices.poll_recv(cx) else { continue };
+            match slice.ok_or_else(stopped)?? {
+                Piece::Slice(slice) => self.merge.offer_slice(log, slice),
+                Piece::Summary(page, through) => self.merge.offer_summary(log, page, through),
+                Piece::End => self.merge.close(log),
+            }
+            fed = true;
+        }
+        Ok(fed)
+    }
+}
+
+#[doc(hidden)]
+impl Feed {
+    /// Whether some rows of the snapshot have yet to be delivered.
+    pub fn is_scanning(&self) -> bool {
+        self.merge.state().is_scanning()
+    }
+
+    pub fn activity(&self) -> LogActivity {
+        self.merge.passed()
+    }
+
+    /// For each log, when the last change that came from it was made.
+    pub fn change_times(&self) -> BTreeMap<ReplicasetId, u64> {
+        self.merge.change_times()
+    }
+
+    /// Asks for one more `CaughtUp`, behind every change made so far.
+    pub fn catch_up(&mut self) {
+        if let Some(earlier) = self.ends.take() {
+            earlier.abort();
+        }
+        self.merge.forget_goal();
+    }
+}
+
+impl Stream for Feed {
+    type Item = Result<Event>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.ended {
+            return Poll::Ready(None);
+        }
+        let event = std::task::ready!(self.poll_event(cx));
+        let caught_up = matches!(event, Ok(Event::CaughtUp));
+        if event.is_err() || caught_up && !self.follows {
+            self.ended = true;
+            self.tasks.cancel();
+            return Poll::Ready(event.err().map(Err));
+        }
+        if !caught_up {
+            self.merge.name_last_event(fastrand::u64(..));
+            self.named.iter_mut().for_each(|named| named.unacknowledged = true);
+        }
+        Poll::Ready(Some(event))
+    }
+}
+
+impl fmt::Debug for Feed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Feed").field(&self.cursor()).finish()
+    }
+}

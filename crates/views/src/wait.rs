@@ -1,0 +1,89 @@
+//! Waiting until a view reflects every earlier write.
+//!
+//! A builder saves its cursor soon after each change to its base, but seldom while the logs hold
+//! only other transactions. So a waiter reads on from the saved cursor itself: if it gets to the
+//! logs' ends without meeting a change, the view has them all.
+
+use bucketry_core::config::{ViewDef, ViewVersion};
+use bucketry_core::{Error, ErrorKind, Result};
+use bucketry_feed::log_ends::{end_positions, latest_config};
+use bucketry_feed::saved::SavedFeed;
+use bucketry_feed::{Cursor, Feed, Positions};
+use bucketry_router::Router;
+use bucketry_tasks::Backoff;
+use futures::StreamExt;
+
+use crate::progress::Progress;
+
+/// Waits until the version that readers get, or else the first build, reflects every earlier write.
+pub async fn wait_for_serving(router: &Router, name: &str) -> Result<()> {
+    wait(router, name, |view| view.versions().next()).await
+}
+
+/// Waits for the version that `pick` names, which must also come to serve, or for its rebuild.
+pub(crate) async fn wait(
+    router: &Router,
+    name: &str,
+    mut pick: fn(&ViewDef) -> Option<&ViewVersion>,
+) -> Result<()> {
+    latest_config(router).await?.view_named(name)?;
+    let ends = end_positions(router).await?;
+    let mut backoff = Backoff::from_millis(2, 50);
+    let (mut probed, mut reflects) = (None, false);
+    loop {
+        let config = latest_config(router).await?;
+        let view = config.view_named(name)?;
+        let found = pick(view).and_then(|it| Some((it, config.space(it.space)?)));
+        let (version, space) = found.ok_or_else(|| failed(name, "it has no version to read"))?;
+        let kept = SavedFeed::find(router, &space.name).await?;
+        let progress = kept.as_ref().map(Progress::of).transpose()?.unwrap_or_default();
+        if progress.halt.is_some() && rebuild_of(view, version).is_some() {
+            pick = |view| view.versions().next_back();
+            continue;
+        }
+        let cursor = kept.as_ref().map(SavedFeed::cursor).transpose()?.flatten();
+        if cursor != probed {
+            reflects = match &cursor {
+                Some(cursor) => has_no_change_before(router, cursor, &ends).await?,
+                None => false,
+            };
+            probed = cursor;
+        }
+        let problem = match &progress.halt {
+            Some(halt) => Some(halt.clone()),
+            // A rescan begins with a new version.
+            None if !reflects || progress.needs_rescan() => None,
+            None if progress.is_whole() && view.serving.as_ref() == Some(version) => return Ok(()),
+            None => progress.problem(&version.recipe.base),
+        };
+        // A version that has just been replaced has nothing to say any more.
+        if let Some(problem) = problem
+            && latest_config(router).await?.version == config.version
+        {
+            return Err(failed(name, &problem));
+        }
+        backoff.pause().await;
+    }
+}
+
+/// The version that is being built from the same recipe, to take this one's place.
+fn rebuild_of<'a>(view: &'a ViewDef, version: &ViewVersion) -> Option<&'a ViewVersion> {
+    view.building
+        .as_ref()
+        .filter(|next| next.space != version.space && next.recipe == version.recipe)
+}
+
+pub(crate) fn failed(name: &str, problem: &str) -> Error {
+    Error::blocked(format!("view {name:?} is not up to date: {problem}"))
+}
+
+async fn has_no_change_before(router: &Router, cursor: &Cursor, ends: &Positions) -> Result<bool> {
+    if cursor.is_scanning() {
+        return Ok(false);
+    }
+    let feed = Feed::builder(router).resume(cursor.clone()).until(ends.clone());
+    match feed.start().await?.next().await {
+        Some(Err(error)) if error.kind() != ErrorKind::Gap => Err(error),
+        event => Ok(event.is_none()),
+    }
+}
