@@ -1,33 +1,52 @@
-//! The embedded engine: one replicated log that feeds memory and disk spaces.
+//! The embedded engine keeps a replicaset's data in its members' own directories.
 //!
-//! From the bottom up: `log` stores entries; `state` is what they add up to; `store` keeps both
-//! durable and bounded; `raft` replicates the log; a `session` orders a leader's writes; `node`
-//! ties them together. `docs/embedded.md` describes the files and the guarantees.
+//! Each replicaset has one log, which Raft replicates. It is both the write-ahead log and the
+//! change log. Rows are what the committed entries add up to, and every other file only shortens a
+//! restart or lets the log be trimmed. Each layer imports only those that precede it:
+//!
+//! | Layer | Job |
+//! |---|---|
+//! | `files` | Locks the directory, runs blocking work, and retries failed writes. |
+//! | `log` | Stores entries in segment files. |
+//! | `state` | Applies committed entries to rows, in memory and in an LSM tree. |
+//! | `store` | Recovers the log and the state, checkpoints and flushes one, and trims the other. |
+//! | `raft` | Replicates the log with openraft. |
+//! | `leader` | Orders transactions and proposes them, for one term. |
+//! | `node` | Implements [`Engine`], and starts a leader when Raft elects this member. |
+//!
+//! # A write
+//!
+//! 1. `leader/txn.rs` takes the bucket's lock, and collects the rows that the procedure writes.
+//! 2. At the commit, `leader/queue.rs` adds the transaction to a batch, and the lock is released.
+//!    The next writer finds the queued rows in `leader/bucket.rs`.
+//! 3. The queue proposes the batch as one entry. `raft/storage.rs` hands it to `log/write.rs`,
+//!    while `raft/client.rs` sends it to the followers.
+//! 4. Once a majority has stored the entry, `state/apply.rs` makes its rows visible, and the queue
+//!    answers the batch's writers.
+//! 5. Later, `store/flush.rs` and `store/checkpoint.rs` save the rows, so that the entry can go.
+//!
+//! `docs/embedded.md` describes the files and the guarantees.
 
-mod checkpoint;
-mod disk;
+mod files;
+#[cfg(feature = "testing")]
+mod fuzz;
+mod leader;
 mod log;
-mod lsm;
-mod map;
 mod node;
 mod options;
-mod per_bucket;
 mod raft;
-mod read;
-pub mod safeguards;
-mod session;
 mod state;
 mod store;
-mod trouble;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use bucketry_core::Result;
 use bucketry_engine::{Engine, Peers};
-use bucketry_files::frame;
-use bytes::Bytes;
-pub use disk::{Disk, Fault};
+#[cfg(feature = "testing")]
+pub use files::{Disk, Fault};
+#[cfg(feature = "testing")]
+pub use fuzz::{framed, parse_checkpoint, parse_segment};
+pub use node::safeguards;
 pub use options::{Durability, Options};
 
 /// Opens or creates a member's directory, and recovers what it holds.
@@ -36,27 +55,5 @@ pub use options::{Durability, Options};
 /// the directory is in use, and with `Corrupt` or `UnsupportedVersion`, naming the file, if it
 /// cannot be read.
 pub async fn open(options: Options, peers: Arc<dyn Peers>) -> Result<Arc<dyn Engine>> {
-    Ok(Arc::new(node::Node::open(options, peers).await?))
-}
-
-/// For fuzzers: reads a log segment that starts at entry 0, and returns its number of entries.
-#[doc(hidden)]
-pub fn parse_segment(bytes: &[u8]) -> Result<u64> {
-    let segment =
-        log::segment::Segment::scan(Path::new("segment"), 0, &Bytes::copy_from_slice(bytes));
-    segment.map(|segment| segment.next)
-}
-
-/// For fuzzers: reads a checkpoint file, and returns its number of buckets.
-#[doc(hidden)]
-pub fn parse_checkpoint(bytes: &[u8]) -> Result<usize> {
-    checkpoint::parse(Path::new(checkpoint::NAME), bytes).map(|read| read.image.buckets.len())
-}
-
-/// For fuzzers, which cannot guess checksums: a segment or checkpoint file with these frame bodies.
-#[doc(hidden)]
-pub fn framed<'a>(is_segment: bool, bodies: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
-    let mut file = if is_segment { log::segment::FORMAT } else { checkpoint::FORMAT }.header();
-    bodies.into_iter().for_each(|body| frame::push(&mut file, &[body]));
-    file
+    Ok(Arc::new(node::EmbeddedEngine::open(options, peers).await?))
 }

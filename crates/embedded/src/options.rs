@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use bucketry_core::{Error, Result};
 
-use super::Disk;
+use crate::files::Disk;
 
 /// How far a write has got when it is acknowledged. Displays as `fsync` or `write`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

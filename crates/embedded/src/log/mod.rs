@@ -1,5 +1,14 @@
-//! The replicaset's log on this member: segment files, a manifest, and the newest entries in memory.
+//! This member's copy of the replicaset's log.
+//!
+//! An append must not block Raft, and an acknowledged entry must survive a crash. So
+//! [`RaftLog::append`] only adds entries to a tail in memory. One task writes them to segment files and
+//! calls Raft back (`write`), and another syncs whatever was not synced with its write (`sync`).
+//! The *manifest* lists the segments and holds the vote. The *watermark* counts the synced entries.
+//!
+//! Neither of the two ever claims more than the segments hold: they are raised after a sync, and
+//! lowered before a cut. So a restart can tell a torn tail from lost entries (`recover`).
 
+pub mod entry;
 mod read;
 mod recover;
 pub mod segment;
@@ -8,6 +17,7 @@ mod watermark;
 mod write;
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,6 +26,7 @@ use bucketry_core::Result;
 use bucketry_core::alert::Alert;
 use bucketry_files::FileFormat;
 use bucketry_tasks::Tasks;
+use entry::{LogEntry, LogId, NodeId, Types, Vote};
 use openraft::storage::IOFlushed;
 use openraft::{EntryPayload, LogIdOptionExt};
 use parking_lot::{Mutex, RwLock};
@@ -24,27 +35,25 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 use watermark::{Marks, Watermark};
 
-use super::Durability;
-use super::disk::Dir;
-use super::raft::{Entry, LogId, NodeId, Types, Vote};
-use super::trouble::Trouble;
+use crate::files::{Dir, Retrier};
+use crate::options::Durability;
 
 const MANIFEST: &str = "manifest";
 const MANIFEST_FORMAT: FileFormat = FileFormat { magic: b"BKTRYMAN", version: 1 };
 /// How much of the written log stays in memory, for followers and readers that keep up.
 const TAIL_BYTES: usize = 4 << 20;
 
-/// As stored, it lists only bytes that are synced. More may follow them.
+/// The stored manifest lists only bytes that are synced. More may follow them.
 #[derive(Clone, Serialize, Deserialize)]
-struct Manifest {
-    /// Drawn when the directory is first used, so an emptied member is a stranger to its peers.
+struct LogManifest {
+    /// The id is random, so a member with an emptied directory is a new node to its peers.
     node: NodeId,
     vote: Option<Vote>,
     purged: Option<LogId>,
     segments: Vec<Segment>,
 }
 
-impl Manifest {
+impl LogManifest {
     /// The index after the last entry that is in a file.
     fn written(&self) -> u64 {
         self.segments.last().map_or(self.purged.next_index(), |segment| segment.next)
@@ -52,7 +61,7 @@ impl Manifest {
 }
 
 struct Inner {
-    manifest: Manifest,
+    manifest: LogManifest,
     /// The manifest differs from the stored one in more than the last segment's length.
     changed: bool,
     /// The first index of the last segment in the stored manifest.
@@ -68,49 +77,56 @@ struct Inner {
     last: Option<LogId>,
     /// How many entries are known to be committed.
     committed: u64,
-    /// Ends with every entry that is yet to be written.
-    tail: VecDeque<Entry>,
+    /// The newest entries, which include all that are yet to be written.
+    tail: VecDeque<LogEntry>,
     tail_bytes: usize,
-    /// Each is due once this many entries are written.
+    /// Each callback runs once its number of entries are written.
     callbacks: VecDeque<(u64, IOFlushed<Types>)>,
 }
 
-fn weight(entry: &Entry) -> usize {
+fn memory_bytes(entry: &LogEntry) -> usize {
     128 + if let EntryPayload::Normal(batch) = &entry.payload { batch.0.len() } else { 0 }
 }
 
 impl Inner {
-    fn tail_from(&self, index: u64) -> impl Iterator<Item = &Entry> {
+    fn tail_from(&self, index: u64) -> impl Iterator<Item = &LogEntry> {
         self.tail.range(self.tail.partition_point(|entry| entry.log_id.index < index)..)
     }
 
     fn keep_in_tail(&mut self, keep: impl Fn(u64) -> bool) {
         self.tail.retain(|entry| keep(entry.log_id.index));
-        self.tail_bytes = self.tail.iter().map(weight).sum();
+        self.tail_bytes = self.tail.iter().map(memory_bytes).sum();
     }
 }
 
-pub struct Log {
+#[derive(Default)]
+struct Appender {
+    /// The last segment, positioned at its end, unless the last write to it failed.
+    open: Option<(u64, PathBuf, File)>,
+    buffer: Vec<u8>,
+}
+
+pub struct RaftLog {
     dir: Arc<Dir>,
     durability: Durability,
     segment_bytes: u64,
     inner: Mutex<Inner>,
-    /// Locked in this order, before `inner`, and only by blocking work.
-    appender: Mutex<write::Appender>,
+    /// These three are locked in this order, before `inner`, and only by blocking work.
+    appender: Mutex<Appender>,
     syncing: Mutex<()>,
     watermark: Mutex<Watermark>,
     /// The directory is a copy, and nobody has confirmed that it is up to date.
     is_copy: AtomicBool,
-    /// Shared while a segment is read; exclusive while one is cut or removed.
+    /// Reading a segment shares this lock, and cutting or removing one takes it alone.
     files: RwLock<()>,
     written: watch::Sender<u64>,
     wake_writer: Notify,
     wake_syncer: Notify,
-    write_trouble: Trouble,
-    sync_trouble: Trouble,
+    write_retrier: Retrier,
+    sync_retrier: Retrier,
 }
 
-impl Log {
+impl RaftLog {
     pub fn start(self: &Arc<Self>, tasks: &Tasks) {
         tasks.spawn(self.clone().keep_writing());
         tasks.spawn(self.clone().keep_syncing());
@@ -211,25 +227,25 @@ impl Log {
 
     /// Fails while the log cannot be written.
     pub fn check(&self) -> Result<()> {
-        self.write_trouble.check().and_then(|()| self.sync_trouble.check())
+        self.write_retrier.check().and_then(|()| self.sync_retrier.check())
     }
 
     pub fn alert(&self) -> Option<Alert> {
-        self.write_trouble.alert().or_else(|| self.sync_trouble.alert())
+        self.write_retrier.alert().or_else(|| self.sync_retrier.alert())
     }
 
     /// Makes the entries readable at once, and calls back when they are as durable as configured.
-    pub fn append(&self, entries: impl IntoIterator<Item = Entry>, callback: IOFlushed<Types>) {
+    pub fn append(&self, entries: impl IntoIterator<Item = LogEntry>, callback: IOFlushed<Types>) {
         let inner = &mut *self.inner.lock();
         let written = inner.manifest.written();
         while inner.tail_bytes > TAIL_BYTES
             && let Some(old) = inner.tail.pop_front_if(|entry| entry.log_id.index < written)
         {
-            inner.tail_bytes -= weight(&old);
+            inner.tail_bytes -= memory_bytes(&old);
         }
         for entry in entries {
             inner.last = Some(entry.log_id);
-            inner.tail_bytes += weight(&entry);
+            inner.tail_bytes += memory_bytes(&entry);
             inner.tail.push_back(entry);
         }
         match inner.last.next_index() {
@@ -255,7 +271,7 @@ impl Log {
             let mut inner = self.inner.lock();
             (inner.manifest.vote, inner.changed) = (Some(vote), true);
         }
-        self.sync_trouble.insist(&self.dir, || self.sync()).await
+        self.sync_retrier.retry(&self.dir, || self.sync()).await
     }
 
     /// Drops the entries up to `through`. Their files go in the background.

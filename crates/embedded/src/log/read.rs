@@ -8,27 +8,27 @@ use std::sync::Arc;
 use bucketry_core::Result;
 use openraft::LogIdOptionExt;
 
-use super::segment::{self, Stored};
-use super::{Log, weight};
-use crate::disk::{damaged_at, failed};
-use crate::raft::Entry;
+use super::entry::LogEntry;
+use super::segment::StoredEntry;
+use super::{RaftLog, memory_bytes, segment};
+use crate::files::{damaged_at, failed};
 
 /// About how much one read returns. A larger entry comes alone.
 const READ_BYTES: usize = 1 << 20;
 
-fn limited(entries: impl Iterator<Item = Entry>) -> Vec<Entry> {
+fn limited(entries: impl Iterator<Item = LogEntry>) -> Vec<LogEntry> {
     let mut bytes = 0;
-    let fits = |entry: &Entry| {
+    let fits = |entry: &LogEntry| {
         let is_first = bytes == 0;
-        bytes += weight(entry);
+        bytes += memory_bytes(entry);
         is_first || bytes <= READ_BYTES
     };
     entries.take_while(fits).collect()
 }
 
-impl Log {
+impl RaftLog {
     /// The first few of the entries in `range` that the log has.
-    pub async fn read(self: &Arc<Self>, range: Range<u64>) -> Result<Vec<Entry>> {
+    pub async fn read(self: &Arc<Self>, range: Range<u64>) -> Result<Vec<LogEntry>> {
         {
             let inner = self.inner.lock();
             let start = range.start.max(inner.manifest.purged.next_index());
@@ -42,13 +42,13 @@ impl Log {
         self.dir.run(move || log.read_files(range)).await
     }
 
-    /// Like [`read`](Self::read), for entries that have been written. It blocks.
-    pub fn read_files(&self, range: Range<u64>) -> Result<Vec<Entry>> {
+    /// Does what [`read`](Self::read) does, for entries that have been written. It blocks.
+    pub fn read_files(&self, range: Range<u64>) -> Result<Vec<LogEntry>> {
         Ok(limited(self.read_stored(range)?.into_iter().map(|(_, stored)| stored.entry)))
     }
 
     /// Each entry comes with its offset.
-    pub(super) fn read_stored(&self, range: Range<u64>) -> Result<Vec<(u64, Stored)>> {
+    pub(super) fn read_stored(&self, range: Range<u64>) -> Result<Vec<(u64, StoredEntry)>> {
         let _files = self.files.read();
         let inner = self.inner.lock();
         let start = range.start.max(inner.manifest.purged.next_index());

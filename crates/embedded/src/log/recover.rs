@@ -10,19 +10,17 @@ use bucketry_files::FileFormat;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 
-use super::segment::{self, Segment};
+use super::segment::{Segment, open_at};
 use super::sync::rewrite;
 use super::watermark::Watermark;
-use super::write::open_at;
-use super::{Inner, Log, MANIFEST, MANIFEST_FORMAT, Manifest};
-use crate::Options;
-use crate::disk::{Dir, check_header, corrupt, damaged_at, failed};
-use crate::trouble::Trouble;
+use super::{Inner, LogManifest, MANIFEST, MANIFEST_FORMAT, RaftLog, segment};
+use crate::files::{Dir, Retrier, check_header, corrupt, damaged_at, failed};
+use crate::options::Options;
 
 /// The size of each segment file, by its first index.
-type Files = BTreeMap<u64, u64>;
+type SegmentSizes = BTreeMap<u64, u64>;
 
-impl Log {
+impl RaftLog {
     /// It blocks.
     pub fn open(dir: Arc<Dir>, options: &Options, must_exist: bool) -> Result<Self> {
         let mut files = list(&dir)?;
@@ -76,8 +74,8 @@ impl Log {
             written: watch::Sender::new(written),
             wake_writer: Notify::new(),
             wake_syncer: Notify::new(),
-            write_trouble: Trouble::new("log_write_failed"),
-            sync_trouble: Trouble::new("log_write_failed"),
+            write_retrier: Retrier::new("log_write_failed"),
+            sync_retrier: Retrier::new("log_write_failed"),
         };
         if !files.is_empty() {
             tracing::warn!(?files, "removing segments that are no part of the log");
@@ -93,17 +91,17 @@ impl Log {
     }
 }
 
-fn create(dir: &Dir) -> Result<Manifest> {
+fn create(dir: &Dir) -> Result<LogManifest> {
     let manifest =
-        Manifest { node: fastrand::u64(1..), vote: None, purged: None, segments: Vec::new() };
+        LogManifest { node: fastrand::u64(1..), vote: None, purged: None, segments: Vec::new() };
     dir.save(&MANIFEST_FORMAT, MANIFEST, &manifest)?;
     Ok(manifest)
 }
 
-fn list(dir: &Dir) -> Result<Files> {
+fn list(dir: &Dir) -> Result<SegmentSizes> {
     let folder = dir.path.join("log");
     let read = || {
-        let mut files = Files::new();
+        let mut files = SegmentSizes::new();
         for file in fs::read_dir(&folder)? {
             let file = file?;
             if let Some(first) = file.file_name().to_str().and_then(segment::first_of) {
@@ -116,7 +114,7 @@ fn list(dir: &Dir) -> Result<Files> {
 }
 
 /// Checks a listed segment without reading its entries, and takes it out of `files`.
-fn check(dir: &Dir, segment: &Segment, files: &mut Files) -> Result<()> {
+fn check(dir: &Dir, segment: &Segment, files: &mut SegmentSizes) -> Result<()> {
     let path = segment::path(&dir.path, segment.first);
     let size = files.remove(&segment.first).ok_or_else(|| corrupt(&path, "is missing"))?;
     if size < segment.bytes {
@@ -130,7 +128,7 @@ fn check(dir: &Dir, segment: &Segment, files: &mut Files) -> Result<()> {
 }
 
 /// Reads the last listed segment, and takes out of `files` those that follow on from it.
-fn follow(dir: &Dir, segments: &mut Vec<Segment>, files: &mut Files) -> Result<()> {
+fn follow(dir: &Dir, segments: &mut Vec<Segment>, files: &mut SegmentSizes) -> Result<()> {
     let Some(listed) = segments.pop() else { return Ok(()) };
     let mut first = listed.first;
     loop {
@@ -155,7 +153,7 @@ fn follow(dir: &Dir, segments: &mut Vec<Segment>, files: &mut Files) -> Result<(
     }
 }
 
-fn lost_tail(dir: &Dir, manifest: &Manifest, synced: u64) -> Error {
+fn lost_tail(dir: &Dir, manifest: &LogManifest, synced: u64) -> Error {
     let lost = synced - manifest.written();
     match manifest.segments.last() {
         Some(last) => corrupt(
@@ -177,6 +175,7 @@ fn cut_and_sync(dir: &Dir, segment: &Segment, synced: u64) -> Result<()> {
     }
     let cut = open_at(&path, segment.bytes).and_then(|file| dir.disk.sync(&file));
     cut.map_err(failed("cut", &path))?;
+    #[cfg(feature = "testing")]
     dir.disk.note_synced(&path, segment.bytes);
     Ok(())
 }

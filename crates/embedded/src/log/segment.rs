@@ -6,6 +6,8 @@
 //!
 //! `committed` counts the entries that were known to be committed when this one was written.
 
+use std::fs::{File, OpenOptions};
+use std::io::{self, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use bucketry_core::msgpack::Reader;
@@ -16,12 +18,12 @@ use bytes::Bytes;
 use openraft::EntryPayload;
 use serde::{Deserialize, Serialize};
 
-use crate::disk::{check_header, damaged_at};
-use crate::raft::{Batch, Entry, LeaderId, LogId};
+use super::entry::{LeaderId, LogEntry, LogId, TxnBatch};
+use crate::files::{check_header, damaged_at};
 
 pub const FORMAT: FileFormat = FileFormat { magic: b"BKTRYLOG", version: 1 };
 /// The distance between the entries whose offsets are remembered.
-const STRIDE: u64 = 256 << 10;
+const INDEX_STEP_BYTES: u64 = 256 << 10;
 
 const BLANK: u8 = 0;
 const BATCH: u8 = 1;
@@ -46,6 +48,14 @@ pub fn first_of(file_name: &str) -> Option<u64> {
     file_name.strip_suffix(".log")?.parse().ok()
 }
 
+/// Opens a segment for writing at `bytes`, dropping whatever follows.
+pub fn open_at(path: &Path, bytes: u64) -> io::Result<File> {
+    let mut file = OpenOptions::new().write(true).open(path)?;
+    file.set_len(bytes)?;
+    file.seek(SeekFrom::Start(bytes))?;
+    Ok(file)
+}
+
 impl Segment {
     pub fn new(first: u64) -> Self {
         Self { first, next: first, bytes: FileFormat::HEADER_BYTES as u64, points: Vec::new() }
@@ -53,7 +63,7 @@ impl Segment {
 
     /// Takes note of one more entry, whose frame has this size.
     pub fn grow(&mut self, size: usize) {
-        if self.bytes >= self.points.last().map_or(0, |point| point.1) + STRIDE {
+        if self.bytes >= self.points.last().map_or(0, |point| point.1) + INDEX_STEP_BYTES {
             self.points.push((self.next, self.bytes));
         }
         self.next += 1;
@@ -78,7 +88,7 @@ impl Segment {
         later.map_or(self.bytes, |point| point.1)
     }
 
-    /// Roughly its size from `index` on: between known offsets, entries count as of one size.
+    /// Estimates the size from `index` on, taking entries between known offsets to be of one size.
     pub fn bytes_from(&self, index: u64) -> u64 {
         let (before, start) = self.seek(index);
         let later = self.points.iter().find(|point| point.0 > index);
@@ -100,7 +110,7 @@ impl Segment {
     }
 }
 
-pub fn encode(out: &mut Vec<u8>, entry: &Entry, committed: u64) -> Result<()> {
+pub fn encode(out: &mut Vec<u8>, entry: &LogEntry, committed: u64) -> Result<()> {
     let membership;
     let (kind, payload) = match &entry.payload {
         EntryPayload::Blank => (BLANK, &[][..]),
@@ -116,15 +126,15 @@ pub fn encode(out: &mut Vec<u8>, entry: &Entry, committed: u64) -> Result<()> {
     Ok(())
 }
 
-pub struct Stored {
-    pub entry: Entry,
+pub struct StoredEntry {
+    pub entry: LogEntry,
     pub committed: u64,
-    /// Of its frame.
+    /// The size of the entry's frame.
     pub size: usize,
 }
 
 /// Reads the frame at `offset`, which must hold entry `index`.
-pub fn decode(bytes: &Bytes, offset: usize, index: u64) -> Result<Stored, FrameError> {
+pub fn decode(bytes: &Bytes, offset: usize, index: u64) -> Result<StoredEntry, FrameError> {
     let body = frame::read(bytes.get(offset..).ok_or(FrameError::Torn)?)?;
     let parse = || {
         let mut reader = Reader::new(body);
@@ -132,13 +142,13 @@ pub fn decode(bytes: &Bytes, offset: usize, index: u64) -> Result<Stored, FrameE
         let committed = reader.u64()?;
         let payload = match reader.u8()? {
             BLANK => EntryPayload::Blank,
-            BATCH => EntryPayload::Normal(Batch(bytes.slice_ref(reader.rest()))),
+            BATCH => EntryPayload::Normal(TxnBatch(bytes.slice_ref(reader.rest()))),
             MEMBERSHIP => EntryPayload::Membership(value::decode(reader.rest())?),
             _ => return Err(Error::protocol("unknown kind of log entry")),
         };
-        let entry = Entry { log_id: LogId::new(LeaderId { term, node_id }, index), payload };
-        Ok(Stored { entry, committed, size: frame::size(body.len()) })
+        let entry = LogEntry { log_id: LogId::new(LeaderId { term, node_id }, index), payload };
+        Ok(StoredEntry { entry, committed, size: frame::size(body.len()) })
     };
-    let expected = |stored: &Stored| stored.entry.log_id.index == index && index < u64::MAX;
+    let expected = |stored: &StoredEntry| stored.entry.log_id.index == index && index < u64::MAX;
     parse().ok().filter(expected).ok_or(FrameError::Damaged)
 }

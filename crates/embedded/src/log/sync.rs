@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use bucketry_core::Result;
 
-use super::segment::{self, Segment};
-use super::{Log, MANIFEST, MANIFEST_FORMAT};
-use crate::disk::{Dir, Fault, corrupt, failed};
+use super::segment::Segment;
+use super::{MANIFEST, MANIFEST_FORMAT, RaftLog, segment};
+use crate::files::{Dir, corrupt, failed};
 
 /// How often a log that is not synced with each write is synced all the same.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
@@ -35,7 +35,7 @@ pub fn rewrite(dir: &Dir, segment: &Segment, index: u64) -> Result<()> {
     file.write_all(&bytes).map_err(failed("write", &path))
 }
 
-impl Log {
+impl RaftLog {
     pub(super) async fn keep_syncing(self: Arc<Self>) -> Result<()> {
         let mut noted = (self.committed(), self.is_copy());
         loop {
@@ -46,7 +46,7 @@ impl Log {
                 inner.changed || inner.synced < inner.manifest.written()
             };
             if is_due || marks != noted {
-                self.sync_trouble.insist(&self.dir, || self.sync()).await?;
+                self.sync_retrier.retry(&self.dir, || self.sync()).await?;
                 noted = marks;
             }
         }
@@ -105,12 +105,14 @@ impl Log {
 
     fn sync_segment(&self, segment: &Segment, synced: u64) -> Result<()> {
         let (disk, path) = (&self.dir.disk, self.path(segment.first));
-        disk.admit(Fault::Log).map_err(failed("sync", &path))?;
+        #[cfg(feature = "testing")]
+        disk.check_fault(crate::files::Fault::Log).map_err(failed("sync", &path))?;
         if self.inner.lock().must_rewrite {
             rewrite(&self.dir, segment, synced)?;
         }
         let file = File::options().write(true).open(&path);
         file.and_then(|file| disk.sync(&file)).map_err(failed("sync", &path))?;
+        #[cfg(feature = "testing")]
         disk.note_synced(&path, segment.bytes);
         Ok(())
     }

@@ -3,15 +3,16 @@
 //! It is overwritten in place after each sync of the log, and is smaller than a sector. It is not
 //! synced itself, so after a power cut it may count too few synced entries, but never too many.
 
-use std::fs::{self, File};
-use std::io::{self, Seek, Write};
+use std::fs::File;
+use std::io::{Seek, Write};
 use std::time::SystemTime;
+use std::{fs, io};
 
 use bucketry_core::{Result, value};
 use bucketry_files::{FileFormat, frame};
 use serde::{Deserialize, Serialize};
 
-use crate::disk::{Dir, Fault, failed};
+use crate::files::{Dir, failed};
 
 const NAME: &str = "watermark";
 const FORMAT: FileFormat = FileFormat { magic: b"BKTRYWMK", version: 1 };
@@ -26,11 +27,11 @@ pub struct Marks {
     pub committed: u64,
     /// A comparison of checksums found this member's rows unlike the majority's.
     pub rows_differ: bool,
-    /// Of the directory that this file was written in.
+    /// Identifies the directory that this file was written in.
     file: Option<FileId>,
 }
 
-/// What no tool can carry over to a copy of the directory.
+/// No tool can carry these attributes over to a copy of the directory, so they reveal one.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct FileId {
     inode: u64,
@@ -99,7 +100,7 @@ impl Watermark {
     ) -> Result<()> {
         let old = self.stored.unwrap_or_default();
         if self.stored.is_none() {
-            dir.replace(NAME, Fault::Log, |file| file.write_all(&encode(&old)?))?;
+            dir.replace(NAME, |file| file.write_all(&encode(&old)?))?;
         }
         self.stored = Some(old);
         let write = || {
@@ -111,7 +112,7 @@ impl Watermark {
             }
             file.rewind()?;
             file.write_all(&encode(&new)?)?;
-            // A mark that is too high would refuse a sound log, so a lower one must last.
+            // A mark that is too high would refuse a sound log, so a lowered one is synced.
             if new.synced < old.synced
                 || new.committed < old.committed
                 || new.rows_differ != old.rows_differ

@@ -1,43 +1,28 @@
 //! Writing and cutting the log's files. A failed write is retried until it succeeds.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::io::Write;
 use std::sync::Arc;
+use std::{fs, io};
 
 use bucketry_core::Result;
+use bucketry_files::private_file;
 use openraft::{EntryPayload, LogIdOptionExt};
 
-use super::segment::{self, Segment};
-use super::{Log, weight};
-use crate::Durability;
-use crate::disk::{Fault, failed, optional, private_file};
-use crate::raft::{Entry, LogId};
+use super::entry::{LogEntry, LogId};
+use super::segment::{Segment, open_at};
+use super::{Appender, RaftLog, memory_bytes, segment};
+use crate::files::{failed, optional};
+use crate::options::Durability;
 
 const BUFFER_BYTES: usize = 2 << 20;
 const QUICK_BYTES: usize = 64 << 10;
 
-#[derive(Default)]
-pub struct Appender {
-    /// The last segment, positioned at its end, unless the last write to it failed.
-    open: Option<(u64, PathBuf, File)>,
-    buffer: Vec<u8>,
-}
-
-/// Opens a segment for writing at `bytes`, dropping whatever follows.
-pub fn open_at(path: &Path, bytes: u64) -> io::Result<File> {
-    let mut file = OpenOptions::new().write(true).open(path)?;
-    file.set_len(bytes)?;
-    file.seek(SeekFrom::Start(bytes))?;
-    Ok(file)
-}
-
-/// Such an entry is always synced: a founder that forgot who has joined it would lead on its own.
-fn names_members(entry: &Entry) -> bool {
+/// Such an entry is always synced: a first member that forgot who has joined would lead on its own.
+fn names_members(entry: &LogEntry) -> bool {
     matches!(entry.payload, EntryPayload::Membership(_))
 }
 
-impl Log {
+impl RaftLog {
     pub(super) async fn keep_writing(self: Arc<Self>) -> Result<()> {
         loop {
             self.wake_writer.notified().await;
@@ -49,7 +34,7 @@ impl Log {
                     let log = self.clone();
                     self.dir.run(move || log.write_some(usize::MAX)).await
                 };
-                self.write_trouble.insist(&self.dir, attempt).await?;
+                self.write_retrier.retry(&self.dir, attempt).await?;
             }
         }
     }
@@ -71,14 +56,14 @@ impl Log {
             && (inner.manifest.segments.len() > 1 || inner.listed == open)
             && waiting
                 .next()
-                .is_some_and(|entry| weight(entry) <= QUICK_BYTES && !names_members(entry))
+                .is_some_and(|entry| memory_bytes(entry) <= QUICK_BYTES && !names_members(entry))
             && waiting.next().is_none()
     }
 
     /// Writes at most `most` of the waiting entries, and only those that belong in one segment.
     fn write_some(&self, most: usize) -> Result<()> {
         let appender = &mut *self.appender.lock();
-        let (entries, committed): (Vec<Entry>, _) = {
+        let (entries, committed): (Vec<LogEntry>, _) = {
             let inner = self.inner.lock();
             let waiting = inner.tail_from(inner.manifest.written());
             (waiting.take(most).cloned().collect(), inner.committed)
@@ -141,11 +126,16 @@ impl Log {
             None => (first, self.path(first), open_at(&self.path(first), offset)?),
         };
         let (disk, bytes) = (&self.dir.disk, &appender.buffer);
-        // A full disk takes a part of the write.
-        disk.admit(Fault::Log).inspect_err(|_| drop(file.write(&bytes[..bytes.len() / 2])))?;
+        #[cfg(feature = "testing")]
+        if let Err(full) = disk.check_fault(crate::files::Fault::Log) {
+            // A full disk takes a part of the write.
+            drop(file.write(&bytes[..bytes.len() / 2]));
+            return Err(full);
+        }
         file.write_all(bytes)?;
         if syncs {
             disk.sync(&file)?;
+            #[cfg(feature = "testing")]
             disk.note_synced(&path, offset + bytes.len() as u64);
         }
         appender.open = Some((first, path, file));
@@ -177,10 +167,12 @@ impl Log {
     fn start_segment(&self, first: u64) -> Result<(u64, u64)> {
         let (path, segment) = (self.path(first), Segment::new(first));
         let create = || {
-            self.dir.disk.admit(Fault::Log)?;
+            #[cfg(feature = "testing")]
+            self.dir.disk.check_fault(crate::files::Fault::Log)?;
             private_file().truncate(true).open(&path)?.write_all(&segment::FORMAT.header())
         };
         create().map_err(failed("create", &path))?;
+        #[cfg(feature = "testing")]
         self.dir.disk.note_synced(&path, 0);
         let (mut inner, offset) = (self.inner.lock(), segment.bytes);
         inner.manifest.segments.push(segment);
@@ -208,7 +200,7 @@ impl Log {
             let (log, dropped) = (self.clone(), dropped.clone());
             self.dir.run(move || log.cut_files(&dropped))
         };
-        self.write_trouble.insist(&self.dir, attempt).await
+        self.write_retrier.retry(&self.dir, attempt).await
     }
 
     /// Returns the segments that go whole.
@@ -242,6 +234,7 @@ impl Log {
         let Some((first, bytes)) = last else { return Ok(()) };
         let (_files, disk, path) = (self.files.write(), &self.dir.disk, self.path(first));
         open_at(&path, bytes).and_then(|file| disk.sync(&file)).map_err(failed("cut", &path))?;
+        #[cfg(feature = "testing")]
         disk.note_synced(&path, bytes);
         Ok(())
     }
@@ -252,25 +245,29 @@ mod tests {
     use openraft::storage::IOFlushed;
     use openraft::testing::{blank_ent, membership_ent};
 
-    use crate::raft::Types;
-    use crate::store::Store;
-    use crate::{Disk, Durability, Options};
+    use super::*;
+    use crate::files::{Dir, Disk};
+    use crate::log::entry::Types;
+    use crate::options::Options;
 
     #[tokio::test(start_paused = true)]
     async fn a_change_of_members_survives_a_power_cut_behind_unsynced_segments() {
         let (dir, disk) = (tempfile::tempdir().unwrap(), Disk::simulated());
         let (durability, segment_bytes) = (Durability::Write, 1);
-        let options =
-            Options { durability, segment_bytes, disk: disk.clone(), ..Options::new(dir.path()) };
-        let store = Store::open(options.clone()).await.unwrap();
+        let options = Options { durability, segment_bytes, ..Options::new(dir.path()) };
+        let open = async || {
+            let dir = Dir::lock(options.dir.clone(), disk.clone()).await.unwrap();
+            RaftLog::open(dir, &options, false).unwrap()
+        };
+        let log = open().await;
         let members = membership_ent::<Types>(1, 1, 4, vec![[1, 2].into()]);
         let last = Some(members.log_id);
         for entry in (0..4).map(|index| blank_ent::<Types>(1, 1, index)).chain([members]) {
-            store.log.append([entry], IOFlushed::noop());
-            store.log.write_some(1).unwrap();
+            log.append([entry], IOFlushed::noop());
+            log.write_some(1).unwrap();
         }
-        store.close();
+        log.dir.close();
         disk.lose_unsynced().unwrap();
-        assert_eq!(Store::open(options).await.unwrap().log.last(), last);
+        assert_eq!(open().await.last(), last);
     }
 }

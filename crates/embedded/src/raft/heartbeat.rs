@@ -12,16 +12,17 @@ use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse};
 use openraft::type_config::alias::InstantOf;
 use parking_lot::Mutex;
 
-use super::{LogId, Raft, Types, Vote, stopped};
+use super::storage::{Raft, stopped};
+use crate::log::entry::{LogId, Types, Vote};
 
 /// How long a heartbeat waits for openraft's own answer.
-const PATIENCE: Duration = Duration::from_millis(10);
+const ANSWER_WAIT: Duration = Duration::from_millis(10);
 
 /// The latest leader that this member has told how far its log is stored, and how far that was.
 #[derive(Default)]
-pub struct Acknowledged(Mutex<Option<(Vote, Option<LogId>)>>);
+pub struct HeartbeatResponder(Mutex<Option<(Vote, Option<LogId>)>>);
 
-impl Acknowledged {
+impl HeartbeatResponder {
     pub async fn append(
         &self,
         raft: &Raft,
@@ -34,7 +35,7 @@ impl Acknowledged {
             && self.0.lock().is_some_and(|(leader, stored)| leader == vote && last <= stored);
         let mut answer = pin!(raft.append_entries(request));
         if is_repeat {
-            if let Ok(answer) = tokio::time::timeout(PATIENCE, &mut answer).await {
+            if let Ok(answer) = tokio::time::timeout(ANSWER_WAIT, &mut answer).await {
                 return answer.map_err(stopped);
             }
             // The lease rests on this member's refusing other candidates from now on.

@@ -18,10 +18,10 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::LeaderId;
 use super::recovery::recoveries;
+use crate::log::entry::LeaderId;
 use crate::state::eras::Eras;
-use crate::store::Store;
+use crate::store::MemberStore;
 
 /// The code of a refusal that asks for the message again, with the sender's lineage.
 pub const SHOW_LINEAGE: u32 = 2;
@@ -30,7 +30,7 @@ pub const DIFFERS: u32 = 3;
 /// The code of a refusal by a member that has been recovered without the sender.
 pub const REPLACED: u32 = 4;
 /// For this long after it was part of a majority, a member takes a leader of another history for the
-/// one at fault. It outlasts an election.
+/// one at fault. It is longer than an election.
 const MAJORITY_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
@@ -44,9 +44,9 @@ pub struct Lineage {
 
 impl Lineage {
     /// It covers the entries that are yet to be applied, since a peer may have applied them.
-    pub async fn of(store: &Store, request: &Error) -> Result<Self> {
+    pub async fn of(store: &MemberStore, request: &Error) -> Result<Self> {
         let asked = request.payload().map_or(Ok(0), Value::decode)?;
-        let (mut eras, mut end) = store.state.at_rest(|meta| (meta.eras.clone(), meta.entries()));
+        let (mut eras, mut end) = store.state.with_meta(|meta| (meta.eras.clone(), meta.entries()));
         let last = store.log.last().map_or(0, |last| last.index + 1);
         while end < last {
             let entries = store.log.read(end..last).await?;
@@ -62,10 +62,10 @@ impl Lineage {
 
 /// What a message says about the member that sends it.
 #[derive(Serialize, Deserialize)]
-pub struct Sender {
-    /// Drawn at each start, since the directory may have been replaced meanwhile.
+pub struct SenderInfo {
+    /// This id is new at each start, since the directory may have been replaced meanwhile.
     pub process: u64,
-    /// See [`Trust::is_current`].
+    /// See [`LineageGuard::is_current`].
     pub is_current: bool,
     pub lineage: Option<Lineage>,
 }
@@ -117,21 +117,21 @@ impl Exclusion {
     }
 }
 
-/// Whom this member takes for a part of its replicaset, and whether it is one itself.
-pub struct Trust {
+/// Decides which senders this member listens to, and whether it is excluded itself.
+pub struct LineageGuard {
     pub process: u64,
-    /// The last process whose lineage held, and the term that it asked for.
+    /// The last process whose lineage matched, and the term that it asked for.
     proven: Mutex<Option<(u64, LeaderId)>>,
     exclusion: Mutex<Option<Exclusion>>,
-    /// Since it started, it has led, or followed a leader whose lineage held.
+    /// Since its start, this member has led, or followed a leader whose lineage matched.
     has_matched: AtomicBool,
     is_current: AtomicBool,
-    /// When it last led other members, or followed a leader whose lineage held.
+    /// When this member last led others, or followed a leader whose lineage matched.
     in_majority: Mutex<Option<Instant>>,
 }
 
-impl Trust {
-    pub fn new(store: &Store) -> Self {
+impl LineageGuard {
+    pub fn new(store: &MemberStore) -> Self {
         Self {
             process: fastrand::u64(..),
             proven: Mutex::default(),
@@ -167,7 +167,7 @@ impl Trust {
     }
 
     /// Fails unless a replica's rows are known to be a past state of its replicaset.
-    pub fn check_may_serve(&self, store: &Store, is_alone: bool) -> Result<()> {
+    pub fn check_may_serve(&self, store: &MemberStore, is_alone: bool) -> Result<()> {
         self.check_not_excluded()?;
         match is_alone || self.has_matched.load(Ordering::Relaxed) || !is_enforced(store) {
             true => Ok(()),
@@ -182,7 +182,7 @@ impl Trust {
         self.is_current.load(Ordering::Relaxed)
     }
 
-    pub fn set_current(&self, store: &Store, is_current: bool) {
+    pub fn set_current(&self, store: &MemberStore, is_current: bool) {
         self.is_current.store(is_current, Ordering::Relaxed);
         store.log.accept_copy();
     }
@@ -190,9 +190,9 @@ impl Trust {
     /// Decides whether Raft may see a message from the leader or candidate `from`.
     pub fn admit(
         &self,
-        store: &Store,
+        store: &MemberStore,
         (claim, from): (Claim, LeaderId),
-        sender: Option<&Sender>,
+        sender: Option<&SenderInfo>,
     ) -> Result<()> {
         let own = store.log.vote().map(|vote| vote.leader_id);
         if own.is_some_and(|own| recoveries(own) > recoveries(from)) {
@@ -214,7 +214,7 @@ impl Trust {
         };
         if *self.proven.lock() != Some((sender.process, from)) {
             let lineage = sender.lineage.as_ref().ok_or_else(|| show_lineage(store))?;
-            let has_all = store.state.at_rest(|meta| {
+            let has_all = store.state.with_meta(|meta| {
                 let applied = meta.entries().min(lineage.asked);
                 applied <= lineage.end && meta.eras.agree_before(&lineage.eras, applied)
             });
@@ -244,12 +244,12 @@ impl Trust {
 }
 
 /// Members of release 0.1 show no lineage, and there may be some until the format is raised.
-pub fn is_enforced(store: &Store) -> bool {
+pub fn is_enforced(store: &MemberStore) -> bool {
     store.state.setup.borrow().config.format >= PROVEN_IDENTITY
 }
 
-fn show_lineage(store: &Store) -> Error {
-    let applied = value::encode(&store.state.at_rest(|meta| meta.entries())).ok();
+fn show_lineage(store: &MemberStore) -> Error {
+    let applied = value::encode(&store.state.with_meta(|meta| meta.entries())).ok();
     let refusal = Error::unavailable("the sender has not shown its history; upgrade it");
     refusal.coded(Some(SHOW_LINEAGE)).carrying(applied.map(Value::trusted))
 }

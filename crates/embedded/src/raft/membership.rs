@@ -3,43 +3,43 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use openraft::Instant as _;
+use openraft::{Instant as _, RaftMetrics};
 
-use super::{Metrics, NodeId};
+use crate::log::entry::{Members, NodeId, Types};
 
 /// A member that is no further behind than this counts as caught up.
 const LAG_ENTRIES: u64 = 256;
-const SILENCE: Duration = Duration::from_secs(1);
+const SILENCE_LIMIT: Duration = Duration::from_secs(1);
 
 /// The replicaset as its leader sees it.
 #[derive(Clone, Debug)]
-pub struct Roster {
+pub struct MembershipView {
     pub leader: NodeId,
     pub addresses: BTreeMap<NodeId, String>,
-    /// In the middle of a change, those that it leads to.
+    /// During a change, these are the voters that it will leave.
     pub voters: BTreeSet<NodeId>,
     pub is_changing: bool,
-    /// Those that answer and are caught up, the most advanced first.
+    /// The members that answer and are caught up, the most advanced first.
     pub healthy: Vec<NodeId>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum MemberChange {
     /// Adds a learner at this address.
     Locate(NodeId, String),
-    /// Those that no longer vote leave the replicaset.
+    /// Members that no longer vote leave the replicaset.
     SetVoters(BTreeSet<NodeId>),
     Forget(NodeId),
     HandOver(NodeId),
 }
 
-impl Roster {
-    pub fn of(metrics: &Metrics) -> Self {
+impl MembershipView {
+    pub fn of(metrics: &RaftMetrics<Types>) -> Self {
         let members = metrics.membership_config.membership();
         let last = metrics.last_log_index.unwrap_or(0);
         let answers = |node: &NodeId| {
             let heard = metrics.heartbeat.as_ref().and_then(|heard| *heard.get(node)?);
-            *node == metrics.id || heard.is_some_and(|heard| heard.elapsed() < SILENCE)
+            *node == metrics.id || heard.is_some_and(|heard| heard.elapsed() < SILENCE_LIMIT)
         };
         let matched = metrics.replication.iter().flatten().filter(|(node, _)| answers(node));
         let mut lags: Vec<_> = matched
@@ -67,32 +67,38 @@ impl Roster {
     }
 
     /// `wanted` has the listed members whose node is known. No step risks the quorum.
-    pub fn next_step(&self, wanted: &BTreeMap<NodeId, String>) -> Option<Step> {
+    pub fn next_step(&self, wanted: &BTreeMap<NodeId, String>) -> Option<MemberChange> {
         if self.is_changing {
-            return Some(Step::SetVoters(self.voters.clone()));
+            return Some(MemberChange::SetVoters(self.voters.clone()));
         }
         if !self.voters.contains(&self.leader) {
-            return self.successors().next().map(Step::HandOver);
+            return self.successors().next().map(MemberChange::HandOver);
         }
         if let Some((node, address)) =
             wanted.iter().find(|(n, at)| self.addresses.get(n) != Some(at))
         {
-            return Some(Step::Locate(*node, address.clone()));
+            return Some(MemberChange::Locate(*node, address.clone()));
         }
         let is_wanted = |node: &NodeId| wanted.contains_key(node);
         if let Some(node) =
             self.addresses.keys().find(|n| !is_wanted(n) && !self.voters.contains(n))
         {
-            return Some(Step::Forget(*node));
+            return Some(MemberChange::Forget(*node));
         }
         let ready = wanted.keys().filter(|n| self.voters.contains(n) || self.healthy.contains(n));
         let voters: BTreeSet<_> = ready.copied().chain([self.leader]).collect();
         let healthy = voters.iter().filter(|node| self.healthy.contains(node)).count();
         if voters != self.voters {
-            return (2 * healthy > voters.len()).then_some(Step::SetVoters(voters));
+            return (2 * healthy > voters.len()).then_some(MemberChange::SetVoters(voters));
         }
-        self.successors().next().filter(|_| !is_wanted(&self.leader)).map(Step::HandOver)
+        self.successors().next().filter(|_| !is_wanted(&self.leader)).map(MemberChange::HandOver)
     }
+}
+
+/// The one voter, if there is no other.
+pub fn sole_voter(members: &Members) -> Option<NodeId> {
+    let mut voters = members.voter_ids();
+    voters.next().filter(|_| voters.next().is_none())
 }
 
 #[cfg(test)]
@@ -104,36 +110,42 @@ mod tests {
         learners: &[NodeId],
         healthy: &[NodeId],
         wanted: &[NodeId],
-    ) -> Option<Step> {
+    ) -> Option<MemberChange> {
         let located = |node: &NodeId| (*node, format!("member{node}"));
-        let roster = Roster {
+        let view = MembershipView {
             leader: 1,
             addresses: voters.iter().chain(learners).map(located).collect(),
             voters: voters.iter().copied().collect(),
             is_changing: false,
             healthy: healthy.to_vec(),
         };
-        roster.next_step(&wanted.iter().map(located).collect())
+        view.next_step(&wanted.iter().map(located).collect())
     }
 
     #[test]
     fn a_new_member_votes_only_once_it_has_caught_up() {
-        assert_eq!(step(&[1], &[], &[1], &[1, 2]), Some(Step::Locate(2, "member2".into())));
+        assert_eq!(step(&[1], &[], &[1], &[1, 2]), Some(MemberChange::Locate(2, "member2".into())));
         assert_eq!(step(&[1], &[2], &[1], &[1, 2]), None);
-        assert_eq!(step(&[1], &[2], &[1, 2], &[1, 2]), Some(Step::SetVoters([1, 2].into())));
-        assert_eq!(step(&[1], &[2], &[1, 2], &[1]), Some(Step::Forget(2)));
+        assert_eq!(
+            step(&[1], &[2], &[1, 2], &[1, 2]),
+            Some(MemberChange::SetVoters([1, 2].into()))
+        );
+        assert_eq!(step(&[1], &[2], &[1, 2], &[1]), Some(MemberChange::Forget(2)));
     }
 
     #[test]
     fn a_member_is_removed_only_if_the_rest_have_a_quorum() {
-        assert_eq!(step(&[1, 2, 3], &[], &[1, 2], &[1, 2]), Some(Step::SetVoters([1, 2].into())));
+        assert_eq!(
+            step(&[1, 2, 3], &[], &[1, 2], &[1, 2]),
+            Some(MemberChange::SetVoters([1, 2].into()))
+        );
         assert_eq!(step(&[1, 2, 3], &[], &[1, 2], &[1, 3]), None);
     }
 
     #[test]
     fn a_leader_hands_over_rather_than_remove_itself() {
-        assert_eq!(step(&[1, 2, 3], &[], &[1, 3], &[2, 3]), Some(Step::HandOver(3)));
-        assert_eq!(step(&[2, 3], &[], &[3], &[2, 3]), Some(Step::HandOver(3)));
+        assert_eq!(step(&[1, 2, 3], &[], &[1, 3], &[2, 3]), Some(MemberChange::HandOver(3)));
+        assert_eq!(step(&[2, 3], &[], &[3], &[2, 3]), Some(MemberChange::HandOver(3)));
         assert_eq!(step(&[1], &[], &[1], &[]), None);
     }
 }

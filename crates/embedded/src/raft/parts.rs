@@ -10,28 +10,28 @@ pub const PART_BYTES: usize = 1 << 20;
 const MESSAGE_BYTES: usize = 2 * limits::TRANSACTION_BYTES;
 
 #[derive(Serialize, Deserialize)]
-pub struct Part {
+pub struct MessagePart {
     message: u64,
     length: usize,
     offset: usize,
     bytes: Bytes,
 }
 
-pub fn split(whole: &Bytes) -> impl Iterator<Item = Part> {
+pub fn split(whole: &Bytes) -> impl Iterator<Item = MessagePart> {
     let (message, length) = (fastrand::u64(..), whole.len());
     (0..length).step_by(PART_BYTES).map(move |offset| {
         let bytes = whole.slice(offset..length.min(offset + PART_BYTES));
-        Part { message, length, offset, bytes }
+        MessagePart { message, length, offset, bytes }
     })
 }
 
 /// The message that is arriving. A new one takes its place, and its sender then starts again.
 #[derive(Default)]
-pub struct Assembly(Mutex<Option<(u64, Vec<u8>)>>);
+pub struct Reassembly(Mutex<Option<(u64, Vec<u8>)>>);
 
-impl Assembly {
+impl Reassembly {
     /// Returns the message once it is whole.
-    pub fn add(&self, part: Part) -> Result<Option<Bytes>> {
+    pub fn add(&self, part: MessagePart) -> Result<Option<Bytes>> {
         let mut slot = self.0.lock();
         if part.offset == 0 {
             limits::check_size("message", part.length, MESSAGE_BYTES)?;

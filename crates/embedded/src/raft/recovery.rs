@@ -10,8 +10,9 @@ use bucketry_core::{Error, Result};
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse};
 use openraft::{BasicNode, EntryPayload, LogIdOptionExt, Membership};
 
-use super::{Entry, LeaderId, LogId, NodeId, Raft, Vote, stopped};
-use crate::store::Store;
+use super::storage::{Raft, stopped};
+use crate::log::entry::{LeaderId, LogEntry, LogId, NodeId, Vote};
+use crate::store::MemberStore;
 
 /// No member has this id.
 const NOBODY: NodeId = 0;
@@ -23,7 +24,7 @@ pub fn recoveries(leader: LeaderId) -> u64 {
 }
 
 /// Commits every entry in this member's log, since the others may have acknowledged any of them.
-pub async fn become_sole_voter(raft: &Raft, store: &Store, address: &str) -> Result<()> {
+pub async fn become_sole_voter(raft: &Raft, store: &MemberStore, address: &str) -> Result<()> {
     store.log.check()?;
     let (node, last) = (*raft.node_id(), store.log.last());
     let count = store.log.vote().map_or(0, |vote| recoveries(vote.leader_id));
@@ -31,7 +32,7 @@ pub async fn become_sole_voter(raft: &Raft, store: &Store, address: &str) -> Res
     let nodes = BTreeMap::from([(node, BasicNode::new(address))]);
     let members = Membership::new(vec![BTreeSet::from([node])], nodes).map_err(stopped)?;
     let log_id = LogId::new(vote.leader_id, last.next_index());
-    let entries = vec![Entry { log_id, payload: EntryPayload::Membership(members) }];
+    let entries = vec![LogEntry { log_id, payload: EntryPayload::Membership(members) }];
     let request =
         AppendEntriesRequest { vote, prev_log_id: last, entries, leader_commit: Some(log_id) };
     match raft.append_entries(request).await.map_err(stopped)? {

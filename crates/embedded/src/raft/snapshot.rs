@@ -1,4 +1,7 @@
-//! Streaming the whole state to a member that the log can no longer bring up to date.
+//! Receiving the whole state, on a member that the log can no longer bring up to date.
+//!
+//! The pieces arrive in order, and a repeated one is ignored. They are gathered beside the present
+//! state, which stays in use until the last has arrived.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,90 +9,38 @@ use std::time::Duration;
 use bucketry_core::{Error, Result};
 use bytes::Bytes;
 use openraft::SnapshotMeta;
-use openraft::raft::SnapshotResponse;
 use openraft::type_config::alias;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::network::{Link, Request};
-use super::{Types, Vote};
-use crate::disk::{Fault, failed};
-use crate::lsm::Lsm;
-use crate::state::image::{Dump, Image, Loader};
-use crate::store::{Store, history, new_generation};
+use crate::log::entry::Types;
+use crate::state::image::{Loader, StateImage};
+use crate::state::lsm::Lsm;
+use crate::store::{MemberStore, new_tree_id};
 
-const PIECE_PATIENCE: Duration = Duration::from_secs(5);
-const ATTEMPTS: usize = 3;
-/// The receiver writes a checkpoint before it answers, so this grows with the snapshot: a sender
-/// that always gave up first would start again for ever.
-const INSTALL_PATIENCE: Duration = Duration::from_secs(10);
-const INSTALL_PATIENCE_PER_PIECE: Duration = Duration::from_millis(200);
 /// A snapshot that has had no piece for this long is abandoned.
-const SILENCE: Duration = Duration::from_secs(30);
+const ABANDON_AFTER: Duration = Duration::from_secs(30);
 
-pub type Snapshot = alias::SnapshotOf<Types, Image>;
+pub type RaftSnapshot = alias::SnapshotOf<Types, StateImage>;
 
-pub fn snapshot_of(image: Image) -> Snapshot {
+pub fn snapshot_of(image: StateImage) -> RaftSnapshot {
     let (last_log_id, last_membership) = (image.meta.applied, image.meta.members.clone());
-    Snapshot { meta: SnapshotMeta { last_log_id, last_membership }, snapshot: image }
+    RaftSnapshot { meta: SnapshotMeta { last_log_id, last_membership }, snapshot: image }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Piece {
-    snapshot: u64,
-    number: u64,
+pub struct SnapshotPiece {
+    pub snapshot: u64,
+    pub number: u64,
     pub block: Bytes,
-}
-
-pub async fn send(
-    link: &Link,
-    store: &Store,
-    vote: Vote,
-    image: Image,
-) -> Result<SnapshotResponse<Types>> {
-    send_history(link, store, image.meta.entries()).await?;
-    let (snapshot, mut dump) = (new_generation(), Dump::new(image, true));
-    let mut patience = INSTALL_PATIENCE;
-    for number in 0.. {
-        let block;
-        (block, dump) = store.dir.run(move || Ok((dump.next_block()?, dump))).await?;
-        let Some(block) = block else { break };
-        let piece = Piece { snapshot, number, block: block.into() };
-        insist(link, || Request::Piece(piece.clone())).await?;
-        patience += INSTALL_PATIENCE_PER_PIECE;
-    }
-    link.call(Request::Install(snapshot, vote), patience).await
-}
-
-/// Sends the entries before `end` that readers hold. Holds may advance meanwhile.
-async fn send_history(link: &Link, store: &Store, end: u64) -> Result<()> {
-    let mut next = 0;
-    while let Some(start) = store.first_held().map(|held| held.max(next)).filter(|at| *at < end) {
-        let entries = store.read_entries(start..end).await?;
-        let Some(first) = entries.first().map(|entry| entry.log_id.index) else { break };
-        let file = history::pack(&entries)?;
-        insist(link, || Request::History(first, file.clone())).await?;
-        next = first + entries.len() as u64;
-    }
-    Ok(())
-}
-
-/// One lost message should not cost all the pieces before it.
-async fn insist(link: &Link, request: impl Fn() -> Request) -> Result<bool> {
-    for _ in 1..ATTEMPTS {
-        if let Ok(taken) = link.call(request(), PIECE_PATIENCE).await {
-            return Ok(taken);
-        }
-    }
-    link.call(request(), PIECE_PATIENCE).await
 }
 
 /// The snapshot that is arriving. Its disk spaces go straight into a tree of their own.
 #[derive(Default)]
-pub struct Inbox(Mutex<Option<Arriving>>);
+pub struct SnapshotReceiver(Mutex<Option<IncomingSnapshot>>);
 
-struct Arriving {
+struct IncomingSnapshot {
     id: u64,
     pieces: u64,
     heard: Instant,
@@ -97,23 +48,24 @@ struct Arriving {
     lsm: Option<Arc<Lsm>>,
 }
 
-fn out_of_turn() -> Error {
+fn out_of_order() -> Error {
     Error::unavailable("a snapshot's earlier pieces are not here; send it again")
 }
 
-impl Arriving {
+impl IncomingSnapshot {
     /// It blocks.
-    fn load(mut self, store: &Store, block: &[u8]) -> Result<Self> {
+    fn load(mut self, store: &MemberStore, block: &[u8]) -> Result<Self> {
         let mut entries = Vec::new();
         self.loader.load(block, |table, key, value| entries.push((table, key, value)))?;
         let needs_tree =
             !entries.is_empty() || self.loader.is_done() && self.loader.has_disk_tables();
         if needs_tree && self.lsm.is_none() {
-            let lsm = Lsm::open(&store.dir, new_generation(), store.options.disk_cache_bytes)?;
+            let lsm = Lsm::open(&store.dir, new_tree_id(), store.options.disk_cache_bytes)?;
             self.lsm.insert(lsm).set_disposable(true);
         }
         if let Some(lsm) = &self.lsm {
-            store.dir.disk.admit(Fault::Tables).map_err(failed("write", &store.dir.path))?;
+            #[cfg(feature = "testing")]
+            store.dir.disk.check_tables(&store.dir.path)?;
             let mut batch = lsm.batch();
             entries.into_iter().for_each(|(table, key, value)| batch.set(table, key, value));
             batch.commit()?;
@@ -123,7 +75,7 @@ impl Arriving {
     }
 
     /// It blocks.
-    fn finish(self) -> Result<Image> {
+    fn finish(self) -> Result<StateImage> {
         let mut image = self.loader.finish()?;
         if let Some(lsm) = self.lsm {
             lsm.batch().commit_as(image.meta.entries())?;
@@ -133,34 +85,35 @@ impl Arriving {
     }
 }
 
-impl Inbox {
-    pub async fn take(&self, store: &Arc<Store>, piece: Piece) -> Result<()> {
+impl SnapshotReceiver {
+    pub async fn take(&self, store: &Arc<MemberStore>, piece: SnapshotPiece) -> Result<()> {
         let (mut slot, heard) = (self.0.lock().await, Instant::now());
-        let known = slot.as_ref().filter(|arriving| arriving.id == piece.snapshot);
-        let expected = known.map_or(0, |arriving| arriving.pieces);
+        let known = slot.as_ref().filter(|incoming| incoming.id == piece.snapshot);
+        let expected = known.map_or(0, |incoming| incoming.pieces);
         if piece.number != expected {
-            return if piece.number < expected { Ok(()) } else { Err(out_of_turn()) };
+            return if piece.number < expected { Ok(()) } else { Err(out_of_order()) };
         }
         let (earlier, shared) = (slot.take(), store.clone());
         let load = move || {
             let (id, loader) = (piece.snapshot, Loader::default());
-            let new = Arriving { id, pieces: 0, heard, loader, lsm: None };
-            let arriving = earlier.filter(|earlier| earlier.id == id).unwrap_or(new);
-            Arriving { heard, ..arriving }.load(&shared, &piece.block)
+            let new = IncomingSnapshot { id, pieces: 0, heard, loader, lsm: None };
+            let incoming = earlier.filter(|earlier| earlier.id == id).unwrap_or(new);
+            IncomingSnapshot { heard, ..incoming }.load(&shared, &piece.block)
         };
         *slot = Some(store.dir.run(load).await?);
         Ok(())
     }
 
-    pub async fn finish(&self, store: &Store, id: u64) -> Result<Snapshot> {
+    pub async fn finish(&self, store: &MemberStore, id: u64) -> Result<RaftSnapshot> {
         let arrived =
-            self.0.lock().await.take_if(|arriving| arriving.id == id).ok_or_else(out_of_turn)?;
+            self.0.lock().await.take_if(|incoming| incoming.id == id).ok_or_else(out_of_order)?;
         store.dir.run(move || arrived.finish()).await.map(snapshot_of)
     }
 
-    pub fn drop_if_abandoned(&self, store: &Store) {
+    pub fn drop_if_abandoned(&self, store: &MemberStore) {
         if let Ok(mut slot) = self.0.try_lock()
-            && let Some(abandoned) = slot.take_if(|arriving| arriving.heard.elapsed() > SILENCE)
+            && let Some(abandoned) =
+                slot.take_if(|incoming| incoming.heard.elapsed() > ABANDON_AFTER)
         {
             store.dir.disk.discard(abandoned);
         }

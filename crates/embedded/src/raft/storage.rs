@@ -1,23 +1,30 @@
 //! The log and the state, as openraft sees them. An error from here stops the member.
 
-use std::fmt::Debug;
+use std::fmt::{Debug, Display};
 use std::io;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
+use bucketry_core::Error;
 use futures::{Stream, TryStreamExt, stream};
 use openraft::storage::{EntryResponder, IOFlushed, RaftLogStorage, RaftStateMachine};
 use openraft::type_config::alias;
 use openraft::{LogIdOptionExt, LogState, RaftLogReader, RaftSnapshotBuilder};
 
-use super::snapshot::{Snapshot, snapshot_of};
-use super::{Entry, LogId, Members, Types, Vote};
-use crate::log::Log;
-use crate::state::image::Image;
-use crate::store::{Store, UPKEEP_INTERVAL};
+use super::snapshot::{RaftSnapshot, snapshot_of};
+use crate::log::RaftLog;
+use crate::log::entry::{LogEntry, LogId, Members, Types, Vote};
+use crate::state::image::StateImage;
+use crate::store::{MemberStore, POLL_INTERVAL};
+
+pub type Raft = openraft::Raft<Types, StateMachine>;
+
+pub fn stopped(cause: impl Display) -> Error {
+    Error::unavailable(format!("this member's log has stopped ({cause}); restart the member"))
+}
 
 #[derive(Clone)]
-pub struct LogStorage(pub Arc<Log>);
+pub struct LogStorage(pub Arc<RaftLog>);
 
 fn indexes(range: impl RangeBounds<u64>) -> Range<u64> {
     let start = match range.start_bound() {
@@ -33,31 +40,38 @@ fn indexes(range: impl RangeBounds<u64>) -> Range<u64> {
 }
 
 /// Holds a bounded part of the range in memory at a time.
-fn entries(log: Arc<Log>, range: Range<u64>) -> impl Stream<Item = io::Result<Entry>> + Send {
-    let pages = stream::try_unfold((log, range), async |(log, range): (Arc<Log>, Range<u64>)| {
-        let page = log.read(range.clone()).await.map_err(io::Error::other)?;
-        let rest = page.last().map(|last| last.log_id.index + 1..range.end);
-        io::Result::Ok(rest.map(|rest| (stream::iter(page.into_iter().map(Ok)), (log, rest))))
-    });
+fn entries(
+    log: Arc<RaftLog>,
+    range: Range<u64>,
+) -> impl Stream<Item = io::Result<LogEntry>> + Send {
+    let pages =
+        stream::try_unfold((log, range), async |(log, range): (Arc<RaftLog>, Range<u64>)| {
+            let page = log.read(range.clone()).await.map_err(io::Error::other)?;
+            let rest = page.last().map(|last| last.log_id.index + 1..range.end);
+            io::Result::Ok(rest.map(|rest| (stream::iter(page.into_iter().map(Ok)), (log, rest))))
+        });
     pages.try_flatten()
 }
 
 impl RaftLogReader<Types> for LogStorage {
-    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
+    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<LogEntry>>
     where
         R: RangeBounds<u64> + Clone + Debug + Send,
     {
         entries(self.0.clone(), indexes(range)).try_collect().await
     }
 
-    async fn entries_stream<R>(&mut self, range: R) -> impl Stream<Item = io::Result<Entry>> + Send
+    async fn entries_stream<R>(
+        &mut self,
+        range: R,
+    ) -> impl Stream<Item = io::Result<LogEntry>> + Send
     where
         R: RangeBounds<u64> + Clone + Debug + Send,
     {
         entries(self.0.clone(), indexes(range))
     }
 
-    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<LogEntry>> {
         self.0.read(start..end).await.map_err(io::Error::other)
     }
 
@@ -81,7 +95,7 @@ impl RaftLogStorage<Types> for LogStorage {
         self.0.save_vote(*vote).await.map_err(io::Error::other)
     }
 
-    /// It is stored with the next entry, and the store replays up to it by itself.
+    /// The number is stored with the next entry, and the store replays up to it by itself.
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
         self.0.note_committed(committed.next_index());
         Ok(())
@@ -89,7 +103,7 @@ impl RaftLogStorage<Types> for LogStorage {
 
     async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
     where
-        I: IntoIterator<Item = Entry> + Send,
+        I: IntoIterator<Item = LogEntry> + Send,
     {
         self.0.append(entries, callback);
         Ok(())
@@ -106,23 +120,23 @@ impl RaftLogStorage<Types> for LogStorage {
 }
 
 /// A snapshot is no file, but an image of the live state, taken when a peer needs one.
-pub struct Machine {
-    store: Arc<Store>,
+pub struct StateMachine {
+    store: Arc<MemberStore>,
     has_snapshot: bool,
 }
 
-impl Machine {
-    pub fn new(store: Arc<Store>) -> Self {
+impl StateMachine {
+    pub fn new(store: Arc<MemberStore>) -> Self {
         Self { store, has_snapshot: false }
     }
 }
 
-impl RaftStateMachine<Types> for Machine {
-    type SnapshotData = Image;
-    type SnapshotBuilder = Builder;
+impl RaftStateMachine<Types> for StateMachine {
+    type SnapshotData = StateImage;
+    type SnapshotBuilder = SnapshotBuilder;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, Members)> {
-        Ok(self.store.state.at_rest(|meta| (meta.applied, meta.members.clone())))
+        Ok(self.store.state.with_meta(|meta| (meta.applied, meta.members.clone())))
     }
 
     async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
@@ -133,7 +147,7 @@ impl RaftStateMachine<Types> for Machine {
             // A leader's writers have waited for room already, and only those of disk spaces.
             while responder.is_none() && self.store.room().await.is_err() {
                 self.store.dir.check_open().map_err(io::Error::other)?;
-                tokio::time::sleep(UPKEEP_INTERVAL).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
             self.store.apply(entry).await.map_err(io::Error::other)?;
             match responder {
@@ -144,33 +158,33 @@ impl RaftStateMachine<Types> for Machine {
         Ok(())
     }
 
-    async fn get_snapshot_builder(&mut self) -> Builder {
+    async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
         self.has_snapshot = true;
-        let meta = self.store.state.at_rest(Clone::clone);
-        Builder(Image { meta, ..Image::default() })
+        let meta = self.store.state.with_meta(Clone::clone);
+        SnapshotBuilder(StateImage { meta, ..StateImage::default() })
     }
 
     async fn install_snapshot(
         &mut self,
         _: &alias::SnapshotMetaOf<Types>,
-        image: Image,
+        image: StateImage,
     ) -> io::Result<()> {
         self.has_snapshot = true;
         self.store.install(image).await.map_err(io::Error::other)
     }
 
-    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<RaftSnapshot>> {
         Ok(self.has_snapshot.then(|| snapshot_of(self.store.state.image())))
     }
 }
 
-/// openraft keeps only the position of a snapshot that it builds, as leave to purge up to there.
-pub struct Builder(Image);
+/// openraft keeps only the position of a snapshot that it builds, and may purge up to there.
+pub struct SnapshotBuilder(StateImage);
 
-impl RaftSnapshotBuilder<Types> for Builder {
-    type SnapshotData = Image;
+impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
+    type SnapshotData = StateImage;
 
-    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+    async fn build_snapshot(&mut self) -> io::Result<RaftSnapshot> {
         Ok(snapshot_of(self.0.clone()))
     }
 }
@@ -183,20 +197,21 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
-    use crate::{Disk, Options};
+    use crate::files::Disk;
+    use crate::options::Options;
 
     struct Stores {
         segment_bytes: u64,
     }
 
-    impl StoreBuilder<Types, LogStorage, Machine, TempDir> for Stores {
-        async fn build(&self) -> Result<(TempDir, LogStorage, Machine), StorageError<Types>> {
+    impl StoreBuilder<Types, LogStorage, StateMachine, TempDir> for Stores {
+        async fn build(&self) -> Result<(TempDir, LogStorage, StateMachine), StorageError<Types>> {
             let dir = TempDir::new().unwrap();
             let (segment_bytes, disk) = (self.segment_bytes, Disk::simulated());
             let options = Options { segment_bytes, disk, ..Options::new(dir.path()) };
-            let store = Store::open(options).await.unwrap();
+            let store = MemberStore::open(options).await.unwrap();
             store.log.start(&Tasks::default());
-            Ok((dir, LogStorage(store.log.clone()), Machine::new(store)))
+            Ok((dir, LogStorage(store.log.clone()), StateMachine::new(store)))
         }
     }
 
@@ -210,7 +225,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_member_can_stop_between_installing_a_snapshot_and_purging_its_log() {
         let (_dir, _log, machine) = Stores { segment_bytes: 1 << 20 }.build().await.unwrap();
-        let mut image = Image::default();
+        let mut image = StateImage::default();
         image.meta.applied = Some(openraft::testing::log_id::<Types>(1, 1, 50));
         machine.store.install(image).await.unwrap();
         let minute = std::time::Duration::from_secs(60);

@@ -5,63 +5,53 @@ use std::sync::atomic::Ordering;
 
 use bucketry_core::config::Setup;
 use bucketry_core::journal::{Note, Op, Ops, Position, Txn};
-use bucketry_core::msgpack::Reader;
 use bucketry_core::record::BucketState;
 use bucketry_core::space::SpaceDef;
 use bucketry_core::{BucketId, LOCAL_BUCKET, Result};
 use openraft::EntryPayload;
 
-use super::table::Table;
-use super::{Bucket, Core, State, edit};
-use crate::per_bucket::check_bucket;
-use crate::raft::{Entry, Members};
+use super::bucket::BucketData;
+use super::per_bucket::check_bucket;
+use super::table::BucketTable;
+use super::{AppliedState, ApplyProgress, edit};
+use crate::log::entry::{LogEntry, Members, transactions};
 
 /// A dropped table larger than this is freed on another thread.
 const FREED_IN_PLACE_BYTES: u64 = 256 << 10;
 
-/// The encoded transactions of an entry, each behind its length.
-pub fn transactions(entry: &Entry) -> impl Iterator<Item = Result<(Position, &[u8])>> {
-    let batch = match &entry.payload {
-        EntryPayload::Normal(batch) if batch.era().is_none() => &batch.0[..],
-        _ => &[],
-    };
-    let mut reader = Reader::new(batch);
-    (1..).map_while(move |number| {
-        let txn = (!reader.rest().is_empty()).then(|| reader.long())?;
-        let txn = txn.inspect_err(|_| reader = Reader::new(&[]));
-        Some(txn.map(|txn| (Position::new(entry.log_id.index, number), txn)))
-    })
-}
-
-impl State {
+impl AppliedState {
     /// An error means that this release cannot read the entry, and that the member must stop.
-    pub fn apply(&self, entry: &Entry) -> Result<()> {
-        let core = &mut *self.core.lock();
-        let before = core.changed_bytes;
-        core.meta.applied = Some(entry.log_id);
-        core.meta.eras.note(entry);
+    pub fn apply(&self, entry: &LogEntry) -> Result<()> {
+        let progress = &mut *self.progress.lock();
+        let before = progress.changed_bytes;
+        progress.meta.applied = Some(entry.log_id);
+        progress.meta.eras.note(entry);
         if let EntryPayload::Membership(members) = &entry.payload {
-            core.meta.members = Members::new(Some(entry.log_id), members.clone());
+            progress.meta.members = Members::new(Some(entry.log_id), members.clone());
         }
-        let mut setup = core.meta.setup.clone();
+        let mut setup = progress.meta.setup.clone();
         for txn in transactions(entry) {
             let (position, txn) = txn?;
             let txn = Txn::parse(txn)?;
             let note = txn.note()?;
-            self.apply_to_bucket(core, &setup, &txn, note.as_ref(), position)?;
+            self.apply_to_bucket(progress, &setup, &txn, note.as_ref(), position)?;
             match note {
                 Some(Note::Setup(new)) => {
                     setup = new;
-                    self.apply_setup(core, setup.clone(), position);
+                    self.apply_setup(progress, setup.clone(), position);
                 }
                 Some(Note::Hold(reader, to)) => {
-                    core.meta.holds.entry(reader).and_modify(|at| *at = to.min(position).max(*at));
+                    progress
+                        .meta
+                        .holds
+                        .entry(reader)
+                        .and_modify(|at| *at = to.min(position).max(*at));
                 }
                 Some(Note::Record(..)) | None => {}
             }
         }
-        self.unflushed_bytes.fetch_add(core.changed_bytes - before, Ordering::Relaxed);
-        self.applied.send_replace(core.meta.entries());
+        self.unflushed_bytes.fetch_add(progress.changed_bytes - before, Ordering::Relaxed);
+        self.applied.send_replace(progress.meta.entries());
         Ok(())
     }
 
@@ -69,7 +59,7 @@ impl State {
     /// local spaces, so their operations come last and hold it briefly.
     fn apply_to_bucket(
         &self,
-        core: &mut Core,
+        progress: &mut ApplyProgress,
         setup: &Setup,
         txn: &Txn<'_>,
         note: Option<&Note>,
@@ -85,7 +75,7 @@ impl State {
         if let Some(Note::Record(_, record)) = note {
             bucket.record = Some(*record);
             if record.state == BucketState::Sent {
-                core.meta.handed_over = position;
+                progress.meta.handed_over = position;
             }
         }
         let (mut local, mut space) = (Vec::new(), None::<&Arc<SpaceDef>>);
@@ -94,15 +84,15 @@ impl State {
             space = space.filter(|space| space.id == tag.id).or_else(|| setup.space(tag.id));
             match space {
                 Some(space) if space.is_local() && id != LOCAL_BUCKET => local.push((space, op)),
-                Some(space) => self.apply_op(core, id, bucket, space, op),
-                // It was dropped while the transaction was on its way.
+                Some(space) => self.apply_op(progress, id, bucket, space, op),
+                // The space was dropped while the transaction was on its way.
                 None => {}
             }
         }
         if !local.is_empty() {
             let mut slot = self.buckets.get(LOCAL_BUCKET).lock();
             for (space, op) in local {
-                self.apply_op(core, LOCAL_BUCKET, edit(&mut slot), space, op);
+                self.apply_op(progress, LOCAL_BUCKET, edit(&mut slot), space, op);
             }
         }
         Ok(())
@@ -111,9 +101,9 @@ impl State {
     #[inline]
     fn apply_op(
         &self,
-        core: &mut Core,
+        progress: &mut ApplyProgress,
         id: BucketId,
-        bucket: &mut Bucket,
+        bucket: &mut BucketData,
         space: &SpaceDef,
         op: Op<'_>,
     ) {
@@ -121,40 +111,40 @@ impl State {
         let Op::Row { key, before, after } = op else {
             return place
                 .into_iter()
-                .for_each(|at| self.drop_table(core, bucket.tables.remove(at)));
+                .for_each(|at| self.drop_table(progress, bucket.tables.remove(at)));
         };
         let at = place.unwrap_or_else(|at| {
             bucket.tables.reserve_exact(1);
-            bucket.tables.insert(at, Table::new(space, core.meta.next_table));
-            core.meta.next_table += 1;
+            bucket.tables.insert(at, BucketTable::new(space, progress.meta.next_table));
+            progress.meta.next_table += 1;
             at
         });
         let table = &mut bucket.tables[at];
         if !table.on_disk {
             table.write(space, key, before, after);
-        } else if core.is_replaying() {
-            table.tally(before, after);
+        } else if progress.is_replaying() {
+            table.count_change(before, after);
             table.flushed = true;
         } else {
             if table.map.is_empty() {
-                core.changed.insert(id);
+                progress.changed.insert(id);
             }
-            core.changed_bytes += table.write(space, key, before, after) as u64;
+            progress.changed_bytes += table.write(space, key, before, after) as u64;
         }
     }
 
-    fn drop_table(&self, core: &mut Core, table: Table) {
-        if table.on_disk && !core.is_replaying() {
-            core.dropped.push(table.id);
+    fn drop_table(&self, progress: &mut ApplyProgress, table: BucketTable) {
+        if table.on_disk && !progress.is_replaying() {
+            progress.dropped.push(table.id);
         }
         if table.bytes > FREED_IN_PLACE_BYTES {
             self.disk.discard(table);
         }
     }
 
-    fn apply_setup(&self, core: &mut Core, setup: Arc<Setup>, position: Position) {
-        let old = std::mem::replace(&mut core.meta.setup, setup.clone());
-        // First, so that a reader who finds a table gone also finds that its space is.
+    fn apply_setup(&self, progress: &mut ApplyProgress, setup: Arc<Setup>, position: Position) {
+        let old = std::mem::replace(&mut progress.meta.setup, setup.clone());
+        // The setup changes first, so that a reader who finds a table gone also finds that its space is.
         self.setup.send_replace(setup.clone());
         let is_dropped = |id| setup.space(id).is_none();
         if old.config.spaces.iter().chain(&old.local_spaces).any(|space| is_dropped(space.id)) {
@@ -165,20 +155,20 @@ impl State {
                     dropped.extend(tables.extract_if(.., |table| is_dropped(table.space)));
                 }
             }
-            if !core.is_replaying() {
-                core.dropped.extend(dropped.iter().filter(|t| t.on_disk).map(|table| table.id));
+            if !progress.is_replaying() {
+                progress.dropped.extend(dropped.iter().filter(|t| t.on_disk).map(|table| table.id));
             }
             self.disk.discard(dropped);
         }
         let feeds = &setup.config.feeds;
-        core.meta.holds.retain(|reader, _| feeds.contains(reader));
+        progress.meta.holds.retain(|reader, _| feeds.contains(reader));
         for feed in feeds {
-            core.meta.holds.entry(feed.clone()).or_insert(position);
+            progress.meta.holds.entry(feed.clone()).or_insert(position);
         }
     }
 }
 
-impl Core {
+impl ApplyProgress {
     /// Whether the LSM tree already reflects the entry that is being applied.
     fn is_replaying(&self) -> bool {
         self.meta.entries() <= self.flushed

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use openraft::EntryPayload;
 use serde::{Deserialize, Serialize};
 
-use crate::raft::Entry;
+use crate::log::entry::LogEntry;
 
 const KEPT: usize = 4096;
 
@@ -22,7 +22,7 @@ impl Eras {
     }
 
     /// Notes the entry if it begins an era.
-    pub fn note(&mut self, entry: &Entry) {
+    pub fn note(&mut self, entry: &LogEntry) {
         let name = match &entry.payload {
             EntryPayload::Blank => Some(0),
             EntryPayload::Normal(batch) => batch.era(),
@@ -40,7 +40,7 @@ impl Eras {
     }
 
     /// Whether the entries before `entry` are those that a reader saw in `era`.
-    pub fn vouch_for(&self, era: u64, entry: u64) -> bool {
+    pub fn covers(&self, era: u64, entry: u64) -> bool {
         match self.0.iter().rposition(|(_, name)| *name == era) {
             Some(at) => self.0.get(at + 1).is_none_or(|(next, _)| entry <= *next),
             // It may be too old to be remembered.
@@ -54,12 +54,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_era_vouches_for_entries_up_to_its_end() {
+    fn an_era_covers_entries_up_to_its_end() {
         let mut eras = Eras::default();
         [(3, 71), (10, 0), (11, 72)].into_iter().for_each(|(entry, name)| eras.begin(entry, name));
         let asked = [(71, 10), (71, 11), (72, 5), (72, 99), (70, 3), (73, 12)];
-        let vouched = asked.map(|(era, entry)| eras.vouch_for(era, entry));
-        assert_eq!(vouched, [true, false, true, true, true, false]);
+        let covered = asked.map(|(era, entry)| eras.covers(era, entry));
+        assert_eq!(covered, [true, false, true, true, true, false]);
     }
 
     #[test]

@@ -9,17 +9,23 @@
 //!       | 4                                                    last
 //! ```
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bucketry_core::journal::{put_long, put_medium};
+use bucketry_core::config::Setup;
+use bucketry_core::journal::{Position, put_long, put_medium};
 use bucketry_core::msgpack::Reader;
 use bucketry_core::{BucketId, Error, Result, value};
+use openraft::LogIdOptionExt;
+use serde::{Deserialize, Serialize};
 
-use super::rows::{Rows, Span, successor};
-use super::table::{END, Table, TableId};
-use super::{Bucket, Meta};
-use crate::lsm::Base;
-use crate::per_bucket::check_bucket;
+use super::bucket::BucketData;
+use super::eras::Eras;
+use super::lsm::LsmSnapshot;
+use super::per_bucket::check_bucket;
+use super::rows::TableView;
+use super::table::{BucketTable, END, KeySpan, TableId, successor};
+use crate::log::entry::{LogId, Members};
 
 const BLOCK_BYTES: usize = 1 << 20;
 
@@ -29,27 +35,51 @@ const TABLE: u8 = 2;
 const ENTRY: u8 = 3;
 const LAST: u8 = 4;
 
+/// The state, apart from its buckets.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Meta {
+    pub applied: Option<LogId>,
+    pub members: Members,
+    pub setup: Arc<Setup>,
+    pub holds: BTreeMap<String, Position>,
+    /// The position of the last change of a record to `Sent`.
+    pub handed_over: Position,
+    pub eras: Eras,
+    pub next_table: TableId,
+}
+
+impl Meta {
+    pub fn entries(&self) -> u64 {
+        self.applied.next_index()
+    }
+
+    /// Transactions are numbered from 1 within their entry, so this lies between two entries.
+    pub fn position(&self) -> Position {
+        Position::new(self.entries(), 0)
+    }
+}
+
 #[derive(Clone, Default)]
-pub struct Image {
+pub struct StateImage {
     pub meta: Meta,
-    pub buckets: Vec<(BucketId, Arc<Bucket>)>,
-    pub base: Option<Arc<Base>>,
+    pub buckets: Vec<(BucketId, Arc<BucketData>)>,
+    pub base: Option<Arc<LsmSnapshot>>,
 }
 
 /// Encodes an image block by block, and lets go of each bucket that it is done with.
 pub struct Dump {
     meta: Option<Meta>,
-    buckets: std::vec::IntoIter<(BucketId, Arc<Bucket>)>,
-    tables: std::vec::IntoIter<Table>,
+    buckets: std::vec::IntoIter<(BucketId, Arc<BucketData>)>,
+    tables: std::vec::IntoIter<BucketTable>,
     /// The table under way, and the key that it goes on from.
-    table: Option<(Rows, Vec<u8>)>,
-    base: Option<Arc<Base>>,
+    table: Option<(TableView, Vec<u8>)>,
+    base: Option<Arc<LsmSnapshot>>,
     with_disk_rows: bool,
     is_done: bool,
 }
 
 impl Dump {
-    pub fn new(image: Image, with_disk_rows: bool) -> Self {
+    pub fn new(image: StateImage, with_disk_rows: bool) -> Self {
         Self {
             meta: Some(image.meta),
             buckets: image.buckets.into_iter(),
@@ -74,7 +104,8 @@ impl Dump {
             } else if let Some(table) = self.tables.next() {
                 push_table(&mut out, &table);
                 let has_entries = self.with_disk_rows || !table.on_disk;
-                self.table = has_entries.then(|| (Rows { table, base: self.base.clone() }, vec![]));
+                self.table =
+                    has_entries.then(|| (TableView { table, base: self.base.clone() }, vec![]));
             } else if let Some((id, bucket)) = self.buckets.next() {
                 out.push(BUCKET);
                 out.extend_from_slice(&id.to_be_bytes());
@@ -89,7 +120,7 @@ impl Dump {
     }
 }
 
-fn push_table(out: &mut Vec<u8>, table: &Table) {
+fn push_table(out: &mut Vec<u8>, table: &BucketTable) {
     out.push(TABLE);
     out.extend_from_slice(&table.space.to_be_bytes());
     out.extend_from_slice(&table.id.to_be_bytes());
@@ -99,9 +130,9 @@ fn push_table(out: &mut Vec<u8>, table: &Table) {
 }
 
 /// Returns the key to go on from, if the block is full.
-fn push_entries(out: &mut Vec<u8>, rows: &Rows, start: &[u8]) -> Result<Option<Vec<u8>>> {
+fn push_entries(out: &mut Vec<u8>, rows: &TableView, start: &[u8]) -> Result<Option<Vec<u8>>> {
     let mut next = None;
-    rows.visit(Span { start, end: END, descending: false }, |key, value| {
+    rows.visit(KeySpan { start, end: END, descending: false }, |key, value| {
         out.push(ENTRY);
         put_medium(out, key);
         put_long(out, value);
@@ -115,7 +146,7 @@ fn push_entries(out: &mut Vec<u8>, rows: &Rows, start: &[u8]) -> Result<Option<V
 #[derive(Default)]
 pub struct Loader {
     meta: Option<Meta>,
-    buckets: Vec<(BucketId, Bucket)>,
+    buckets: Vec<(BucketId, BucketData)>,
     is_done: bool,
 }
 
@@ -146,15 +177,15 @@ impl Loader {
                 }
                 TABLE => {
                     let tables = &mut bucket.ok_or_else(malformed)?.1.tables;
-                    let table = Table::empty(reader.u32()?, reader.u64()?, reader.u8()? != 0);
+                    let table = BucketTable::empty(reader.u32()?, reader.u64()?, reader.u8()? != 0);
                     let (rows, bytes, flushed) = (reader.u64()?, reader.u64()?, table.on_disk);
                     tables.reserve_exact(1);
-                    tables.push(Table { rows, bytes, flushed, ..table });
+                    tables.push(BucketTable { rows, bytes, flushed, ..table });
                 }
                 BUCKET => {
                     let (id, record) = (reader.u32()?, value::decode(reader.long()?)?);
                     check_bucket(id)?;
-                    self.buckets.push((id, Bucket { record, tables: Vec::new() }));
+                    self.buckets.push((id, BucketData { record, tables: Vec::new() }));
                 }
                 META => self.meta = Some(value::decode(reader.long()?)?),
                 LAST => self.is_done = true,
@@ -173,9 +204,9 @@ impl Loader {
     }
 
     /// The image has no base yet.
-    pub fn finish(self) -> Result<Image> {
+    pub fn finish(self) -> Result<StateImage> {
         let meta = self.meta.filter(|_| self.is_done).ok_or_else(malformed)?;
         let buckets = self.buckets.into_iter().map(|(id, bucket)| (id, Arc::new(bucket))).collect();
-        Ok(Image { meta, buckets, base: None })
+        Ok(StateImage { meta, buckets, base: None })
     }
 }

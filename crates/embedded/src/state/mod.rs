@@ -1,88 +1,53 @@
 //! What the committed log adds up to: records, rows, the setup and readers' holds.
+//!
+//! Readers must see whole transactions without holding up the log. So each bucket is an `Arc` of
+//! copy-on-write maps: a reader clones it, and applying an entry copies only what a reader still
+//! shares. A memory table is one such map. A disk table is three layers, newest first: its changes
+//! since the last flush began, the changes being flushed, and a snapshot of the LSM tree.
+//!
+//! Applying is deterministic and reads no file, so every member has the same rows after the same
+//! entry. A flush drops its layer only after a snapshot that holds those changes is published.
 
 mod apply;
-mod aside;
+pub mod bucket;
 pub mod eras;
 pub mod image;
+pub mod lsm;
+mod map;
+pub mod per_bucket;
 pub mod rows;
+mod staged;
 pub mod table;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use apply::transactions;
 use arc_swap::ArcSwapOption;
+use bucket::{BucketData, BucketView};
 use bucketry_core::config::Setup;
-use bucketry_core::journal::Position;
 use bucketry_core::record::Record;
-use bucketry_core::space::SpaceDef;
 use bucketry_core::{BucketId, LOCAL_BUCKET, SpaceId};
-use image::Image;
-use openraft::LogIdOptionExt;
+use image::{Meta, StateImage};
+use lsm::{Flush, LsmSnapshot};
+use map::OrderedMap;
 use parking_lot::Mutex;
-use rows::Rows;
-use serde::{Deserialize, Serialize};
-use table::{Table, TableId};
+use per_bucket::PerBucket;
+use table::{BucketTable, TableId};
 use tokio::sync::watch;
 
-use super::Disk;
-use super::lsm::Base;
-use super::map::Map;
-use super::per_bucket::PerBucket;
-use super::raft::{LogId, Members};
-
-#[derive(Clone, Default)]
-pub struct Bucket {
-    pub record: Option<Record>,
-    /// In order of space.
-    pub tables: Vec<Table>,
-}
-
-impl Bucket {
-    fn place_of(&self, space: SpaceId) -> Result<usize, usize> {
-        self.tables.binary_search_by_key(&space, |table| table.space)
-    }
-
-    pub fn table(&self, space: SpaceId) -> Option<&Table> {
-        self.place_of(space).ok().map(|at| &self.tables[at])
-    }
-}
+use crate::files::Disk;
 
 /// A reader clones the `Arc`; a change copies what any reader still holds.
-type Slot = Mutex<Option<Arc<Bucket>>>;
+type Slot = Mutex<Option<Arc<BucketData>>>;
 
-fn edit(slot: &mut Option<Arc<Bucket>>) -> &mut Bucket {
+fn edit(slot: &mut Option<Arc<BucketData>>) -> &mut BucketData {
     Arc::make_mut(slot.get_or_insert_default())
 }
 
-/// The state, apart from its buckets.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Meta {
-    pub applied: Option<LogId>,
-    pub members: Members,
-    pub setup: Arc<Setup>,
-    pub holds: BTreeMap<String, Position>,
-    /// Of the last change of a record to `Sent`.
-    pub handed_over: Position,
-    pub eras: eras::Eras,
-    next_table: TableId,
-}
-
-impl Meta {
-    pub fn entries(&self) -> u64 {
-        self.applied.next_index()
-    }
-
-    /// Transactions are numbered from 1 within their entry, so this lies between two entries.
-    pub fn position(&self) -> Position {
-        Position::new(self.entries(), 0)
-    }
-}
-
-/// Locked while an entry changes buckets, so whoever holds it sees them all at one position.
+/// Applying an entry holds the lock of this, so any other holder sees all buckets at one position.
 #[derive(Clone, Default)]
-struct Core {
+struct ApplyProgress {
     meta: Meta,
     /// The LSM tree reflects this many entries. After a restart that can be more than are applied.
     flushed: u64,
@@ -92,48 +57,13 @@ struct Core {
     changed_bytes: u64,
 }
 
-/// The changes that take the LSM tree to the state after `entries` entries.
-pub struct Flush {
-    pub entries: u64,
-    pub tables: Vec<(BucketId, TableId, Map)>,
-    pub dropped: Vec<TableId>,
-    pub bytes: u64,
-}
-
-/// One committed state of a bucket and of the local spaces.
-pub struct View {
-    bucket: Option<Arc<Bucket>>,
-    local: Option<Arc<Bucket>>,
-    base: Option<Arc<Base>>,
-}
-
-impl View {
-    pub fn record(&self) -> Option<Record> {
-        self.bucket.as_ref()?.record
-    }
-
-    /// Those of the bucket itself.
-    pub fn tables(&self) -> &[Table] {
-        self.bucket.as_ref().map_or(&[], |bucket| &bucket.tables)
-    }
-
-    pub fn table(&self, space: &SpaceDef) -> Option<&Table> {
-        if space.is_local() { &self.local } else { &self.bucket }.as_ref()?.table(space.id)
-    }
-
-    pub fn rows(&self, space: &SpaceDef) -> Rows {
-        let rows = |table: &Table| Rows { table: table.clone(), base: self.base.clone() };
-        self.table(space).map_or_else(|| Rows::empty(space), rows)
-    }
-}
-
-/// Locks are taken in the order: core, a bucket, the local spaces.
-pub struct State {
-    core: Mutex<Core>,
+/// Locks are taken in the order: `progress`, a bucket, the local spaces.
+pub struct AppliedState {
+    progress: Mutex<ApplyProgress>,
     buckets: PerBucket<Slot>,
-    /// Read under a bucket's lock, it is never ahead of that bucket's changes in memory. It is
+    /// When read under a bucket's lock, this is never ahead of that bucket's changes. It is
     /// absent until disk spaces have been flushed, and while the LSM tree is reopened.
-    pub base: ArcSwapOption<Base>,
+    pub base: ArcSwapOption<LsmSnapshot>,
     pub setup: watch::Sender<Arc<Setup>>,
     /// How many entries are applied.
     pub applied: watch::Sender<u64>,
@@ -141,10 +71,10 @@ pub struct State {
     disk: Disk,
 }
 
-impl State {
+impl AppliedState {
     pub fn new(disk: Disk) -> Self {
         Self {
-            core: Mutex::default(),
+            progress: Mutex::default(),
             buckets: PerBucket::default(),
             base: ArcSwapOption::empty(),
             setup: watch::Sender::default(),
@@ -155,18 +85,18 @@ impl State {
     }
 
     /// Nothing is applied while `look` runs.
-    pub fn at_rest<T>(&self, look: impl FnOnce(&Meta) -> T) -> T {
-        look(&self.core.lock().meta)
+    pub fn with_meta<T>(&self, look: impl FnOnce(&Meta) -> T) -> T {
+        look(&self.progress.lock().meta)
     }
 
-    pub fn view(&self, bucket: BucketId) -> View {
+    pub fn view(&self, bucket: BucketId) -> BucketView {
         let own = (bucket != LOCAL_BUCKET).then(|| self.buckets.get(bucket).lock());
         let local = self.buckets.get(LOCAL_BUCKET).lock();
         let bucket = own.as_ref().and_then(|own| Option::clone(own));
-        let is_on_disk = |bucket: &Arc<Bucket>| bucket.tables.iter().any(|table| table.flushed);
+        let is_on_disk = |bucket: &Arc<BucketData>| bucket.tables.iter().any(|table| table.flushed);
         let base =
             bucket.iter().chain(&*local).any(is_on_disk).then(|| self.base.load_full()).flatten();
-        View { bucket, local: local.clone(), base }
+        BucketView { bucket, local: local.clone(), base }
     }
 
     /// Looks at a table without taking a snapshot that a change would have to copy.
@@ -174,7 +104,7 @@ impl State {
         &self,
         bucket: BucketId,
         space: SpaceId,
-        look: impl FnOnce(Option<&Table>) -> T,
+        look: impl FnOnce(Option<&BucketTable>) -> T,
     ) -> T {
         look(self.buckets.get(bucket).lock().as_ref().and_then(|bucket| bucket.table(space)))
     }
@@ -184,7 +114,7 @@ impl State {
     }
 
     /// What `pick` makes of each bucket, in order.
-    pub fn collect<T>(&self, pick: impl Fn(&Arc<Bucket>) -> Option<T>) -> Vec<(BucketId, T)> {
+    pub fn collect<T>(&self, pick: impl Fn(&Arc<BucketData>) -> Option<T>) -> Vec<(BucketId, T)> {
         let picked = |(id, slot): (_, &Slot)| Some((id, pick(slot.lock().as_ref()?)?));
         self.buckets.iter().filter_map(picked).collect()
     }
@@ -199,14 +129,14 @@ impl State {
     }
 
     pub fn has_dropped_tables(&self) -> bool {
-        !self.core.lock().dropped.is_empty()
+        !self.progress.lock().dropped.is_empty()
     }
 
-    /// Sets the changes to disk tables aside. The last flush must have ended.
+    /// Moves each disk table's changes to its `flushing` layer. The last flush must have ended.
     pub fn begin_flush(&self) -> Option<Flush> {
-        let core = &mut *self.core.lock();
+        let progress = &mut *self.progress.lock();
         let mut tables = Vec::new();
-        for bucket in std::mem::take(&mut core.changed) {
+        for bucket in std::mem::take(&mut progress.changed) {
             let mut slot = self.buckets.get(bucket).lock();
             for table in
                 edit(&mut slot).tables.iter_mut().filter(|t| t.on_disk && !t.map.is_empty())
@@ -216,10 +146,10 @@ impl State {
             }
         }
         let flush = Flush {
-            entries: core.meta.entries(),
+            entries: progress.meta.entries(),
             tables,
-            dropped: std::mem::take(&mut core.dropped),
-            bytes: std::mem::take(&mut core.changed_bytes),
+            dropped: std::mem::take(&mut progress.dropped),
+            bytes: std::mem::take(&mut progress.changed_bytes),
         };
         (flush.bytes > 0 || !flush.dropped.is_empty()).then_some(flush)
     }
@@ -229,23 +159,23 @@ impl State {
         for (bucket, id, _) in &flush.tables {
             let mut slot = self.buckets.get(*bucket).lock();
             if let Some(table) = edit(&mut slot).tables.iter_mut().find(|table| table.id == *id) {
-                (table.flushing, table.flushed) = (Map::default(), true);
+                (table.flushing, table.flushed) = (OrderedMap::default(), true);
             }
         }
         self.unflushed_bytes.fetch_sub(flush.bytes, Ordering::Relaxed);
     }
 
     /// A snapshot of everything.
-    pub fn image(&self) -> Image {
-        let core = self.core.lock();
+    pub fn image(&self) -> StateImage {
+        let progress = self.progress.lock();
         let buckets = self.collect(|bucket| Some(bucket.clone()));
-        // Taken last, it holds every change that a flush has meanwhile taken out of the buckets.
-        Image { meta: core.meta.clone(), buckets, base: self.base.load_full() }
+        // The base is taken last, so it has every change that a flush took out of the buckets.
+        StateImage { meta: progress.meta.clone(), buckets, base: self.base.load_full() }
     }
 
     /// Replaces everything. No flush is under way.
-    pub fn install(&self, image: Image) {
-        let mut core = self.core.lock();
+    pub fn install(&self, image: StateImage) {
+        let mut progress = self.progress.lock();
         let old: Vec<_> = self.buckets.iter().filter_map(|(_, slot)| slot.lock().take()).collect();
         for (id, bucket) in image.buckets {
             *self.buckets.get(id).lock() = Some(bucket);
@@ -255,6 +185,6 @@ impl State {
         self.unflushed_bytes.store(0, Ordering::Relaxed);
         self.setup.send_replace(image.meta.setup.clone());
         self.applied.send_replace(image.meta.entries());
-        *core = Core { meta: image.meta, flushed, ..Core::default() };
+        *progress = ApplyProgress { meta: image.meta, flushed, ..ApplyProgress::default() };
     }
 }

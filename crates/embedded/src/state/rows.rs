@@ -1,6 +1,5 @@
 //! Reading one state of a table, whether it is in memory or partly on disk.
 
-use std::cmp::Ordering;
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -10,49 +9,27 @@ use bucketry_core::{Error, Result};
 use bucketry_engine::{Entry, Scan};
 use bytes::Bytes;
 
-use super::table::{INDEX, Table, indexed_key};
-use crate::Disk;
-use crate::lsm::Base;
+use super::lsm::LsmSnapshot;
+use super::table::{ALL_ROWS, BucketTable, INDEX, KeySpan, indexed_key};
+use crate::files::Disk;
 
-/// The keys of all rows, without index entries.
-pub const ALL_ROWS: Span<'static> = Span { start: &[], end: &[AFTER], descending: false };
-
-/// The keys from `start` up to but not including `end`.
-#[derive(Clone, Copy)]
-pub struct Span<'a> {
-    pub start: &'a [u8],
-    pub end: &'a [u8],
-    pub descending: bool,
-}
-
-impl Span<'_> {
-    fn order(&self, a: &[u8], b: &[u8]) -> Ordering {
-        if self.descending { b.cmp(a) } else { a.cmp(b) }
-    }
-}
-
-/// The least key after `key`.
-pub fn successor(key: &[u8]) -> Vec<u8> {
-    [key, &[0]].concat()
-}
-
-/// A snapshot. Its plain methods block if it is [on disk](Self::is_on_disk).
+/// A snapshot of one table. Its plain methods block if it is [on disk](Self::is_on_disk).
 #[derive(Clone)]
-pub struct Rows {
-    pub table: Table,
-    pub base: Option<Arc<Base>>,
+pub struct TableView {
+    pub table: BucketTable,
+    pub base: Option<Arc<LsmSnapshot>>,
 }
 
-impl Rows {
+impl TableView {
     pub fn empty(space: &SpaceDef) -> Self {
-        Self { table: Table::new(space, 0), base: None }
+        Self { table: BucketTable::new(space, 0), base: None }
     }
 
     pub fn is_on_disk(&self) -> bool {
         self.table.flushed
     }
 
-    fn base(&self) -> Result<&Base> {
+    fn base(&self) -> Result<&LsmSnapshot> {
         let reopening =
             || Error::unavailable("disk spaces are recovering from a failure; try again");
         self.base.as_deref().ok_or_else(reopening)
@@ -97,10 +74,10 @@ impl Rows {
     /// Calls `visit` with each entry until it returns false. Returns whether it never did.
     pub fn visit(
         &self,
-        span: Span<'_>,
+        span: KeySpan<'_>,
         mut visit: impl FnMut(&[u8], &[u8]) -> bool,
     ) -> Result<bool> {
-        let Span { start, end, descending } = span;
+        let KeySpan { start, end, descending } = span;
         if start >= end {
             return Ok(true);
         }
@@ -131,7 +108,7 @@ impl Rows {
 
     pub fn last_key(&self) -> Result<Option<Vec<u8>>> {
         let mut last = None;
-        self.visit(Span { descending: true, ..ALL_ROWS }, |key, _| {
+        self.visit(KeySpan { descending: true, ..ALL_ROWS }, |key, _| {
             last.replace(key.to_vec()).is_some()
         })?;
         Ok(last)
@@ -166,7 +143,7 @@ impl Rows {
             failure.is_ok() && entries.len() < scan.rows && bytes < scan.bytes
         };
         if scan.rows > 0 {
-            self.visit(Span { start: &start, end: &end, descending: scan.descending }, take)?;
+            self.visit(KeySpan { start: &start, end: &end, descending: scan.descending }, take)?;
         }
         failure.map(|()| entries)
     }
@@ -176,7 +153,7 @@ type Pair<'a> = (&'a [u8], &'a [u8]);
 
 /// Merges two runs of entries; of two with one key, the newer stays.
 fn overlay<'a>(
-    span: Span<'a>,
+    span: KeySpan<'a>,
     newer: impl Iterator<Item = Pair<'a>>,
     older: impl Iterator<Item = Pair<'a>>,
 ) -> impl Iterator<Item = Pair<'a>> {

@@ -3,34 +3,59 @@
 //! A row lies under its key. An index entry lies under `FF`, the index's number, the indexed values
 //! and the row's key; its value is the offset at which that key starts.
 
+use std::cmp::Ordering;
+
 use bucketry_core::space::{Engine, SpaceDef};
 use bucketry_core::{Error, Result, SpaceId, key};
 
-use crate::map::Map;
+use super::map::OrderedMap;
 
 pub const INDEX: u8 = 0xff;
 /// Sorts after every row and index entry.
 pub const END: &[u8] = &[INDEX, 0xff];
 /// Stands for a deleted entry of a disk table. No row is empty.
 const TOMBSTONE: &[u8] = &[];
-/// Generous for any checked key, and small enough that an index entry's length fits 16 bits.
+/// Any checked key fits this, and an index entry's length still fits 16 bits.
 const STORED_KEY_BYTES: usize = 16 << 10;
 
-/// Never reused, so the rows of a dropped disk table cannot show in a later one.
+/// The keys of all rows, without index entries.
+pub const ALL_ROWS: KeySpan<'static> =
+    KeySpan { start: &[], end: &[key::AFTER], descending: false };
+
+/// The keys from `start` up to but not including `end`.
+#[derive(Clone, Copy)]
+pub struct KeySpan<'a> {
+    pub start: &'a [u8],
+    pub end: &'a [u8],
+    pub descending: bool,
+}
+
+impl KeySpan<'_> {
+    pub fn order(&self, a: &[u8], b: &[u8]) -> Ordering {
+        if self.descending { b.cmp(a) } else { a.cmp(b) }
+    }
+}
+
+/// The least key after `key`.
+pub fn successor(key: &[u8]) -> Vec<u8> {
+    [key, &[0]].concat()
+}
+
+/// An id is never reused, so the rows of a dropped disk table cannot show in a later one.
 pub type TableId = u64;
 
 #[derive(Clone)]
-pub struct Table {
+pub struct BucketTable {
     pub space: SpaceId,
     pub id: TableId,
     pub on_disk: bool,
     pub rows: u64,
-    /// Of the rows alone.
+    /// The size of the rows, without index entries.
     pub bytes: u64,
-    /// All of a memory table. Of a disk table, the changes since `flushing` was set aside.
-    pub map: Map,
+    /// All entries of a memory table, or a disk table's changes since the last flush began.
+    pub map: OrderedMap,
     /// The changes that are on their way to the LSM tree.
-    pub flushing: Map,
+    pub flushing: OrderedMap,
     /// Whether the LSM tree may hold any of it.
     pub flushed: bool,
 }
@@ -64,7 +89,7 @@ pub fn indexed_key<'a>(entry: &'a [u8], value: &[u8]) -> Option<&'a [u8]> {
     entry.get(u16::from_be_bytes(*value.first_chunk()?).into()..)
 }
 
-impl Table {
+impl BucketTable {
     pub fn new(space: &SpaceDef, id: TableId) -> Self {
         Self::empty(space.id, id, space.engine == Engine::Disk)
     }
@@ -100,13 +125,13 @@ impl Table {
                 bytes += new.map_or(0, |(entry, value)| self.set(&entry, Some(&value)));
             }
         }
-        self.tally(before, after);
+        self.count_change(before, after);
         bytes
     }
 
     /// Counts a change without making it.
     #[inline]
-    pub fn tally(&mut self, before: Option<&[u8]>, after: Option<&[u8]>) {
+    pub fn count_change(&mut self, before: Option<&[u8]>, after: Option<&[u8]>) {
         let len = |row: Option<&[u8]>| row.map_or(0, |row| row.len() as u64);
         self.rows =
             (self.rows + u64::from(after.is_some())).saturating_sub(before.is_some().into());

@@ -1,41 +1,27 @@
 //! Moving the changes of disk spaces from memory into the LSM tree, and sweeping dropped tables.
-
-mod compact;
+//!
+//! A write to the tree can stall for long, so commits never make one. One task writes the gathered
+//! changes as one batch, and writers of disk spaces wait only when it is far behind. A flush that
+//! fails is kept and written again, to a tree that has been reopened.
 
 use std::io::Write;
 use std::sync::{Arc, Weak};
 
 use bucketry_core::{Error, Result};
+use bucketry_files::private_file;
 use tokio::sync::Notify;
 
-use super::{Store, UPKEEP_INTERVAL, new_generation};
-use crate::checkpoint::Tables;
-use crate::disk::{Fault, failed, private_file};
-use crate::lsm::{self, Lsm};
-use crate::state::Flush;
+use super::checkpoint::LsmRef;
+use super::{FlushProgress, MemberStore, POLL_INTERVAL, new_tree_id};
+use crate::files::failed;
+use crate::state::lsm::Lsm;
 
 /// Writers wait once this many flushes' worth of changes are in memory.
 const BACKLOG: u64 = 4;
 /// What must fit on the disk before a failed tree is reopened.
 const PROBE_BYTES: usize = 4 << 20;
 
-pub struct Flusher {
-    tables: Tables,
-    /// The last write failed, and fjall takes no more until it is reopened.
-    is_poisoned: bool,
-    /// Begun, and not known to be stored.
-    begun: Option<Arc<Flush>>,
-    /// Where the sweep goes on, if there may be anything to sweep.
-    sweep: Option<Vec<u8>>,
-}
-
-impl Flusher {
-    pub fn new(tables: Tables) -> Self {
-        Self { tables, sweep: (tables.entries > 0).then(Vec::new), is_poisoned: false, begun: None }
-    }
-}
-
-impl Store {
+impl MemberStore {
     fn flush_bytes(&self) -> u64 {
         (self.options.checkpoint_bytes / BACKLOG).max(1)
     }
@@ -47,9 +33,9 @@ impl Store {
     /// Waits until disk spaces can take more changes. Fails if flushes do.
     pub async fn room(&self) -> Result<()> {
         while !self.has_room() {
-            self.flush_trouble.check()?;
+            self.flush_retrier.check()?;
             self.dir.check_open()?;
-            drop(tokio::time::timeout(UPKEEP_INTERVAL, self.flush_ended.notified()).await);
+            drop(tokio::time::timeout(POLL_INTERVAL, self.flush_ended.notified()).await);
         }
         Ok(())
     }
@@ -64,22 +50,22 @@ impl Store {
         let idle = Notify::new();
         tokio::select! {
             biased;
-            ended = self.keep_tending(&idle) => ended,
+            ended = self.keep_flushing_and_sweeping(&idle) => ended,
             ended = self.keep_compacting(&idle) => ended,
         }
     }
 
-    async fn keep_tending(self: &Arc<Self>, idle: &Notify) -> Result<()> {
+    async fn keep_flushing_and_sweeping(self: &Arc<Self>, idle: &Notify) -> Result<()> {
         loop {
-            if !self.flush_trouble.insist(&self.dir, || self.tend()).await? {
+            if !self.flush_retrier.retry(&self.dir, || self.flush_or_sweep()).await? {
                 idle.notify_one();
-                drop(tokio::time::timeout(4 * UPKEEP_INTERVAL, self.wake_flusher.notified()).await);
+                drop(tokio::time::timeout(4 * POLL_INTERVAL, self.wake_flusher.notified()).await);
             }
         }
     }
 
     /// Runs a write that changes no row, between two flushes. Returns the tree too.
-    async fn amend<T: Send + 'static>(
+    pub(super) async fn write_between_flushes<T: Send + 'static>(
         self: &Arc<Self>,
         write: impl FnOnce(&Lsm) -> Result<T> + Send + 'static,
     ) -> Result<(Weak<Lsm>, T)> {
@@ -91,8 +77,8 @@ impl Store {
         Ok((tree().ok_or_else(closed)?, written))
     }
 
-    /// Takes the most pressing step, and returns whether there was one.
-    async fn tend(self: &Arc<Self>) -> Result<bool> {
+    /// Flushes if that is due, or else sweeps a little. Returns whether there was work.
+    async fn flush_or_sweep(self: &Arc<Self>) -> Result<bool> {
         let flusher = &mut *self.flusher.lock().await;
         let is_full = self.state.unflushed_bytes() >= self.flush_bytes();
         let is_sweep_due = flusher.sweep.is_none() && self.state.has_dropped_tables();
@@ -105,7 +91,7 @@ impl Store {
     }
 
     /// Stores every change that has been applied.
-    pub(super) async fn flush(self: &Arc<Self>) -> Result<Tables> {
+    pub(super) async fn flush(self: &Arc<Self>) -> Result<LsmRef> {
         let flusher = &mut *self.flusher.lock().await;
         if flusher.begun.is_some() {
             self.flush_once(flusher).await?;
@@ -114,16 +100,16 @@ impl Store {
         Ok(flusher.tables)
     }
 
-    async fn flush_once(self: &Arc<Self>, flusher: &mut Flusher) -> Result<bool> {
+    async fn flush_once(self: &Arc<Self>, flusher: &mut FlushProgress) -> Result<bool> {
         if flusher.begun.is_none() {
-            let _drafting = self.drafting.lock().await;
+            let _staging = self.staging.lock().await;
             flusher.begun = self.state.begin_flush().map(Arc::new);
         }
         let Some(flush) = flusher.begun.clone() else { return Ok(false) };
         self.log.sync_through(flush.entries).await?;
         let changes = flush.clone();
         self.write_lsm(flusher, move |lsm| lsm.flush(&changes)).await?;
-        let _drafting = self.drafting.lock().await;
+        let _staging = self.staging.lock().await;
         self.state.end_flush(&flush);
         (flusher.begun, flusher.tables.entries) = (None, flush.entries);
         if !flush.dropped.is_empty() {
@@ -137,19 +123,19 @@ impl Store {
     /// Runs `write` on a working tree, and publishes the result to readers.
     async fn write_lsm<T: Send + 'static>(
         self: &Arc<Self>,
-        flusher: &mut Flusher,
+        flusher: &mut FlushProgress,
         write: impl FnOnce(&Lsm) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let is_poisoned = std::mem::replace(&mut flusher.is_poisoned, true);
         if is_poisoned && flusher.tables.entries == 0 && self.state.base.load().is_none() {
             // fjall can neither open nor finish a tree that it has half made.
-            flusher.tables.generation = new_generation();
+            flusher.tables.tree_id = new_tree_id();
         }
-        let (store, generation) = (self.clone(), flusher.tables.generation);
+        let (store, tree_id) = (self.clone(), flusher.tables.tree_id);
         let work = move || {
-            let lsm = store.working_lsm(generation, is_poisoned)?;
-            let admitted = store.dir.disk.admit(Fault::Tables);
-            admitted.map_err(failed("write", &lsm::folder(&store.dir, generation)))?;
+            let lsm = store.working_lsm(tree_id, is_poisoned)?;
+            #[cfg(feature = "testing")]
+            store.dir.disk.check_tables(&crate::state::lsm::folder(&store.dir, tree_id))?;
             let written = write(&lsm)?;
             store.publish(&lsm).map(|()| written)
         };
@@ -160,11 +146,11 @@ impl Store {
 
     fn publish(&self, lsm: &Arc<Lsm>) -> Result<()> {
         self.state.base.store(Some(lsm.snapshot()?));
-        self.let_go_if_closed()
+        self.release_if_closed()
     }
 
     /// Opens the tree when it is first needed, and again after a failed write. It blocks.
-    fn working_lsm(&self, generation: u64, is_poisoned: bool) -> Result<Arc<Lsm>> {
+    fn working_lsm(&self, tree_id: u64, is_poisoned: bool) -> Result<Arc<Lsm>> {
         if is_poisoned {
             // Until the disk has room, the old tree at least serves reads.
             self.probe()?;
@@ -173,7 +159,7 @@ impl Store {
         if let Some(base) = self.state.base.load_full() {
             return Ok(base.lsm.clone());
         }
-        let lsm = Lsm::open(&self.dir, generation, self.options.disk_cache_bytes)?;
+        let lsm = Lsm::open(&self.dir, tree_id, self.options.disk_cache_bytes)?;
         // It may hold the batch that failed, but the changes in memory cover all of that.
         self.publish(&lsm).map(|()| lsm)
     }
@@ -181,7 +167,8 @@ impl Store {
     fn probe(&self) -> Result<()> {
         let path = self.dir.path.join("probe.tmp");
         let write = || {
-            self.dir.disk.admit(Fault::Tables)?;
+            #[cfg(feature = "testing")]
+            self.dir.disk.check_fault(crate::files::Fault::Tables)?;
             let mut file = private_file().truncate(true).open(&path)?;
             file.write_all(&vec![1; PROBE_BYTES]).and_then(|()| self.dir.disk.sync(&file))
         };

@@ -8,19 +8,17 @@ use bucketry_core::{ErrorKind, Result};
 use bucketry_tasks::{Backoff, deadline_in};
 use tokio::sync::{Mutex, Notify};
 
-use super::Store;
-use super::flush::Flusher;
+use super::checkpoint::{Checkpoint, LsmRef};
 use super::history::History;
-use crate::Options;
-use crate::checkpoint::{self, Checkpoint, Tables};
-use crate::disk::{Dir, LOCK_WAIT, corrupt, failed};
-use crate::log::Log;
-use crate::lsm::{self, Base, Lsm};
-use crate::state::State;
-use crate::state::image::Image;
-use crate::trouble::Trouble;
+use super::{FlushProgress, MemberStore, checkpoint};
+use crate::files::{Dir, LOCK_WAIT, Retrier, TREE_PREFIX, corrupt, failed};
+use crate::log::RaftLog;
+use crate::options::Options;
+use crate::state::image::StateImage;
+use crate::state::lsm::{Lsm, LsmSnapshot};
+use crate::state::{AppliedState, lsm};
 
-impl Store {
+impl MemberStore {
     pub async fn open(options: Options) -> Result<Arc<Self>> {
         let dir = Dir::lock(options.dir.clone(), options.disk.clone()).await?;
         let (files, settings) = (dir.clone(), options.clone());
@@ -29,28 +27,28 @@ impl Store {
         let base = open_tables(&dir, tables, options.disk_cache_bytes).await?;
         let flushed = base.as_ref().map_or(0, |base| base.entries);
         let store = Arc::new(Self {
-            state: State::new(options.disk.clone()),
+            state: AppliedState::new(options.disk.clone()),
             options,
             dir,
-            log: Arc::new(log),
-            drafting: Arc::default(),
-            history,
+            log,
+            staging: Arc::default(),
+            history: Arc::new(history),
             image_requests: Default::default(),
             checkpointing: Mutex::new(bytes),
             checkpointed: AtomicU64::new(image.meta.entries()),
-            checkpoint_trouble: Trouble::new("checkpoint_failed"),
-            flusher: Mutex::new(Flusher::new(Tables { entries: flushed, ..tables })),
-            flush_trouble: Trouble::new("disk_flush_failed"),
+            checkpoint_retrier: Retrier::new("checkpoint_failed"),
+            flusher: Mutex::new(FlushProgress::new(LsmRef { entries: flushed, ..tables })),
+            flush_retrier: Retrier::new("disk_flush_failed"),
             wake_flusher: Notify::new(),
             flush_ended: Notify::new(),
         });
-        store.state.install(Image { base, ..image });
+        store.state.install(StateImage { base, ..image });
         let replayed = store.clone();
         store.dir.run(move || replayed.replay(flushed)).await?;
         Ok(store)
     }
 
-    /// Applies the entries that are known to be committed. Those that disk spaces reflect are.
+    /// Applies the entries that are known to be committed, as all that were flushed are.
     fn replay(&self, flushed: u64) -> Result<()> {
         let (mut next, end) = (self.checkpointed(), self.log.committed().max(flushed));
         while next < end {
@@ -66,22 +64,22 @@ impl Store {
     }
 }
 
-fn read_files(dir: Arc<Dir>, options: &Options) -> Result<(Log, History, Checkpoint)> {
+fn read_files(dir: Arc<Dir>, options: &Options) -> Result<(Arc<RaftLog>, History, Checkpoint)> {
     let checkpoint = checkpoint::read(&dir)?;
-    let log = Log::open(dir.clone(), options, checkpoint.is_some())?;
+    let log = Arc::new(RaftLog::open(dir.clone(), options, checkpoint.is_some())?);
     let checkpoint = checkpoint.unwrap_or_default();
     if checkpoint.image.meta.entries() < log.first() {
         let lack = format!("is missing or too old for a log that starts at entry {}", log.first());
         return Err(corrupt(&dir.path.join(checkpoint::NAME), lack));
     }
-    Ok((log, History::open(&dir)?, checkpoint))
+    Ok((log.clone(), History::open(dir, log)?, checkpoint))
 }
 
 async fn open_tables(
     dir: &Arc<Dir>,
-    tables: Tables,
+    tables: LsmRef,
     cache_bytes: u64,
-) -> Result<Option<Arc<Base>>> {
+) -> Result<Option<Arc<LsmSnapshot>>> {
     let (deadline, mut backoff) = (deadline_in(LOCK_WAIT), Backoff::from_millis(1, 50));
     loop {
         let files = dir.clone();
@@ -93,9 +91,13 @@ async fn open_tables(
     }
 }
 
-fn try_open_tables(dir: &Dir, tables: Tables, cache_bytes: u64) -> Result<Option<Arc<Base>>> {
-    let folder = lsm::folder(dir, tables.generation);
-    let open = || Lsm::open(dir, tables.generation, cache_bytes)?.snapshot();
+fn try_open_tables(
+    dir: &Dir,
+    tables: LsmRef,
+    cache_bytes: u64,
+) -> Result<Option<Arc<LsmSnapshot>>> {
+    let folder = lsm::folder(dir, tables.tree_id);
+    let open = || Lsm::open(dir, tables.tree_id, cache_bytes)?.snapshot();
     // A tree that no checkpoint relies on may be half made, and the log has all that it holds.
     let base = (tables.entries > 0 && folder.exists()).then(open).transpose()?;
     if base.as_ref().map_or(0, |base| base.entries) < tables.entries {
@@ -105,8 +107,7 @@ fn try_open_tables(dir: &Dir, tables: Tables, cache_bytes: u64) -> Result<Option
         for file in fs::read_dir(&dir.path)? {
             let (name, path) = file.map(|file| (file.file_name(), file.path()))?;
             let name = name.to_string_lossy();
-            let is_tree =
-                name.strip_prefix(lsm::FOLDER_PREFIX).is_some_and(|n| n.parse::<u64>().is_ok());
+            let is_tree = name.strip_prefix(TREE_PREFIX).is_some_and(|n| n.parse::<u64>().is_ok());
             if is_tree && (base.is_none() || path != folder) {
                 fs::remove_dir_all(path)?;
             } else if name == "checkpoint.tmp" {

@@ -1,0 +1,36 @@
+//! All blocking work and every sync goes through [`Disk`], so that tests can replace it.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use bucketry_core::{Error, Result};
+
+#[derive(Clone, Debug, Default)]
+pub struct Disk(());
+
+impl Disk {
+    pub(crate) fn sync(&self, file: &File) -> io::Result<()> {
+        file.sync_data()
+    }
+
+    /// Makes the creation, renaming or removal of the files in `dir` durable.
+    pub(crate) fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        if cfg!(unix) { File::open(dir)?.sync_all() } else { Ok(()) }
+    }
+
+    /// Runs `work` on another thread, where it goes on even if the caller is dropped.
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        tokio::task::spawn_blocking(work).await.map_err(|e| Error::io("finish disk work", e))?
+    }
+
+    /// Drops a value whose destructor is slow, on another thread.
+    pub(crate) fn discard(&self, value: impl Send + 'static) {
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn_blocking(move || drop(value));
+        }
+    }
+}
