@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bucketry::{Cluster, Durability, Router, Space, SpaceHandle, Storage};
 
+use crate::deployment::{Deployment, Plan};
 use crate::load::closed_loop;
 use crate::report::Report;
 use crate::rows::{self, Kv, ROWS, SPACE};
-use crate::stage::{Plan, Stage};
 use crate::usage;
 
 const WARM_UP: Duration = Duration::from_millis(500);
@@ -37,8 +37,8 @@ pub fn any_id() -> u64 {
 }
 
 pub async fn plain(report: &mut Report) -> Result<()> {
-    let stage = Stage::loaded(Plan::default(), ROWS).await?;
-    let mut bench = Bench::on(&stage, report);
+    let deployment = Deployment::loaded(Plan::default(), ROWS).await?;
+    let mut bench = Bench::on(&deployment, report);
     for (name, operation) in [("get", Get), ("replace", Replace)] {
         bench.alone(name, operation).await?;
         bench.together(&format!("{name}, 128 in flight"), 128, operation, any_id).await?;
@@ -48,12 +48,12 @@ pub async fn plain(report: &mut Report) -> Result<()> {
 
 pub async fn with_fsync(report: &mut Report) -> Result<()> {
     let plan = Plan { durability: Durability::Fsync, ..Plan::default() };
-    let stage = Stage::loaded(plan, ROWS).await?;
-    let of_one_bucket = |id: &u64| stage.router.bucket_id(id).is_ok_and(|bucket| bucket == 1);
+    let deployment = Deployment::loaded(plan, ROWS).await?;
+    let of_one_bucket = |id: &u64| deployment.router.bucket_id(id).is_ok_and(|bucket| bucket == 1);
     let hot: Arc<[u64]> = (1..=ROWS).filter(of_one_bucket).collect();
     let hot_id = move || hot[fastrand::usize(..hot.len())];
 
-    let mut bench = Bench::on(&stage, report);
+    let mut bench = Bench::on(&deployment, report);
     bench.alone("replace", Replace).await?;
     bench.together("replace, 128 in flight", 128, Replace, any_id).await?;
     let spread = bench.together("64 writers on all buckets", 64, Replace, any_id).await?;
@@ -63,8 +63,8 @@ pub async fn with_fsync(report: &mut Report) -> Result<()> {
 }
 
 pub async fn replicated(report: &mut Report) -> Result<()> {
-    let stage = Stage::loaded(Plan { members: 3, ..Plan::default() }, ROWS).await?;
-    let mut bench = Bench::on(&stage, report);
+    let deployment = Deployment::loaded(Plan { members: 3, ..Plan::default() }, ROWS).await?;
+    let mut bench = Bench::on(&deployment, report);
     bench.together("get, 128 in flight", 128, Get, any_id).await?;
     bench.alone("replace", Replace).await?;
     bench.together("replace, 128 in flight", 128, Replace, any_id).await.map(drop)
@@ -80,7 +80,7 @@ pub async fn in_process(report: &mut Report) -> Result<()> {
     let router = storage.router().await?;
     rows::load(&router, ROWS).await?;
 
-    let mut bench = Bench { router: &router, stage: None, report };
+    let mut bench = Bench { router: &router, deployment: None, report };
     for (name, operation) in [("get", Get), ("replace", Replace)] {
         bench.alone(name, operation).await?;
         bench.together(&format!("{name}, 128 in flight"), 128, operation, any_id).await?;
@@ -90,13 +90,13 @@ pub async fn in_process(report: &mut Report) -> Result<()> {
 
 struct Bench<'a> {
     router: &'a Router,
-    stage: Option<&'a Stage>,
+    deployment: Option<&'a Deployment>,
     report: &'a mut Report,
 }
 
 impl<'a> Bench<'a> {
-    fn on(stage: &'a Stage, report: &'a mut Report) -> Self {
-        Self { router: &stage.router, stage: Some(stage), report }
+    fn on(deployment: &'a Deployment, report: &'a mut Report) -> Self {
+        Self { router: &deployment.router, deployment: Some(deployment), report }
     }
 
     async fn alone(&mut self, name: &str, operation: Operation) -> Result<()> {
@@ -121,7 +121,7 @@ impl<'a> Bench<'a> {
         let (own_after, members_after) = self.cpu_seconds()?;
         self.report.add(name, calls.per_second(), "calls/s");
         self.report.add(format!("{name}, p99"), calls.micros(0.99), "µs");
-        if self.stage.is_some() {
+        if self.deployment.is_some() {
             let each = |seconds: f64| seconds * 1e6 / calls.count();
             self.report.add(format!("{name}, router CPU"), each(own_after - own), "µs/call");
             let members = each(members_after - members);
@@ -147,7 +147,7 @@ impl<'a> Bench<'a> {
 
     /// Of this process, and of the members.
     fn cpu_seconds(&self) -> Result<(f64, f64)> {
-        let members = self.stage.map_or(Ok(0.0), Stage::cpu_seconds)?;
+        let members = self.deployment.map_or(Ok(0.0), Deployment::cpu_seconds)?;
         Ok((usage::cpu_seconds(std::process::id())?, members))
     }
 }

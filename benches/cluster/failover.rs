@@ -6,18 +6,18 @@ use anyhow::{Context, Result};
 use bucketry::{Durability, ErrorKind};
 use bucketry_testkit::processes::Signal;
 
+use crate::deployment::{Deployment, Plan};
 use crate::report::Report;
 use crate::rows::{Kv, SPACE};
-use crate::stage::{Plan, Stage};
 
 pub async fn run(report: &mut Report) -> Result<()> {
     let plan =
         Plan { replicasets: 1, members: 3, durability: Durability::Fsync, ..Plan::default() };
-    let mut stage = Stage::loaded(plan, 10_000).await?;
-    let space = stage.router.space(SPACE);
+    let mut deployment = Deployment::loaded(plan, 10_000).await?;
+    let space = deployment.router.space(SPACE);
     for _ in 0..3 {
-        let leader = settled_leader(&stage).await?;
-        let leader = stage.cluster.members.iter_mut().find(|member| member.address == leader);
+        let leader = stable_leader(&deployment).await?;
+        let leader = deployment.cluster.members.iter_mut().find(|member| member.address == leader);
         let leader = leader.context("a stranger leads")?;
         let killed = Instant::now();
         leader.process.signal(Signal::KILL);
@@ -32,11 +32,11 @@ pub async fn run(report: &mut Report) -> Result<()> {
 }
 
 /// Waits until all members are up and vote.
-async fn settled_leader(stage: &Stage) -> Result<String> {
-    let settled = async {
+async fn stable_leader(deployment: &Deployment) -> Result<String> {
+    let all_vote = async {
         loop {
             tokio::time::sleep(Duration::from_millis(500)).await;
-            let replicaset = stage.router.admin().status().await?.replicasets.remove(0);
+            let replicaset = deployment.router.admin().status().await?.replicasets.remove(0);
             if replicaset.members.iter().all(|member| member.up && member.voter)
                 && let Some(leader) = replicaset.leader
             {
@@ -44,5 +44,5 @@ async fn settled_leader(stage: &Stage) -> Result<String> {
             }
         }
     };
-    tokio::time::timeout(Duration::from_secs(30), settled).await?
+    tokio::time::timeout(Duration::from_secs(30), all_vote).await?
 }

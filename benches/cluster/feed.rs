@@ -6,22 +6,22 @@ use anyhow::{Context, Result, ensure};
 use bucketry::{Event, Feed};
 use futures::TryStreamExt;
 
+use crate::deployment::{Deployment, Plan};
 use crate::report::{Report, percentile};
 use crate::rows::{Kv, ROWS, SPACE};
-use crate::stage::{Plan, Stage};
 use crate::usage::{self, MIB};
 
 pub async fn catch_up(report: &mut Report) -> Result<()> {
     for rows in [ROWS, 10 * ROWS] {
-        let stage = Stage::new(Plan::default()).await?;
-        let mut feed = Feed::builder(&stage.router).name("bench").start().await?;
+        let deployment = Deployment::new(Plan::default()).await?;
+        let mut feed = Feed::builder(&deployment.router).name("bench").start().await?;
         feed.ack().await?;
         let cursor = feed.cursor();
         drop(feed);
-        stage.load(rows).await?;
+        deployment.load(rows).await?;
 
         let began = Instant::now();
-        let mut feed = Feed::builder(&stage.router).resume(cursor).once().start().await?;
+        let mut feed = Feed::builder(&deployment.router).resume(cursor).once().start().await?;
         let mut changes = 0;
         while let Some(event) = feed.try_next().await? {
             if let Event::Change(change) = event {
@@ -33,7 +33,7 @@ pub async fn catch_up(report: &mut Report) -> Result<()> {
         let name = format!("a backlog of {rows}");
         report.add(&name, rows as f64 / began.elapsed().as_secs_f64(), "changes/s");
 
-        let (seconds, peak) = print(&stage)?;
+        let (seconds, peak) = print(&deployment)?;
         report.add(format!("{name}, `bucketry feed`"), rows as f64 / seconds, "changes/s");
         report.add(format!("{name}, its peak memory"), peak / MIB, "MiB");
     }
@@ -41,8 +41,8 @@ pub async fn catch_up(report: &mut Report) -> Result<()> {
 }
 
 /// The seconds and the peak memory of a process that prints the named feed.
-fn print(stage: &Stage) -> Result<(f64, f64)> {
-    let mut command = stage.cluster.command(&["feed", "--name", "bench"]);
+fn print(deployment: &Deployment) -> Result<(f64, f64)> {
+    let mut command = deployment.cluster.command(&["feed", "--name", "bench"]);
     let (began, mut peak) = (Instant::now(), 0.0);
     let mut reader = command.stdout(std::process::Stdio::null()).spawn()?;
     loop {
@@ -57,9 +57,9 @@ fn print(stage: &Stage) -> Result<(f64, f64)> {
 
 /// Counts from before the write is sent, so it includes the commit.
 pub async fn latency(report: &mut Report) -> Result<()> {
-    let stage = Stage::new(Plan::default()).await?;
+    let deployment = Deployment::new(Plan::default()).await?;
     let (space, mut feed) =
-        (stage.router.space(SPACE), Feed::builder(&stage.router).start().await?);
+        (deployment.router.space(SPACE), Feed::builder(&deployment.router).start().await?);
     let mut millis = Vec::new();
     for id in 0..1000 {
         tokio::time::sleep(Duration::from_millis(3)).await;

@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 use bucketry::{Engine, Router};
 
 use crate::calls::Operation;
+use crate::deployment::{Deployment, Plan};
 use crate::load::closed_loop;
 use crate::report::Report;
 use crate::rows::{ROWS, SPACE};
-use crate::stage::{Plan, Stage};
 use crate::usage::{self, MIB};
 
 pub async fn plain(report: &mut Report) -> Result<()> {
@@ -20,47 +20,48 @@ pub async fn plain(report: &mut Report) -> Result<()> {
 pub async fn tenfold(report: &mut Report) -> Result<()> {
     let plan = Plan { buckets: 30_000, ..Plan::default() };
     alone(report, plan, 10 * ROWS).await?;
-    let rebalance = Stage::loaded(plan, 10 * ROWS).await?.grow().await?;
+    let rebalance = Deployment::loaded(plan, 10 * ROWS).await?.grow().await?;
     report.add("rebalance", rebalance.rows_per_second(), "rows/s");
     Ok(())
 }
 
 /// One member holds all the rows.
 async fn alone(report: &mut Report, plan: Plan, rows: u64) -> Result<()> {
-    let mut stage = Stage::new(Plan { replicasets: 1, ..plan }).await?;
-    let resident = |stage: &Stage| usage::resident_bytes(stage.cluster.members[0].process.id());
-    let empty = resident(&stage)?;
-    let (seconds, _) = stage.time(stage.load(rows)).await?;
+    let mut deployment = Deployment::new(Plan { replicasets: 1, ..plan }).await?;
+    let resident =
+        |deployment: &Deployment| usage::resident_bytes(deployment.cluster.members[0].process.id());
+    let empty = resident(&deployment)?;
+    let (seconds, _) = deployment.time(deployment.load(rows)).await?;
     report.add("load", rows as f64 / seconds, "rows/s");
     report.add("memory when empty", empty / MIB, "MiB");
-    report.add("memory, loaded", (resident(&stage)? - empty) / rows as f64, "bytes/row");
+    report.add("memory, loaded", (resident(&deployment)? - empty) / rows as f64, "bytes/row");
 
-    stage.cluster.members[0].process.kill();
-    report.add("restart after a kill", restart(&mut stage, rows).await?, "s");
-    stage.cluster.members[0].process.stop();
-    report.add("restart after a stop", restart(&mut stage, rows).await?, "s");
-    report.add("memory, restarted", (resident(&stage)? - empty) / rows as f64, "bytes/row");
+    deployment.cluster.members[0].process.kill();
+    report.add("restart after a kill", restart(&mut deployment, rows).await?, "s");
+    deployment.cluster.members[0].process.stop();
+    report.add("restart after a stop", restart(&mut deployment, rows).await?, "s");
+    report.add("memory, restarted", (resident(&deployment)? - empty) / rows as f64, "bytes/row");
     Ok(())
 }
 
 /// The seconds until a new router has read a row.
-async fn restart(stage: &mut Stage, rows: u64) -> Result<f64> {
+async fn restart(deployment: &mut Deployment, rows: u64) -> Result<f64> {
     let began = Instant::now();
-    stage.cluster.members[0].restart();
-    stage.router = Router::connect(stage.cluster.addresses()).await?;
-    Operation::Get.on(&stage.router.space(SPACE), rows).await?;
+    deployment.cluster.members[0].restart();
+    deployment.router = Router::connect(deployment.cluster.addresses()).await?;
+    Operation::Get.on(&deployment.router.space(SPACE), rows).await?;
     let seconds = began.elapsed().as_secs_f64();
-    ensure!(stage.count().await? == rows, "the restart changed the number of rows");
+    ensure!(deployment.count().await? == rows, "the restart changed the number of rows");
     Ok(seconds)
 }
 
 /// The busiest member of a loaded cluster that a router is connected to.
 pub async fn idle(report: &mut Report) -> Result<()> {
     const WATCHED: Duration = Duration::from_secs(10);
-    let lone = Stage::loaded(Plan::default(), ROWS).await?;
-    let replicated = Stage::loaded(Plan { members: 3, ..Plan::default() }, ROWS).await?;
-    let busiest = async |stage: &Stage| {
-        let members = || stage.cluster.members.iter();
+    let lone = Deployment::loaded(Plan::default(), ROWS).await?;
+    let replicated = Deployment::loaded(Plan { members: 3, ..Plan::default() }, ROWS).await?;
+    let busiest = async |deployment: &Deployment| {
+        let members = || deployment.cluster.members.iter();
         let used = || members().map(|member| usage::cpu_seconds(member.process.id()));
         tokio::time::sleep(Duration::from_secs(2)).await;
         let before = used().collect::<Result<Vec<_>>>()?;
@@ -81,13 +82,13 @@ pub async fn disk_cache(report: &mut Report) -> Result<()> {
     let flags = &["--disk-cache", "256MiB"];
     let plan =
         Plan { replicasets: 1, buckets: 30_000, engine: Engine::Disk, flags, ..Plan::default() };
-    let (stage, rows) = (Stage::new(plan).await?, 10 * ROWS);
-    let member = stage.cluster.members[0].process.id();
+    let (deployment, rows) = (Deployment::new(plan).await?, 10 * ROWS);
+    let member = deployment.cluster.members[0].process.id();
     let empty = usage::resident_bytes(member)?;
-    let (seconds, _) = stage.time(stage.load(rows)).await?;
+    let (seconds, _) = deployment.time(deployment.load(rows)).await?;
     report.add("load", rows as f64 / seconds, "rows/s");
 
-    let space = stage.router.space(SPACE);
+    let space = deployment.router.space(SPACE);
     let get = move || {
         let space = space.clone();
         async move { Operation::Get.on(&space, fastrand::u64(1..=rows)).await }

@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 use bucketry::{FieldType, Select, Space, SpaceHandle};
 use serde::{Deserialize, Serialize};
 
+use crate::deployment::{Deployment, Plan};
 use crate::report::Report;
 use crate::rows::{self, VALUE_BYTES};
-use crate::stage::{Plan, Stage};
 
 const SPACE: &str = "hot";
 /// The shard key of every row.
@@ -23,14 +23,14 @@ struct Row<Text> {
 }
 
 pub async fn run(report: &mut Report, count: u64) -> Result<()> {
-    let stage = Stage::new(Plan::default()).await?;
-    let (admin, space) = (stage.router.admin(), stage.router.space(SPACE));
+    let deployment = Deployment::new(Plan::default()).await?;
+    let (admin, space) = (deployment.router.admin(), deployment.router.space(SPACE));
     let declared = Space::memory(SPACE).key("group", FieldType::Int).key("id", FieldType::Int);
     admin.create_space(declared.shard_key(["group"])).await?;
-    let bucket = stage.router.bucket_id(&GROUP)?;
+    let bucket = deployment.router.bucket_id(&GROUP)?;
     let row = |id| Row { group: GROUP, id, value: rows::random_value() };
     let batch = |first| (bucket, rows::batch(SPACE, (first..first + 1000).map(row)));
-    rows::store(&stage.router, (0..count).step_by(1000).map(batch)).await?;
+    rows::store(&deployment.router, (0..count).step_by(1000).map(batch)).await?;
     let target = if admin.bucket_info(bucket).await?.replicaset == "rs1" { "rs2" } else { "rs1" };
 
     let (text, stopping) = ("w".repeat(VALUE_BYTES), Cell::new(false));

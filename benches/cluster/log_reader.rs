@@ -6,15 +6,15 @@ use anyhow::{Result, ensure};
 use bucketry::LogBuilder;
 use futures::TryStreamExt;
 
+use crate::deployment::{Deployment, Plan};
 use crate::report::Report;
 use crate::rows::{Kv, ROWS, SPACE};
-use crate::stage::{Plan, Stage};
 
 pub async fn run(report: &mut Report) -> Result<()> {
-    let mut stage = Stage::loaded(Plan::default(), ROWS).await?;
-    let moved = stage.grow().await?.rows;
-    let (decoding, decoded) = read(stage.router.log("rs3")).await?;
-    let (skipping, unmarked) = read(stage.router.log("rs3").skip_marked()).await?;
+    let mut deployment = Deployment::loaded(Plan::default(), ROWS).await?;
+    let moved = deployment.grow().await?.rows;
+    let (decoding, decoded) = read(deployment.router.log("rs3")).await?;
+    let (skipping, unmarked) = read(deployment.router.log("rs3").skip_marked()).await?;
     ensure!((decoded, unmarked) == (moved, 0), "{decoded} and {unmarked} of {moved} rows came");
     report.add("decoding moved rows", moved as f64 / decoding, "rows/s");
     report.add("passing them by their markers", moved as f64 / skipping, "rows/s");

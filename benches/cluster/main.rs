@@ -5,6 +5,7 @@
 
 mod calls;
 mod ceilings;
+mod deployment;
 mod failover;
 mod feed;
 mod footprint;
@@ -16,7 +17,6 @@ pub mod postgres;
 mod rebalance;
 mod report;
 mod rows;
-mod stage;
 mod usage;
 mod views;
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use bucketry::{Cluster, Router};
 use bucketry_testkit::postgres::{Binaries, Server, output_of};
-use bucketry_testkit::processes::Member;
+use bucketry_testkit::processes::MemberProcess;
 
 use crate::report::Report;
 
@@ -21,18 +21,18 @@ const TABLE: &str = "
 /// `rs1` has every bucket and row. `rs2` has the empty table, and is yet to be added.
 struct Pair {
     router: Router,
-    members: [Member; 2],
+    members: [MemberProcess; 2],
     servers: [Server; 2],
 }
 
 impl Pair {
     /// `tenant` is SQL over the row's number `n`.
     async fn start(buckets: u32, tenant: &str) -> Result<Self> {
-        let binaries = Binaries::at_least(15).context("PostgreSQL is not installed")?;
+        let binaries = Binaries::find(15).context("PostgreSQL is not installed")?;
         let servers = [(); 2].map(|()| Server::start(&binaries, SETTINGS));
         let members = [("rs1", &servers[0]), ("rs2", &servers[1])].map(|(name, server)| {
             server.psql(&server.url("postgres"), TABLE);
-            Member::start(name, "".as_ref(), &["--postgres", &server.url("postgres")])
+            MemberProcess::start(name, "".as_ref(), &["--postgres", &server.url("postgres")])
         });
         Cluster::builder([("rs1", [&members[0].address])]).bucket_count(buckets).init().await?;
         let router =

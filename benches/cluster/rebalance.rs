@@ -10,15 +10,15 @@ use bucketry_rpc::messages::{GetReport, Sizes};
 use bucketry_rpc::wire::Peer;
 
 use crate::calls::{Operation, any_id};
+use crate::deployment::{Deployment, Plan, Rebalance};
 use crate::load::{Calls, steady};
 use crate::report::{Report, percentile};
 use crate::rows::{ROWS, SPACE};
-use crate::stage::{Plan, Rebalance, Stage};
 
 const STEADY_CALLS: u32 = 10_000;
 
 async fn grow(plan: Plan) -> Result<Rebalance> {
-    Stage::loaded(plan, ROWS).await?.grow().await
+    Deployment::loaded(plan, ROWS).await?.grow().await
 }
 
 fn note(report: &mut Report, rebalance: &Rebalance) {
@@ -44,17 +44,17 @@ pub async fn with_fsync(report: &mut Report) -> Result<()> {
 pub async fn markers(report: &mut Report) -> Result<()> {
     let mut sides = Vec::new();
     for flags in [&[][..], &["--no-markers"]] {
-        let mut stage = Stage::loaded(Plan { flags, ..Plan::default() }, ROWS).await?;
-        stage.grow().await?;
-        sides.push((stage, Vec::new()));
+        let mut deployment = Deployment::loaded(Plan { flags, ..Plan::default() }, ROWS).await?;
+        deployment.grow().await?;
+        sides.push((deployment, Vec::new()));
     }
     for _ in 0..7 {
-        for (stage, seconds) in &mut sides {
+        for (deployment, seconds) in &mut sides {
             let there_and_back = async {
-                stage.weigh("rs3", 0.0).await?;
-                stage.weigh("rs3", 1.0).await
+                deployment.weigh("rs3", 0.0).await?;
+                deployment.weigh("rs3", 1.0).await
             };
-            seconds.push(stage.time(there_and_back).await?.0);
+            seconds.push(deployment.time(there_and_back).await?.0);
         }
     }
     let [on, off] = [0, 1].map(|side| percentile(&mut sides[side].1, 0.5));
@@ -65,19 +65,19 @@ pub async fn markers(report: &mut Report) -> Result<()> {
 /// Three members in each replicaset, with default settings.
 pub async fn replicated(report: &mut Report) -> Result<()> {
     let plan = Plan { members: 3, durability: Durability::Fsync, ..Plan::default() };
-    let mut stage = Stage::loaded(plan, ROWS).await?;
-    let first = terms(&stage.router).await?;
-    note(report, &stage.grow().await?);
+    let mut deployment = Deployment::loaded(plan, ROWS).await?;
+    let first = terms(&deployment.router).await?;
+    note(report, &deployment.grow().await?);
 
-    let grown = terms(&stage.router).await?;
+    let grown = terms(&deployment.router).await?;
     let rebalancing = async {
         for weight in [0.0, 1.0] {
-            stage.weigh("rs3", weight).await?;
+            deployment.weigh("rs3", weight).await?;
         }
         Ok(())
     };
-    mixed_calls(&stage.router, rebalancing).await?;
-    let last = terms(&stage.router).await?;
+    mixed_calls(&deployment.router, rebalancing).await?;
+    let last = terms(&deployment.router).await?;
     let changes = |from: &[u64], to: &[u64]| from.iter().zip(to).filter(|(a, b)| a != b).count();
     let elections = changes(&first, &grown) + changes(&grown, &last);
     report.add("elections in three rebalances", elections as f64, "");
@@ -106,17 +106,17 @@ async fn mixed_calls(router: &Router, work: impl Future<Output = Result<()>>) ->
 
 /// One rebalance is too short for a percentile, so the replicaset is also drained and filled again.
 pub async fn under_calls(report: &mut Report) -> Result<()> {
-    let mut stage = Stage::loaded(Plan::default(), ROWS).await?;
-    let name = stage.recruit();
+    let mut deployment = Deployment::loaded(Plan::default(), ROWS).await?;
+    let name = deployment.spawn_replicaset();
     let rest = async |seconds| {
         tokio::time::sleep(Duration::from_secs(seconds)).await;
         Ok(())
     };
-    mixed_calls(&stage.router, rest(1)).await?;
-    let mut quiet = mixed_calls(&stage.router, rest(3)).await?;
-    let mut busy = mixed_calls(&stage.router, stage.add(&name)).await?;
+    mixed_calls(&deployment.router, rest(1)).await?;
+    let mut quiet = mixed_calls(&deployment.router, rest(3)).await?;
+    let mut busy = mixed_calls(&deployment.router, deployment.add(&name)).await?;
     for weight in [0.0, 1.0] {
-        busy.extend(mixed_calls(&stage.router, stage.weigh(&name, weight)).await?);
+        busy.extend(mixed_calls(&deployment.router, deployment.weigh(&name, weight)).await?);
     }
     report.add("p50, quiet", quiet.micros(0.5), "µs");
     report.add("p50, rebalancing", busy.micros(0.5), "µs");
@@ -129,24 +129,24 @@ pub async fn under_calls(report: &mut Report) -> Result<()> {
 
 /// The sum is that of all buckets' row counts, and must be exact every time.
 pub async fn drain_beside_sums(report: &mut Report) -> Result<()> {
-    let stage = Stage::loaded(Plan { replicasets: 3, ..Plan::default() }, ROWS).await?;
+    let deployment = Deployment::loaded(Plan { replicasets: 3, ..Plan::default() }, ROWS).await?;
     let sums = Cell::new(0);
     let summing = async || {
-        while stage.count().await? == ROWS {
+        while deployment.count().await? == ROWS {
             sums.set(sums.get() + 1);
         }
         anyhow::bail!("a sum was wrong")
     };
     let (mut alone, mut beside) = (Vec::new(), Vec::new());
     for _ in 0..3 {
-        alone.push(stage.time(stage.weigh("rs3", 0.0)).await?.0);
-        stage.weigh("rs3", 1.0).await?;
+        alone.push(deployment.time(deployment.weigh("rs3", 0.0)).await?.0);
+        deployment.weigh("rs3", 1.0).await?;
         let (seconds, _) = tokio::select! {
-            drain = stage.time(stage.weigh("rs3", 0.0)) => drain?,
+            drain = deployment.time(deployment.weigh("rs3", 0.0)) => drain?,
             failure = summing() => return failure,
         };
         beside.push(seconds);
-        stage.weigh("rs3", 1.0).await?;
+        deployment.weigh("rs3", 1.0).await?;
     }
     ensure!(sums.get() > 0, "the drains starved the sums");
     report.add("sums beside it", f64::from(sums.get()) / beside.iter().sum::<f64>(), "sums/s");

@@ -6,17 +6,17 @@ use anyhow::{Context, Result, ensure};
 use bucketry::{FieldType, LocalCopy, View, Views};
 
 use crate::calls::{Operation, any_id};
+use crate::deployment::{Deployment, Plan};
 use crate::load::steady;
 use crate::report::{Report, percentile};
 use crate::rows::{Kv, ROWS, SPACE};
-use crate::stage::{Plan, Stage};
 
 const VIEW: &str = "by_value";
 const WRITES_PER_SECOND: u32 = 10_000;
 
 pub async fn build_and_lag(report: &mut Report) -> Result<()> {
-    let stage = Stage::loaded(Plan::default(), ROWS).await?;
-    let (views, space) = (Views::new(&stage.router), stage.router.space(SPACE));
+    let deployment = Deployment::loaded(Plan::default(), ROWS).await?;
+    let (views, space) = (Views::new(&deployment.router), deployment.router.space(SPACE));
     let began = Instant::now();
     views.create(View::new(VIEW, SPACE).key("value", FieldType::String)).await?;
     views.wait(VIEW).await?;
@@ -47,9 +47,9 @@ pub async fn build_and_lag(report: &mut Report) -> Result<()> {
 
 /// Random rows of a million, each decoded.
 pub async fn local_get(report: &mut Report) -> Result<()> {
-    let stage = Stage::loaded(Plan::default(), ROWS).await?;
+    let deployment = Deployment::loaded(Plan::default(), ROWS).await?;
     let began = Instant::now();
-    let copy = LocalCopy::space(&stage.router, SPACE).subscribe().await?;
+    let copy = LocalCopy::space(&deployment.router, SPACE).subscribe().await?;
     report.add("subscribing", ROWS as f64 / began.elapsed().as_secs_f64(), "rows/s");
     let began = Instant::now();
     for _ in 0..ROWS {

@@ -1,7 +1,7 @@
 #![no_main]
 
-use bucketry_fuzz::{IMPORT, sow};
+use bucketry_fuzz::{IMPORT, write_corpus};
 
-libfuzzer_sys::fuzz_target!(init: sow(&IMPORT), |input: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: write_corpus(&IMPORT), |input: &[u8]| {
     (IMPORT.accepts)(input);
 });

@@ -1,7 +1,7 @@
 #![no_main]
 
-use bucketry_fuzz::{SEGMENT, sow};
+use bucketry_fuzz::{SEGMENT, write_corpus};
 
-libfuzzer_sys::fuzz_target!(init: sow(&SEGMENT), |input: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: write_corpus(&SEGMENT), |input: &[u8]| {
     (SEGMENT.accepts)(input);
 });

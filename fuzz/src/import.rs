@@ -39,9 +39,9 @@ fn options(flags: u8) -> Options {
 }
 
 /// Hands out a few bytes at a time, as a slow pipe may.
-struct Trickle<'a>(&'a [u8]);
+struct SlowReader<'a>(&'a [u8]);
 
-impl Read for Trickle<'_> {
+impl Read for SlowReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.by_ref().take(3).read(buffer)
     }
@@ -60,7 +60,7 @@ fn rows(source: impl Read, options: Options) -> Option<Vec<Vec<u8>>> {
 fn accepts(input: &[u8]) -> bool {
     let Some((&flags, file)) = input.split_first() else { return false };
     let read = rows(file, options(flags));
-    assert_eq!(read, rows(Trickle(file), options(flags)), "the size of the reads matters");
+    assert_eq!(read, rows(SlowReader(file), options(flags)), "the size of the reads matters");
     for row in read.iter().flatten() {
         assert_eq!(msgpack::Reader::new(row).value().unwrap(), row);
         let (mut exported, plain) = (Vec::new(), options(0));

@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
 
-use bucketry_testkit::processes::{Cluster, Member, Process, bucketry, run};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use bucketry_testkit::files::write_certificates;
+use bucketry_testkit::processes::{MemberProcess, Process, ProcessCluster, bucketry, run};
 use serde_json::json;
 use tokio_rustls::rustls::{self, ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
@@ -13,7 +13,7 @@ use crate::http::{connect, get, page_address, request};
 
 #[test]
 fn the_first_user_locks_guests_out_of_commands_and_routes() {
-    let cluster = Cluster::start(&[1], 8, &["--http", "127.0.0.1:0"]);
+    let cluster = ProcessCluster::start(&[1], 8, &["--http", "127.0.0.1:0"]);
     let http = page_address(&cluster.members[0].process);
     cluster.ok("space create kv --key id:int");
     assert_eq!(get(&http, "/status.json").0, 200);
@@ -50,7 +50,7 @@ fn the_first_user_locks_guests_out_of_commands_and_routes() {
 
 #[test]
 fn a_server_without_credentials_does_not_listen_beyond_loopback() {
-    let cluster = Cluster::start(&[1], 8, &[]);
+    let cluster = ProcessCluster::start(&[1], 8, &[]);
     for line in [
         "storage --replicaset rs2 --dir new --listen 0.0.0.0:0",
         "storage --replicaset rs2 --dir new --listen 127.0.0.1:0 --http 0.0.0.0:0",
@@ -101,9 +101,9 @@ fn beyond_loopback_servers_and_commands_need_tls_unless_it_is_declined() {
 
 #[test]
 fn a_member_that_joins_a_locked_cluster_without_its_secret_is_locked_too() {
-    let mut cluster = Cluster::empty(&["--http", "127.0.0.1:0"]);
+    let mut cluster = ProcessCluster::empty(&["--http", "127.0.0.1:0"]);
     let secret = cluster.file("secret", "between members").display().to_string();
-    let first = Member::start("rs1", &cluster.member_dir(0), &["--secret-file", &secret]);
+    let first = MemberProcess::start("rs1", &cluster.member_dir(0), &["--secret-file", &secret]);
     cluster.members.push(first);
     cluster.ok(&format!("init rs1={} --buckets 4 --secret-file secret", cluster.addresses()[0]));
     let second = cluster.spawn("rs2", 1);
@@ -120,17 +120,8 @@ fn a_member_that_joins_a_locked_cluster_without_its_secret_is_locked_too() {
 
 /// Writes `ca.pem`, and `cert.pem` and `key.pem` for 127.0.0.1. Returns a client that trusts them.
 pub fn certify(dir: &Path) -> Arc<ClientConfig> {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let (key, own) =
-        (KeyPair::generate().unwrap(), CertificateParams::new(["127.0.0.1".into()]).unwrap());
-    fs::write(dir.join("ca.pem"), authority.pem()).unwrap();
-    fs::write(dir.join("cert.pem"), own.signed_by(&key, &authority).unwrap().pem()).unwrap();
-    fs::write(dir.join("key.pem"), key.serialize_pem()).unwrap();
-
     let mut roots = RootCertStore::empty();
-    roots.add(authority.der().clone()).unwrap();
+    roots.add(write_certificates(dir, "127.0.0.1").into()).unwrap();
     let client = bucketry::Tls::trusting(dir.join("ca.pem")).unwrap();
     let server = client.with_certificate(dir.join("cert.pem"), dir.join("key.pem")).unwrap();
     let provider = server.server_config().unwrap().crypto_provider().clone();

@@ -3,7 +3,8 @@
 use std::io::{BufRead, BufReader, PipeReader};
 use std::process::Stdio;
 
-use bucketry_testkit::processes::{Cluster, Process, Signal, eventually};
+use bucketry_testkit::processes::{Process, ProcessCluster, Signal};
+use bucketry_testkit::wait_for;
 use serde_json::{Value, json};
 
 use crate::{cluster_with_kv, fill};
@@ -17,7 +18,7 @@ fn numbers(array: &Value) -> Vec<u64> {
 }
 
 /// Moves the bucket of key 1 away from its owner. Returns it, its old owner and its new one.
-fn move_key_1(cluster: &Cluster) -> (Value, &'static str, &'static str) {
+fn move_key_1(cluster: &ProcessCluster) -> (Value, &'static str, &'static str) {
     let bucket = cluster.ok("bucket id 1").json();
     let on_first =
         cluster.ok(&format!("bucket info {bucket} --json")).json()["replicaset"] == "rs1";
@@ -54,13 +55,13 @@ fn the_log_shows_a_move_behind_its_marker_and_can_skip_it() {
     let mut following =
         Process::spawn(&mut cluster.command(&["log", to, "--follow", "--skip-marked"]));
     cluster.ok("delete kv 1");
-    eventually("the delete", || following.stdout().ends_with('\n').then_some(()));
+    wait_for("the delete", || following.stdout().ends_with('\n').then_some(()));
     assert_eq!(following.stop().json()["ops"][0]["op"], "delete");
 }
 
 #[test]
 fn without_markers_a_move_is_unmarked_and_still_skipped() {
-    let cluster = Cluster::start(
+    let cluster = ProcessCluster::start(
         &[1, 1],
         8,
         &["--no-markers", "--log-retention", "64MiB", "--disk-cache", "8MiB"],
@@ -113,9 +114,8 @@ fn a_followed_feed_prints_debezium_envelopes_and_acknowledges_on_sigterm() {
     cluster.ok(r#"put kv {"id":1}"#);
     let line = ["feed", "--name", "sink", "--snapshot", "--follow", "--format", "debezium"];
     let mut feed = Process::spawn(&mut cluster.command(&line));
-    let printed = |count| {
-        eventually("a line", || (feed.stdout().matches('\n').count() == count).then_some(()))
-    };
+    let printed =
+        |count| wait_for("a line", || (feed.stdout().matches('\n').count() == count).then_some(()));
     printed(1);
     for line in [r#"put kv {"id":1,"n":2}"#, "delete kv 1", r#"put kv {"id":1}"#] {
         cluster.ok(line);
@@ -148,11 +148,11 @@ fn a_feed_acknowledges_nothing_that_it_could_not_write() {
 }
 
 /// Runs the feed `sink` into a pipe, which is closed once `read` is done with it.
-fn feed_into_pipe(cluster: &Cluster, read: impl FnOnce(BufReader<PipeReader>)) {
+fn feed_into_pipe(cluster: &ProcessCluster, read: impl FnOnce(BufReader<PipeReader>)) {
     let (reader, writer) = std::io::pipe().unwrap();
     let mut feed = cluster.command(&["feed", "--name", "sink"]).stdout(writer).spawn().unwrap();
     read(BufReader::with_capacity(1 << 20, reader));
-    assert!(eventually("the feed to end", || feed.try_wait().unwrap()).success());
+    assert!(wait_for("the feed to end", || feed.try_wait().unwrap()).success());
 }
 
 #[test]
@@ -176,9 +176,9 @@ fn a_followed_feed_stops_without_acknowledging_what_waits_in_the_pipe() {
     let (reader, writer) = std::io::pipe().unwrap();
     let line = ["feed", "--name", "sink", "--follow"];
     let mut feed = cluster.command(&line).stdout(writer).spawn().unwrap();
-    eventually("a line", || (rustix::io::ioctl_fionread(&reader).unwrap() > 0).then_some(()));
+    wait_for("a line", || (rustix::io::ioctl_fionread(&reader).unwrap() > 0).then_some(()));
     rustix::process::kill_process(rustix::process::Pid::from_child(&feed), Signal::TERM).unwrap();
-    assert!(eventually("the feed to end", || feed.try_wait().unwrap()).success());
+    assert!(wait_for("the feed to end", || feed.try_wait().unwrap()).success());
     assert_eq!(cluster.ok("feed --name sink").json_lines().len(), 20);
 }
 

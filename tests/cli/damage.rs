@@ -3,13 +3,13 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use bucketry_testkit::processes::{Cluster, run};
+use bucketry_testkit::processes::{ProcessCluster, run};
 
 use crate::{fill, sorted_lines};
 
 /// A member that was killed, with rows in its checkpoint and in the log behind that.
 struct Crashed {
-    cluster: Cluster,
+    cluster: ProcessCluster,
     rows: Vec<String>,
     dir: PathBuf,
     segment: PathBuf,
@@ -17,7 +17,7 @@ struct Crashed {
 
 impl Crashed {
     fn new() -> Self {
-        let mut cluster = Cluster::start(&[1], 10, &[]);
+        let mut cluster = ProcessCluster::start(&[1], 10, &[]);
         cluster.ok("space create kv --key id:int");
         fill(&cluster, "kv", 100);
         cluster.members[0].process.stop();

@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::io::Write;
 
-use bucketry_testkit::processes::{Process, eventually, run};
+use bucketry_testkit::processes::{Process, run};
+use bucketry_testkit::wait_for;
 use serde_json::json;
 
 use crate::{cluster_with_kv, sorted_lines};
@@ -109,7 +110,7 @@ fn rows_from_a_pipe_are_stored_while_it_is_still_open() {
     let (reader, mut writer) = std::io::pipe().unwrap();
     let mut import = Process::spawn(cluster.command(&["import", "kv", "-"]).stdin(reader));
     writeln!(writer, "{{\"id\":1}}").unwrap();
-    eventually("the first row", || (cluster.ok("count kv").json() == 1).then_some(()));
+    wait_for("the first row", || (cluster.ok("count kv").json() == 1).then_some(()));
     drop(writer);
     assert_eq!(import.wait().ok().stdout, "imported 1 row into kv\n");
 }
@@ -121,7 +122,7 @@ fn a_row_that_a_member_refuses_is_found_within_its_batch() {
     let (reader, mut writer) = std::io::pipe().unwrap();
     let mut import = Process::spawn(cluster.command(&["import", "kv", "-"]).stdin(reader));
     writeln!(writer, "{{\"id\":0}}").unwrap();
-    eventually("the first row", || (cluster.ok("count kv").json() == 1).then_some(()));
+    wait_for("the first row", || (cluster.ok("count kv").json() == 1).then_some(()));
     cluster.ok("space drop kv");
     cluster.ok("space create kv --key id:int --index by_n=n:int");
     let row = |id| format!("{{\"id\":{id},\"n\":{}}}\n", if id == 700 { "true" } else { "1" });

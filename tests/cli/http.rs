@@ -5,7 +5,8 @@ use std::net::TcpStream;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use bucketry_testkit::processes::{Cluster, PATIENCE, Process, eventually};
+use bucketry_testkit::processes::{Process, ProcessCluster};
+use bucketry_testkit::{TIME_LIMIT, wait_for};
 
 use crate::fill;
 
@@ -15,7 +16,7 @@ pub fn page_address(server: &Process) -> String {
 
 pub fn connect(address: &str) -> TcpStream {
     let stream = TcpStream::connect(address).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     stream
 }
 
@@ -35,7 +36,7 @@ pub fn get(address: &str, path: &str) -> (u16, String) {
 }
 
 fn await_metrics(address: &str, samples: &[&str]) -> String {
-    eventually(&samples.join(", "), || {
+    wait_for(&samples.join(", "), || {
         let (_, text) = get(address, "/metrics");
         samples.iter().all(|sample| text.contains(&format!("\n{sample}\n"))).then_some(text)
     })
@@ -43,7 +44,7 @@ fn await_metrics(address: &str, samples: &[&str]) -> String {
 
 #[test]
 fn metrics_and_health_follow_a_member_from_waiting_to_losing_a_peer() {
-    let mut cluster = Cluster::empty(&["--http", "127.0.0.1:0"]);
+    let mut cluster = ProcessCluster::empty(&["--http", "127.0.0.1:0"]);
     let named = [cluster.spawn("rs1", 1), cluster.spawn("rs2", 1)].join(" ");
     let http = page_address(&cluster.members[0].process);
     let _silent_client = connect(&http);
@@ -75,7 +76,7 @@ fn metrics_and_health_follow_a_member_from_waiting_to_losing_a_peer() {
 
 #[test]
 fn a_gateway_is_healthy_only_while_a_member_answers() {
-    let mut cluster = Cluster::start(&[1], 8, &[]);
+    let mut cluster = ProcessCluster::start(&[1], 8, &[]);
     let flags = ["gateway", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"];
     let mut gateway = Process::spawn(&mut cluster.command(&flags));
     gateway.ready();

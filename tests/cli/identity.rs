@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use bucketry::{ErrorKind, Router};
-use bucketry_testkit::processes::{Cluster, Process, bucketry, eventually, free_address, run};
+use bucketry_testkit::files::copy_dir;
+use bucketry_testkit::processes::{Process, ProcessCluster, bucketry};
+use bucketry_testkit::{free_address, wait_for};
 use serde_json::{Value, json};
 
 use crate::{cluster_with_kv, fill, sorted_lines};
@@ -13,10 +15,10 @@ use crate::{cluster_with_kv, fill, sorted_lines};
 /// As an operator would, in place of whatever is at `to`.
 fn copy(from: &Path, to: &Path) {
     fs::remove_dir_all(to).ok();
-    run(Command::new("cp").arg("-a").args([from, to])).ok();
+    copy_dir(from, to).unwrap();
 }
 
-fn take_copy(cluster: &mut Cluster, member: usize) -> PathBuf {
+fn take_copy(cluster: &mut ProcessCluster, member: usize) -> PathBuf {
     let copied = cluster.member_dir(member).with_extension("copy");
     cluster.members[member].process.stop();
     copy(&cluster.member_dir(member), &copied);
@@ -24,21 +26,21 @@ fn take_copy(cluster: &mut Cluster, member: usize) -> PathBuf {
     copied
 }
 
-fn put_back(cluster: &mut Cluster, member: usize, copied: &Path) {
+fn put_back(cluster: &mut ProcessCluster, member: usize, copied: &Path) {
     cluster.members[member].process.kill();
     copy(copied, &cluster.member_dir(member));
     cluster.members[member].restart();
 }
 
 #[track_caller]
-fn await_alert(cluster: &Cluster, code: &str, text: &str) {
+fn await_alert(cluster: &ProcessCluster, code: &str, text: &str) {
     let is_it = |alert: &Value| alert["code"] == code && alert.to_string().contains(text);
     let alerts = || cluster.ok("status --json").json()["alerts"].as_array().cloned();
-    eventually(code, || alerts()?.into_iter().find(is_it));
+    wait_for(code, || alerts()?.into_iter().find(is_it));
 }
 
 /// The id of a row in a bucket that `replicaset` owns, and that bucket.
-fn row_on(cluster: &Cluster, replicaset: &str) -> (u32, String) {
+fn row_on(cluster: &ProcessCluster, replicaset: &str) -> (u32, String) {
     let bucket = |id: u32| (id, cluster.ok(&format!("bucket id {id}")).stdout.trim().to_owned());
     let owner = |bucket: &str| cluster.ok(&format!("bucket info {bucket} --json")).json();
     (0..).map(bucket).find(|(_, bucket)| owner(bucket)["replicaset"] == replicaset).unwrap()
@@ -48,13 +50,13 @@ fn row_on(cluster: &Cluster, replicaset: &str) -> (u32, String) {
 fn assert_refuses_to_start(command: &mut Command, causes: &[&str]) {
     let mut member = Process::spawn(command);
     let has_spoken = || !member.stdout().is_empty() || member.stderr().contains(causes[0]);
-    eventually("a start or a refusal", || has_spoken().then_some(()));
+    wait_for("a start or a refusal", || has_spoken().then_some(()));
     assert_eq!(member.stdout(), "");
     member.wait().fails(1, causes);
 }
 
-fn with_kv(sizes: &[usize]) -> Cluster {
-    let cluster = Cluster::start(sizes, 12, &[]);
+fn with_kv(sizes: &[usize]) -> ProcessCluster {
+    let cluster = ProcessCluster::start(sizes, 12, &[]);
     cluster.ok("space create kv --key id:int");
     cluster
 }
@@ -106,7 +108,7 @@ fn a_copy_of_a_member_is_not_added_to_its_replicaset() {
 
 #[test]
 fn a_copy_that_was_taken_before_init_is_not_added_either() {
-    let mut cluster = Cluster::empty(&[]);
+    let mut cluster = ProcessCluster::empty(&[]);
     let first = cluster.spawn("rs1", 1);
     let copied = take_copy(&mut cluster, 0);
     let elsewhere = free_address().replace(":0", ":3311");
@@ -135,7 +137,7 @@ fn a_copy_from_before_its_replicaset_grew_does_not_lead_beside_the_others() {
         assert_eq!(get()["text"], "new");
         let status = format!("status --json --cluster {}", addresses[sizes.len()]);
         let is_excluded = || cluster.ok(&status).stdout.contains("replica_differs").then_some(());
-        eventually("the copy to be excluded", is_excluded);
+        wait_for("the copy to be excluded", is_excluded);
         assert_eq!(get()["text"], "new");
     }
 }
@@ -171,12 +173,12 @@ fn replicas_whose_histories_differ_are_an_alert_and_fail_the_check() {
     fs::remove_dir_all(cluster.member_dir(0)).unwrap();
     cluster.members[0].restart();
     let is_quiet = || (cluster.ok("status --json").json()["alerts"] == json!([])).then_some(());
-    eventually("the emptied member to vote", is_quiet);
+    wait_for("the emptied member to vote", is_quiet);
     assert_eq!(cluster.ok("check --json").json()["uncompared"], json!([]));
 }
 
 /// Moves a row's bucket from the member that will be put back to `rs2`, and changes the row.
-fn give_away(cluster: &Cluster) -> u32 {
+fn give_away(cluster: &ProcessCluster) -> u32 {
     let (id, bucket) = row_on(cluster, "rs1");
     cluster.ok(&format!("bucket move {bucket} rs2"));
     cluster.ok(&format!("put kv {{\"id\":{id},\"text\":\"new\"}}"));
@@ -184,7 +186,7 @@ fn give_away(cluster: &Cluster) -> u32 {
 }
 
 /// Asks the member itself, as a router with an old picture would, until it refuses for good.
-fn assert_never_serves(cluster: &Cluster, id: u32) {
+fn assert_never_serves(cluster: &ProcessCluster, id: u32) {
     use bucketry_core::value;
     use bucketry_rpc::call::{STORAGE_CALL, read_outcome};
     use bucketry_rpc::wire;
@@ -195,10 +197,9 @@ fn assert_never_serves(cluster: &Cluster, id: u32) {
     let call = value::encode(&(bucket.unwrap().bucket(12), "read", "get", ("kv", id))).unwrap();
     let peer = wire::Dialer::new(wire::Link::default(), None).peer(&cluster.members[0].address);
     let ask = || async {
-        peer.call(STORAGE_CALL, &call, tasks::deadline_in(bucketry_testkit::processes::PATIENCE))
-            .await
+        peer.call(STORAGE_CALL, &call, tasks::deadline_in(bucketry_testkit::TIME_LIMIT)).await
     };
-    eventually("the member to know that the bucket has left", || {
+    wait_for("the member to know that the bucket has left", || {
         let refusal = runtime.block_on(ask()).and_then(|reply| read_outcome(&reply)).unwrap_err();
         (refusal.kind() == ErrorKind::WrongBucket).then_some(())
     });
@@ -228,7 +229,7 @@ fn an_old_copy_waits_for_a_replicaset_that_is_down_but_a_mere_restart_does_not()
 
     // Over the old files, which keep their inodes.
     cluster.members[0].process.kill();
-    run(Command::new("cp").arg("-a").args([copied.join("."), cluster.member_dir(0)])).ok();
+    copy_dir(&copied, &cluster.member_dir(0)).unwrap();
     cluster.members[0].restart();
     cluster.run(&format!("put kv {{\"id\":{id}}} --timeout 2")).fails(1, &[]);
     await_alert(&cluster, "recovery_failed", "replicaset recover rs1");
@@ -296,7 +297,7 @@ fn an_emptied_member_of_two_forms_no_second_cluster_and_joins_after_a_recovery()
     cluster.members[0].restart();
     let advice = || cluster.run(&format!("count kv --cluster {emptied} --timeout 1")).stderr;
     let advice =
-        eventually("advice", || Some(advice()).filter(|it| it.contains("replicaset recover")));
+        wait_for("advice", || Some(advice()).filter(|it| it.contains("replicaset recover")));
     assert!(!advice.contains("init"), "{advice}");
     cluster.run(&format!("init rs1={emptied}")).fails(1, &["replicaset recover"]);
     cluster.run(&format!("replicaset recover rs1 {emptied} --timeout 3")).fails(1, &[&left]);

@@ -1,11 +1,13 @@
 //! Topology, the rebalancer, status, backup and repair.
 
-use bucketry_testkit::processes::{Cluster, Process, eventually};
+use bucketry_testkit::files::copy_dir;
+use bucketry_testkit::processes::{Process, ProcessCluster};
+use bucketry_testkit::wait_for;
 use serde_json::{Value, json};
 
 use crate::{cluster_with_kv, fill, sorted_lines};
 
-fn buckets(cluster: &Cluster) -> Vec<Value> {
+fn buckets(cluster: &ProcessCluster) -> Vec<Value> {
     let status = cluster.ok("status --json").json();
     status["replicasets"].as_array().unwrap().iter().map(|set| set["buckets"].clone()).collect()
 }
@@ -77,7 +79,7 @@ fn a_drain_says_what_blocks_it_until_the_replicaset_can_go() {
 
 #[test]
 fn a_slow_move_shows_in_status_and_can_be_cancelled() {
-    let cluster = Cluster::start(&[1, 1], 2, &["--durability", "write"]);
+    let cluster = ProcessCluster::start(&[1, 1], 2, &["--durability", "write"]);
     cluster.ok("space create kv --key id:int");
     fill(&cluster, "kv", 20_000);
     for setting in ["bytes-per-second 1k", "max_moves 3", "threshold 2.5", "balance-by buckets"] {
@@ -90,7 +92,7 @@ fn a_slow_move_shows_in_status_and_can_be_cancelled() {
     );
 
     let mut moving = Process::spawn(&mut cluster.command(&["bucket", "move", "1", "rs2"]));
-    eventually("the move", || cluster.ok("status").stdout.contains("copying").then_some(()));
+    wait_for("the move", || cluster.ok("status").stdout.contains("copying").then_some(()));
     assert_eq!(cluster.ok("bucket cancel 1 --json").json()["cancelled"], true);
     moving.wait().fails(1, &["cancel"]);
     assert_eq!(cluster.ok("bucket info 1 --json").json()["replicaset"], "rs1");
@@ -120,7 +122,7 @@ fn a_backup_comes_up_on_other_addresses() {
     let backup = dir.path().join("backup").display().to_string();
     assert_eq!(cluster.ok(&format!("backup {backup} --json")).json()["rows"], 2000);
 
-    let mut other = Cluster::empty(&[]);
+    let mut other = ProcessCluster::empty(&[]);
     let named = [other.spawn("rs1", 1), other.spawn("rs2", 1)].join(" ");
     assert_eq!(other.ok(&format!("restore {backup} {named}")).stdout, "restored 2000 rows\n");
     assert_eq!(sorted_lines(&other.ok("export kv")), sorted_lines(&cluster.ok("export kv")));
@@ -138,7 +140,7 @@ fn a_backup_without_the_catalog_s_replicaset_is_written_and_never_passes_as_whol
     let taken = taken.fails(1, &["buckets 1-30", &format!("bucketry restore {backup}")]).json();
     assert_eq!(taken["missing"], serde_json::json!({"replicasets": ["rs1"], "buckets": [[1, 30]]}));
 
-    let mut other = Cluster::empty(&[]);
+    let mut other = ProcessCluster::empty(&[]);
     let named = other.spawn("rs1", 1);
     let restored = other.ok(&format!("restore {backup} {named}"));
     assert!(restored.stdout.contains("partial, and lacks all rows of buckets 1-30"));
@@ -151,9 +153,7 @@ fn check_finds_and_repairs_a_replicaset_that_came_back_from_an_old_copy() {
     fill(&cluster, "kv", 500);
     let (dir, old) = (cluster.member_dir(1), cluster.member_dir(99));
     cluster.members[1].process.stop();
-    assert!(
-        std::process::Command::new("cp").arg("-R").args([&dir, &old]).status().unwrap().success()
-    );
+    copy_dir(&dir, &old).unwrap();
     cluster.members[1].restart();
     cluster.ok("bucket move 60 rs1");
     cluster.members[1].process.stop();

@@ -6,7 +6,9 @@ use std::process::Command;
 use axum::response::Html;
 use axum::routing::{get, post};
 use bucketry::{Abort, BucketEvent, Cluster, Durability, Feed, Router, Storage};
-use bucketry_testkit::processes::{PATIENCE, Process, Signal};
+use bucketry_needs::needs;
+use bucketry_testkit::TIME_LIMIT;
+use bucketry_testkit::processes::{Process, Signal};
 use rustix::process::{Pid, geteuid, kill_process_group};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -69,24 +71,22 @@ async fn member(name: &str, dir: &std::path::Path) -> Storage {
     builder.start().await.unwrap()
 }
 
-async fn sight(sights: &mut mpsc::Receiver<Value>, texts: &[&str]) -> Value {
+async fn await_page(pages: &mut mpsc::Receiver<Value>, texts: &[&str]) -> Value {
     let mut last = Value::Null;
     let search = async {
         while !texts.iter().all(|text| last["text"].as_str().is_some_and(|all| all.contains(text)))
         {
-            last = sights.recv().await.unwrap();
+            last = pages.recv().await.unwrap();
         }
     };
-    let found = tokio::time::timeout(PATIENCE, search).await;
+    let found = tokio::time::timeout(TIME_LIMIT, search).await;
     assert!(found.is_ok(), "no {texts:?} in {last}");
     last
 }
 
+#[needs(chromium)]
 #[tokio::test(flavor = "multi_thread")]
 async fn the_page_follows_a_drain_and_shows_error_texts_as_text() {
-    if Command::new("chromium").arg("--version").output().is_err() {
-        return bucketry_testkit::leave_out("chromium on PATH");
-    }
     let dir = tempfile::tempdir().unwrap();
     let members = [member("rs1", dir.path()).await, member("rs2", dir.path()).await];
     let named = [("rs1", [members[0].address()]), ("rs2", [members[1].address()])];
@@ -94,7 +94,7 @@ async fn the_page_follows_a_drain_and_shows_error_texts_as_text() {
     let router = Router::connect([members[0].address()]).await.unwrap();
     drop(Feed::builder(&router).name("search").start().await.unwrap());
 
-    let (seen, mut sights) = mpsc::channel(1);
+    let (seen, mut pages) = mpsc::channel(1);
     let report =
         async move |body: String| drop(seen.try_send(serde_json::from_str(&body).unwrap()));
     let app = axum::Router::new()
@@ -106,13 +106,15 @@ async fn the_page_follows_a_drain_and_shows_error_texts_as_text() {
     tokio::spawn(axum::serve(listener, app).into_future());
     let _browser = Browser::open(&url, &dir.path().join("profile"));
 
-    let before = sight(&mut sights, &["Balanced", "rs2", "search", "No bucket is moving"]).await;
+    let before =
+        await_page(&mut pages, &["Balanced", "rs2", "search", "No bucket is moving"]).await;
     let cell = before["owned"][0].as_u64().unwrap() / 20;
     assert!(cell > 0);
     assert_eq!(before["owned"], json!([20 * cell, 20 * cell]));
 
     router.admin().set_weight("rs1", 0.0).await.unwrap();
-    let after = sight(&mut sights, &[VETO, "No bucket is moving", "\t0\t1\t", "\t1\t39\t"]).await;
+    let after =
+        await_page(&mut pages, &[VETO, "No bucket is moving", "\t0\t1\t", "\t1\t39\t"]).await;
     assert_eq!(after["owned"], json!([cell, 39 * cell]));
     assert_eq!((&after["images"], &after["loaded"]), (&json!(0), &json!(["/ops/status.json"])));
 }

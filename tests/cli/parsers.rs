@@ -6,7 +6,7 @@ use bucketry_testkit::parsers::{
 use fastrand::Rng;
 
 /// Bytes that mean much as a length or as a MessagePack marker.
-const TELLING: [u8; 12] = [0, 1, 0x7f, 0x80, 0x90, 0xc0, 0xc1, 0xcf, 0xd3, 0xdd, 0xdf, 0xff];
+const BOUNDARY_BYTES: [u8; 12] = [0, 1, 0x7f, 0x80, 0x90, 0xc0, 0xc1, 0xcf, 0xd3, 0xdd, 0xdf, 0xff];
 
 fn damage(input: &mut Vec<u8>, rng: &mut Rng) {
     let at = rng.usize(..=input.len());
@@ -15,9 +15,9 @@ fn damage(input: &mut Vec<u8>, rng: &mut Rng) {
         0 => input.truncate(at),
         1 => drop(input.drain(at..end)),
         2 => input.insert(at, rng.u8(..)),
-        3 => input[at..end].fill(rng.choice(TELLING).unwrap()),
+        3 => input[at..end].fill(rng.choice(BOUNDARY_BYTES).unwrap()),
         4 | 5 => input.iter_mut().skip(at).take(1).for_each(|byte| *byte ^= 1 << rng.u8(..8)),
-        _ => drop(input.splice(at..end.min(at + 1), rng.choice(TELLING))),
+        _ => drop(input.splice(at..end.min(at + 1), rng.choice(BOUNDARY_BYTES))),
     }
 }
 

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use bucketry_testkit::processes::{Output, Process, bucketry, free_address, run};
+use bucketry_testkit::free_address;
+use bucketry_testkit::processes::{Output, Process, bucketry, run};
 
 use crate::access::certify;
 use crate::http::{get, page_address};
@@ -12,14 +13,14 @@ const TLS: &str = "--tls-ca ca.pem --tls-cert cert.pem --tls-key key.pem";
 const SECRET: &str = "between members";
 
 /// A working directory with certificates and a file `secret`.
-struct Site(tempfile::TempDir);
+struct WorkDir(tempfile::TempDir);
 
-impl Site {
+impl WorkDir {
     fn new() -> Self {
-        let site = Self(tempfile::tempdir().unwrap());
-        certify(site.0.path());
-        fs::write(site.path("secret"), SECRET).unwrap();
-        site
+        let dir = Self(tempfile::tempdir().unwrap());
+        certify(dir.0.path());
+        fs::write(dir.path("secret"), SECRET).unwrap();
+        dir
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -69,16 +70,16 @@ impl Site {
 #[test]
 fn a_server_restarted_without_flags_keeps_tls_and_its_secret_until_told_by_name() {
     for server in ["storage --replicaset rs1 --tls-verify-members", "dev --replicasets 1"] {
-        let site = Site::new();
+        let dir = WorkDir::new();
         let line = format!("{server} --dir data --listen 127.0.0.1:0 {TLS}");
-        let mut first = Process::spawn(site.command(&line).env("BUCKETRY_SECRET", SECRET));
+        let mut first = Process::spawn(dir.command(&line).env("BUCKETRY_SECRET", SECRET));
         let (address, kind) = (first.ready(), server.split(' ').next().unwrap());
-        let client = |line: &str| site.run(&format!("--cluster {address} {line}"));
+        let client = |line: &str| dir.run(&format!("--cluster {address} {line}"));
         let both = "--tls-ca ca.pem --secret-file secret";
         client(&format!("init rs1={address} --buckets 3000 {both}")).ok();
         first.kill();
 
-        let mut again = Process::spawn(bucketry(&[kind, "--dir"]).arg(site.path("data")));
+        let mut again = Process::spawn(bucketry(&[kind, "--dir"]).arg(dir.path("data")));
         assert_eq!(again.ready(), address);
         client(&format!("status {both}")).ok();
         client("status --tls-ca ca.pem").fails(1, &["access denied"]);
@@ -91,7 +92,7 @@ fn a_server_restarted_without_flags_keeps_tls_and_its_secret_until_told_by_name(
             ("--no-secret", "", None),
             ("", "", None),
         ] {
-            let (mut server, _) = site.start(&format!("{kind} --dir data {flag}"));
+            let (mut server, _) = dir.start(&format!("{kind} --dir data {flag}"));
             client(&format!("status {needed}")).ok();
             if let Some(flags) = refused {
                 client(&format!("status {flags}")).fails(1, &["access denied"]);
@@ -103,39 +104,39 @@ fn a_server_restarted_without_flags_keeps_tls_and_its_secret_until_told_by_name(
 
 #[test]
 fn a_member_restarted_without_flags_keeps_its_other_settings() {
-    let site = Site::new();
+    let dir = WorkDir::new();
     let flags =
         format!("--durability write --no-markers --disk-cache 1MiB --http {}", free_address());
-    let (mut member, address) = site.form(&flags, "");
-    let (http, saved) = (page_address(&member), site.saved("member.json"));
+    let (mut member, address) = dir.form(&flags, "");
+    let (http, saved) = (page_address(&member), dir.saved("member.json"));
     assert_eq!(saved["settings"]["durability"], "write");
     let has_markers = || {
-        site.run(&format!("--cluster {address} status --json")).ok().stdout.contains("\"markers\"")
+        dir.run(&format!("--cluster {address} status --json")).ok().stdout.contains("\"markers\"")
     };
     member.kill();
 
-    let (mut member, _) = site.start("storage --dir data");
+    let (mut member, _) = dir.start("storage --dir data");
     assert_eq!((get(&http, "/health").0, has_markers()), (200, false));
-    assert_eq!(site.saved("member.json"), saved);
+    assert_eq!(dir.saved("member.json"), saved);
     member.stop();
 
-    let (mut member, _) = site.start("storage --dir data --markers --no-http --durability fsync");
+    let (mut member, _) = dir.start("storage --dir data --markers --no-http --durability fsync");
     assert!(has_markers() && !member.stop().stderr.contains("status page"));
-    assert_eq!(site.saved("member.json")["settings"]["durability"], "fsync");
+    assert_eq!(dir.saved("member.json")["settings"]["durability"], "fsync");
 }
 
 #[test]
 fn a_locked_directory_that_recorded_no_settings_asks_for_them_once() {
-    let site = Site::new();
-    let (mut member, address) = site.form("", "--secret-file secret");
+    let dir = WorkDir::new();
+    let (mut member, address) = dir.form("", "--secret-file secret");
     member.stop();
-    site.put_sample("1/servers/member.json", &address);
-    fs::remove_file(site.path("data/safeguards")).unwrap();
+    dir.put_sample("1/servers/member.json", &address);
+    fs::remove_file(dir.path("data/safeguards")).unwrap();
 
-    assert_eq!(site.run("storage --dir data").fails(1, &["--secret-file"]).stdout, "");
+    assert_eq!(dir.run("storage --dir data").fails(1, &["--secret-file"]).stdout, "");
     for flags in ["--secret-file secret", ""] {
-        let (mut member, _) = site.start(&format!("storage --dir data {flags}"));
-        site.run(&format!("--cluster {address} status")).fails(1, &["access denied"]);
+        let (mut member, _) = dir.start(&format!("storage --dir data {flags}"));
+        dir.run(&format!("--cluster {address} status")).fails(1, &["access denied"]);
         member.stop();
     }
 }
@@ -143,32 +144,31 @@ fn a_locked_directory_that_recorded_no_settings_asks_for_them_once() {
 #[test]
 fn every_version_of_the_saved_settings_opens() {
     for (kind, file) in [("storage", "member.json"), ("dev", "dev.json")] {
-        let site = Site::new();
+        let dir = WorkDir::new();
         let dev = format!("dev --dir data --replicasets 1 --buckets 4 --listen {}", free_address());
-        let (mut server, address) =
-            if kind == "dev" { site.start(&dev) } else { site.form("", "") };
+        let (mut server, address) = if kind == "dev" { dir.start(&dev) } else { dir.form("", "") };
         // The second sample has a secret.
         for (version, flags) in [(1, ""), (2, "--secret-file secret")] {
             server.stop();
-            site.put_sample(&format!("{version}/servers/{file}"), &address);
-            server = site.start(&format!("{kind} --dir data")).0;
-            site.run(&format!("status --cluster {address} {flags}")).ok();
+            dir.put_sample(&format!("{version}/servers/{file}"), &address);
+            server = dir.start(&format!("{kind} --dir data")).0;
+            dir.run(&format!("status --cluster {address} {flags}")).ok();
         }
-        site.run(&format!("status --cluster {address}")).fails(1, &["access denied"]);
+        dir.run(&format!("status --cluster {address}")).fails(1, &["access denied"]);
     }
 }
 
 #[test]
 fn a_member_does_not_restart_where_its_cluster_would_not_find_it() {
-    let site = Site::new();
-    let (mut member, address) = site.form("", "");
+    let dir = WorkDir::new();
+    let (mut member, address) = dir.form("", "");
     member.stop();
     let port = address.rsplit_once(':').unwrap().1;
     let elsewhere =
         free_address().replace(":0", &format!(":{port}")).replace("127.0.0.1", "localhost");
-    site.run(&format!("storage --dir data --listen {elsewhere}"))
+    dir.run(&format!("storage --dir data --listen {elsewhere}"))
         .fails(1, &[&address, "--advertise"]);
-    assert_eq!(site.start("storage --dir data").1, address);
+    assert_eq!(dir.start("storage --dir data").1, address);
 }
 
 #[cfg(unix)]
@@ -176,34 +176,31 @@ fn a_member_does_not_restart_where_its_cluster_would_not_find_it() {
 fn what_servers_and_backups_store_is_the_owners_alone() {
     use std::os::unix::fs::PermissionsExt;
 
-    use bucketry_testkit::modes::{open_to_others, tree};
+    use bucketry_testkit::files::{open_to_others, tree};
 
-    let site = Site::new();
+    let dir = WorkDir::new();
     let (mut dev, address) =
-        site.start(&format!("dev --dir new/data --buckets 4 --listen {}", free_address()));
+        dir.start(&format!("dev --dir new/data --buckets 4 --listen {}", free_address()));
     for line in ["space create kv --key id:int --engine disk", r#"put kv {"id":1}"#, "backup copy"]
     {
-        site.run(&format!("--cluster {address} {line}")).ok();
+        dir.run(&format!("--cluster {address} {line}")).ok();
     }
     dev.stop();
-    let all = tree(&site.path("new"));
+    let all = tree(&dir.path("new"));
     assert!(all.iter().any(|path| path.ends_with("tables-0/version")), "{all:?}");
-    assert_eq!(
-        [open_to_others(&site.path("new")), open_to_others(&site.path("copy"))],
-        [[""; 0]; 2]
-    );
+    assert_eq!([open_to_others(&dir.path("new")), open_to_others(&dir.path("copy"))], [[""; 0]; 2]);
 
     let loosen =
         |path: &Path| fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
     all.iter().for_each(|path| loosen(path));
-    site.start("dev --dir new/data").0.stop();
-    assert_eq!(open_to_others(&site.path("new/data")), [""; 0]);
+    dir.start("dev --dir new/data").0.stop();
+    assert_eq!(open_to_others(&dir.path("new/data")), [""; 0]);
 
     // A directory that has other uses keeps its mode, and so does what is not Bucketry's.
-    fs::create_dir_all(site.path("data/photos")).unwrap();
-    tree(&site.path("data")).iter().for_each(|path| loosen(path));
-    site.form("", "").0.stop();
-    loosen(&site.path("data/member.json"));
-    site.start("storage --dir data").0.stop();
-    assert_eq!(open_to_others(&site.path("data")), ["", "photos"]);
+    fs::create_dir_all(dir.path("data/photos")).unwrap();
+    tree(&dir.path("data")).iter().for_each(|path| loosen(path));
+    dir.form("", "").0.stop();
+    loosen(&dir.path("data/member.json"));
+    dir.start("storage --dir data").0.stop();
+    assert_eq!(open_to_others(&dir.path("data")), ["", "photos"]);
 }

@@ -3,7 +3,8 @@
 use bucketry_core::value;
 use bucketry_rpc::wire::{Dialer, Link};
 use bucketry_tasks::deadline_in;
-use bucketry_testkit::processes::{PATIENCE, Process, Signal, bucketry, free_address, run};
+use bucketry_testkit::processes::{Process, ProcessCluster, Signal, bucketry, run};
+use bucketry_testkit::{TIME_LIMIT, free_address};
 use serde_json::{Value, json};
 
 use crate::{cluster_with_kv, fill};
@@ -14,7 +15,7 @@ pub fn get_through(gateway: &str, dialer: &Dialer, id: i64) -> bucketry::Result<
     let runtime = tokio::runtime::Runtime::new().unwrap();
     value::decode(
         &runtime.block_on(async {
-            peer.call("bucketry.get", &arguments, deadline_in(PATIENCE)).await
+            peer.call("bucketry.get", &arguments, deadline_in(TIME_LIMIT)).await
         })?,
     )
 }
@@ -69,7 +70,7 @@ fn init_is_safe_to_repeat() {
 
 #[test]
 fn a_gateway_is_ready_before_init_and_serves_after_it() {
-    let mut cluster = bucketry_testkit::processes::Cluster::empty(&[]);
+    let mut cluster = ProcessCluster::empty(&[]);
     let members = cluster.spawn("rs1", 1);
     let mut gateway = Process::spawn(&mut cluster.command(&["gateway", "--listen", "127.0.0.1:0"]));
     let address = gateway.ready();

@@ -3,24 +3,17 @@
 //! `BUCKETRY_TEST_RELEASE` names that release's binary, which `.ci/last-release` builds.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use bucketry::{ErrorKind, Router};
-use bucketry_testkit::leave_out;
-use bucketry_testkit::processes::{Cluster, Member, Output, binary, eventually, program, run};
-use serde_json::{Value, json};
-
+use bucketry_needs::needs;
+use bucketry_testkit::installed::{self, RELEASE};
 use bucketry_testkit::postgres::Server;
-
-fn last_release() -> Option<PathBuf> {
-    let binary = std::env::var_os("BUCKETRY_TEST_RELEASE").map(PathBuf::from);
-    if binary.is_none() {
-        leave_out("the last release's binary in BUCKETRY_TEST_RELEASE");
-    }
-    binary
-}
+use bucketry_testkit::processes::{MemberProcess, Output, ProcessCluster, binary, program, run};
+use bucketry_testkit::wait_for;
+use serde_json::{Value, json};
 
 #[derive(Default)]
 struct Writer {
@@ -45,7 +38,7 @@ impl Writer {
 
     fn await_progress(&self) {
         let goal = self.written.load(SeqCst) + 30;
-        eventually("writes", || (self.written.load(SeqCst) > goal).then_some(()));
+        wait_for("writes", || (self.written.load(SeqCst) > goal).then_some(()));
     }
 }
 
@@ -63,13 +56,13 @@ fn ids(output: &Output, id: impl Fn(&Value) -> &Value) -> BTreeSet<u64> {
 }
 
 /// Each replicaset has `size` members, which are started with its flags.
-fn upgrades(old: &Path, size: usize, flags: [&[&str]; 2]) -> Cluster {
-    let mut cluster = Cluster::empty(&[]);
+fn upgrades(old: &Path, size: usize, flags: [&[&str]; 2]) -> ProcessCluster {
+    let mut cluster = ProcessCluster::empty(&[]);
     let mut named = Vec::new();
     for (name, flags) in ["rs1", "rs2"].into_iter().zip(flags) {
         for _ in 0..size {
             let dir = cluster.member_dir(cluster.members.len());
-            cluster.members.push(Member::start_of(old, name, &dir, flags));
+            cluster.members.push(MemberProcess::start_of(old, name, &dir, flags));
         }
         named.push(format!("{name}={}", cluster.addresses()[named.len() * size..].join(",")));
     }
@@ -104,7 +97,7 @@ fn upgrades(old: &Path, size: usize, flags: [&[&str]; 2]) -> Cluster {
             cluster.ok(&format!("bucket move 1 rs{}", 2 - number % 2));
         }
         let format = || cluster.ok("status --json").json()["format"].clone();
-        eventually("the format to rise", || (format() == 2).then_some(()));
+        wait_for("the format to rise", || (format() == 2).then_some(()));
         writer.await_progress();
     });
 
@@ -121,18 +114,20 @@ fn upgrades(old: &Path, size: usize, flags: [&[&str]; 2]) -> Cluster {
     cluster
 }
 
+#[needs(last_release)]
 #[test]
 fn an_embedded_cluster_upgrades_and_the_last_release_then_refuses_its_data() {
-    let Some(old) = last_release() else { return };
+    let old = installed::path(RELEASE);
     let mut cluster = upgrades(&old, 3, [&["--durability", "write"]; 2]);
     cluster.members[0].process.stop();
     let mut back = program(&old, &["storage", "--dir"]);
     run(back.arg(cluster.member_dir(0))).fails(1, &["upgrade"]);
 }
 
+#[needs(last_release, postgres_15)]
 #[test]
 fn a_cluster_on_postgres_upgrades() {
-    let (Some(old), Some(server)) = (last_release(), Server::shared(15)) else { return };
+    let (old, server) = (installed::path(RELEASE), Server::shared(15));
     let urls = [(); 2].map(|()| server.new_database());
     upgrades(&old, 2, [&["--postgres", &urls[0]], &["--postgres", &urls[1]]]);
 }

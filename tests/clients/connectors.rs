@@ -1,6 +1,7 @@
 //! Stock connectors against a gateway.
 
 use bucketry::{Gateway, Role};
+use bucketry_needs::needs;
 use bucketry_testkit::Lab;
 use tokio::process::Command;
 
@@ -16,25 +17,27 @@ async fn gateway() -> (Lab, Gateway) {
     (lab, gateway)
 }
 
-async fn run_against_gateway(script: Option<Command>) {
-    let Some(mut script) = script else { return };
+async fn run_against_gateway(mut script: Command) {
     let (_lab, gateway) = gateway().await;
     Program::start(script.arg(gateway.address())).finish().await;
 }
 
+#[needs(python_client)]
 #[tokio::test(flavor = "multi_thread")]
 async fn the_python_connector_works_through_a_gateway() {
     run_against_gateway(python("gateway.py")).await;
 }
 
+#[needs(tarantool)]
 #[tokio::test(flavor = "multi_thread")]
 async fn net_box_works_through_a_gateway() {
     run_against_gateway(lua("gateway.lua")).await;
 }
 
+#[needs(node_client)]
 #[tokio::test(flavor = "multi_thread")]
 async fn the_node_driver_works_through_a_gateway_and_outlives_it() {
-    let Some(mut script) = node("gateway.js") else { return };
+    let mut script = node("gateway.js");
     let (lab, gateway) = gateway().await;
     let mut program = Program::start(script.arg(gateway.address()));
     assert_eq!(program.line().await, "idle");

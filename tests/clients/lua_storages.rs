@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bucketry_core::hash::BucketHash;
 use bucketry_core::{ErrorKind, value};
+use bucketry_needs::needs;
 use bucketry_router::{ReadFrom, Router, VshardCluster};
 use bucketry_rpc::call;
 use bucketry_rpc::wire::{Credentials, Dialer, Link};
@@ -13,7 +14,7 @@ use bucketry_tasks::deadline_in;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
-use crate::programs::{Program, lua_with_vshard};
+use crate::programs::{Program, lua};
 
 const BUCKETS: u32 = 3000;
 /// The replicaset of each instance. Instance 0 is a replica, and is listed before its master.
@@ -30,10 +31,10 @@ struct LuaCluster {
 }
 
 impl LuaCluster {
-    async fn start() -> Option<Self> {
+    async fn start() -> Self {
         let (mut addresses, mut programs) = (<[String; 3]>::default(), Vec::new());
         for instance in [1, 2, 0] {
-            let mut command = lua_with_vshard("vshard_storage.lua")?;
+            let mut command = lua("vshard_storage.lua");
             command.args([uuid('a', REPLICASET_OF[instance]), uuid('b', instance)]);
             let mut program = Program::start(command.args((instance == 0).then(|| &addresses[1])));
             addresses[instance] = program.line().await;
@@ -45,7 +46,7 @@ impl LuaCluster {
         cluster.ask(1, "vshard.storage.bucket_force_create", (1, 1500)).await;
         cluster.ask(2, "vshard.storage.bucket_force_create", (1501, 1500)).await;
         cluster.ask(1, "vshard.storage.sync", (60,)).await;
-        Some(cluster)
+        cluster
     }
 
     async fn configure(&self, first_master: usize) {
@@ -84,9 +85,10 @@ impl LuaCluster {
     }
 }
 
+#[needs(tarantool, vshard)]
 #[tokio::test]
 async fn calls_reach_lua_storages_under_either_hash() {
-    let Some(cluster) = LuaCluster::start().await else { return };
+    let cluster = LuaCluster::start().await;
     for (hash, name) in [(BucketHash::Mpcrc32, "mpcrc32"), (BucketHash::Strcrc32, "strcrc32")] {
         let router = cluster.router(hash).await;
         let keys = [json!("ann"), json!(-70_000), json!(1.5), json!(["a", 2, true])];
@@ -108,9 +110,10 @@ async fn calls_reach_lua_storages_under_either_hash() {
     }
 }
 
+#[needs(tarantool, vshard)]
 #[tokio::test]
 async fn each_write_runs_once_while_lua_storages_move_its_bucket_and_change_master() {
-    let Some(cluster) = LuaCluster::start().await else { return };
+    let cluster = LuaCluster::start().await;
     let (router, done) = (cluster.router(BucketHash::Mpcrc32).await, AtomicBool::new(false));
     let write = async |bucket: u32| {
         for expected in 1.. {

@@ -11,8 +11,7 @@ use bucketry_core::value;
 use bucketry_rpc::call::read_result;
 use bucketry_rpc::wire::{Acceptor, Dialer, Link, Network, Peer, Socket};
 use bucketry_tasks::deadline_in;
-use bucketry_testkit::{Lab, PATIENCE, Row, eventually};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use bucketry_testkit::{Lab, Row, TIME_LIMIT, eventually, files};
 
 const SECRET: &str = "the-secret-of-the-cluster";
 
@@ -29,7 +28,7 @@ fn dial(address: &str, link: Link, credentials: Option<Credentials>) -> Arc<Peer
 }
 
 async fn call(peer: &Peer, function: &str, arguments: impl serde::Serialize) -> Result<()> {
-    let reply = peer.call(function, &value::encode(&arguments)?, deadline_in(PATIENCE)).await?;
+    let reply = peer.call(function, &value::encode(&arguments)?, deadline_in(TIME_LIMIT)).await?;
     read_result(&reply).map(drop)
 }
 
@@ -50,9 +49,9 @@ async fn form(lab: &mut Lab, link: Link) -> Router {
     let replicasets =
         [("rs1", lab.start_replicaset("rs1").await), ("rs2", lab.start_replicaset("rs2").await)];
     let cluster = Cluster::builder(replicasets).bucket_count(30).credentials(member());
-    cluster.link(link.clone()).timeout(PATIENCE).init().await.unwrap();
+    cluster.link(link.clone()).timeout(TIME_LIMIT).init().await.unwrap();
     let router = Router::builder([lab.address("rs1", 0)]).credentials(member());
-    router.link(link).timeout(PATIENCE).connect().await.unwrap()
+    router.link(link).timeout(TIME_LIMIT).connect().await.unwrap()
 }
 
 #[tokio::test]
@@ -138,24 +137,8 @@ async fn a_secret_shuts_out_guests_and_members_that_lack_it() {
 
 /// For a client without a certificate, and for a member.
 fn certificates(host: &str) -> (Tls, Tls) {
-    let (client, server) = certificates_of_server(host);
+    let (client, server) = files::tls(host);
     (client, server.require_member_certificates())
-}
-
-fn certificates_of_server(host: &str) -> (Tls, Tls) {
-    let mut params = CertificateParams::default();
-    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let cert = CertificateParams::new([host.to_owned()]).unwrap().signed_by(&key, &ca).unwrap();
-    let dir = tempfile::tempdir().unwrap();
-    let save = |name, pem: String| {
-        std::fs::write(dir.path().join(name), pem).map(|()| dir.path().join(name))
-    };
-    let client = Tls::trusting(save("ca", ca.pem()).unwrap()).unwrap();
-    let (cert, key) =
-        (save("cert", cert.pem()).unwrap(), save("key", key.serialize_pem()).unwrap());
-    (client.clone(), client.with_certificate(cert, key).unwrap())
 }
 
 #[tokio::test]
@@ -248,7 +231,7 @@ async fn beyond_loopback_nothing_is_bound_or_dialled_without_tls_unless_it_is_de
 
 /// `member` describes a member on the same data each time, with neither a secret nor TLS.
 pub async fn a_restart_is_less_safe_only_by_name(member: impl Fn() -> StorageBuilder) {
-    let plain = certificates_of_server("127.0.0.1").1;
+    let plain = files::tls("127.0.0.1").1;
     let strict = plain.clone().require_member_certificates();
     let start = async |builder: StorageBuilder| builder.start().await?.shutdown().await;
     let refused = async |builder, remedy: &str| {
@@ -285,7 +268,7 @@ async fn what_the_library_stores_is_closed_to_other_users() {
     let _copy = copy.subscribe().await.unwrap();
     bucketry::Backup::take(lab.router(), lab.dir("backup", 0)).await.unwrap();
     for name in ["rs1", "copy", "backup"] {
-        let mut open = bucketry_testkit::modes::open_to_others(&lab.dir(name, 0));
+        let mut open = files::open_to_others(&lab.dir(name, 0));
         // The LSM tree adds files under the application's umask, in a directory that is closed.
         open.retain(|path| !path.contains("/keyspaces/"));
         assert_eq!(open, [""; 0], "{name}");

@@ -26,9 +26,9 @@ async fn shapes(lab: &Lab, replicaset: &str) -> Vec<Shape> {
 }
 
 #[derive(Clone, Default)]
-struct Heard(Arc<Mutex<Vec<String>>>);
+struct EventLog(Arc<Mutex<Vec<String>>>);
 
-impl Heard {
+impl EventLog {
     fn note(&self, line: String) -> std::future::Ready<Result<(), Abort>> {
         self.0.lock().unwrap().push(line);
         std::future::ready(Ok(()))
@@ -39,7 +39,7 @@ impl Heard {
     }
 
     fn all_of(&self, lab: &Lab, replicaset: &str) {
-        let heard = self.clone();
+        let received = self.clone();
         let describe = move |event: BucketEvent| {
             let (old, new) = (event.old_state(), event.new_state());
             let what = match (event.txn().map(bucketry::Txn::engine), new) {
@@ -50,16 +50,16 @@ impl Heard {
                 _ => String::new(),
             };
             let (name, peer) = (event.name(), event.peer().unwrap_or("-"));
-            heard.note(format!("{name} {} g{} {peer}{what}", event.bucket(), event.generation()))
+            received.note(format!("{name} {} g{} {peer}{what}", event.bucket(), event.generation()))
         };
         lab.storage(replicaset, 0).add_trigger("listener", describe).unwrap();
     }
 
     /// The state changes, which arrive behind the commits, and the rest.
     async fn until(&self, last: &str) -> (Vec<String>, Vec<String>) {
-        let heard =
+        let received =
             async || Some(self.lines()).filter(|lines| lines.iter().any(|l| l.ends_with(last)));
-        eventually(last, heard).await.into_iter().partition(|line| line.contains("state_change"))
+        eventually(last, received).await.into_iter().partition(|line| line.contains("state_change"))
     }
 }
 
@@ -68,7 +68,7 @@ async fn both_sides_hear_each_event_with_its_bucket_generation_peer_and_spaces()
     let lab = Lab::start().await;
     lab.load("kv", lab.ids_in(1).take(3)).await;
     lab.load("docs", lab.ids_in(1).take(3)).await;
-    let (source, target) = (Heard::default(), Heard::default());
+    let (source, target) = (EventLog::default(), EventLog::default());
     source.all_of(&lab, "rs1");
     target.all_of(&lab, "rs2");
     lab.admin().move_bucket(1, "rs2").await.unwrap();
@@ -99,11 +99,11 @@ async fn both_sides_hear_each_event_with_its_bucket_generation_peer_and_spaces()
 #[tokio::test(flavor = "multi_thread")]
 async fn no_transaction_event_fires_for_a_bucket_without_rows_nor_any_for_the_catalog() {
     let lab = Lab::builder().buckets(2).start().await;
-    let heard = Heard::default();
-    heard.all_of(&lab, "rs1");
+    let received = EventLog::default();
+    received.all_of(&lab, "rs1");
     lab.admin().set_weight("rs1", 0.0).await.unwrap();
-    lab.settle().await;
-    let (states, rest) = heard.until(">gone").await;
+    lab.await_balance().await;
+    let (states, rest) = received.until(">gone").await;
     assert_eq!((states.len(), rest), (4, vec!["bucket_send_prepare 1 g1 rs2".to_owned()]));
     lab.admin().remove_replicaset("rs1").await.expect("the catalog has moved too");
 }
@@ -115,7 +115,7 @@ async fn every_move_transaction_starts_with_its_marker_and_touches_one_engine() 
     let [kv_writers, docs_writers] =
         ["kv", "docs"].map(|space| Writers::start(lab.router(), space, 0..2000));
     lab.add_replicaset("rs3").await;
-    lab.settle().await;
+    lab.await_balance().await;
     kv_writers.finish(&mut kv).await;
     docs_writers.finish(&mut docs).await;
 
@@ -189,7 +189,7 @@ async fn a_veto_is_shown_and_the_rebalancer_moves_other_buckets() {
     assert_eq!(refusal.kind(), ErrorKind::Blocked);
     assert!(lab.alert_with("a report is running").await.cause.contains("guard"));
     lab.add_replicaset("rs3").await;
-    lab.settle().await;
+    lab.await_balance().await;
     assert_eq!(lab.admin().status().await.unwrap().replicasets[2].buckets, 10);
     assert_eq!(lab.admin().bucket_info(15).await.unwrap().generation, 0);
     assert_eq!(lab.owner(30).await, "rs2");
@@ -233,7 +233,7 @@ async fn a_send_trigger_rewrites_only_a_rewritable_space_and_never_a_key() {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Misdeed {
+enum TriggerFailure {
     Fails,
     Panics,
     Hangs,
@@ -241,22 +241,22 @@ enum Misdeed {
     WritesAnotherEngine,
 }
 
-async fn commit(misdeed: Misdeed, tx: &Txn) -> Result<(), Abort> {
-    match misdeed {
-        Misdeed::Fails => Err(Abort::new("no")),
-        Misdeed::Panics => panic!("a trigger's bug"),
-        Misdeed::Hangs => std::future::pending().await,
-        Misdeed::WritesUsersRows => Ok(tx.replace("kv", Row::of(0)).await?),
-        Misdeed::WritesAnotherEngine => {
+async fn commit(failure: TriggerFailure, tx: &Txn) -> Result<(), Abort> {
+    match failure {
+        TriggerFailure::Fails => Err(Abort::new("no")),
+        TriggerFailure::Panics => panic!("a trigger's bug"),
+        TriggerFailure::Hangs => std::future::pending().await,
+        TriggerFailure::WritesUsersRows => Ok(tx.replace("kv", Row::of(0)).await?),
+        TriggerFailure::WritesAnotherEngine => {
             Ok(tx.replace("_rebalancing_disk", json!({"bucket": 1})).await?)
         }
     }
 }
 
-fn misbehave(lab: &Lab, replicaset: &str, kind: BucketEventKind, misdeed: Misdeed) {
+fn misbehave(lab: &Lab, replicaset: &str, kind: BucketEventKind, failure: TriggerFailure) {
     let trigger = move |event: BucketEvent| async move {
         match event.txn().filter(|_| event.kind() == kind) {
-            Some(tx) => commit(misdeed, tx).await,
+            Some(tx) => commit(failure, tx).await,
             None => Ok(()),
         }
     };
@@ -265,7 +265,7 @@ fn misbehave(lab: &Lab, replicaset: &str, kind: BucketEventKind, misdeed: Misdee
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_trigger_that_fails_panics_or_hangs_aborts_the_move_and_leaves_nothing() {
-    use Misdeed::*;
+    use TriggerFailure::*;
     let lab = Lab::builder()
         .each(|builder| builder.trigger_timeout(Duration::from_secs(1)))
         .start()
@@ -275,10 +275,10 @@ async fn a_trigger_that_fails_panics_or_hangs_aborts_the_move_and_leaves_nothing
     for (replicaset, kind) in
         [("rs1", BucketEventKind::DataSend), ("rs2", BucketEventKind::DataRecv)]
     {
-        for misdeed in [Fails, Panics, Hangs, WritesUsersRows, WritesAnotherEngine] {
-            misbehave(&lab, replicaset, kind, misdeed);
+        for failure in [Fails, Panics, Hangs, WritesUsersRows, WritesAnotherEngine] {
+            misbehave(&lab, replicaset, kind, failure);
             let error = lab.admin().move_bucket(1, "rs2").await.unwrap_err().to_string();
-            assert!(error.contains(&format!("\"faulty\" on {kind}")), "{misdeed:?}: {error}");
+            assert!(error.contains(&format!("\"faulty\" on {kind}")), "{failure:?}: {error}");
             lab.alert_with(&format!("\"faulty\" on {kind}")).await;
             writers.progress().await;
             assert_eq!(lab.owner(1).await, "rs1");
@@ -288,7 +288,7 @@ async fn a_trigger_that_fails_panics_or_hangs_aborts_the_move_and_leaves_nothing
     }
     lab.admin().move_bucket(1, "rs2").await.unwrap();
     writers.finish(&mut rows).await;
-    lab.settle().await;
+    lab.await_balance().await;
     assert_eq!(lab.rows("kv").await, rows);
 }
 
@@ -296,12 +296,12 @@ async fn a_trigger_that_fails_panics_or_hangs_aborts_the_move_and_leaves_nothing
 async fn a_clean_up_that_a_trigger_fails_is_shown_and_retried() {
     let lab = Lab::start().await;
     lab.load("kv", 0..300).await;
-    misbehave(&lab, "rs1", BucketEventKind::DataGc, Misdeed::Fails);
+    misbehave(&lab, "rs1", BucketEventKind::DataGc, TriggerFailure::Fails);
     lab.admin().move_bucket(1, "rs2").await.unwrap();
     lab.await_alert("cleanup_failed", "\"faulty\" on bucket_data_gc_txn").await;
     assert!(!lab.admin().status().await.unwrap().balanced);
     lab.storage("rs1", 0).remove_trigger("faulty");
-    lab.settle().await;
+    lab.await_balance().await;
     let dropped = |(_, ops): &Shape| ops.iter().any(|(.., kind)| *kind == LogOpKind::DropBucket);
     assert!(shapes(&lab, "rs1").await.iter().any(dropped));
 }

@@ -52,9 +52,9 @@ pub async fn sinks_survive_growth_a_drain_and_crashes(plan: LabBuilder) {
     let fragile = Sink::default().follow(&router, 300).await;
     lab.add_replicaset("rs3").await;
     let late = Sink::default().follow(&router, 1000).await;
-    lab.settle().await;
+    lab.await_balance().await;
     lab.admin().set_weight("rs1", 0.0).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     for writers in writers {
         writers.progress().await;
         writers.finish(&mut BTreeMap::new()).await;
@@ -64,7 +64,7 @@ pub async fn sinks_survive_growth_a_drain_and_crashes(plan: LabBuilder) {
         lab.crash_and_restart(replicaset, 0).await;
         lab.load("kv", round * 3000..round * 3000 + 100).await;
     }
-    lab.settle().await;
+    lab.await_balance().await;
     for consumer in [steady, fragile, late] {
         assert!(consumer.finish().await.changes > 2000);
     }
@@ -268,7 +268,7 @@ async fn a_name_holds_history_that_a_bare_cursor_loses_also_on_a_new_replicaset(
     let named = Feed::builder(lab.router()).name("keeper");
     let cursor = named.clone().start().await.unwrap().cursor();
     lab.add_replicaset("rs2").await;
-    lab.settle().await;
+    lab.await_balance().await;
     lab.load("kv", 0..30_000).await;
     lab.stop("rs2", 0).await;
     lab.start_member("rs2", 0).await;
@@ -296,7 +296,7 @@ async fn a_replicaset_is_removed_once_named_feeds_have_read_it() {
     let unread = named.clone().start().await.unwrap().cursor();
     lab.load("kv", 0..300).await;
     lab.admin().set_weight("rs1", 0.0).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     let refusal = lab.admin().remove_replicaset("rs1").await.unwrap_err();
     assert!(refusal.to_string().contains("audit"), "{refusal}");
 
@@ -342,7 +342,7 @@ async fn a_start_that_cannot_work_is_refused_and_leaves_no_feed() {
 
 async fn remove(lab: &mut Lab, replicaset: &str) {
     lab.admin().set_weight(replicaset, 0.0).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     lab.admin().remove_replicaset(replicaset).await.unwrap();
     lab.stop(replicaset, 0).await;
 }
@@ -367,7 +367,7 @@ pub async fn bare_cursors_outlive_a_removal(plan: LabBuilder) {
     let of_the_last_event = feed.cursor();
     // The bucket passes through the removed replicaset, and its changes must keep their order.
     lab.add_replicaset("rs3").await;
-    lab.settle().await;
+    lab.await_balance().await;
     lab.admin().pause_rebalancer().await.unwrap();
     for (value, to) in [("first", "rs3"), ("second", "rs1")] {
         put(&lab, staying, value).await;

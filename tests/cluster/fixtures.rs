@@ -13,7 +13,7 @@ use bucketry::{
 };
 use bucketry_core::config::CATALOG_FORMAT;
 use bucketry_testkit::net::{self, Net};
-use bucketry_testkit::{Lab, LabBuilder, Row, eventually};
+use bucketry_testkit::{Lab, LabBuilder, Row, eventually, files};
 use futures::TryStreamExt;
 
 const REPLICASETS: [&str; 2] = ["rs1", "rs2"];
@@ -85,7 +85,7 @@ async fn write(fixture: &Path) {
     REPLICASETS.into_iter().for_each(|replicaset| lab.crash(replicaset, 0));
     for name in ["rs1", "rs2", "copy"] {
         // A crashed engine removes its last temporary files a moment later.
-        let keep = async || copy_dir(&lab.dir(name, 0), &fixture.join(name)).ok();
+        let keep = async || copy_trimmed(&lab.dir(name, 0), &fixture.join(name)).ok();
         eventually("the files to rest", keep).await;
     }
 }
@@ -93,7 +93,7 @@ async fn write(fixture: &Path) {
 async fn open(fixture: &Path) {
     let mut old = lab().empty();
     for name in ["rs1", "rs2", "copy"] {
-        copy_dir(&fixture.join(name), &old.dir(name, 0)).unwrap();
+        files::copy_dir(&fixture.join(name), &old.dir(name, 0)).unwrap();
     }
     for replicaset in REPLICASETS {
         old.start_member(replicaset, 0).await;
@@ -101,7 +101,7 @@ async fn open(fixture: &Path) {
     old.use_router(old.new_router().await);
     assert_eq!((old.owner(1).await, old.owner(3).await), ("rs1".into(), "rs1".into()));
     old.admin().resume_rebalancer().await.unwrap();
-    old.settle().await;
+    old.await_balance().await;
     let is_raised =
         async || (old.admin().status().await.ok()?.format == CATALOG_FORMAT).then_some(());
     eventually("the catalog's format to rise", is_raised).await;
@@ -145,23 +145,13 @@ async fn assert_whole(lab: &Lab, expected: BTreeMap<u64, Row>) {
     assert_eq!(lab.admin().users().await.unwrap().len(), 1);
 }
 
-fn copy_dir(from: &Path, to: &Path) -> std::io::Result<()> {
-    fs::create_dir_all(to)?;
-    for entry in fs::read_dir(from)? {
-        let entry = entry?;
-        match entry.file_type()?.is_dir() {
-            true => copy_dir(&entry.path(), &to.join(entry.file_name()))?,
-            false => {
-                let mut content = fs::read(entry.path())?;
-                // An open journal of the LSM tree ends in 64 MiB of zeros.
-                if entry.path().extension().is_some_and(|kind| kind == "jnl") {
-                    content.truncate(
-                        content.iter().rposition(|byte| *byte != 0).map_or(0, |at| at + 1),
-                    );
-                }
-                fs::write(to.join(entry.file_name()), content)?;
-            }
-        }
+/// Leaves out the 64 MiB of zeros that end an open journal of the LSM tree.
+fn copy_trimmed(from: &Path, to: &Path) -> std::io::Result<()> {
+    files::copy_dir(from, to)?;
+    for journal in files::tree(to).iter().filter(|it| it.extension() == Some("jnl".as_ref())) {
+        let content = fs::read(journal)?;
+        let end = content.iter().rposition(|byte| *byte != 0).map_or(0, |at| at + 1);
+        fs::write(journal, &content[..end])?;
     }
     Ok(())
 }

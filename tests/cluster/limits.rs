@@ -7,7 +7,7 @@ use bucketry_core::limits::{FRAME_BYTES, KEY_BYTES, NESTING, ROW_BYTES};
 use bucketry_core::msgpack::{Token, Write};
 use bucketry_rpc::wire::{Dialer, Link};
 use bucketry_tasks::deadline_in;
-use bucketry_testkit::{Lab, PATIENCE, Row, eventually, within};
+use bucketry_testkit::{Lab, Row, TIME_LIMIT, eventually, within};
 use futures::future::try_join_all;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -101,7 +101,7 @@ async fn absurd_frames_and_depths_are_refused_by_members_and_gateways() {
         (&*lab.address("rs1", 0), "bucketry._setup", own),
         (gateway.address(), "bucketry.insert", on_gateway),
     ] {
-        let reply = dialer.peer(address).call(function, &arguments, deadline_in(PATIENCE)).await;
+        let reply = dialer.peer(address).call(function, &arguments, deadline_in(TIME_LIMIT)).await;
         let error = bucketry_rpc::call::read_result(&reply.unwrap()).unwrap_err();
         assert_refused(Err::<(), _>(error), "nesting limit of 64");
 
@@ -130,7 +130,7 @@ async fn an_overloaded_member_takes_only_its_limit_and_routers_wait() {
     let observe = async {
         eventually("four calls", async || (*started.borrow() >= 4).then_some(())).await;
         let peer = lab.router().inner().dialer().peer(&lab.address("rs1", 0));
-        let refusal = peer.call("box.info", &[0x90], deadline_in(PATIENCE)).await.unwrap_err();
+        let refusal = peer.call("box.info", &[0x90], deadline_in(TIME_LIMIT)).await.unwrap_err();
         assert_eq!((refusal.kind(), *started.borrow()), (ErrorKind::Busy, 4));
         lab.new_router().await.space("kv").insert(Row::of(1)).await.unwrap();
         gate.send_replace(true);
@@ -147,7 +147,7 @@ async fn a_full_gateway_closes_an_idle_connection_for_a_new_one_and_sends_it_not
     idle.read_exact(&mut [0; 128]).await.unwrap();
     let peer =
         Dialer::new(Link { always_socket: true, ..Link::default() }, None).peer(gateway.address());
-    let count = || peer.call("vshard.router.bucket_count", &[0x90], deadline_in(PATIENCE));
+    let count = || peer.call("vshard.router.bucket_count", &[0x90], deadline_in(TIME_LIMIT));
     count().await.unwrap();
     assert_eq!(within("the end", idle.read_to_end(&mut Vec::new())).await.unwrap(), 0);
 }
@@ -172,7 +172,7 @@ async fn a_member_whose_connections_are_all_busy_still_lets_an_admin_in() {
     let call = async |user: &str, function: &str, arguments: &[u8]| {
         let link = Link { always_socket: true, ..Link::default() };
         let dialer = Dialer::new(link, Some(bucketry::Credentials::new(user, "password")));
-        dialer.peer(&lab.address("rs1", 0)).call(function, arguments, deadline_in(PATIENCE)).await
+        dialer.peer(&lab.address("rs1", 0)).call(function, arguments, deadline_in(TIME_LIMIT)).await
     };
     let mut hang = Vec::new();
     hang.array(3).int(1).str("read").str("hang");

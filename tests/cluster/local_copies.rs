@@ -27,7 +27,7 @@ async fn copies_in_memory_and_on_disk_follow_writes_and_moves() {
     let writers = Writers::start(lab.router(), "kv", 0..1200);
     lab.add_replicaset("rs3").await;
     let disk = copy.dir(dir.path()).subscribe().await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     writers.finish(&mut rows).await;
     for copy in [&memory, &disk] {
         within("the copy", copy.sync()).await.unwrap();

@@ -6,6 +6,7 @@ use bucketry::{
     BucketEvent, Engine, ErrorKind, FieldType, LogBuilder, LogOpKind, LogTransaction, Position,
     Space, StorageBuilder,
 };
+use bucketry_testkit::files::copy_dir;
 use bucketry_testkit::{Lab, LabBuilder, Row, within};
 use futures::TryStreamExt;
 
@@ -79,7 +80,7 @@ async fn a_follower_misses_nothing_through_a_failover() {
 async fn move_then_write(lab: &Lab) -> u64 {
     lab.load("kv", lab.ids_in(1).take(50)).await;
     lab.admin().move_bucket(1, "rs2").await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     let id = lab.ids_in(1).nth(50).unwrap();
     lab.router().space("kv").insert(Row::of(id)).await.unwrap();
     id
@@ -168,8 +169,7 @@ async fn a_log_that_was_put_back_from_an_old_copy_is_a_gap_even_once_it_has_grow
     let mut lab = Lab::builder().replicasets(1).start().await;
     let (dir, old) = (lab.dir("rs1", 0), lab.dir("old", 0));
     lab.stop("rs1", 0).await;
-    let copied = std::process::Command::new("cp").arg("-R").args([&dir, &old]).status();
-    assert!(copied.unwrap().success());
+    copy_dir(&dir, &old).unwrap();
     lab.start_member("rs1", 0).await;
     lab.load("kv", [1]).await;
     let log = lab.router().log("rs1").follow();

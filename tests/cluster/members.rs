@@ -105,7 +105,7 @@ async fn a_replica_never_serves_a_half_copied_or_half_cleaned_bucket() {
         for target in ["rs2", "rs1", "rs2"] {
             lab.admin().move_bucket(1, target).await.unwrap();
         }
-        lab.settle().await;
+        lab.await_balance().await;
     };
     tokio::select! {
         () = reads => {}

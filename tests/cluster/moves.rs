@@ -9,7 +9,7 @@ async fn a_new_replicaset_gets_its_share_while_no_call_fails() {
     let (mut kv, mut docs) = (lab.load("kv", 0..3000).await, lab.load("docs", 0..3000).await);
     let writers = ["kv", "docs"].map(|space| Writers::start(lab.router(), space, 0..4000));
     lab.add_replicaset("rs3").await;
-    lab.settle().await;
+    lab.await_balance().await;
 
     let [kv_writers, docs_writers] = writers;
     kv_writers.finish(&mut kv).await;
@@ -36,7 +36,7 @@ async fn a_large_bucket_goes_there_and_back_under_writes() {
         );
     }
     writers.finish(&mut rows).await;
-    lab.settle().await;
+    lab.await_balance().await;
     assert_eq!(lab.rows("kv").await, rows);
 }
 
@@ -58,7 +58,7 @@ async fn replicasets_of_three_move_buckets_too() {
     let rows = lab.load("kv", 0..1000).await;
     lab.add_replicaset("rs3").await;
     lab.admin().set_weight("rs1", 0.0).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     lab.admin().remove_replicaset("rs1").await.unwrap();
     assert_eq!(lab.rows("kv").await, rows);
 }

@@ -9,13 +9,13 @@ use bucketry::{
     Abort, BalanceBy, BucketEvent, BucketEventKind, Error, ErrorKind, Feed, RebalancerOption,
     Status,
 };
-use bucketry_testkit::{Lab, LabBuilder, PATIENCE, Row, eventually, within};
+use bucketry_testkit::{Lab, LabBuilder, Row, TIME_LIMIT, eventually, within};
 use futures::TryStreamExt;
 use tokio::sync::watch;
 
 /// A lab whose moves stay in their copy for as long as the sender says false.
-async fn lab_with_valve() -> (Lab, watch::Sender<bool>) {
-    let (valve, open) = watch::channel(false);
+async fn lab_with_blocked_moves() -> (Lab, watch::Sender<bool>) {
+    let (unblock, open) = watch::channel(false);
     let hold = move |event: BucketEvent| {
         let mut open = open.clone();
         async move {
@@ -26,10 +26,10 @@ async fn lab_with_valve() -> (Lab, watch::Sender<bool>) {
         }
     };
     let lab = Lab::builder()
-        .each(move |node| node.trigger_timeout(10 * PATIENCE).trigger("valve", hold.clone()));
+        .each(move |node| node.trigger_timeout(10 * TIME_LIMIT).trigger("valve", hold.clone()));
     let lab = lab.start().await;
     lab.load("kv", 0..600).await;
-    (lab, valve)
+    (lab, unblock)
 }
 
 /// Adds the trigger `fussy`, which fails on `kind` until the flag is cleared.
@@ -73,31 +73,31 @@ async fn wait(lab: &Lab) -> Result<(), Error> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_pause_lets_only_the_moves_under_way_finish() {
-    let (lab, valve) = lab_with_valve().await;
+    let (lab, unblock) = lab_with_blocked_moves().await;
     let admin = lab.admin();
     admin.set_rebalancer(RebalancerOption::MaxMoves(2)).await.unwrap();
     admin.set_weight("rs2", 0.0).await.unwrap();
     with_moves(&lab, 2).await;
     admin.pause_rebalancer().await.unwrap();
-    valve.send_replace(true);
+    unblock.send_replace(true);
     eventually("the moves end", async || status(&lab).await.moves.is_empty().then_some(())).await;
     assert_blocked(wait(&lab).await, &["paused", "rebalance resume"]);
     assert_eq!(buckets(&lab).await, [17, 13]);
 
     admin.resume_rebalancer().await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     assert_eq!(buckets(&lab).await, [30, 0]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_changed_weight_ends_the_old_plan_after_the_moves_under_way() {
-    let (lab, valve) = lab_with_valve().await;
+    let (lab, unblock) = lab_with_blocked_moves().await;
     lab.admin().set_rebalancer(RebalancerOption::MaxMoves(2)).await.unwrap();
     lab.admin().set_weight("rs2", 0.0).await.unwrap();
     with_moves(&lab, 2).await;
     lab.admin().set_weight("rs2", 1.0).await.unwrap();
-    valve.send_replace(true);
-    lab.settle().await;
+    unblock.send_replace(true);
+    lab.await_balance().await;
     let status = status(&lab).await;
     let sent = status.replicasets.iter().map(|each| each.members[0].counters["buckets_sent"]);
     assert_eq!(sent.collect::<Vec<_>>(), [2, 2]);
@@ -122,13 +122,13 @@ async fn a_pause_settings_and_weights_survive_a_failover_and_a_restart() {
     let settings = lab.new_router().await.admin().status().await.unwrap().rebalancer;
     assert_eq!((settings.paused, settings.max_moves, settings.planned), (true, 3, Some(5)));
     admin.resume_rebalancer().await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     assert_eq!(buckets(&lab).await, [10, 20]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_running_move_is_shown_and_can_be_cancelled() {
-    let (lab, valve) = lab_with_valve().await;
+    let (lab, unblock) = lab_with_blocked_moves().await;
     lab.admin().pause_rebalancer().await.unwrap();
     let (admin, rows) = (lab.admin(), lab.rows("kv").await);
     let cancel = async {
@@ -141,14 +141,14 @@ async fn a_running_move_is_shown_and_can_be_cancelled() {
     };
     assert_blocked(tokio::join!(admin.move_bucket(3, "rs2"), cancel).0, &["cancelled"]);
     assert!(!admin.cancel_move(3).await.unwrap());
-    valve.send_replace(true);
-    lab.settle().await;
+    unblock.send_replace(true);
+    lab.await_balance().await;
     assert_eq!((lab.owner(3).await, lab.rows("kv").await), ("rs1".to_owned(), rows));
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_manual_move_outlasts_the_routers_timeout_and_a_cancel_still_ends_it() {
-    let (lab, valve) = lab_with_valve().await;
+    let (lab, unblock) = lab_with_blocked_moves().await;
     // Or it would send other buckets the other way.
     lab.admin().pause_rebalancer().await.unwrap();
     let (admin, hasty) = (lab.admin(), lab.router().with_timeout(Duration::from_secs(1)).admin());
@@ -159,7 +159,7 @@ async fn a_manual_move_outlasts_the_routers_timeout_and_a_cancel_still_ends_it()
             let is_old = async || (status(&lab).await.moves[0].age_ms > later).then_some(());
             eventually("two timeouts pass", is_old).await;
             assert!(admin.cancel_move(4).await.unwrap());
-            valve.send_replace(true);
+            unblock.send_replace(true);
         };
         let (moved, cancelled, ()) =
             tokio::join!(hasty.move_bucket(3, "rs2"), hasty.move_bucket(4, "rs2"), cancel);
@@ -176,14 +176,14 @@ async fn a_manual_move_outlasts_the_routers_timeout_and_a_cancel_still_ends_it()
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_limit_on_moves_can_be_raised_while_moves_run() {
-    let (lab, valve) = lab_with_valve().await;
+    let (lab, unblock) = lab_with_blocked_moves().await;
     lab.admin().set_rebalancer(RebalancerOption::MaxMoves(1)).await.unwrap();
     lab.admin().set_weight("rs2", 0.0).await.unwrap();
     with_moves(&lab, 1).await;
     lab.admin().set_rebalancer(RebalancerOption::MaxMoves(3)).await.unwrap();
     with_moves(&lab, 3).await;
-    valve.send_replace(true);
-    lab.settle().await;
+    unblock.send_replace(true);
+    lab.await_balance().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -197,7 +197,7 @@ async fn the_limit_on_bytes_holds_a_move_back_until_it_is_lifted() {
     let shown = eventually("a slow move", under_way).await;
     assert!(shown.bytes_sent <= (8 << 10) * (shown.age_ms / 1000 + 2), "{shown:?}");
     lab.admin().set_rebalancer(RebalancerOption::BytesPerSecond(0)).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     assert_eq!((buckets(&lab).await, lab.rows("kv").await), (vec![2, 0], rows));
 }
 
@@ -233,7 +233,7 @@ async fn balancing_by_bytes_evens_out_rows_and_not_buckets() {
     let lab = Lab::start().await;
     lab.load("kv", (1..=10).flat_map(|bucket| lab.ids_in(bucket).take(50))).await;
     lab.admin().set_rebalancer(RebalancerOption::BalanceBy(BalanceBy::Bytes)).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     let rows: Vec<_> = status(&lab).await.replicasets.iter().map(|each| each.rows).collect();
     assert_eq!(rows, [250, 250]);
 }
@@ -242,16 +242,16 @@ async fn balancing_by_bytes_evens_out_rows_and_not_buckets() {
 async fn the_rebalancer_leaves_a_manual_move_and_a_locked_replicaset_alone() {
     let mut lab = Lab::start().await;
     lab.admin().move_bucket(1, "rs2").await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     assert_eq!(lab.owner(1).await, "rs2");
 
     let before = status(&lab).await.replicasets.remove(1).ranges;
     lab.admin().lock_replicaset("rs2").await.unwrap();
     lab.add_replicaset("rs3").await;
-    lab.settle().await;
+    lab.await_balance().await;
     assert_eq!(status(&lab).await.replicasets[1].ranges, before);
     lab.admin().unlock_replicaset("rs2").await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     assert_eq!(buckets(&lab).await, [10, 10, 10]);
 }
 
@@ -262,12 +262,12 @@ async fn the_catalogs_replicaset_can_be_drained_and_removed() {
     assert_eq!(status(&lab).await.catalog.as_deref(), Some("rs1"));
     assert_blocked(lab.admin().remove_replicaset("rs1").await, &["15 buckets", "weight to 0"]);
     lab.admin().set_weight("rs1", 0.0).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     lab.admin().remove_replicaset("rs1").await.unwrap();
     lab.stop("rs1", 0).await;
 
     lab.add_replicaset("rs3").await;
-    lab.settle().await;
+    lab.await_balance().await;
     let status = status(&lab).await;
     assert_eq!((status.catalog.as_deref(), status.alerts), (Some("rs2"), vec![]));
     assert_eq!((buckets(&lab).await, lab.rows("docs").await), (vec![15, 15], rows));
@@ -285,7 +285,7 @@ async fn a_drain_with_a_pinned_bucket_left_is_not_balanced() {
     assert_eq!(status.replicasets[1].ranges, status.replicasets[1].pinned);
 
     lab.admin().unpin_bucket(20).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     lab.admin().remove_replicaset("rs2").await.unwrap();
 }
 
@@ -300,7 +300,7 @@ async fn a_trigger_that_blocks_clean_up_is_named_by_status_and_by_the_wait() {
     assert_blocked(wait(&lab).await, &["fussy", "not today"]);
 
     failing.store(false, Relaxed);
-    lab.settle().await;
+    lab.await_balance().await;
     assert_eq!(status(&lab).await.alerts, []);
 }
 
@@ -315,7 +315,7 @@ async fn a_veto_or_a_move_that_keeps_failing_is_named_by_status_and_by_the_wait(
         assert_blocked(wait(&lab).await, &["fussy", "not today"]);
 
         failing.store(false, Relaxed);
-        lab.settle().await;
+        lab.await_balance().await;
         assert_eq!((buckets(&lab).await, lab.rows("kv").await), (vec![30, 0], rows));
     };
     tokio::join!(
@@ -334,7 +334,7 @@ async fn the_rebalancer_plans_around_a_dead_peer_which_wait_and_remove_name() {
     assert_blocked(lab.admin().remove_replicaset("rs2").await, &["rs3 is down"]);
 
     lab.start_member("rs3", 0).await;
-    lab.settle().await;
+    lab.await_balance().await;
     lab.admin().remove_replicaset("rs2").await.unwrap();
     assert_eq!(buckets(&lab).await, [15, 15]);
 }
@@ -351,7 +351,7 @@ async fn a_feed_with_unread_history_shows_its_lag_and_blocks_a_removal() {
     let id = lab.ids_in(30).next().unwrap();
     lab.router().space("kv").insert(Row::new(id, "x".repeat(200_000))).await.unwrap();
     lab.admin().set_weight("rs2", 0.0).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     let feed = status(&lab).await.feeds.remove(0);
     assert!(feed.name == "audit" && feed.unread_bytes > 100_000, "{feed:?}");
     assert_blocked(lab.admin().remove_replicaset("rs2").await, &["feed \"audit\""]);

@@ -1,26 +1,16 @@
 //! One replicaset comes back from an old copy of its directory.
 
 use std::fs;
-use std::path::Path;
 use std::time::Duration;
 
 use bucketry::{BucketId, ErrorKind, Feed, ProblemKind, Repair, RepairKind};
+use bucketry_testkit::files::copy_dir;
 use bucketry_testkit::{Lab, Row, eventually};
 use futures::TryStreamExt;
 
-fn copy_tree(from: &Path, to: &Path) {
-    fs::create_dir(to).unwrap();
-    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        match entry.file_type().unwrap().is_dir() {
-            true => copy_tree(&entry.path(), &to.join(entry.file_name())),
-            false => drop(fs::copy(entry.path(), to.join(entry.file_name())).unwrap()),
-        }
-    }
-}
-
 async fn take_copy(lab: &mut Lab, replicaset: &str) {
     lab.stop(replicaset, 0).await;
-    copy_tree(&lab.dir(replicaset, 0), &lab.dir("copy", 0));
+    copy_dir(&lab.dir(replicaset, 0), &lab.dir("copy", 0)).unwrap();
     lab.start_member(replicaset, 0).await;
     lab.leader(replicaset).await;
 }
@@ -48,7 +38,7 @@ async fn is_found_and_repaired(restored: &str, other: &str, [given, got, lent]: 
     let [newer, lost] = [given, got].map(|bucket| lab.ids_in(bucket).next().unwrap());
     rows.insert(newer, Row::new(newer, "after the copy"));
     lab.router().space("kv").replace(&rows[&newer]).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     restore_copy(&mut lab, restored).await;
 
     let (admin, mut stale) = (lab.admin(), vec![given, lent]);
@@ -83,7 +73,7 @@ async fn is_found_and_repaired(restored: &str, other: &str, [given, got, lent]: 
     assert_eq!(admin.repair().await.unwrap(), []);
 
     admin.resume_rebalancer().await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     rows.retain(|id, _| router.bucket_id(id).unwrap() != got);
     assert_eq!(lab.rows("kv").await, rows);
     assert_eq!(admin.status().await.unwrap().alerts, []);
@@ -105,13 +95,13 @@ async fn a_restored_replicaset_that_has_been_drained_since_spreads_no_old_row() 
     let mut rows = lab.load("kv", 0..600).await;
     take_copy(&mut lab, "rs1").await;
     lab.admin().set_weight("rs1", 0.0).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     rows.extend(lab.load("kv", 600..900).await);
     restore_copy(&mut lab, "rs1").await;
 
     let repairs = lab.admin().repair().await.unwrap();
     assert_eq!(summary(&repairs), [(RepairKind::DiscardStaleCopy, Vec::from_iter(0..=15))]);
-    lab.settle().await;
+    lab.await_balance().await;
     assert_eq!(lab.rows("kv").await, rows);
     lab.admin().remove_replicaset("rs1").await.unwrap();
 }
@@ -137,7 +127,7 @@ async fn a_replicaset_that_lost_all_its_data_is_added_again_and_repaired_empty()
     let repairs = lab.admin().repair().await.unwrap();
     assert_eq!(summary(&repairs), [(RepairKind::RecreateEmpty, Vec::from_iter(16..=30))]);
     lab.admin().resume_rebalancer().await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     rows.retain(|id, _| lab.router().bucket_id(id).unwrap() <= 15);
     assert_eq!(lab.rows("kv").await, rows);
 }

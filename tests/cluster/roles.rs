@@ -12,7 +12,7 @@ use bucketry_rpc::call::{Mode, STORAGE_CALL, read_result};
 use bucketry_rpc::messages::{self, Edit, Rpc};
 use bucketry_rpc::wire::{Dialer, Link};
 use bucketry_tasks::deadline_in;
-use bucketry_testkit::{Lab, PATIENCE};
+use bucketry_testkit::{Lab, TIME_LIMIT, files};
 use bytes::Bytes;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
@@ -64,7 +64,7 @@ impl Table {
 
     async fn call(&self, dialer: &Dialer, function: &str, arguments: &[u8]) -> Result<()> {
         let reply =
-            dialer.peer(&self.address).call(function, arguments, deadline_in(PATIENCE)).await?;
+            dialer.peer(&self.address).call(function, arguments, deadline_in(TIME_LIMIT)).await?;
         match (function, &reply[..]) {
             (STORAGE_CALL, _) | (_, [_, 0xc3, ..]) => {
                 bucketry_rpc::call::read_outcome(&reply).map(drop)
@@ -73,7 +73,7 @@ impl Table {
         }
     }
 
-    /// Exactly the roles from `least` up get past the door; `None` is for what nobody may do.
+    /// Exactly the roles from `least` up are admitted; `None` is for what nobody may do.
     async fn expect(
         &self,
         least: impl Into<Option<Role>>,
@@ -102,24 +102,15 @@ impl Table {
     }
 }
 
-/// The names in the `rpc!` declarations below `dir`.
-fn declared(dir: &Path, names: &mut BTreeSet<String>) {
-    for path in dir.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
-        if path.is_dir() {
-            declared(&path, names);
-            continue;
-        }
+#[test]
+fn the_table_has_every_function_that_a_member_declares() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let paths = ["crates", "router", "src", "storage"].map(|dir| files::tree(&root.join(dir)));
+    let mut names = BTreeSet::new();
+    for path in paths.concat().iter().filter(|path| path.extension() == Some("rs".as_ref())) {
         let source = std::fs::read_to_string(path).unwrap();
         let quoted = source.split("\nrpc!(").skip(1).filter_map(|rest| rest.split('"').nth(1));
         names.extend(quoted.map(str::to_owned));
-    }
-}
-
-#[test]
-fn the_table_has_every_function_that_a_member_declares() {
-    let mut names = BTreeSet::new();
-    for dir in ["crates/rpc/src", "storage/src"] {
-        declared(&Path::new(env!("CARGO_MANIFEST_DIR")).join(dir), &mut names);
     }
     assert_eq!(names, own_functions().map(|(_, name)| name.to_owned()).collect());
 }
@@ -184,7 +175,7 @@ async fn a_call_on_many_buckets_gives_no_more_rights_than_on_one() {
         };
         for (role, dialer) in &table.callers[1..] {
             let results =
-                dialer.peer(&table.address).rpc(&each, deadline_in(PATIENCE)).await.unwrap();
+                dialer.peer(&table.address).rpc(&each, deadline_in(TIME_LIMIT)).await.unwrap();
             assert_eq!(results[0].is_ok(), least.is_some() && *role >= least, "{role:?}: {each:?}");
         }
     }
@@ -286,7 +277,7 @@ async fn system_spaces_are_closed_to_all_but_admins() {
                 value::encode(&json!([bucket, "write", "delete", ["_cluster", 0]])).unwrap();
             assert!(table.call(dialer, STORAGE_CALL, &delete).await.is_err());
         }
-        let (peer, by) = (dialer.peer(&table.address), deadline_in(PATIENCE));
+        let (peer, by) = (dialer.peer(&table.address), deadline_in(TIME_LIMIT));
         let setup =
             peer.rpc(&messages::GetSetup { known: 0, wait_ms: 0 }, by).await.unwrap().unwrap();
         let shown = setup.config.users.iter().any(|user| !user.hash.is_empty());

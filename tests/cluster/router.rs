@@ -5,7 +5,7 @@ use std::time::Duration;
 use bucketry::{
     Abort, Batch, Cluster, ErrorKind, FieldType, Page, Router, Select, Space, Txn, Update, Value,
 };
-use bucketry_testkit::{Lab, PATIENCE, Row};
+use bucketry_testkit::{Lab, Row, TIME_LIMIT};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ async fn rows_are_found_by_their_key_with_and_without_a_socket() {
     let space = Space::disk("orders").key("account", FieldType::Int).key("id", FieldType::Int);
     lab.admin().create_space(space.shard_key(["account"])).await.unwrap();
     let by_socket = bucketry_rpc::wire::Link { always_socket: true, ..Default::default() };
-    let by_socket = Router::builder([lab.address("rs2", 0)]).link(by_socket).timeout(PATIENCE);
+    let by_socket = Router::builder([lab.address("rs2", 0)]).link(by_socket).timeout(TIME_LIMIT);
     for (account, router) in [(7, lab.router().clone()), (8, by_socket.connect().await.unwrap())] {
         let (orders, order) = (router.space("orders"), |id, total| Order { account, id, total });
         orders.insert(order(1, 10)).await.unwrap();
@@ -67,7 +67,7 @@ async fn a_router_that_slept_through_a_drain_finds_every_row() {
     assert_eq!(sleeper.count().await.unwrap(), 200);
     lab.add_replicaset("rs3").await;
     lab.admin().set_weight("rs1", 0.0).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     lab.admin().remove_replicaset("rs1").await.unwrap();
     lab.stop("rs1", 0).await;
     for (id, row) in rows {
@@ -123,7 +123,7 @@ async fn connecting_to_a_waiting_member_suggests_init_and_init_can_be_repeated()
     assert_eq!(error.kind(), ErrorKind::NotInitialized);
     assert!(error.to_string().contains("bucketry init"), "{error}");
 
-    let connecting = tokio::spawn(Router::builder([&address]).timeout(PATIENCE).connect());
+    let connecting = tokio::spawn(Router::builder([&address]).timeout(TIME_LIMIT).connect());
     for _ in 0..2 {
         Cluster::init([("rs1", [&address])]).await.unwrap();
     }

@@ -49,7 +49,7 @@ async fn assert_mirrors(router: &Router, view: &str, base: &str) {
 
 /// The rows of `regions.csv`, or else rows of the same shape.
 fn regions() -> Vec<Json> {
-    let Some(data) = std::env::var_os("BUCKETRY_TEST_DATA") else {
+    let Some(data) = std::env::var_os(bucketry_testkit::installed::DATA) else {
         eprintln!("BUCKETRY_TEST_DATA is not set: made-up rows stand in for regions.csv");
         let row = |n| json!({"code": format!("R-{n}"), "iso_country": format!("C{}", n % 249)});
         return (0..3987).map(row).collect();
@@ -69,14 +69,14 @@ async fn import(router: &Router, rows: impl IntoIterator<Item = Json>) {
 }
 
 /// Every `step`th row, in the country of the row `shift` places on.
-fn emigrants(rows: &[Json], step: usize, shift: usize) -> Vec<Json> {
+fn relocated(rows: &[Json], step: usize, shift: usize) -> Vec<Json> {
     let moved = rows.iter().zip(rows.iter().cycle().skip(shift)).step_by(step);
-    let emigrate = |(row, host): (&Json, &Json)| {
+    let relocate = |(row, host): (&Json, &Json)| {
         let mut row = row.clone();
         row["iso_country"] = host["iso_country"].clone();
         row
     };
-    moved.map(emigrate).collect()
+    moved.map(relocate).collect()
 }
 
 pub async fn regions_by_country_equal_a_recomputation(plan: LabBuilder) {
@@ -92,18 +92,18 @@ pub async fn regions_by_country_equal_a_recomputation(plan: LabBuilder) {
         .await
         .unwrap();
     tokio::join!(
-        import(&router, emigrants(&rows, 2, 500)),
-        import(&router, emigrants(&rows, 3, 900))
+        import(&router, relocated(&rows, 2, 500)),
+        import(&router, relocated(&rows, 3, 900))
     );
     lab.crash_and_restart("rs1", 0).await;
     assert_mirrors(&router, "by_country", "regions").await;
-    lab.settle().await;
+    lab.await_balance().await;
 
     // Each of these deposes the one before, which runs on; the second is killed as well.
     let mut builders = JoinSet::new();
     for term in 1..=3 {
         let fence = Fence(u64::MAX, term, 0);
-        let (router, changes) = (router.clone(), emigrants(&rows, 2, 300 * term as usize));
+        let (router, changes) = (router.clone(), relocated(&rows, 2, 300 * term as usize));
         let builder =
             builders.spawn(bucketry_views::run_view_builders(router.clone(), fence, vec![], drop));
         import(&router, changes).await;
@@ -197,7 +197,7 @@ async fn each_row_is_written_once_and_a_move_writes_none() {
 
     lab.add_replicaset("rs3").await;
     lab.admin().set_weight("rs1", 0.0).await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     lab.admin().remove_replicaset("rs1").await.unwrap();
     lab.router().space("kv").delete(0).await.unwrap();
     assert_mirrors(lab.router(), "by_value", "kv").await;

@@ -149,7 +149,7 @@ async fn a_scan_goes_on_in_the_middle_of_a_bucket_that_has_moved() {
     let mut scan = lab.router().space("kv").scan::<Row>();
     let mut seen = vec![scan.try_next().await.unwrap().unwrap()];
     lab.admin().move_bucket(1, "rs2").await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     seen.extend(scan.map(Result::unwrap).collect::<Vec<_>>().await);
     assert!(seen.iter().eq(rows.values()));
 }
@@ -175,7 +175,7 @@ async fn a_loop_of_cluster_wide_calls_neither_fails_nor_starves_a_drain() {
     }));
     let drain = async {
         lab.admin().set_weight("rs1", 0.0).await.unwrap();
-        lab.settle().await;
+        lab.await_balance().await;
     };
     tokio::select! {
         _ = lookups => {}

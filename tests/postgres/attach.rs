@@ -1,8 +1,9 @@
 //! What `space attach` accepts, and what holds once it has returned.
 
 use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::ProcessCluster;
 
-use crate::cluster::{PostgresCluster, table};
+use crate::table;
 
 on_each_version!(
     attach_succeeds_only_once_the_guard_is_on_every_database,
@@ -12,7 +13,7 @@ on_each_version!(
 );
 
 fn attach_succeeds_only_once_the_guard_is_on_every_database(server: &'static Server) {
-    let cluster = PostgresCluster::start(server, 2, &table("orders", "n int"));
+    let cluster = ProcessCluster::on_postgres(server, 2, &table("orders", "n int"));
     let mut writer = cluster.connect(2);
     writer.sql("BEGIN; DELETE FROM orders");
     cluster.run("space attach orders --shard-key tenant --timeout 3").fails(1, &[]);
@@ -34,7 +35,7 @@ fn partitioned(name: &str) -> String {
 fn a_table_whose_rows_could_not_move_is_refused_by_name(server: &'static Server) {
     let types = "CREATE DOMAIN picture AS oid; CREATE DOMAIN age AS int; CREATE TABLE plain (id int PRIMARY KEY);
         CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.n := 1; RETURN NEW; END'";
-    let cluster = PostgresCluster::start(server, 1, types);
+    let cluster = ProcessCluster::on_postgres(server, 1, types);
     let old_row = "INSERT INTO t VALUES (bucketry.bucket_id(1), 1, 1, NULL), (bucketry.bucket_id(1), 1, 2, -1)";
     let with = |more: &str| format!("{} {old_row}; {more}", table("t", "n int"));
     let split = |more: &str| format!("{} {old_row}; {more}", partitioned("t"));
@@ -86,7 +87,7 @@ fn a_foreign_key_on_a_partition_ties_its_tables(server: &'static Server) {
     let schema = table("customers", "n int")
         + &partitioned("payments")
         + "ALTER TABLE payments_1 ADD CONSTRAINT payer FOREIGN KEY (bucket_id, tenant, n) REFERENCES customers";
-    let mut cluster = PostgresCluster::start(server, 1, &schema);
+    let mut cluster = ProcessCluster::on_postgres(server, 1, &schema);
     cluster.ok("space attach payments --shard-key tenant");
     let rows = "SELECT bucketry.bucket_id(n), n, 1, 1 FROM generate_series(1, 20) n";
     cluster.sql(1, &format!("INSERT INTO customers {rows}; INSERT INTO payments {rows}"));
@@ -101,7 +102,7 @@ fn a_foreign_key_on_a_partition_ties_its_tables(server: &'static Server) {
 }
 
 fn a_partition_brings_in_no_row_of_another_database(server: &'static Server) {
-    let cluster = PostgresCluster::start(server, 2, &partitioned("t"));
+    let cluster = ProcessCluster::on_postgres(server, 2, &partitioned("t"));
     cluster.ok("space attach t --shard-key tenant");
     let attach = |bucket: u32, tenant: i64| {
         let sql = format!(

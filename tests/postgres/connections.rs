@@ -6,13 +6,12 @@ use std::process::Command;
 
 use bucketry::{Router, Sql};
 use bucketry_testkit::postgres::Server;
-use bucketry_testkit::processes::{Process, bucketry, eventually, free_address};
+use bucketry_testkit::processes::{Process, ProcessCluster, bucketry};
+use bucketry_testkit::{free_address, wait_for};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, CertifiedIssuer, DnType,
     IsCa, KeyIdMethod, KeyPair, RevokedCertParams, date_time_ymd,
 };
-
-use crate::cluster::PostgresCluster;
 
 on_each_version!(connections_are_as_safe_as_asked);
 
@@ -171,7 +170,7 @@ fn surprise(server: &Server, case: Case) -> Option<String> {
     let address = free_address();
     let member = bucketry(&["storage", "--replicaset", "rs1", "--listen", &address, "--postgres"]);
     let member = Process::spawn(&mut with_login(member, server, case));
-    let refusal = eventually("a member to start or fail", || match member.stderr() {
+    let refusal = wait_for("a member to start or fail", || match member.stderr() {
         said if said.contains("error:") && said.ends_with('\n') => Some(said),
         _ => member.stdout().starts_with("ready").then(String::new),
     });
@@ -204,9 +203,9 @@ fn the_change_log_and_routers_follow_the_member(shared: &'static Server, server:
         server.port,
         server.data().display()
     );
-    let (cluster, admin) = (PostgresCluster::on(shared, [url]), server.url("postgres"));
+    let (cluster, admin) = (ProcessCluster::on_databases(shared, [url]), server.url("postgres"));
     let encrypted = "SELECT ssl FROM pg_stat_replication JOIN pg_stat_ssl USING (pid)";
-    eventually("the change log", || (server.psql(&admin, encrypted) == "t").then_some(()));
+    wait_for("the change log", || (server.psql(&admin, encrypted) == "t").then_some(()));
 
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let router = runtime.block_on(Router::connect(cluster.addresses())).unwrap();

@@ -1,10 +1,11 @@
 //! Ordinary DDL on attached tables, while the application writes.
 
 use bucketry_testkit::postgres::Server;
-use bucketry_testkit::processes::eventually;
+use bucketry_testkit::processes::ProcessCluster;
+use bucketry_testkit::wait_for;
 use serde_json::json;
 
-use crate::cluster::{PostgresCluster, new_database, table};
+use crate::table;
 
 on_each_version!(
     no_ordinary_ddl_breaks_a_write_while_no_member_runs,
@@ -14,7 +15,7 @@ on_each_version!(
 );
 
 fn no_ordinary_ddl_breaks_a_write_while_no_member_runs(server: &'static Server) {
-    let mut cluster = PostgresCluster::start(server, 1, &table("orders", "n int"));
+    let mut cluster = ProcessCluster::on_postgres(server, 1, &table("orders", "n int"));
     cluster.ok("space attach orders --shard-key tenant");
     cluster.members[0].process.stop();
     // One session, since it keeps its plans.
@@ -45,7 +46,7 @@ fn no_ordinary_ddl_breaks_a_write_while_no_member_runs(server: &'static Server) 
 fn a_renamed_table_and_key_are_followed_and_move(server: &'static Server) {
     let rename = r#"ALTER TABLE orders RENAME tenant TO "Shop's $$ \"; ALTER TABLE orders RENAME id TO a;
         ALTER TABLE orders ALTER a TYPE bigint; ALTER TABLE orders RENAME TO sales"#;
-    let mut cluster = PostgresCluster::start(server, 2, &table("orders", "n int"));
+    let mut cluster = ProcessCluster::on_postgres(server, 2, &table("orders", "n int"));
     cluster.ok("space attach orders --shard-key tenant");
     let tenant = cluster.tenant_in(1);
     cluster.sql(1, &format!("INSERT INTO orders VALUES (NULL, {tenant}, 1, 5); {rename}"));
@@ -55,7 +56,7 @@ fn a_renamed_table_and_key_are_followed_and_move(server: &'static Server) {
 
     cluster.sql(2, rename);
     let renamed = json!({"Shop's $$ \\": tenant, "a": 1, "n": 5});
-    eventually("the new names", || (cluster.ok(&get).json() == renamed).then_some(()));
+    wait_for("the new names", || (cluster.ok(&get).json() == renamed).then_some(()));
     cluster.add(&(table("orders", "n int") + rename));
     cluster.ok("bucket move 1 rs3");
     assert_eq!(cluster.sql(3, "SELECT n FROM sales"), "5");
@@ -72,7 +73,7 @@ fn a_table_with_generated_columns_takes_writes_and_moves(server: &'static Server
         + &table("early", &format!("n int, {column}"))
         + &table("late", "n int")
         + &table("published", "n int, twice int GENERATED ALWAYS AS (n * 2) STORED");
-    let cluster = PostgresCluster::start(server, 2, &schema);
+    let cluster = ProcessCluster::on_postgres(server, 2, &schema);
     let (tables, tenant) = (["stored", "early", "late", "published"], cluster.tenant_in(1));
     for table in tables {
         cluster.ok(&format!("space attach {table} --shard-key tenant"));
@@ -96,18 +97,8 @@ fn a_table_with_generated_columns_takes_writes_and_moves(server: &'static Server
 }
 
 fn a_new_partition_is_guarded_without_a_superuser(server: &'static Server) {
-    let url = new_database(server, "");
-    let role = url.rsplit('/').next().unwrap();
-    let origins = "pg_replication_origin_create, pg_replication_origin_session_setup(text),
-        pg_replication_origin_session_reset";
-    let grants = format!(
-        "CREATE ROLE {role} LOGIN REPLICATION; ALTER DATABASE {role} OWNER TO {role};
-        GRANT EXECUTE ON FUNCTION {origins} TO {role};
-        LOCK pg_parameter_acl IN SHARE ROW EXCLUSIVE MODE;
-        GRANT SET ON PARAMETER session_replication_role TO {role}"
-    );
-    server.psql(&url, &grants);
-    let cluster = PostgresCluster::on(server, [url.replace("postgres@", &format!("{role}@"))]);
+    server.create_role("partitioner");
+    let cluster = ProcessCluster::on_databases(server, [server.database_of("partitioner", "")]);
     cluster.sql(
         1,
         "CREATE TABLE events (bucket_id int, tenant int, day int, PRIMARY KEY (bucket_id, tenant, day))
@@ -118,7 +109,7 @@ fn a_new_partition_is_guarded_without_a_superuser(server: &'static Server) {
     cluster.sql(1, "CREATE TABLE monday PARTITION OF events FOR VALUES IN (1)");
     cluster.ok(r#"put events {"tenant":1,"day":1}"#);
     let identity = "SELECT relreplident FROM pg_class WHERE relname = 'monday'";
-    eventually("the replica identity", || (cluster.sql(1, identity) == "f").then_some(()));
+    wait_for("the replica identity", || (cluster.sql(1, identity) == "f").then_some(()));
     cluster.try_sql(1, "TRUNCATE monday").fails(1, &["cannot truncate"]);
     cluster.sql(1, "ALTER TABLE events DETACH PARTITION monday; TRUNCATE monday");
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use bucketry::{LocalCopy, Router};
+use bucketry_needs::needs;
 use bucketry_testkit::postgres::Server;
-use bucketry_testkit::processes::{PATIENCE, Process, eventually};
+use bucketry_testkit::processes::{POSTGRES_BUCKETS, Process, ProcessCluster};
+use bucketry_testkit::{TIME_LIMIT, wait_for};
 use serde_json::Value;
 use tokio::runtime::Runtime;
-
-use crate::cluster::{BUCKETS, PostgresCluster};
 
 on_each_version!(
     readers_of_a_deferrable_key_equal_the_table,
@@ -33,14 +33,14 @@ fn sorted(rows: impl IntoIterator<Item = Value>) -> Vec<Value> {
 
 /// The table `items`, with a view, a local copy and a sink that applies a named feed by key.
 struct Readers {
-    cluster: PostgresCluster,
+    cluster: ProcessCluster,
     sink: BTreeMap<String, Value>,
     copy: LocalCopy,
     runtime: Runtime,
 }
 
 impl Readers {
-    fn of(cluster: PostgresCluster) -> Self {
+    fn of(cluster: ProcessCluster) -> Self {
         cluster.ok("space attach items --shard-key tenant");
         cluster.ok("view create by_tag --from items --key tag");
         let runtime =
@@ -85,9 +85,9 @@ impl Readers {
         assert_equal("sink", sorted(self.sink.values().cloned()));
         self.cluster.ok("view wait by_tag");
         assert_equal("view", sorted(self.cluster.ok("view export by_tag").json_lines()));
-        let synced = async { tokio::time::timeout(PATIENCE, self.copy.sync()).await };
+        let synced = async { tokio::time::timeout(TIME_LIMIT, self.copy.sync()).await };
         self.runtime.block_on(synced).unwrap().unwrap();
-        let copied = (1..=BUCKETS).flat_map(|bucket| self.copy.bucket(bucket).unwrap());
+        let copied = (1..=POSTGRES_BUCKETS).flat_map(|bucket| self.copy.bucket(bucket).unwrap());
         assert_equal("local copy", sorted(copied));
         altered
     }
@@ -119,7 +119,7 @@ fn items(columns: &str) -> String {
 
 fn readers_of_a_deferrable_key_equal_the_table(server: &'static Server) {
     let schema = items("note text,").replace("id));", "id) DEFERRABLE);");
-    let mut readers = Readers::of(PostgresCluster::start(server, 1, &schema));
+    let mut readers = Readers::of(ProcessCluster::on_postgres(server, 1, &schema));
     for commit in [
         "INSERT INTO items (tenant, id, note) SELECT t, n, n FROM generate_series(1, 2) t, generate_series(1, 3) n;
             UPDATE items SET id = id + 1",
@@ -154,8 +154,8 @@ fn ddl_that_changes_rows_is_announced_and_other_ddl_is_not(server: &'static Serv
             "n int, moods mood[], pair pair, spots spot[] DEFAULT '{(1)}', twice int GENERATED ALWAYS AS (id * 2) STORED,"
         )
     );
-    let mut readers = Readers::of(PostgresCluster::start(server, 1, &schema));
-    let fill = "INSERT INTO items (tenant, id, n, moods, pair) SELECT n, n, n, '{calm}', '(1)' FROM generate_series(1, 9) n";
+    let mut readers = Readers::of(ProcessCluster::on_postgres(server, 1, &schema));
+    let fill = "INSERT INTO items (tenant, id, n, moods, pair) SELECT n, n, n, '{heal_all}', '(1)' FROM generate_series(1, 9) n";
     assert!(!readers.after(&[fill]));
     for ddl in [
         "ALTER TABLE items ADD extra int DEFAULT 7; DELETE FROM items WHERE id = 1",
@@ -191,7 +191,7 @@ fn ddl_that_changes_rows_is_announced_and_other_ddl_is_not(server: &'static Serv
     let cluster = &readers.cluster;
     let follower = Process::spawn(&mut cluster.command(&["feed", "--name", "sink", "--follow"]));
     cluster.sql(1, "ALTER TABLE items RENAME tag TO label");
-    eventually("the announcement", || follower.stdout().contains("alter_space").then_some(()));
+    wait_for("the announcement", || follower.stdout().contains("alter_space").then_some(()));
     drop(follower);
     cluster.run("view wait by_tag").fails(1, &["no column \"tag\""]);
     cluster.run("view get by_tag a").fails(1, &["no column \"tag\""]);
@@ -212,7 +212,7 @@ fn ddl_that_changes_rows_is_announced_and_other_ddl_is_not(server: &'static Serv
 }
 
 fn a_view_follows_ddl_from_one_database_to_the_next(server: &'static Server) {
-    let mut readers = Readers::of(PostgresCluster::start(server, 2, &items("n int,")));
+    let mut readers = Readers::of(ProcessCluster::on_postgres(server, 2, &items("n int,")));
     let rows = (1..=12).map(|n| format!("{{\"tenant\": {n}, \"id\": 1, \"n\": 1}}\n"));
     readers.cluster.file("rows", rows.collect::<String>());
     readers.cluster.ok("rebalance pause");
@@ -237,13 +237,13 @@ fn row(id: u32) -> String {
 fn readers_follow_partitions_that_come_and_go(server: &'static Server) {
     let schema = items("n int,").replace("id));", "id)) PARTITION BY RANGE (id);");
     let schema = format!("{schema}; {}; ALTER TABLE p1 REPLICA IDENTITY FULL", partition(1));
-    let mut readers = Readers::of(PostgresCluster::start(server, 1, &schema));
+    let mut readers = Readers::of(ProcessCluster::on_postgres(server, 1, &schema));
 
     assert!(!readers.after(&[&partition(2), &row(10), &row(20), &row(21)]));
     let writes = "UPDATE items SET tag = 'b' WHERE id = 30; DELETE FROM items WHERE id = 31";
     assert!(!readers.after_unseen(&[UNAIDED, &partition(3), &row(30), &row(31), writes]));
     let guarded = "SELECT relreplident FROM pg_class WHERE relname = 'p3'";
-    eventually("the repair", || (readers.cluster.sql(1, guarded) == "f").then_some(()));
+    wait_for("the repair", || (readers.cluster.sql(1, guarded) == "f").then_some(()));
     assert!(!readers.check("the repair"));
     assert!(!readers.after(&[
         "VACUUM FULL items",
@@ -267,7 +267,7 @@ fn readers_follow_partitions_that_come_and_go(server: &'static Server) {
 }
 
 fn readers_go_on_after_a_table_or_its_key_is_renamed(server: &'static Server) {
-    let mut readers = Readers::of(PostgresCluster::start(server, 1, &items("")));
+    let mut readers = Readers::of(ProcessCluster::on_postgres(server, 1, &items("")));
     assert!(!readers.after(&[
         &row(1),
         "ALTER TABLE items RENAME TO goods",
@@ -276,16 +276,17 @@ fn readers_go_on_after_a_table_or_its_key_is_renamed(server: &'static Server) {
     let write = "INSERT INTO goods (tenant, number) VALUES (1, 3)";
     readers.cluster.connect(1).sql(&format!("ALTER TABLE goods RENAME id TO number; {write}"));
     let has_new_name = || readers.cluster.ok("get items 1 3").json()["number"] == 3;
-    eventually("the space to take the new name", || has_new_name().then_some(()));
+    wait_for("the space to take the new name", || has_new_name().then_some(()));
     let lines = readers.cluster.ok("log rs1").stdout;
     assert!(lines.contains(r#""key":[1,3]"#), "{lines}");
     assert!(readers.check("the rename"));
     assert!(!readers.after(&["UPDATE goods SET number = number + 10"]));
 }
 
+#[needs(postgres_18)]
 #[test]
 fn a_table_with_a_virtual_column_has_whole_before_images() {
-    let Some(server) = Server::shared(18) else { return };
+    let server = Server::shared(18);
     let schema = format!(
         "CREATE TABLE items ({KEY}, twice int GENERATED ALWAYS AS (id * 2) VIRTUAL, tag text DEFAULT 'a',
             big text DEFAULT repeat('x', 9000), PRIMARY KEY (bucket_id, tenant, id));
@@ -297,7 +298,7 @@ fn a_table_with_a_virtual_column_has_whole_before_images() {
         END $$;
         CREATE TRIGGER meddle BEFORE UPDATE ON items FOR EACH ROW WHEN (NEW.id < 3) EXECUTE FUNCTION meddle()"
     );
-    let mut readers = Readers::of(PostgresCluster::start(server, 1, &schema));
+    let mut readers = Readers::of(ProcessCluster::on_postgres(server, 1, &schema));
     assert!(!readers.after(&[
         "INSERT INTO items (tenant, id) SELECT 1, n FROM generate_series(1, 9) n",
         "UPDATE items SET tag = '\"b\", (c)' WHERE id < 5",
@@ -326,7 +327,7 @@ fn text_with_no_utf8_form_does_not_stall_the_log(server: &'static Server) {
             server.psql(&server.url(&name), &items(""));
             server.url(&name)
         };
-        let cluster = PostgresCluster::on(server, [database(1)]);
+        let cluster = ProcessCluster::on_databases(server, [database(1)]);
         cluster.sql(1, &format!(r"INSERT INTO items VALUES (1, 1, 1, E'\x{byte}')"));
         cluster.run("space attach items --shard-key tenant").fails(1, &["items", "UTF-8"]);
         cluster.sql(1, "DELETE FROM items");
@@ -342,7 +343,7 @@ fn text_with_no_utf8_form_does_not_stall_the_log(server: &'static Server) {
             cluster.run(read).fails(1, &[&format!("0x{byte}")]);
         }
         cluster.sql(1, "UPDATE items SET tag = 'cafe' WHERE id = 1");
-        eventually("the view", || cluster.run("view wait by_tag").status.success().then_some(()));
+        wait_for("the view", || cluster.run("view wait by_tag").status.success().then_some(()));
         assert!(readers.check("the text is mended"));
 
         let mut cluster = readers.cluster;
@@ -358,7 +359,7 @@ fn text_with_no_utf8_form_does_not_stall_the_log(server: &'static Server) {
 }
 
 fn a_timeout_ends_every_wait_for_a_stalled_log(server: &'static Server) {
-    let mut readers = Readers::of(PostgresCluster::start(server, 1, &items("")));
+    let mut readers = Readers::of(ProcessCluster::on_postgres(server, 1, &items("")));
     let mut psql = readers.cluster.connect(1);
     psql.sql("BEGIN; LOCK bucketry._log IN EXCLUSIVE MODE");
     readers.cluster.sql(1, &row(1));

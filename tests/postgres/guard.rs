@@ -1,9 +1,10 @@
 //! Plain SQL on a database that buckets have left.
 
 use bucketry_testkit::postgres::Server;
-use bucketry_testkit::processes::{Process, eventually};
+use bucketry_testkit::processes::{Process, ProcessCluster};
+use bucketry_testkit::wait_for;
 
-use crate::cluster::{PostgresCluster, table};
+use crate::table;
 
 on_each_version!(a_write_to_the_old_database_is_refused, guard_all_holds_every_bucket_that_is_here);
 
@@ -16,8 +17,8 @@ fn schema() -> String {
 }
 
 /// Two databases, with an order for a tenant of each bucket on the first.
-fn filled(server: &'static Server) -> (PostgresCluster, [i64; 4]) {
-    let mut cluster = PostgresCluster::start(server, 1, &schema());
+fn filled(server: &'static Server) -> (ProcessCluster, [i64; 4]) {
+    let mut cluster = ProcessCluster::on_postgres(server, 1, &schema());
     for table in ["orders", "lines", "events"] {
         cluster.ok(&format!("space attach {table} --shard-key tenant"));
     }
@@ -32,7 +33,7 @@ fn filled(server: &'static Server) -> (PostgresCluster, [i64; 4]) {
 fn a_write_to_the_old_database_is_refused(server: &'static Server) {
     let (cluster, [gone, here, other, _]) = filled(server);
     cluster.ok("bucket move 1 rs2");
-    eventually("the clean-up", || {
+    wait_for("the clean-up", || {
         (cluster.sql(1, "SELECT count(*) FROM orders") == "3").then_some(())
     });
     for unnamed in [
@@ -79,7 +80,7 @@ fn guard_all_holds_every_bucket_that_is_here(server: &'static Server) {
     assert_eq!(maintenance.sql("SELECT count(*) FROM orders"), "3", "a left copy is still here");
 
     let mut moving = Process::spawn(&mut cluster.command(&["bucket", "move", "2", "rs2"]));
-    eventually("an alert", || cluster.run("status").stdout.contains("'backfill'").then_some(()));
+    wait_for("an alert", || cluster.run("status").stdout.contains("'backfill'").then_some(()));
     maintenance.sql("UPDATE orders SET n = 5; COMMIT");
     moving.wait().ok();
     let total = "BEGIN; SELECT bucketry.guard_all(); SELECT sum(n) FROM orders";

@@ -2,9 +2,9 @@
 
 use bucketry::{Select, Update};
 use bucketry_testkit::postgres::Server;
+use bucketry_testkit::processes::ProcessCluster;
 use serde_json::{Value as Json, json};
 
-use crate::cluster::PostgresCluster;
 use crate::values::connect;
 
 on_each_version!(
@@ -49,7 +49,7 @@ fn a_key_finds_its_own_row_and_no_other(server: &'static Server) {
         ("blind_text", "Walnut", "WALNUT", ""),
     ];
     let schema = format!("{TYPES} {}", table("things", keys.iter().map(|key| key.0)));
-    let cluster = PostgresCluster::start(server, 1, &schema);
+    let cluster = ProcessCluster::on_postgres(server, 1, &schema);
     cluster.ok("space attach things --shard-key tenant");
     cluster.ok("view create by_tenant --from things --key tenant:int");
     let (runtime, router) = connect(&cluster);
@@ -112,7 +112,7 @@ fn select_and_export_follow_the_columns_order(server: &'static Server) {
     let tables =
         keys.iter().enumerate().map(|(at, key)| table(&name(at), [key.0, "fit"].into_iter()));
     let cluster =
-        PostgresCluster::start(server, 1, &format!("{TYPES} {}", String::from_iter(tables)));
+        ProcessCluster::on_postgres(server, 1, &format!("{TYPES} {}", String::from_iter(tables)));
     let (runtime, router) = connect(&cluster);
     for (at, (kind, values)) in keys.into_iter().enumerate() {
         let name = name(at);
@@ -162,7 +162,7 @@ fn a_shard_key_with_several_spellings_is_refused(server: &'static Server) {
         CREATE UNIQUE INDEX padded_index ON names (bucket_id, classed bpchar_ops);
         ALTER TABLE names REPLICA IDENTITY FULL"
     );
-    let cluster = PostgresCluster::start(server, 1, &schema);
+    let cluster = ProcessCluster::on_postgres(server, 1, &schema);
     for (column, cause) in [
         ("collated", "collation public.blind"),
         ("wrapped", "collation public.blind"),

@@ -4,21 +4,22 @@
 macro_rules! on_each_version {
     ($($promise:ident),+ $(,)?) => {$(
         mod $promise {
+            #[bucketry_needs::needs(postgres_15)]
             #[test]
             fn on_15() {
-                bucketry_testkit::postgres::Server::shared(15).into_iter().for_each(super::$promise);
+                super::$promise(bucketry_testkit::postgres::Server::shared(15));
             }
 
+            #[bucketry_needs::needs(postgres_18)]
             #[test]
             fn on_18() {
-                bucketry_testkit::postgres::Server::shared(18).into_iter().for_each(super::$promise);
+                super::$promise(bucketry_testkit::postgres::Server::shared(18));
             }
         }
     )+};
 }
 
 mod attach;
-pub mod cluster;
 mod connections;
 mod ddl;
 mod feeds;
@@ -31,3 +32,11 @@ mod settings;
 mod slots;
 mod standbys;
 mod values;
+
+/// The SQL for a table as `attach` wants it, with a key of (tenant, id) and these further columns.
+fn table(name: &str, more: &str) -> String {
+    format!(
+        "CREATE TABLE {name} (bucket_id int, tenant int, id int, PRIMARY KEY (bucket_id, tenant, id), {more});
+        ALTER TABLE {name} REPLICA IDENTITY FULL;"
+    )
+}

@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use bucketry_testkit::postgres::Server;
-use bucketry_testkit::processes::{Output, Process, run};
+use bucketry_testkit::processes::{Output, Process, ProcessCluster, run};
 
-use crate::cluster::{PostgresCluster, new_database};
 use crate::sequences::dump;
 
 on_each_version!(
@@ -51,24 +50,24 @@ const NUMBERS: &str = r#"
     FROM generate_series(1, 10)"#;
 
 /// Members that wait, each in front of a database in which `schema` has run.
-fn waiting(server: &'static Server, replicasets: usize, schema: &str) -> PostgresCluster {
-    let mut cluster = PostgresCluster::empty(server);
-    (0..replicasets).for_each(|_| drop(cluster.start_member(new_database(server, schema))));
+fn waiting(server: &'static Server, replicasets: usize, schema: &str) -> ProcessCluster {
+    let mut cluster = ProcessCluster::empty_on(server);
+    (0..replicasets).for_each(|_| drop(cluster.start_member(server.database_with(schema))));
     cluster
 }
 
-fn restore(cluster: &PostgresCluster, backup: &Path) -> Output {
+fn restore(cluster: &ProcessCluster, backup: &Path) -> Output {
     let named = cluster.members.iter().map(|it| format!("{}={}", it.replicaset, it.address));
     run(cluster.command(&["restore"]).arg(backup).args(named))
 }
 
-fn exported(cluster: &PostgresCluster, space: &str) -> BTreeSet<String> {
+fn exported(cluster: &ProcessCluster, space: &str) -> BTreeSet<String> {
     let export = run(&mut cluster.command(&["export", space])).ok();
     export.stdout.lines().map(str::to_owned).collect()
 }
 
 fn a_restore_brings_back_names_rows_and_sequences_and_fires_nothing(server: &'static Server) {
-    let mut old = PostgresCluster::start(server, 1, SHOP);
+    let mut old = ProcessCluster::on_postgres(server, 1, SHOP);
     for table in [r#""Shop"."LineItems""#, "orders", "public.notes"] {
         run(&mut old.command(&["space", "attach", table, "--shard-key", "tenant"])).ok();
     }
@@ -89,7 +88,7 @@ fn a_restore_brings_back_names_rows_and_sequences_and_fires_nothing(server: &'st
     run(old.command(&["backup"]).arg(&backup)).ok();
 
     let (three, one) =
-        (waiting(server, 3, SHOP), PostgresCluster::start(server, 1, &dump(&old, 2)));
+        (waiting(server, 3, SHOP), ProcessCluster::on_postgres(server, 1, &dump(&old, 2)));
     one.ok("space attach public.orders --shard-key tenant");
     one.sql(1, "INSERT INTO notes VALUES (bucketry.bucket_id(7), 7, 7)");
     restore(&one, &backup).fails(1, &["has rows in public.notes"]);
@@ -128,7 +127,7 @@ fn a_backup_under_writes_restores_each_bucket_as_of_one_moment(server: &'static 
             FOREIGN KEY (bucket_id, tenant, id) REFERENCES parents);
         ALTER TABLE parents REPLICA IDENTITY FULL;
         ALTER TABLE children REPLICA IDENTITY FULL";
-    let old = PostgresCluster::start(server, 1, schema);
+    let old = ProcessCluster::on_postgres(server, 1, schema);
     old.ok("space attach parents --shard-key tenant");
     old.ok("space attach children --shard-key tenant");
     old.sql(

@@ -1,9 +1,8 @@
 //! Row security hides no row from Bucketry.
 
 use bucketry_testkit::postgres::Server;
-use bucketry_testkit::processes::eventually;
-
-use crate::cluster::{PostgresCluster, new_database};
+use bucketry_testkit::processes::ProcessCluster;
+use bucketry_testkit::wait_for;
 
 on_each_version!(under_row_security_a_command_sees_every_row_or_fails);
 
@@ -13,29 +12,10 @@ const TABLES: &str = "
     CREATE TABLE notes (LIKE orders INCLUDING ALL);
     ALTER TABLE notes REPLICA IDENTITY FULL";
 
-/// Makes a role with the least that a member needs.
-pub fn create_role(server: &Server, role: &str) {
-    let sql = format!(
-        "CREATE ROLE {role} LOGIN REPLICATION; GRANT SET ON PARAMETER session_replication_role TO {role}"
-    );
-    server.psql(&server.url("postgres"), &sql);
-}
-
-/// Makes a database in which the role has run `schema`, and returns the role's URL.
-pub fn database_of(server: &Server, role: &str, schema: &str) -> String {
-    let sql = format!(
-        "DO $$ BEGIN EXECUTE format('ALTER DATABASE %I OWNER TO {role}', current_database()); END $$;
-        GRANT EXECUTE ON FUNCTION pg_replication_origin_create, pg_replication_origin_session_setup,
-            pg_replication_origin_session_reset TO {role};
-        SET ROLE {role}; {schema}"
-    );
-    new_database(server, &sql).replace("//postgres@", &format!("//{role}@"))
-}
-
 fn under_row_security_a_command_sees_every_row_or_fails(server: &'static Server) {
-    create_role(server, "screened");
-    let url = || database_of(server, "screened", TABLES) + "?options=-crow_security%3Don";
-    let cluster = PostgresCluster::on(server, [url(), url()]);
+    server.create_role("screened");
+    let url = || server.database_of("screened", TABLES) + "?options=-crow_security%3Don";
+    let cluster = ProcessCluster::on_databases(server, [url(), url()]);
     cluster.ok("space attach orders --shard-key tenant");
     cluster.file("rows", String::from_iter((1..=20).map(|n| format!("{{\"tenant\": {n}}}\n"))));
     cluster.ok("import orders rows");
@@ -67,7 +47,7 @@ fn under_row_security_a_command_sees_every_row_or_fails(server: &'static Server)
     cluster.ok("view create copy --from orders --key tenant:int");
 
     server.psql(&server.url("postgres"), "ALTER ROLE screened BYPASSRLS");
-    eventually("the role's new right", || cluster.run("check").status.success().then_some(()));
+    wait_for("the role's new right", || cluster.run("check").status.success().then_some(()));
     cluster.ok("space attach notes --shard-key tenant");
     cluster.move_all_to(2);
     assert_eq!(cluster.ok("count orders").stdout.trim(), "20");
@@ -75,5 +55,5 @@ fn under_row_security_a_command_sees_every_row_or_fails(server: &'static Server)
     for line in ["export orders", "view export copy"] {
         assert_eq!(cluster.ok(line).json_lines().len(), 20, "{line}");
     }
-    eventually("clean-up", || (cluster.sql(1, "SELECT count(*) FROM orders") == "0").then_some(()));
+    wait_for("clean-up", || (cluster.sql(1, "SELECT count(*) FROM orders") == "0").then_some(()));
 }

@@ -5,9 +5,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bucketry_testkit::postgres::{Server, output_of};
-use bucketry_testkit::processes::{Process, eventually, run};
-
-use crate::cluster::{BUCKETS, PostgresCluster, new_database};
+use bucketry_testkit::processes::{POSTGRES_BUCKETS, Process, ProcessCluster, run};
+use bucketry_testkit::wait_for;
 
 on_each_version!(
     numbers_never_repeat_as_databases_come_and_go,
@@ -48,8 +47,8 @@ const DEFINITIONS: &str = "
     WHERE schemaname = 'public' ORDER BY 1";
 
 /// What `pg_dump --schema-only` gives of the application's sequences, types and tables.
-pub fn dump(cluster: &PostgresCluster, replicaset: usize) -> String {
-    let mut pg_dump = cluster.server.binaries.command("pg_dump");
+pub fn dump(cluster: &ProcessCluster, replicaset: usize) -> String {
+    let mut pg_dump = cluster.server().binaries.command("pg_dump");
     pg_dump.args(["--schema-only", "--exclude-schema=bucketry", "--no-publications"]);
     let dump = output_of(pg_dump.arg(cluster.url(replicaset)));
     let is_kept = |line: &&str| {
@@ -71,14 +70,14 @@ impl Given {
     }
 
     #[track_caller]
-    fn draw(&mut self, cluster: &PostgresCluster, replicaset: usize, numbers: &str, rows: u32) {
+    fn draw(&mut self, cluster: &ProcessCluster, replicaset: usize, numbers: &str, rows: u32) {
         let sql = format!("SELECT {numbers} FROM generate_series(1, {rows})");
         self.note(&cluster.sql(replicaset, &sql));
     }
 
     /// Brings tenant 1 to the replicaset, and inserts rows there.
     #[track_caller]
-    fn insert(&mut self, cluster: &PostgresCluster, replicaset: usize, rows: u32) {
+    fn insert(&mut self, cluster: &ProcessCluster, replicaset: usize, rows: u32) {
         cluster.ok(&format!("bucket move {} rs{replicaset}", cluster.bucket_of("1")));
         let sql = format!(
             "INSERT INTO orders (tenant) SELECT 1 FROM generate_series(1, {rows})
@@ -89,7 +88,8 @@ impl Given {
 }
 
 fn numbers_never_repeat_as_databases_come_and_go(server: &'static Server) {
-    let (mut cluster, mut given) = (PostgresCluster::start(server, 1, SEQUENCES), Given::default());
+    let (mut cluster, mut given) =
+        (ProcessCluster::on_postgres(server, 1, SEQUENCES), Given::default());
     let as_made = cluster.sql(1, DEFINITIONS);
     cluster.ok("space attach orders --shard-key tenant");
     assert_eq!(cluster.sql(1, DEFINITIONS), as_made, "nothing changes on one database");
@@ -105,9 +105,9 @@ fn numbers_never_repeat_as_databases_come_and_go(server: &'static Server) {
     let of_blocks = "SELECT seqincrement FROM pg_sequence WHERE seqrelid = 'blocks'::regclass";
     assert_eq!(cluster.sql(3, of_blocks), "150", "each takes a third, and no number is wasted");
 
-    let remove = |cluster: &PostgresCluster, name: &str| {
+    let remove = |cluster: &ProcessCluster, name: &str| {
         cluster.move_all_to(1);
-        eventually(name, || {
+        wait_for(name, || {
             cluster.run(&format!("replicaset remove {name}")).status.success().then_some(())
         });
     };
@@ -130,7 +130,8 @@ fn sequences_made_or_set_later_are_divided_and_ranges_of_their_own_are_kept(
     let own = |range: &str| format!("{PLAIN}; CREATE SEQUENCE ranged {range}");
     let renamed = "ALTER SEQUENCE orders_id_seq RENAME TO ids";
     let schemas = [own("MAXVALUE 999"), own(&format!("MINVALUE 1000 MAXVALUE 1999; {renamed}"))];
-    let cluster = PostgresCluster::on(server, schemas.map(|schema| new_database(server, &schema)));
+    let cluster =
+        ProcessCluster::on_databases(server, schemas.map(|schema| server.database_with(&schema)));
     cluster.ok("space attach orders --shard-key tenant");
     let (mut given, id) = (Given::default(), "nextval(pg_get_serial_sequence('orders', 'id'))");
     [1, 2].into_iter().for_each(|replicaset| given.draw(&cluster, replicaset, id, 20));
@@ -138,7 +139,7 @@ fn sequences_made_or_set_later_are_divided_and_ranges_of_their_own_are_kept(
     assert_eq!([1, 2].map(|replicaset| cluster.sql(replicaset, ranged)), ["1|2", "1000|1001"]);
 
     let mut given = Given::default();
-    for bucket in [1, BUCKETS] {
+    for bucket in [1, POSTGRES_BUCKETS] {
         let sql = format!(
             "INSERT INTO orders (tenant) SELECT {} FROM generate_series(1, 5);
             ALTER TABLE orders ADD a serial, ADD b int GENERATED ALWAYS AS IDENTITY;
@@ -152,7 +153,7 @@ fn sequences_made_or_set_later_are_divided_and_ranges_of_their_own_are_kept(
         let sql = format!(
             "SELECT increment FROM bucketry._stride WHERE sequence = '{name}'::regclass AND is_settled"
         );
-        eventually(name, || {
+        wait_for(name, || {
             [1, 2].iter().all(|at| cluster.sql(*at, &sql) == increment).then_some(())
         });
     };
@@ -189,10 +190,10 @@ fn an_open_transaction_delays_a_new_database_and_no_writer_even_across_a_crash(
     server: &'static Server,
 ) {
     let schema = format!("{PLAIN}; CREATE SEQUENCE busy");
-    let mut cluster = PostgresCluster::start(server, 2, &schema);
+    let mut cluster = ProcessCluster::on_postgres(server, 2, &schema);
     cluster.ok("space attach orders --shard-key tenant");
     cluster.ok("rebalance pause");
-    let add = format!("replicaset add {}", cluster.start_member(new_database(server, &schema)));
+    let add = format!("replicaset add {}", cluster.start_member(server.database_with(&schema)));
     let (mut given, mut open, done) =
         (Given::default(), cluster.connect(2), AtomicBool::new(false));
     // This locks the sequence without a write, for which the new database's slot would wait.
@@ -211,10 +212,10 @@ fn an_open_transaction_delays_a_new_database_and_no_writer_even_across_a_crash(
         let _stop = StopOnDrop(&done);
         let _first = Process::spawn(&mut cluster.command(&Vec::from_iter(add.split(' '))));
         let narrowed = "SELECT seqincrement FROM pg_sequence WHERE seqrelid = 'busy'::regclass";
-        eventually("half of the change", || (cluster.sql(1, narrowed) == "6").then_some(()));
+        wait_for("half of the change", || (cluster.sql(1, narrowed) == "6").then_some(()));
         cluster.members[0].restart();
         let alerts = || cluster.run("status --json").stdout;
-        eventually("the alert", || alerts().contains("sequence public.busy on rs2").then_some(()));
+        wait_for("the alert", || alerts().contains("sequence public.busy on rs2").then_some(()));
         open.sql("COMMIT");
         cluster.ok(&add);
         done.store(true, Relaxed);
@@ -233,10 +234,7 @@ impl Drop for StopOnDrop<'_> {
 }
 
 fn a_sequence_that_the_role_cannot_alter_is_refused_by_name(server: &'static Server) {
-    let role = "
-        CREATE ROLE numberer LOGIN REPLICATION;
-        GRANT SET ON PARAMETER session_replication_role TO numberer";
-    server.psql(&server.url("postgres"), role);
+    server.create_role("numberer");
     let schema = format!(
         "{PLAIN}; ALTER TABLE orders OWNER TO numberer;
         CREATE SEQUENCE invoices; CREATE SEQUENCE loose; GRANT USAGE ON invoices TO numberer;
@@ -246,18 +244,18 @@ fn a_sequence_that_the_role_cannot_alter_is_refused_by_name(server: &'static Ser
             pg_replication_origin_session_reset TO numberer;
         DO $$ BEGIN EXECUTE format('GRANT CREATE ON DATABASE %I TO numberer', current_database()); END $$"
     );
-    let urls = [(); 2].map(|()| new_database(server, &schema));
+    let urls = [(); 2].map(|()| server.database_with(&schema));
     let limited = |url: &String| url.replace("postgres@", "numberer@");
-    let mut cluster = PostgresCluster::on(server, [limited(&urls[0])]);
+    let mut cluster = ProcessCluster::on_databases(server, [limited(&urls[0])]);
     let remedy = |name: &str| format!("ALTER SEQUENCE public.{name} OWNER TO numberer");
-    let mend = |name: &str| urls.iter().for_each(|url| drop(server.psql(url, &remedy(name))));
+    let transfer = |name: &str| urls.iter().for_each(|url| drop(server.psql(url, &remedy(name))));
 
     cluster.run("space attach orders --shard-key tenant").fails(1, &[&remedy("invoices")]);
-    mend("invoices");
+    transfer("invoices");
     cluster.ok("space attach orders --shard-key tenant");
     let named = cluster.start_member(limited(&urls[1]));
     run(&mut cluster.command(&["replicaset", "add", &named])).fails(1, &[&remedy("loose")]);
-    mend("loose");
+    transfer("loose");
     cluster.ok(&format!("replicaset add {named}"));
     let (mut given, numbers) = (Given::default(), "nextval('invoices'), nextval('loose')");
     [1, 2].into_iter().for_each(|replicaset| given.draw(&cluster, replicaset, numbers, 20));
@@ -265,10 +263,10 @@ fn a_sequence_that_the_role_cannot_alter_is_refused_by_name(server: &'static Ser
     // This role has no event trigger, so the coordinator must notice a new sequence.
     let later = "CREATE SEQUENCE later; ALTER SEQUENCE later OWNER TO numberer";
     urls.iter().for_each(|url| drop(server.psql(url, later)));
-    let settled =
+    let is_divided =
         "SELECT count(*) FROM bucketry._stride WHERE sequence = 'later'::regclass AND is_settled";
-    eventually("a stride", || {
-        [1, 2].iter().all(|at| cluster.sql(*at, settled) == "1").then_some(())
+    wait_for("a stride", || {
+        [1, 2].iter().all(|at| cluster.sql(*at, is_divided) == "1").then_some(())
     });
     let mut given = Given::default();
     [1, 2].into_iter().for_each(|at| given.draw(&cluster, at, "nextval('later')", 20));

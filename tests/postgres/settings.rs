@@ -1,10 +1,9 @@
 //! No setting of a writer, a role or a database changes what a move records, copies or parses.
 
 use bucketry_testkit::postgres::Server;
-use bucketry_testkit::processes::{Process, eventually};
+use bucketry_testkit::processes::{Process, ProcessCluster};
+use bucketry_testkit::wait_for;
 use serde_json::json;
-
-use crate::cluster::{PostgresCluster, new_database};
 
 on_each_version!(
     a_write_during_a_move_arrives_whatever_the_key_and_the_settings,
@@ -107,13 +106,13 @@ fn a_write_during_a_move_arrives_whatever_the_key_and_the_settings(server: &'sta
         )
     }));
     let urls = [(); 2].map(|()| {
-        let url = new_database(server, &format!("{TYPES}; {create}"));
+        let url = server.database_with(&format!("{TYPES}; {create}"));
         let name = url.rsplit('/').next().unwrap();
         server.psql(&url, &random.settings(&format!("ALTER DATABASE {name} SET")));
         server.psql(&url, &random.settings(&format!("ALTER ROLE postgres IN DATABASE {name} SET")));
         format!("{url}?options=-cDateStyle%3DGerman%20-cextra_float_digits%3D-9")
     });
-    let cluster = PostgresCluster::on(server, urls);
+    let cluster = ProcessCluster::on_databases(server, urls);
     cluster.ok("rebalance pause");
     // Tables are copied in the order in which they were attached.
     for table in tables().map(|(table, _)| format!("t{table}")).chain(["gate".into()]) {
@@ -144,7 +143,7 @@ fn a_write_during_a_move_arrives_whatever_the_key_and_the_settings(server: &'sta
         let arguments = ["bucket", "move", &bucket.to_string(), &format!("rs{target}")];
         let mut mover = Process::spawn(&mut cluster.command(&arguments));
         let waits = "SELECT count(*) FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid)) AND NOT granted";
-        eventually("the copy to reach the gate", || (gate.sql(waits) == "1").then_some(()));
+        wait_for("the copy to reach the gate", || (gate.sql(waits) == "1").then_some(()));
 
         let mut writes = format!("SELECT bucketry.guard({bucket});");
         for (table, key) in tables() {
@@ -187,7 +186,7 @@ fn a_databases_defaults_and_encoding_change_no_call(server: &'static Server) {
     let create = "CREATE DATABASE koi TEMPLATE template0 ENCODING 'KOI8R' LOCALE 'C'";
     server.psql(&server.url("postgres"), create);
     server.psql(&server.url("koi"), &defaults);
-    let cluster = PostgresCluster::on(server, [server.url("koi")]);
+    let cluster = ProcessCluster::on_databases(server, [server.url("koi")]);
     cluster.ok("space attach public.words --shard-key tenant");
     let row = |word| json!({"tenant": 7, "word": word, "day": "2024-02-03", "tags": [null]});
     cluster.file("rows.jsonl", format!("{}\n{}", row("ю"), row("а")));

@@ -1,16 +1,15 @@
 //! The replication slot goes with its replicaset, and history is not lost without a warning.
 
 use bucketry_testkit::postgres::Server;
-use bucketry_testkit::processes::eventually;
-
-use crate::cluster::PostgresCluster;
+use bucketry_testkit::processes::ProcessCluster;
+use bucketry_testkit::wait_for;
 
 on_each_version!(a_removed_replicaset_leaves_no_slot, an_alert_comes_before_history_is_lost);
 
 fn a_removed_replicaset_leaves_no_slot(server: &'static Server) {
-    let mut cluster = PostgresCluster::start(server, 2, "");
+    let mut cluster = ProcessCluster::on_postgres(server, 2, "");
     cluster.start_member(server.new_database());
-    let slots = |cluster: &PostgresCluster, replicaset| {
+    let slots = |cluster: &ProcessCluster, replicaset| {
         let sql = "SELECT count(*) FROM pg_replication_slots WHERE database = current_database()";
         cluster.sql(replicaset, sql)
     };
@@ -25,10 +24,10 @@ fn a_removed_replicaset_leaves_no_slot(server: &'static Server) {
     cluster.ok(r#"put kv {"id":1}"#);
     assert_eq!(cluster.ok("feed --name audit").json_lines().len(), 1);
 
-    let restart = |cluster: &mut PostgresCluster| {
+    let restart = |cluster: &mut ProcessCluster| {
         let member = &mut cluster.members[1];
         member.restart();
-        eventually("its term", || member.process.stderr().contains("leading").then_some(()));
+        wait_for("its term", || member.process.stderr().contains("leading").then_some(()));
     };
     restart(&mut cluster);
     assert_eq!(slots(&cluster, 2), "0");
@@ -52,7 +51,7 @@ fn an_alert_comes_before_history_is_lost(shared: &'static Server) {
         "max_slot_wal_keep_size = 56MB\nmax_prepared_transactions = 1",
     );
     let url = server.url("postgres") + "?log_retention_mb=1&log_limit_mb=2";
-    let cluster = PostgresCluster::on(shared, [url]);
+    let cluster = ProcessCluster::on_databases(shared, [url]);
     let alerts = || cluster.run("status --json").json()["alerts"].to_string();
     cluster.ok("space create kv --key id:int");
     cluster.ok("feed --name audit");
@@ -66,7 +65,7 @@ fn an_alert_comes_before_history_is_lost(shared: &'static Server) {
     let begin =
         format!("BEGIN; CREATE TABLE open (); {} PREPARE TRANSACTION 'open'", switch.repeat(3));
     server.psql(&server.url("postgres"), &begin);
-    let raised = eventually("both alerts", || {
+    let raised = wait_for("both alerts", || {
         let codes = ["feed_history_at_risk", "audit", "postgres_slot_at_risk"];
         Some(alerts()).filter(|alerts| codes.iter().all(|code| alerts.contains(code)))
     });

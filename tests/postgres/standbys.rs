@@ -1,10 +1,8 @@
 //! Moves wait for asynchronous standbys, and callers do not.
 
 use bucketry_testkit::postgres::Server;
-use bucketry_testkit::processes::{Process, eventually};
-
-use crate::cluster::{PostgresCluster, new_database};
-use crate::row_security::{create_role, database_of};
+use bucketry_testkit::processes::{Process, ProcessCluster};
+use bucketry_testkit::wait_for;
 
 on_each_version!(a_source_keeps_its_rows_until_the_standbys_have_the_hand_over);
 
@@ -15,10 +13,10 @@ const ORDERS: &str = "
 /// `rs1` starts with buckets 1 and 2. `rs2` has the others, and the standby.
 fn a_source_keeps_its_rows_until_the_standbys_have_the_hand_over(shared: &'static Server) {
     let primary = Server::start(&shared.binaries, "");
-    create_role(&primary, "app");
-    let urls = [new_database(shared, ORDERS), database_of(&primary, "app", ORDERS)];
+    primary.create_role("app");
+    let urls = [shared.database_with(ORDERS), primary.database_of("app", ORDERS)];
     let (mut standby, admin) = (primary.standby("spare", ""), primary.url("postgres"));
-    let cluster = PostgresCluster::on(shared, urls);
+    let cluster = ProcessCluster::on_databases(shared, urls);
     cluster.ok("space attach orders --shard-key tenant");
     cluster.file(
         "rows",
@@ -31,14 +29,14 @@ fn a_source_keeps_its_rows_until_the_standbys_have_the_hand_over(shared: &'stati
     };
     assert!(has_rows(1, 1) && has_rows(1, 2) && has_rows(2, 3));
     let stays_until_status_says = |replicaset, bucket, parts: &[&str]| {
-        eventually(parts[0], || {
+        wait_for(parts[0], || {
             let status = cluster.run("status --json").stdout;
             assert!(has_rows(replicaset, bucket), "bucket {bucket} is deleted: {status}");
             parts.iter().all(|part| status.contains(part)).then_some(())
         });
     };
     let leaves = |replicaset, bucket| {
-        eventually("the clean-up", || (!has_rows(replicaset, bucket)).then_some(()));
+        wait_for("the clean-up", || (!has_rows(replicaset, bucket)).then_some(()));
     };
 
     // The standby is known by its slot alone.
@@ -61,11 +59,11 @@ fn a_source_keeps_its_rows_until_the_standbys_have_the_hand_over(shared: &'stati
     standby.crash();
     let drop_slot = "SELECT pg_drop_replication_slot(slot_name) IS NOT NULL
         FROM pg_replication_slots WHERE slot_name = 'spare' AND NOT active";
-    eventually("the slot", || (primary.psql(&admin, drop_slot) == "t").then_some(()));
+    wait_for("the slot", || (primary.psql(&admin, drop_slot) == "t").then_some(()));
     standby.append("postgresql.conf", "primary_slot_name = ''");
     standby.launch();
     let noted = "SELECT count(*) FROM bucketry._standby WHERE slot IS NULL";
-    eventually("the standby", || (cluster.sql(2, noted) == "1").then_some(()));
+    wait_for("the standby", || (cluster.sql(2, noted) == "1").then_some(()));
     cluster.ok("bucket move 2 rs2");
     stays_until_status_says(1, 2, &["GRANT pg_read_all_stats"]);
     primary.psql(&admin, "GRANT pg_read_all_stats TO app");

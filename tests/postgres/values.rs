@@ -2,11 +2,9 @@
 
 use bucketry::{Batch, Router, Update, Value};
 use bucketry_testkit::postgres::Server;
-use bucketry_testkit::processes::run;
+use bucketry_testkit::processes::{ProcessCluster, run};
 use serde_json::{Value as Json, json};
 use tokio::runtime::Runtime;
-
-use crate::cluster::{PostgresCluster, new_database};
 
 on_each_version!(every_value_survives_every_path, a_write_changes_only_what_it_names);
 
@@ -74,7 +72,7 @@ const COLUMNS: &[(&str, &[&str])] = &[
 
 const ROWS: usize = JSON.len() + 1;
 
-pub fn connect(cluster: &PostgresCluster) -> (Runtime, Router) {
+pub fn connect(cluster: &ProcessCluster) -> (Runtime, Router) {
     let runtime = Runtime::new().unwrap();
     let router = runtime.block_on(Router::connect(cluster.addresses())).unwrap();
     (runtime, router)
@@ -88,7 +86,7 @@ fn every_value_survives_every_path(server: &'static Server) {
         ALTER TABLE samples REPLICA IDENTITY FULL",
         String::from_iter(columns)
     );
-    let mut cluster = PostgresCluster::start(server, 1, &schema);
+    let mut cluster = ProcessCluster::on_postgres(server, 1, &schema);
     cluster.ok("space attach samples --shard-key tenant");
     cluster.ok("view create by_tenant --from samples --key tenant:int");
     cluster.ok("view wait by_tenant");
@@ -134,8 +132,8 @@ fn every_value_survives_every_path(server: &'static Server) {
 
     let backup = cluster.member_dir(9);
     run(cluster.command(&["backup"]).arg(&backup)).ok();
-    let mut restored = PostgresCluster::empty(server);
-    let named = restored.start_member(new_database(server, &schema));
+    let mut restored = ProcessCluster::empty_on(server);
+    let named = restored.start_member(server.database_with(&schema));
     run(restored.command(&["restore"]).arg(&backup).arg(named)).ok();
     assert_eq!(restored.sql(1, all), expected, "backup and restore");
 
@@ -158,7 +156,7 @@ const ITEMS: &str = "
     CREATE TRIGGER z BEFORE UPDATE ON items FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()";
 
 fn a_write_changes_only_what_it_names(server: &'static Server) {
-    let cluster = PostgresCluster::start(server, 1, ITEMS);
+    let cluster = ProcessCluster::on_postgres(server, 1, ITEMS);
     cluster.ok("space attach items --shard-key id");
     let put = |row: Json| run(&mut cluster.command(&["put", "items", &row.to_string()]));
     let stored =

@@ -4,8 +4,8 @@
 
 mod regressions;
 mod rules;
-mod scene;
+mod runtime;
+mod scenario;
 mod seeded;
-mod stage;
+mod simulation;
 mod steps;
-mod world;

@@ -1,24 +1,24 @@
-//! Bugs that have been found, each as a story of its own.
+//! Bugs that have been found, each as a case of its own.
 
 use bucketry::{Event, Feed, FieldType, ReadFrom, StorageBuilder, View, Views};
 use bucketry_embedded::Disk;
 use bucketry_rpc::messages::{CursorRow, Fence, SaveCursor};
-use bucketry_testkit::net::{Fate, Net, address_of};
+use bucketry_testkit::net::{MessageFault, Net, address_of};
 use bucketry_testkit::{Lab, Row, eventually};
 use futures::TryStreamExt;
 use tokio::time::sleep;
 
-use crate::scene::{BUCKET, SOURCE, Scene, TARGET};
-use crate::stage::{ms, play};
-use crate::world::app::TOTAL;
-use crate::world::{Shape, World};
+use crate::runtime::{ms, run_case};
+use crate::scenario::{BUCKET, SOURCE, Scenario, TARGET};
+use crate::simulation::app::TOTAL;
+use crate::simulation::{Shape, Simulation};
 
 /// The second new member gets the history from the first, which has restarted meanwhile.
 #[test]
 fn a_named_feed_resumes_from_members_that_started_from_a_snapshot() {
-    play("new members", || async {
-        let mut world = World::start(Shape { is_cramped: true, ..Shape::of(1) }).await;
-        let (router, id) = (world.lab.router().clone(), world.keys(BUCKET)[0].1);
+    run_case("new members", || async {
+        let mut sim = Simulation::start(Shape { has_small_log: true, ..Shape::of(1) }).await;
+        let (router, id) = (sim.lab.router().clone(), sim.keys(BUCKET)[0].1);
         let churn = async |letter: &str| {
             for _ in 0..20 {
                 router.space("kv").replace(Row::new(id, letter.repeat(4000))).await.unwrap();
@@ -31,18 +31,18 @@ fn a_named_feed_resumes_from_members_that_started_from_a_snapshot() {
         churn("b").await;
 
         for number in [1, 2] {
-            let address = world.lab.start_member(SOURCE, number).await;
+            let address = sim.lab.start_member(SOURCE, number).await;
             router.admin().add_member(SOURCE, &address).await.unwrap();
             let old = format!("{SOURCE}-{}", number - 1);
             router.admin().promote_member(&address).await.unwrap();
             router.admin().remove_member(&address_of(&old)).await.unwrap();
-            world.lab.crash_and_restart(SOURCE, number).await;
+            sim.lab.crash_and_restart(SOURCE, number).await;
         }
         let events: Vec<_> = feed.start().await.unwrap().try_collect().await.unwrap();
         assert_eq!(events.iter().filter(|event| matches!(event, Event::Change(_))).count(), 20);
 
         let has_history = || {
-            let mut files = std::fs::read_dir(world.lab.dir(SOURCE, 2)).unwrap();
+            let mut files = std::fs::read_dir(sim.lab.dir(SOURCE, 2)).unwrap();
             files.any(|file| file.unwrap().file_name().to_string_lossy().starts_with("history"))
         };
         assert!(has_history());
@@ -54,32 +54,32 @@ fn a_named_feed_resumes_from_members_that_started_from_a_snapshot() {
 /// A call that spun here would stop the clock, and with it the disk.
 #[test]
 fn a_call_that_sees_an_uncommitted_record_waits_for_it() {
-    play("a slow target", || async {
-        let scene = Scene::start(1).await;
-        scene.world.disk("rs3-0").delay(ms(200));
-        let moving = scene.order_move(TARGET);
+    run_case("a slow target", || async {
+        let scenario = Scenario::start(1).await;
+        scenario.sim.disk("rs3-0").delay(ms(200));
+        let moving = scenario.order_move(TARGET);
         while !moving.is_finished() {
-            scene.knock(TARGET).await.unwrap().ok();
+            scenario.knock(TARGET).await.unwrap().ok();
         }
-        scene.finish().await;
+        scenario.finish().await;
     });
 }
 
 /// Told of no leader, vshard's router can sleep until its timeout.
 #[test]
 fn a_stock_router_is_told_who_leads_after_a_switch_over() {
-    play("a stock router", || async {
-        let scene = Scene::start(3).await;
-        let (admin, heir) = (scene.world.lab.admin(), address_of("rs2-1"));
+    run_case("a stock router", || async {
+        let scenario = Scenario::start(3).await;
+        let (admin, heir) = (scenario.sim.lab.admin(), address_of("rs2-1"));
         admin.promote_member(&address_of("rs2-0")).await.unwrap();
         // A writer keeps the leader draining, so that calls meet every stage of the hand-over.
-        let client = scene.client.clone();
+        let client = scenario.client.clone();
         let writer = tokio::spawn(async move { client.swap(client.keys[1], 30).await });
         sleep(ms(10)).await;
         let mut knocks = Vec::new();
         let knock = async {
             loop {
-                knocks.push(scene.knock(SOURCE));
+                knocks.push(scenario.knock(SOURCE));
                 sleep(ms(1)).await;
             }
         };
@@ -94,36 +94,36 @@ fn a_stock_router_is_told_who_leads_after_a_switch_over() {
             assert_eq!(refusal.redirect(), Some(&*heir), "{refusal}");
         }
         writer.await.unwrap();
-        scene.finish().await;
+        scenario.finish().await;
     });
 }
 
 #[test]
 fn a_founder_that_loses_power_without_fsync_remembers_who_has_joined() {
-    play("founder", || async {
+    run_case("founder", || async {
         let durability = bucketry::Durability::Write;
-        let mut world = World::start(Shape { durability, ..Shape::of(3) }).await;
-        world.crash("rs2-0");
+        let mut sim = Simulation::start(Shape { durability, ..Shape::of(3) }).await;
+        sim.crash("rs2-0");
         sleep(ms(3000)).await;
-        world.disk("rs2-0").lose_unsynced().unwrap();
-        world.restart("rs2-0").await;
-        world.calm().await;
-        world.finish().await;
+        sim.disk("rs2-0").lose_unsynced().unwrap();
+        sim.restart("rs2-0").await;
+        sim.heal_all().await;
+        sim.finish().await;
     });
 }
 
 /// It would pass through the moment when its buckets were dealt, and still empty.
 #[test]
 fn a_member_that_is_catching_up_serves_no_read() {
-    play("a learner", || async {
-        let mut world = World::start(Shape::of(1)).await;
-        let address = world.lab.start_member(SOURCE, 1).await;
-        world.disk("rs2-1").delay(ms(100));
-        let admin = world.lab.admin();
+    run_case("a learner", || async {
+        let mut sim = Simulation::start(Shape::of(1)).await;
+        let address = sim.lab.start_member(SOURCE, 1).await;
+        sim.disk("rs2-1").delay(ms(100));
+        let admin = sim.lab.admin();
         let read = async {
             loop {
                 // A router passes over a replica that has refused once.
-                let router = world.router("app0", 3000).await.with_reads(ReadFrom::Replica);
+                let router = sim.router("app0", 3000).await.with_reads(ReadFrom::Replica);
                 assert_eq!(router.call_ro::<i64>(BUCKET, "total", ()).await.unwrap(), TOTAL);
             }
         };
@@ -136,8 +136,8 @@ fn a_member_that_is_catching_up_serves_no_read() {
 
 #[test]
 fn idle_views_and_feeds_write_nothing_but_still_pass_what_is_not_theirs() {
-    play("an idle cluster", || async {
-        // A world's auditor would keep writing.
+    run_case("an idle cluster", || async {
+        // A simulation's auditor would keep writing.
         let quiet_disk = |member: StorageBuilder| member.tune(|it| it.disk = Disk::simulated());
         let lab = Lab::builder().on(&Net::default()).each(quiet_disk).start().await;
         let router = lab.router();
@@ -174,16 +174,16 @@ fn idle_views_and_feeds_write_nothing_but_still_pass_what_is_not_theirs() {
 /// The catalog no longer lists it, so only its followers can say where it is.
 #[test]
 fn a_leader_that_missed_its_own_removal_is_told_later_and_hands_over() {
-    play("an unlisted leader", || async {
-        let mut world = World::start(Shape::of(3)).await;
-        let leader = world.leader(SOURCE).await;
-        world.net.rule(|message| {
+    run_case("an unlisted leader", || async {
+        let mut sim = Simulation::start(Shape::of(3)).await;
+        let leader = sim.leader(SOURCE).await;
+        sim.net.rule(|message| {
             let is_news = message.is_request("push") && message.to.starts_with(SOURCE);
-            is_news.then_some(Fate::Lose(Default::default()))
+            is_news.then_some(MessageFault::Lose(Default::default()))
         });
-        let hasty = world.router("operator", 5000).await;
+        let hasty = sim.router("operator", 5000).await;
         hasty.admin().remove_member(&address_of(&leader)).await.unwrap_err();
-        world.calm().await;
-        world.finish().await;
+        sim.heal_all().await;
+        sim.finish().await;
     });
 }

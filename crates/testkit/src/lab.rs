@@ -11,7 +11,7 @@ use bucketry_rpc::wire::Link;
 use tempfile::TempDir;
 
 use super::net::{self, Net};
-use super::{PATIENCE, eventually, own_host, within};
+use super::{TIME_LIMIT, eventually, own_host, within};
 
 /// Gets the replicaset's name and the member's number, each time that a member starts.
 type Customize = dyn Fn(StorageBuilder, &str, usize) -> StorageBuilder + Send + Sync;
@@ -95,20 +95,20 @@ impl LabBuilder {
         if lab.plan.net.is_some() {
             cluster = cluster.credentials(net::credentials());
         }
-        cluster.link(lab.plan.link.clone()).timeout(PATIENCE).init().await.unwrap();
+        cluster.link(lab.plan.link.clone()).timeout(TIME_LIMIT).init().await.unwrap();
         lab.router = Some(lab.new_router().await);
         lab
     }
 }
 
-struct Member {
+struct LabMember {
     address: String,
     storage: Option<Storage>,
 }
 
 /// A member is named by its replicaset and its number there, from 0.
 pub struct Lab {
-    members: BTreeMap<(String, usize), Member>,
+    members: BTreeMap<(String, usize), LabMember>,
     router: Option<Router>,
     host: String,
     plan: LabBuilder,
@@ -151,7 +151,7 @@ impl Lab {
         if self.plan.net.is_some() {
             builder = builder.credentials(net::credentials());
         }
-        builder.link(self.plan.link.clone()).timeout(PATIENCE).connect().await.unwrap()
+        builder.link(self.plan.link.clone()).timeout(TIME_LIMIT).connect().await.unwrap()
     }
 
     pub fn dir(&self, replicaset: &str, number: usize) -> PathBuf {
@@ -192,7 +192,7 @@ impl Lab {
         };
         let storage = eventually("the member starts", start).await;
         let address = storage.address().to_owned();
-        let member = Member { address: address.clone(), storage: Some(storage) };
+        let member = LabMember { address: address.clone(), storage: Some(storage) };
         self.members.insert((replicaset.to_owned(), number), member);
         address
     }
@@ -236,7 +236,7 @@ impl Lab {
             let status = self.admin().status().await.ok()?;
             let leader =
                 status.replicasets.into_iter().find(|each| each.name == replicaset)?.leader?;
-            let leads = |member: &Member| member.address == leader && member.storage.is_some();
+            let leads = |member: &LabMember| member.address == leader && member.storage.is_some();
             self.members.iter().find(|(_, member)| leads(member)).map(|((_, number), _)| *number)
         })
         .await
@@ -269,7 +269,7 @@ impl Lab {
     }
 
     /// Waits for balance and clean-up, then asserts one owner each and no stray row.
-    pub async fn settle(&self) {
+    pub async fn await_balance(&self) {
         within("balance", self.admin().wait_balanced()).await.unwrap();
         let check = self.admin().check().await.unwrap();
         assert!(check.is_ok(), "{check:?}");

@@ -1,12 +1,18 @@
 //! The one harness of the tests and benchmarks.
 //!
+//! A test runs against a `Lab`, a cluster inside its own process, on sockets or on the simulated
+//! `net`; against a `ProcessCluster` of real binaries; or against mocks on a `MemoryNetwork`. The
+//! first two take either engine. One engine alone has the fixture of `bucketry-conformance`.
+//!
 //! Whatever needs the `bucketry` crate is behind the feature `cluster`, so that the tests of a low
 //! crate do not compile the crates above it.
 
+#[cfg(unix)]
+pub mod files;
+pub mod installed;
 #[cfg(feature = "cluster")]
 mod lab;
-#[cfg(unix)]
-pub mod modes;
+pub mod memory;
 #[cfg(feature = "cluster")]
 pub mod net;
 #[cfg(feature = "cluster")]
@@ -19,10 +25,9 @@ pub mod processes;
 mod rows;
 #[cfg(feature = "cluster")]
 mod sink;
+mod wait;
 
-use std::io::Write;
-use std::time::Duration;
-
+pub use wait::{TIME_LIMIT, eventually, wait_for, within};
 #[cfg(feature = "cluster")]
 pub use {
     lab::{Lab, LabBuilder},
@@ -30,28 +35,9 @@ pub use {
     sink::{Consumer, Sink},
 };
 
-/// Far beyond what anything takes, so it only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+include!(concat!(env!("OUT_DIR"), "/ignore_unless.rs"));
 
-/// Polls until `probe` gives a value.
-pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
-    let polling = async {
-        loop {
-            match probe().await {
-                Some(value) => return value,
-                None => tokio::time::sleep(Duration::from_millis(10)).await,
-            }
-        }
-    };
-    within(what, polling).await
-}
-
-pub async fn within<T>(what: &str, work: impl Future<Output = T>) -> T {
-    let outcome = tokio::time::timeout(PATIENCE, work).await;
-    outcome.unwrap_or_else(|_| panic!("gave up waiting for: {what}"))
-}
-
-/// A loopback address of the caller's own, so that nobody takes the port of a stopped member.
+/// A loopback host of the caller's own, so that nobody takes the port of a stopped member.
 pub fn own_host() -> String {
     match cfg!(target_os = "linux") {
         true => {
@@ -61,9 +47,7 @@ pub fn own_host() -> String {
     }
 }
 
-/// Says what a test could not try, past the capture of its output.
-pub fn leave_out(needs: &str) {
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    let line = format!("left out {test}: it needs {needs}\n");
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
+/// Port 0 on [such a host](own_host).
+pub fn free_address() -> String {
+    own_host() + ":0"
 }

@@ -1,10 +1,6 @@
-//! Starts PostgreSQL servers from the installed binaries. The end-to-end tests and the benchmark
-//! share this file.
-//!
-//! `BUCKETRY_TEST_POSTGRES` lists directories of binaries as `PATH` does, oldest version first.
-//! When it is set, a test that cannot run fails. Otherwise the usual places are searched, and such
-//! a test says so and passes.
+//! Starts PostgreSQL servers from the installed binaries.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::net::TcpListener;
@@ -13,10 +9,11 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-const VARIABLE: &str = "BUCKETRY_TEST_POSTGRES";
+pub use crate::installed::Binaries;
+
 /// PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65534;
 
@@ -32,7 +29,7 @@ const SETTINGS: &str = "
 ";
 
 /// Ends the server when its input closes, so that none outlives a test that was killed.
-const KEEPER: &str = r#"
+const SUPERVISOR: &str = r#"
     exec 3<&0
     "$0" -D "$1/data" -p "$2" & server=$!
     (read -r _ <&3; kill -QUIT $server) &
@@ -41,52 +38,6 @@ const KEEPER: &str = r#"
     wait
     [ -e "$1/keep" ] || rm -rf "$1"
 "#;
-
-#[derive(Clone)]
-pub struct Binaries {
-    directory: PathBuf,
-    pub version: u32,
-}
-
-static INSTALLED: LazyLock<Vec<Binaries>> = LazyLock::new(|| {
-    let listed = |name| std::env::var_os(name).map(|paths| std::env::split_paths(&paths).collect());
-    let directories: Vec<PathBuf> = listed(VARIABLE).unwrap_or_else(|| {
-        let debian = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-        debian
-            .map(|entry| entry.path().join("bin"))
-            .chain(listed("PATH").unwrap_or_default())
-            .collect()
-    });
-    let mut found = Vec::from_iter(directories.into_iter().filter_map(|directory| {
-        let output = Command::new(directory.join("initdb")).arg("--version").output().ok()?;
-        let text = String::from_utf8(output.stdout).ok()?;
-        let version = text.split(|c: char| !c.is_ascii_digit()).find_map(|n| n.parse().ok())?;
-        Some(Binaries { directory, version })
-    }));
-    found.sort_by_key(|binaries| binaries.version);
-    found
-});
-
-impl Binaries {
-    /// The oldest that are at least this version.
-    pub fn at_least(version: u32) -> Option<Self> {
-        let found = INSTALLED.iter().find(|binaries| binaries.version >= version).cloned();
-        if found.is_none() {
-            assert!(std::env::var_os(VARIABLE).is_none(), "{VARIABLE} has no PostgreSQL {version}");
-            // Straight to the stream, which the test runner does not capture.
-            let test = std::thread::current().name().unwrap_or_default().to_owned();
-            let line = format!("left out {test}: it needs PostgreSQL {version} or later\n");
-            std::io::stderr().write_all(line.as_bytes()).unwrap();
-        }
-        found
-    }
-
-    pub fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(self.directory.join(program));
-        command.env_clear().env("LC_ALL", "C").current_dir("/");
-        command
-    }
-}
 
 /// Runs a program that must succeed, and returns its output.
 pub fn output_of(command: &mut Command) -> String {
@@ -101,15 +52,15 @@ pub struct Server {
     pub port: u16,
     home: PathBuf,
     owner: Option<u32>,
-    keeper: Option<Child>,
+    supervisor: Option<Child>,
 }
 
 impl Server {
     /// One for the whole test run, in which each test makes [databases](Self::new_database).
-    pub fn shared(version: u32) -> Option<&'static Self> {
+    pub fn shared(version: u32) -> &'static Self {
         static SERVERS: [OnceLock<Server>; 32] = [const { OnceLock::new() }; 32];
-        let binaries = Binaries::at_least(version)?;
-        Some(SERVERS[binaries.version as usize].get_or_init(|| Self::start(&binaries, "")))
+        let binaries = Binaries::at_least(version);
+        SERVERS[binaries.version as usize].get_or_init(|| Self::start(&binaries, ""))
     }
 
     /// `settings` are lines of `postgresql.conf`.
@@ -143,7 +94,7 @@ impl Server {
         let home = tempfile::Builder::new().prefix("bucketry-postgres").tempdir().unwrap().keep();
         let owner = (fs::metadata(&home).unwrap().uid() == 0).then_some(NOBODY);
         chown(&home, owner, owner).unwrap();
-        Self { binaries: binaries.clone(), port: 0, home, owner, keeper: None }
+        Self { binaries: binaries.clone(), port: 0, home, owner, supervisor: None }
     }
 
     fn as_owner(&self, mut command: Command) -> Command {
@@ -175,11 +126,15 @@ impl Server {
             fs::remove_file(self.home.join("keep")).ok();
             let log =
                 File::options().create(true).append(true).open(self.home.join("log")).unwrap();
-            let mut keeper = self.as_owner(Command::new("sh"));
-            keeper.args(["-c", KEEPER]).arg(self.binaries.directory.join("postgres"));
-            keeper.arg(&self.home).arg(self.port.to_string()).env("LC_ALL", "C").current_dir("/");
-            keeper.stdin(Stdio::piped()).stdout(log.try_clone().unwrap()).stderr(log);
-            self.keeper = Some(keeper.process_group(0).spawn().unwrap());
+            let mut supervisor = self.as_owner(Command::new("sh"));
+            supervisor.args(["-c", SUPERVISOR]).arg(self.binaries.directory.join("postgres"));
+            supervisor
+                .arg(&self.home)
+                .arg(self.port.to_string())
+                .env("LC_ALL", "C")
+                .current_dir("/");
+            supervisor.stdin(Stdio::piped()).stdout(log.try_clone().unwrap()).stderr(log);
+            self.supervisor = Some(supervisor.process_group(0).spawn().unwrap());
             if has_started(&self.home) {
                 return;
             }
@@ -191,12 +146,12 @@ impl Server {
     /// Stops the server with no checkpoint, and keeps its data.
     pub fn crash(&mut self) {
         File::create(self.home.join("keep")).unwrap();
-        if let Some(mut keeper) = self.keeper.take() {
-            keeper.wait().unwrap();
+        if let Some(mut supervisor) = self.supervisor.take() {
+            supervisor.wait().unwrap();
         }
     }
 
-    /// Makes every write of the server's processes fail, as on a full disk. It needs Linux.
+    /// Makes every write of the server's processes fail, as on a full disk. It needs `prlimit`.
     pub fn fill_disk(&self) {
         let lock = fs::read_to_string(self.data().join("postmaster.pid")).unwrap();
         let pid = lock.lines().next().unwrap();
@@ -227,6 +182,35 @@ impl Server {
         self.url(&name)
     }
 
+    /// Makes a database in which `schema` has run, and returns its URL.
+    pub fn database_with(&self, schema: &str) -> String {
+        let url = self.new_database();
+        self.psql(&url, schema);
+        url
+    }
+
+    /// Makes a role with the least that a member needs.
+    pub fn create_role(&self, role: &str) {
+        // Without the lock, two tests' grants on the same parameter would conflict.
+        let sql = format!(
+            "CREATE ROLE {role} LOGIN REPLICATION;
+            LOCK pg_parameter_acl IN SHARE ROW EXCLUSIVE MODE;
+            GRANT SET ON PARAMETER session_replication_role TO {role}"
+        );
+        self.psql(&self.url("postgres"), &sql);
+    }
+
+    /// Makes a database that the role owns and has run `schema` in, and returns the role's URL.
+    pub fn database_of(&self, role: &str, schema: &str) -> String {
+        let sql = format!(
+            "DO $$ BEGIN EXECUTE format('ALTER DATABASE %I OWNER TO {role}', current_database()); END $$;
+            GRANT EXECUTE ON FUNCTION pg_replication_origin_create, pg_replication_origin_session_setup,
+                pg_replication_origin_session_reset TO {role};
+            SET ROLE {role}; {schema}"
+        );
+        self.database_with(&sql).replace("//postgres@", &format!("//{role}@"))
+    }
+
     /// Runs SQL that must succeed, and returns its rows, with `|` between columns.
     pub fn psql(&self, url: &str, sql: &str) -> String {
         output_of(self.binaries.command("psql").args(["-XqAt", "-d", url, "-c", sql]))
@@ -249,5 +233,31 @@ impl Drop for Server {
     fn drop(&mut self) {
         self.crash();
         fs::remove_dir_all(&self.home).ok();
+    }
+}
+
+/// Each replicaset's database. One that was not [placed](Self::place) is made on the shared server.
+#[derive(Clone)]
+pub struct Databases {
+    pub server: &'static Server,
+    urls: Arc<Mutex<BTreeMap<String, String>>>,
+}
+
+impl Databases {
+    pub fn on(version: u32) -> Self {
+        Self { server: Server::shared(version), urls: Arc::default() }
+    }
+
+    pub fn place(&self, replicaset: &str, url: String) {
+        self.urls.lock().unwrap().insert(replicaset.into(), url);
+    }
+
+    pub fn url(&self, replicaset: &str) -> String {
+        let mut urls = self.urls.lock().unwrap();
+        urls.entry(replicaset.into()).or_insert_with(|| self.server.new_database()).clone()
+    }
+
+    pub fn psql(&self, replicaset: &str, sql: &str) -> String {
+        tokio::task::block_in_place(|| self.server.psql(&self.url(replicaset), sql))
     }
 }

@@ -41,11 +41,12 @@ impl Lab {
         for row in rows.values() {
             by_bucket.entry(self.router().bucket_id(&row.id).unwrap()).or_default().push(row);
         }
-        let lots =
-            by_bucket.iter().flat_map(|(bucket, rows)| rows.chunks(1000).map(|lot| (*bucket, lot)));
+        let batches = by_bucket
+            .iter()
+            .flat_map(|(bucket, rows)| rows.chunks(1000).map(|part| (*bucket, part)));
         let writes =
-            futures::stream::iter(lots).for_each_concurrent(16, |(bucket, lot)| async move {
-                let batch = lot.iter().fold(Batch::new(), |batch, row| batch.replace(space, row));
+            futures::stream::iter(batches).for_each_concurrent(16, |(bucket, part)| async move {
+                let batch = part.iter().fold(Batch::new(), |batch, row| batch.replace(space, row));
                 self.router().batch(bucket, &batch).await.unwrap();
             });
         writes.await;

@@ -1,24 +1,25 @@
 //! Real processes take writes and move buckets while they are killed, paused, cut off and given a
 //! full disk. `docs/testing.md` says what is checked.
 
-mod ledger;
+mod injector;
 mod network;
 mod open_files;
-mod stage;
 mod watch;
+mod workload;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bucketry::{Admin, FieldType, RebalancerOption, Router, Space, View, Views};
-use bucketry_testkit::{PATIENCE, Row, Sink, eventually, within};
+use bucketry_needs::needs;
+use bucketry_testkit::{Row, Sink, TIME_LIMIT, eventually, within};
 use fastrand::Rng;
 use futures::TryStreamExt;
-use ledger::{Ledger, PROBES, SPACES, write_to_every_bucket};
-use stage::{Fault, MEMBERS, REPLICASETS, Stage, name};
+use injector::{Fault, Injector, MEMBERS, REPLICASETS, name};
 use tokio::time::{Instant, sleep};
 use watch::{Move, PHASES, Watch};
+use workload::{PROBES, SPACES, Workload, write_to_every_bucket};
 
 const VIEW: &str = "by_value";
 /// How long a fault waits for a move in the phase that it is aimed at.
@@ -41,16 +42,17 @@ fn setting(name: &str) -> Option<u64> {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn embedded_replicasets_keep_every_promise_under_chaos() {
     let mut rng = seeded();
-    let stage = Stage::start(None, &mut rng).await;
-    Run::start(stage, rng).await.go().await;
+    let injector = Injector::start(None, &mut rng).await;
+    Run::start(injector, rng).await.go().await;
 }
 
+#[needs(postgres_15, prlimit)]
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn postgres_replicasets_keep_every_promise_under_chaos() {
-    let Some(binaries) = bucketry_testkit::postgres::Binaries::at_least(15) else { return };
+    let binaries = bucketry_testkit::postgres::Binaries::at_least(15);
     let mut rng = seeded();
-    let stage = Stage::start(Some(binaries), &mut rng).await;
-    Run::start(stage, rng).await.go().await;
+    let injector = Injector::start(Some(binaries), &mut rng).await;
+    Run::start(injector, rng).await.go().await;
 }
 
 fn seeded() -> Rng {
@@ -73,10 +75,10 @@ async fn keep_rebalancing(admin: Admin, mut rng: Rng) {
 }
 
 struct Run {
-    stage: Stage,
+    injector: Injector,
     router: Router,
     watch: Watch,
-    ledger: Ledger,
+    workload: Workload,
     rng: Rng,
     began: Instant,
     faults: BTreeMap<Fault, BTreeMap<Victim, u32>>,
@@ -86,17 +88,27 @@ struct Run {
 }
 
 impl Run {
-    async fn start(stage: Stage, mut rng: Rng) -> Self {
-        let router = stage.init().await;
+    async fn start(injector: Injector, mut rng: Rng) -> Self {
+        let router = injector.init().await;
         for space in [Space::memory(SPACES[0]), Space::disk(SPACES[1]), Space::memory(PROBES)] {
             router.admin().create_space(space.key("id", FieldType::Int)).await.unwrap();
         }
         router.admin().set_rebalancer(RebalancerOption::MaxMoves(4)).await.unwrap();
-        let (watch, ledger) = (Watch::start(&stage), Ledger::start(&router, &mut rng).await);
+        let (watch, workload) = (Watch::start(&injector), Workload::start(&router, &mut rng).await);
         let view = View::new(VIEW, SPACES[0]).key("value", FieldType::String);
         Views::new(&router).create(view).await.unwrap();
         let (faults, phases, usage) = Default::default();
-        Self { stage, router, watch, ledger, rng, began: Instant::now(), faults, phases, usage }
+        Self {
+            injector,
+            router,
+            watch,
+            workload,
+            rng,
+            began: Instant::now(),
+            faults,
+            phases,
+            usage,
+        }
     }
 
     /// Deals every fault at least once, and goes on until the time is up.
@@ -104,24 +116,24 @@ impl Run {
         let length = Duration::from_secs(setting("BUCKETRY_CHAOS_SECONDS").unwrap_or(25));
         let consumer = Sink::default().follow(&self.router, 2000).await;
         let rebalancing = tokio::spawn(keep_rebalancing(self.router.admin(), self.rng.fork()));
-        let (kinds, mut deck) = (self.stage.faults(), Vec::new());
+        let (kinds, mut pending) = (self.injector.faults(), Vec::new());
         for victim in VICTIMS.into_iter().cycle() {
             if self.began.elapsed() > length && self.faults.len() == kinds.len() {
                 break;
             }
-            if deck.is_empty() {
-                deck.clone_from(&kinds);
-                self.rng.shuffle(&mut deck);
+            if pending.is_empty() {
+                pending.clone_from(&kinds);
+                self.rng.shuffle(&mut pending);
             }
-            self.round(deck.pop().unwrap(), victim).await;
+            self.round(pending.pop().unwrap(), victim).await;
         }
         eventually("a move", async || (self.watch.hand_overs() > 0).then_some(())).await;
         rebalancing.abort();
         self.report();
         self.assert_flat();
 
-        let mut written = self.ledger.stop().await;
-        settle(&self.router.admin()).await;
+        let mut written = self.workload.stop().await;
+        await_health(&self.router.admin()).await;
         let base = written.assert_kept(&self.router, SPACES[0]).await;
         written.assert_kept(&self.router, SPACES[1]).await;
         println!("the feed gave {} changes", consumer.finish().await.changes);
@@ -132,7 +144,8 @@ impl Run {
         let differing = view.iter().zip(&base).find(|(theirs, own)| theirs != own);
         assert_eq!((view.len(), differing), (base.len(), None), "the view differs from its base");
         self.watch.check();
-        (0..self.stage.members.len()).for_each(|member| self.stage.assert_no_panic(member));
+        (0..self.injector.cluster.members.len())
+            .for_each(|member| self.injector.assert_no_panic(member));
     }
 
     /// One fault, which may get a second on top of it, or last until the cluster has got round it.
@@ -141,36 +154,37 @@ impl Run {
             self.until_whole().await;
         }
         let (victim, member) = self.aim(fault, victim).await;
-        let mut struck = vec![self.strike(fault, victim, member)];
+        let mut injected = vec![self.inject(fault, victim, member)];
         let pause = Duration::from_millis(self.rng.u64(50..1500));
         sleep(pause).await;
-        let second = (self.pick(&self.stage.faults()), self.any_member());
+        let second = (self.pick(&self.injector.faults()), self.any_member());
         match self.rng.u8(..3) {
             0 if self.go_together((fault, member), second) => {
-                struck.push(self.strike(second.0, Victim::AnyMember, second.1));
+                injected.push(self.inject(second.0, Victim::AnyMember, second.1));
                 sleep(pause).await;
             }
-            1 if fault.is_bearable() => write_to_every_bucket(&self.router).await,
+            1 if fault.leaves_service() => write_to_every_bucket(&self.router).await,
             _ => sleep(pause).await,
         }
         // A member starts only while its database runs.
-        struck.sort_by_key(|(fault, _)| !fault.is_of_database());
-        struck.into_iter().for_each(|(fault, member)| self.stage.heal(fault, member));
+        injected.sort_by_key(|(fault, _)| !fault.is_of_database());
+        injected.into_iter().for_each(|(fault, member)| self.injector.heal(fault, member));
         if fault == Fault::Wipe {
             self.until_whole().await;
         }
-        let enough = self.ledger.tally.acknowledged.load(Relaxed) + 20;
+        let enough = self.workload.tally.acknowledged.load(Relaxed) + 20;
         let resumed = async || {
-            self.ledger.check();
-            (self.ledger.tally.acknowledged.load(Relaxed) >= enough).then_some(())
+            self.workload.check();
+            (self.workload.tally.acknowledged.load(Relaxed) >= enough).then_some(())
         };
         eventually("writes to resume", resumed).await;
         self.watch.check();
-        self.usage.push(self.stage.usage());
+        self.usage.push(self.injector.usage());
     }
 
     fn go_together(&self, (one, member): (Fault, usize), (two, other): (Fault, usize)) -> bool {
-        let ends = |fault, struck, whom| self.stage.casualties(fault, struck).contains(&whom);
+        let ends =
+            |fault, injected, whom| self.injector.ended_members(fault, injected).contains(&whom);
         let clashes = member == other
             || ends(one, member, other)
             || ends(two, other, member)
@@ -192,11 +206,11 @@ impl Run {
     }
 
     fn any_member(&mut self) -> usize {
-        self.rng.usize(..self.stage.members.len())
+        self.rng.usize(..self.injector.cluster.members.len())
     }
 
     fn is_fair(&self, fault: Fault, member: usize) -> bool {
-        !self.stage.casualties(fault, member).contains(&self.stage.veteran)
+        !self.injector.ended_members(fault, member).contains(&self.injector.never_restarted)
     }
 
     /// Prefers the phase that has been hit least. Without a fitting move, any member will do.
@@ -229,11 +243,12 @@ impl Run {
         }
     }
 
-    fn strike(&mut self, fault: Fault, victim: Victim, member: usize) -> (Fault, usize) {
+    fn inject(&mut self, fault: Fault, victim: Victim, member: usize) -> (Fault, usize) {
         let mut moves = self.watch.moves();
-        self.stage.strike(fault, member, &mut self.rng);
+        self.injector.inject(fault, member, &mut self.rng);
         moves.retain(|it| self.side(victim, *it) == Some(member / MEMBERS));
-        let (at, address) = (bucketry_core::journal::now_ms(), &self.stage.members[member].address);
+        let (at, address) =
+            (bucketry_core::journal::now_ms(), &self.injector.cluster.members[member].address);
         let phases = PHASES.into_iter().filter(|phase| moves.iter().any(|it| it.phase == *phase));
         let phases: Vec<_> = phases.collect();
         println!("{at} {fault:?} of {victim:?}, member {member} at {address}, in {phases:?}");
@@ -245,7 +260,7 @@ impl Run {
     }
 
     fn report(&self) {
-        println!("after {} s, writes: {}", self.began.elapsed().as_secs(), self.ledger.tally);
+        println!("after {} s, writes: {}", self.began.elapsed().as_secs(), self.workload.tally);
         println!("{} buckets were seen to change hands", self.watch.hand_overs());
         self.faults.iter().for_each(|(fault, victims)| println!("{fault:?}: {victims:?}"));
         self.phases.iter().for_each(|(victim, phases)| println!("{victim:?}: {phases:?}"));
@@ -266,18 +281,18 @@ impl Run {
 }
 
 /// With no operator, the cluster becomes balanced, sound, whole and free of alerts.
-async fn settle(admin: &Admin) {
+async fn await_health(admin: &Admin) {
     within("balance", admin.wait_balanced()).await.unwrap();
     let began = Instant::now();
     loop {
         let status = admin.status().await.unwrap();
         let mut members = status.replicasets.iter().flat_map(|replicaset| &replicaset.members);
         // A failed move stays on show for a minute.
-        let is_calm = status.alerts.iter().all(|alert| alert.code == "move_failed");
-        if status.balanced && is_calm && members.all(|it| it.up && it.voter) {
+        let has_no_alert = status.alerts.iter().all(|alert| alert.code == "move_failed");
+        if status.balanced && has_no_alert && members.all(|it| it.up && it.voter) {
             break;
         }
-        assert!(began.elapsed() < PATIENCE, "the cluster does not settle: {status:#?}");
+        assert!(began.elapsed() < TIME_LIMIT, "the cluster does not recover: {status:#?}");
         sleep(Duration::from_millis(100)).await;
     }
     let check = admin.check().await.unwrap();

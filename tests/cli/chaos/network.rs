@@ -5,7 +5,7 @@ use std::fs;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
-use bucketry_testkit::processes::free_address;
+use bucketry_testkit::free_address;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
@@ -28,7 +28,7 @@ pub struct Network {
 
 impl Network {
     /// Returns the address of a new proxy for a member, or else for a database.
-    pub async fn front(self: &Arc<Self>, member: Option<usize>, server: String) -> String {
+    pub async fn proxy(self: &Arc<Self>, member: Option<usize>, server: String) -> String {
         let listener = TcpListener::bind(free_address()).await.unwrap();
         let (network, address) = (self.clone(), listener.local_addr().unwrap());
         tokio::spawn(async move {

@@ -4,7 +4,8 @@ use std::io::Read;
 use std::net::TcpStream;
 use std::process::Command;
 
-use bucketry_testkit::processes::{Cluster, Process, eventually, free_address};
+use bucketry_testkit::processes::{Process, ProcessCluster};
+use bucketry_testkit::{free_address, wait_for};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::http::{connect, get, page_address};
@@ -34,7 +35,7 @@ fn idle_clients(address: &str) -> Vec<TcpStream> {
 
 #[test]
 fn idle_clients_stop_neither_writes_nor_replication_nor_status() {
-    let mut cluster = Cluster::empty(&[]);
+    let mut cluster = ProcessCluster::empty(&[]);
     let mut command = cluster.command(&["storage", "--replicaset", "rs1", "--http", "127.0.0.1:0"]);
     command.args(["--listen", &free_address(), "--dir"]).arg(cluster.member_dir(9));
     let mut member = with_few_files(&command);
@@ -57,7 +58,7 @@ fn idle_clients_stop_neither_writes_nor_replication_nor_status() {
 
 #[test]
 fn a_member_that_is_out_of_files_says_so() {
-    let cluster = Cluster::start(&[1], 10, &["--durability", "write"]);
+    let cluster = ProcessCluster::start(&[1], 10, &["--durability", "write"]);
     cluster.ok("space create kv --key id:int");
     let member = &cluster.members[0];
     let runtime = tokio::runtime::Runtime::new().unwrap();
@@ -67,6 +68,6 @@ fn a_member_that_is_out_of_files_says_so() {
 
     let pid = Pid::from_raw(member.process.id() as i32);
     prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), maximum: Some(3) }).unwrap();
-    let refusal = eventually("a refused write", || put().err()).to_string();
+    let refusal = wait_for("a refused write", || put().err()).to_string();
     assert!(refusal.contains("ulimit -n") && !refusal.contains("free space"), "{refusal}");
 }

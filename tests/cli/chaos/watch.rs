@@ -10,7 +10,7 @@ use bucketry_rpc::wire::{Dialer, Link, Peer};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::stage::{MEMBERS, Stage};
+use super::injector::{Injector, MEMBERS};
 
 /// An older report says too little of what its member is doing.
 const FRESH: Duration = Duration::from_millis(250);
@@ -65,10 +65,10 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn start(stage: &Stage) -> Self {
+    pub fn start(injector: &Injector) -> Self {
         let mut this = Self { seen: Arc::default(), pollers: JoinSet::new() };
         let dialer = Dialer::new(Link::default(), None);
-        for (number, member) in stage.members.iter().enumerate() {
+        for (number, member) in injector.cluster.members.iter().enumerate() {
             this.pollers.spawn(poll(number, dialer.peer(&member.address), this.seen.clone()));
         }
         this

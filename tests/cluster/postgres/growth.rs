@@ -3,12 +3,13 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bucketry_needs::needs;
 use bucketry_testkit::eventually;
 use bucketry_testkit::postgres::{Server, output_of};
 use futures::future::join_all;
 
 use super::sql::deposit_directly;
-use super::{ACCOUNTS, Databases};
+use super::{ACCOUNTS, Databases, lab_on, with_accounts};
 
 /// For each transaction that inserts or deletes accounts, the first table that it changes.
 fn first_tables(server: &Server, url: &str) -> Vec<String> {
@@ -29,16 +30,17 @@ fn first_tables(server: &Server, url: &str) -> Vec<String> {
     moving.map(first).collect()
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn pgbench_accounts_grow_from_one_server_to_three_under_load() {
-    let Some(databases) = Databases::on(15) else { return };
+    let databases = Databases::on(15);
     let (names, binaries) = (["rs1", "rs2", "rs3"], &databases.server.binaries);
     let servers = names.map(|_| Server::start(binaries, ""));
     for (name, server) in names.iter().zip(&servers) {
         databases.place(name, server.url("postgres"));
     }
     output_of(binaries.command("pgbench").args(["-i", "-q", &databases.url("rs1")]));
-    let mut lab = databases.plan().replicasets(1).start().await;
+    let mut lab = lab_on(&databases).replicasets(1).start().await;
     let refusal = lab.admin().attach_table("pgbench_accounts", ["aid"]).await.unwrap_err();
     databases.psql("rs1", refusal.to_string().split_once('\n').unwrap().1);
     let mut dump = binaries.command("pg_dump");
@@ -69,7 +71,7 @@ async fn pgbench_accounts_grow_from_one_server_to_three_under_load() {
     let grow = async {
         lab.add_replicaset("rs2").await;
         lab.add_replicaset("rs3").await;
-        lab.settle().await;
+        lab.await_balance().await;
         done.store(true, Relaxed);
     };
     let total: i64 = tokio::join!(load, grow).0.into_iter().sum();
@@ -88,10 +90,11 @@ async fn pgbench_accounts_grow_from_one_server_to_three_under_load() {
     }
 }
 
+#[needs(postgres_17)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_stock_subscriber_with_origin_none_sees_no_move() {
-    let Some(databases) = Databases::on(17) else { return };
-    let lab = databases.with_accounts(databases.plan()).await;
+    let databases = Databases::on(17);
+    let lab = with_accounts(&databases, lab_on(&databases)).await;
     databases.psql("merged", ACCOUNTS);
     for name in ["rs1", "rs2"] {
         databases.psql(name, "CREATE PUBLICATION own FOR TABLE accounts");
@@ -115,7 +118,7 @@ async fn a_stock_subscriber_with_origin_none_sees_no_move() {
     deposit_directly(&router, moved).await.unwrap();
     merged("1|1").await;
     lab.admin().move_bucket(1, "rs2").await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     // A moved row would stop one subscription on a duplicate, and its clean-up would delete it.
     for id in [moved, stays] {
         deposit_directly(&router, id).await.unwrap();

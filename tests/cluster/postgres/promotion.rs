@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
 use bucketry::{BucketEvent, BucketEventKind, ErrorKind, Feed};
+use bucketry_needs::needs;
 use bucketry_testkit::postgres::Server;
 use bucketry_testkit::{Sink, eventually};
 use futures::TryStreamExt;
@@ -11,12 +12,12 @@ use futures::future::join_all;
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
-use super::Databases;
 use super::sql::deposit_directly;
+use super::{Databases, lab_on, with_accounts};
 
 const SLOT_SYNC: &str = "sync_replication_slots = on";
 
-/// Loses `victim`'s primary while the target stores a chunk. Gives the feed's fate.
+/// Loses `victim`'s primary while the target stores a chunk. Gives the feed's outcome.
 async fn promote_during_a_move(databases: Databases, victim: &str) -> bucketry::Result<()> {
     let syncs_slots = databases.server.binaries.version >= 17;
     let mut primary = Server::start(&databases.server.binaries, "");
@@ -42,9 +43,10 @@ async fn promote_during_a_move(databases: Databases, victim: &str) -> bucketry::
             Ok(())
         }
     };
-    let plan =
-        databases.plan().buckets(4).each(move |member| member.on_bucket_event(hold_chunk.clone()));
-    let lab = databases.with_accounts(plan).await;
+    let plan = lab_on(&databases)
+        .buckets(4)
+        .each(move |member| member.on_bucket_event(hold_chunk.clone()));
+    let lab = with_accounts(&databases, plan).await;
     let router = lab.router().with_postgres("user=postgres").await.unwrap();
     let mut sink = Sink::default();
     sink.catch_up(&router).await;
@@ -92,7 +94,7 @@ async fn promote_during_a_move(databases: Databases, victim: &str) -> bucketry::
         done.store(true, Relaxed);
     };
     tokio::join!(writers, story);
-    lab.settle().await;
+    lab.await_balance().await;
 
     let sum = |name| databases.psql(name, "SELECT coalesce(sum(balance), 0) FROM accounts");
     let total: i64 = ["rs1", "rs2"].iter().map(|name| sum(name).parse::<i64>().unwrap()).sum();
@@ -104,16 +106,18 @@ async fn promote_during_a_move(databases: Databases, victim: &str) -> bucketry::
     Ok(())
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn losing_the_targets_primary_loses_no_write_and_before_17_is_a_gap_for_feeds() {
-    let Some(databases) = Databases::on(15) else { return };
+    let databases = Databases::on(15);
     let keeps_slots = databases.server.binaries.version >= 17;
     let feed = promote_during_a_move(databases, "rs2").await.map_err(|error| error.kind());
     assert_eq!(feed, if keeps_slots { Ok(()) } else { Err(ErrorKind::Gap) });
 }
 
+#[needs(postgres_17)]
 #[tokio::test(flavor = "multi_thread")]
 async fn losing_the_sources_primary_loses_no_write_and_on_17_no_change() {
-    let Some(databases) = Databases::on(17) else { return };
+    let databases = Databases::on(17);
     promote_during_a_move(databases, "rs1").await.unwrap();
 }

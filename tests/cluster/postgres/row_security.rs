@@ -1,8 +1,9 @@
 //! The application's own SQL keeps its row security policies.
 
 use bucketry::{Abort, Sql, Txn};
+use bucketry_needs::needs;
 
-use super::Databases;
+use super::{Databases, lab_on, with_accounts};
 
 const POLICY: &str = "
     GRANT SELECT ON accounts TO pg_monitor;
@@ -19,11 +20,12 @@ async fn count(tx: Txn, (again,): (bool,)) -> Result<i64, Abort> {
     Ok(if again { tx.count("accounts").await? as i64 } else { visible })
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_policy_filters_the_application_s_sql_and_never_a_space() {
-    let Some(databases) = Databases::on(15) else { return };
-    let plan = databases.plan().each(|member| member.procedure("count_solvent", count));
-    let lab = databases.with_accounts(plan).await;
+    let databases = Databases::on(15);
+    let plan = lab_on(&databases).each(|member| member.procedure("count_solvent", count));
+    let lab = with_accounts(&databases, plan).await;
     let ids = Vec::from_iter(lab.ids_in(1).take(2));
     let rows =
         format!("INSERT INTO accounts (id, balance) VALUES ({}, 0), ({}, 5)", ids[0], ids[1]);

@@ -5,66 +5,77 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bucketry::{Abort, BucketEvent, BucketEventKind, Engine, FieldType, Space, Update};
+use bucketry_needs::needs;
 use bucketry_testkit::{Row, Writers};
 use futures::TryStreamExt;
 
-use super::Databases;
+use super::{Databases, lab_on};
 use crate::{feed, key_types, log, procedures, select, views};
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn feeds_survive_growth_a_drain_and_crashes() {
-    let Some(databases) = Databases::on(15) else { return };
-    feed::sinks_survive_growth_a_drain_and_crashes(databases.plan()).await;
+    let databases = Databases::on(15);
+    feed::sinks_survive_growth_a_drain_and_crashes(lab_on(&databases)).await;
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn feeds_survive_opposite_and_aborted_moves_without_markers() {
-    let Some(databases) = Databases::on(15) else { return };
-    feed::sinks_survive_opposite_and_aborted_moves(databases.plan().without_markers()).await;
+    let databases = Databases::on(15);
+    feed::sinks_survive_opposite_and_aborted_moves(lab_on(&databases).without_markers()).await;
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_bare_cursor_has_a_gap_after_a_removal_only_if_it_missed_a_change() {
-    let Some(databases) = Databases::on(15) else { return };
-    feed::bare_cursors_outlive_a_removal(databases.plan()).await;
+    let databases = Databases::on(15);
+    feed::bare_cursors_outlive_a_removal(lab_on(&databases)).await;
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_view_equals_a_recomputation() {
-    let Some(databases) = Databases::on(15) else { return };
-    views::regions_by_country_equal_a_recomputation(databases.plan()).await;
+    let databases = Databases::on(15);
+    views::regions_by_country_equal_a_recomputation(lab_on(&databases)).await;
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn skipping_hides_moves_and_views_whatever_markers_were_written_or_named() {
-    let Some(databases) = Databases::on(15) else { return };
-    log::a_skipping_reader_gets_user_writes_only(databases.plan()).await;
+    let databases = Databases::on(15);
+    log::a_skipping_reader_gets_user_writes_only(lab_on(&databases)).await;
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_select_by_shard_key_gives_only_its_rows_in_any_order() {
-    let Some(databases) = Databases::on(15) else { return };
-    select::a_select_by_shard_key_gives_no_row_of_another(databases.plan()).await;
+    let databases = Databases::on(15);
+    select::a_select_by_shard_key_gives_no_row_of_another(lab_on(&databases)).await;
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_select_gives_every_row_of_one_shard_key_or_is_refused() {
-    let Some(databases) = Databases::on(15) else { return };
-    select::selects_give_every_row_of_one_shard_key(databases.plan()).await;
+    let databases = Databases::on(15);
+    select::selects_give_every_row_of_one_shard_key(lab_on(&databases)).await;
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn uuids_and_byte_vectors_work_in_keys_indexes_and_views() {
-    let Some(databases) = Databases::on(15) else { return };
-    key_types::uuids_and_byte_vectors_work_as_keys(databases.plan()).await;
+    let databases = Databases::on(15);
+    key_types::uuids_and_byte_vectors_work_as_keys(lab_on(&databases)).await;
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn add_is_exact_or_changes_nothing() {
-    let Some(databases) = Databases::on(15) else { return };
-    procedures::add_keeps_a_fields_type_or_is_refused(databases.plan()).await;
+    let databases = Databases::on(15);
+    procedures::add_keeps_a_fields_type_or_is_refused(lab_on(&databases)).await;
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn an_attached_table_takes_uuids_byte_vectors_and_additions_to_a_numeric() {
     #[derive(Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -74,8 +85,8 @@ async fn an_attached_table_takes_uuids_byte_vectors_and_additions_to_a_numeric()
         scan: Vec<u8>,
         total: String,
     }
-    let Some(databases) = Databases::on(15) else { return };
-    let lab = databases.plan().replicasets(1).start().await;
+    let databases = Databases::on(15);
+    let lab = lab_on(&databases).replicasets(1).start().await;
     let table = "
         CREATE TABLE invoices (bucket_id int, id uuid, payer uuid, scan bytea, total numeric(30, 2), PRIMARY KEY (bucket_id, id));
         ALTER TABLE invoices REPLICA IDENTITY FULL";
@@ -92,10 +103,11 @@ async fn an_attached_table_takes_uuids_byte_vectors_and_additions_to_a_numeric()
     );
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn members_take_over_from_each_other_and_a_drained_replicaset_can_go() {
-    let Some(databases) = Databases::on(15) else { return };
-    let mut lab = databases.plan().members(2).buckets(10).start().await;
+    let databases = Databases::on(15);
+    let mut lab = lab_on(&databases).members(2).buckets(10).start().await;
     let mut rows = lab.load("kv", 0..300).await;
     let writers = Writers::start(lab.router(), "kv", 0..300);
     let heir = 1 - lab.leader("rs2").await;
@@ -109,14 +121,15 @@ async fn members_take_over_from_each_other_and_a_drained_replicaset_can_go() {
         let leader = lab.leader(replicaset).await;
         lab.crash(replicaset, leader);
     }
-    lab.settle().await;
+    lab.await_balance().await;
     lab.admin().remove_replicaset("rs1").await.unwrap();
     assert_eq!(lab.rows("kv").await, rows);
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_triggers_writes_come_first_and_share_the_fate_of_the_chunk() {
-    let Some(databases) = Databases::on(15) else { return };
+    let databases = Databases::on(15);
     let refuses = Arc::new(AtomicBool::new(true));
     let switch = refuses.clone();
     let trigger = move |event: BucketEvent| {
@@ -129,7 +142,7 @@ async fn a_triggers_writes_come_first_and_share_the_fate_of_the_chunk() {
         }
     };
     let moves = Space::memory("moves").key("id", FieldType::Int).local();
-    let plan = databases.plan().without_markers();
+    let plan = lab_on(&databases).without_markers();
     let lab = plan
         .each(move |member| member.space(moves.clone()).on_bucket_event(trigger.clone()))
         .start()
@@ -146,7 +159,7 @@ async fn a_triggers_writes_come_first_and_share_the_fate_of_the_chunk() {
     assert_eq!(audit("rs2"), "");
     refuses.store(false, Relaxed);
     lab.admin().move_bucket(1, "rs2").await.unwrap();
-    lab.settle().await;
+    lab.await_balance().await;
     assert_eq!(lab.rows("kv").await, rows);
     assert_eq!(
         [audit("rs1"), audit("rs2")],

@@ -4,11 +4,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bucketry::{Abort, Error, ErrorKind, Router, Txn};
+use bucketry_needs::needs;
 use bucketry_testkit::{Lab, Sink};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::{ACCOUNTS, Databases};
+use super::{ACCOUNTS, Databases, lab_on, with_accounts};
 
 pub const DEPOSIT: &str = "INSERT INTO accounts (id, balance) VALUES ($1, 1)
     ON CONFLICT (bucket_id, id) DO UPDATE SET balance = accounts.balance + 1";
@@ -23,12 +24,15 @@ pub async fn deposit_directly(router: &Router, id: i64) -> bucketry::Result<u64>
     router.transaction(&id, |sql| async move { sql.execute(DEPOSIT, &[&id]).await }).await
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn sql_by_either_way_follows_its_bucket_and_reaches_the_feed() {
-    let Some(databases) = Databases::on(15) else { return };
-    let lab = databases
-        .with_accounts(databases.plan().buckets(2).each(|m| m.procedure("deposit", deposit)))
-        .await;
+    let databases = Databases::on(15);
+    let lab = with_accounts(
+        &databases,
+        lab_on(&databases).buckets(2).each(|m| m.procedure("deposit", deposit)),
+    )
+    .await;
     let router = lab.router().with_postgres("user=postgres").await.unwrap();
     let (id, done) = (lab.ids_in(1).next().unwrap() as i64, AtomicBool::new(false));
     let consumer = Sink::default().follow(&router, 50).await;
@@ -62,11 +66,12 @@ async fn sql_by_either_way_follows_its_bucket_and_reaches_the_feed() {
     assert_eq!(router.space("accounts").count().await.unwrap(), 1);
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_routed_transaction_writes_its_own_bucket_only_wherever_the_other_is() {
-    let Some(databases) = Databases::on(15) else { return };
-    let plan = databases.plan().each(|member| member.procedure("deposit", deposit));
-    let lab = databases.with_accounts(plan).await;
+    let databases = Databases::on(15);
+    let plan = lab_on(&databases).each(|member| member.procedure("deposit", deposit));
+    let lab = with_accounts(&databases, plan).await;
     let router = lab.router().with_postgres("user=postgres").await.unwrap();
     let [own, near, far] = [1, 2, 30].map(|bucket| lab.ids_in(bucket).next().unwrap() as i64);
     deposit_directly(&router, near).await.unwrap();
@@ -86,10 +91,11 @@ async fn a_routed_transaction_writes_its_own_bucket_only_wherever_the_other_is()
     assert_eq!(databases.psql("rs1", "SELECT sum(balance) FROM accounts"), "1");
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn status_names_the_transaction_that_a_move_waits_for() {
-    let Some(databases) = Databases::on(15) else { return };
-    let lab = databases.with_accounts(databases.plan()).await;
+    let databases = Databases::on(15);
+    let lab = with_accounts(&databases, lab_on(&databases)).await;
     let router = lab.router().with_postgres("user=postgres application_name=report").await.unwrap();
     let ids = Vec::from_iter(lab.ids_in(1).take(2).map(|id| id as i64));
     let (lab, router, ids, begun) = (&lab, &router, &ids, &tokio::sync::Notify::new());
@@ -108,10 +114,11 @@ async fn status_names_the_transaction_that_a_move_waits_for() {
     assert_eq!(databases.psql("rs2", "SELECT sum(balance) FROM accounts"), "2");
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_table_is_attached_only_if_every_replicaset_has_it() {
-    let Some(databases) = Databases::on(15) else { return };
-    let lab = databases.plan().start().await;
+    let databases = Databases::on(15);
+    let lab = lab_on(&databases).start().await;
     databases.psql("rs1", ACCOUNTS);
     let refusal = lab.admin().attach_table("accounts", ["id"]).await.unwrap_err();
     assert!(
@@ -146,10 +153,11 @@ async fn sql_on_the_embedded_engine_or_without_a_login_is_refused() {
     }
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn attaching_a_table_again_in_another_way_says_how_it_is_attached() {
-    let Some(databases) = Databases::on(15) else { return };
-    let lab = databases.with_accounts(databases.plan()).await;
+    let databases = Databases::on(15);
+    let lab = with_accounts(&databases, lab_on(&databases)).await;
     let admin = lab.admin();
     admin.attach_table("accounts", ["id"]).await.unwrap();
     for (table, key, how) in
@@ -160,10 +168,11 @@ async fn attaching_a_table_again_in_another_way_says_how_it_is_attached() {
     }
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn another_clusters_database_at_a_known_address_takes_no_write() {
-    let Some(databases) = Databases::on(15) else { return };
-    let lab = databases.with_accounts(databases.plan()).await;
+    let databases = Databases::on(15);
+    let lab = with_accounts(&databases, lab_on(&databases)).await;
     let router = lab.router().with_postgres("user=postgres").await.unwrap();
     let id = lab.ids_in(30).next().unwrap() as i64;
     deposit_directly(&router, id).await.unwrap();
@@ -187,10 +196,11 @@ async fn log_in_tokyo(tx: Txn, (id,): (i64,)) -> Result<(Option<Value>, String),
     Ok((row, sql.query_one("SHOW TimeZone", &[]).await?.get(0)))
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_procedures_settings_hold_for_its_own_sql_alone() {
-    let Some(databases) = Databases::on(15) else { return };
-    let plan = databases.plan().buckets(2).each(|m| m.procedure("log", log_in_tokyo));
+    let databases = Databases::on(15);
+    let plan = lab_on(&databases).buckets(2).each(|m| m.procedure("log", log_in_tokyo));
     let lab = plan.start().await;
     let visits = "CREATE TABLE visits (bucket_id int, id bigint, at timestamptz, tags text[], PRIMARY KEY (bucket_id, id));
         ALTER TABLE visits REPLICA IDENTITY FULL";

@@ -1,44 +1,44 @@
-//! The rules of the feed. The scene's strict sinks do most of the checking.
+//! The rules of the feed. The scenario's strict sinks do most of the checking.
 
 use bucketry::{Event, Feed, FieldType, LocalCopy, Router, Space};
 use bucketry_embedded::Disk;
-use bucketry_testkit::net::{self, Fate, Net};
+use bucketry_testkit::net::{self, MessageFault, Net};
 use bucketry_testkit::{Lab, Row, Sink, eventually};
 use futures::StreamExt;
 use tokio::time::{sleep, timeout};
 
-use super::scene;
-use crate::scene::{SOURCE, Scene, Step, TARGET, Word};
-use crate::stage::{ms, play};
+use super::scenario;
+use crate::runtime::{ms, run_case};
+use crate::scenario::{MoveMessage, SOURCE, Scenario, Step, TARGET};
 
-impl Scene {
+impl Scenario {
     async fn write(&self) {
         assert!(self.client.put(self.client.keys[0]).await);
     }
 
     /// Lets this host's readers see the target's log well before the source's.
     fn slow_the_source_for(&self, host: &'static str) {
-        self.world.net.rule(move |message| {
+        self.sim.net.rule(move |message| {
             let is_slow = message.is_reply_to("read_log")
                 && (&*message.from, &*message.to) == ("rs2-0", host);
-            is_slow.then_some(Fate::Delay(ms(1000)))
+            is_slow.then_some(MessageFault::Delay(ms(1000)))
         });
     }
 }
 
 #[test]
 fn feed_rule_1_a_feed_that_starts_during_a_move_gets_the_writes_at_the_source() {
-    scene(1, async |scene| {
-        let moving = scene.order_move(TARGET);
-        let copied = scene.reach(Step::Before(Word::Expect)).await;
-        let router = scene.world.router("late", 3000).await;
-        scene.world.add_feed(&router, false, false);
-        scene.slow_the_source_for("late");
+    scenario(1, async |scenario| {
+        let moving = scenario.order_move(TARGET);
+        let copied = scenario.reach(Step::Before(MoveMessage::Expect)).await;
+        let router = scenario.sim.router("late", 3000).await;
+        scenario.sim.add_feed(&router, false, false);
+        scenario.slow_the_source_for("late");
         sleep(ms(500)).await;
-        scene.write().await;
+        scenario.write().await;
         drop(copied);
         moving.await.unwrap().unwrap();
-        scene.write().await;
+        scenario.write().await;
         sleep(ms(3000)).await;
     });
 }
@@ -46,18 +46,18 @@ fn feed_rule_1_a_feed_that_starts_during_a_move_gets_the_writes_at_the_source() 
 #[test]
 fn feed_rule_2_a_move_between_two_start_positions_neither_disorders_nor_stalls_the_feed() {
     for late in ["rs2-0", "rs3-0"] {
-        scene(1, async |scene| {
-            let router = scene.world.router("late", 3000).await;
-            scene.world.add_feed(&router, false, false);
+        scenario(1, async |scenario| {
+            let router = scenario.sim.router("late", 3000).await;
+            scenario.sim.add_feed(&router, false, false);
             let end =
-                scene.world.net.trap(move |m| m.is_request("log_end") && &*m.to == late).await;
-            scene.slow_the_source_for("late");
+                scenario.sim.net.trap(move |m| m.is_request("log_end") && &*m.to == late).await;
+            scenario.slow_the_source_for("late");
             sleep(ms(50)).await;
-            scene.write().await;
-            scene.order_move(TARGET).await.unwrap().unwrap();
+            scenario.write().await;
+            scenario.order_move(TARGET).await.unwrap().unwrap();
             end.release();
             sleep(ms(100)).await;
-            scene.write().await;
+            scenario.write().await;
             sleep(ms(3000)).await;
         });
     }
@@ -65,14 +65,14 @@ fn feed_rule_2_a_move_between_two_start_positions_neither_disorders_nor_stalls_t
 
 #[test]
 fn feed_rule_3_a_target_is_held_until_the_hand_over_is_read_even_if_moves_cross() {
-    scene(1, async |scene| {
+    scenario(1, async |scenario| {
         sleep(ms(500)).await;
-        scene.slow_the_source_for("reader");
-        scene.write().await;
-        let admin = scene.world.lab.admin();
-        let (there, back) = tokio::join!(scene.order_move(TARGET), admin.move_bucket(3, SOURCE));
+        scenario.slow_the_source_for("reader");
+        scenario.write().await;
+        let admin = scenario.sim.lab.admin();
+        let (there, back) = tokio::join!(scenario.order_move(TARGET), admin.move_bucket(3, SOURCE));
         there.unwrap().and(back).unwrap();
-        scene.write().await;
+        scenario.write().await;
         sleep(ms(3000)).await;
     });
 }
@@ -80,18 +80,18 @@ fn feed_rule_3_a_target_is_held_until_the_hand_over_is_read_even_if_moves_cross(
 #[test]
 fn feed_rule_4_a_snapshot_fits_the_changes_around_it_whichever_arrives_first() {
     for is_reply in [false, true] {
-        scene(1, async |scene| {
-            let router = scene.world.router("late", 3000).await;
-            scene.world.add_feed(&router, true, false);
-            let page = scene.world.net.trap(move |m| {
+        scenario(1, async |scenario| {
+            let router = scenario.sim.router("late", 3000).await;
+            scenario.sim.add_feed(&router, true, false);
+            let page = scenario.sim.net.trap(move |m| {
                 m.name() == "read_rows"
                     && m.is_reply == is_reply
                     && [&*m.from, &*m.to].contains(&"rs2-0")
             });
             let page = page.await;
-            scene.write().await;
-            scene.order_move(TARGET).await.unwrap().unwrap();
-            scene.write().await;
+            scenario.write().await;
+            scenario.order_move(TARGET).await.unwrap().unwrap();
+            scenario.write().await;
             sleep(ms(100)).await;
             page.release();
         });
@@ -100,17 +100,17 @@ fn feed_rule_4_a_snapshot_fits_the_changes_around_it_whichever_arrives_first() {
 
 #[test]
 fn a_named_feed_holds_the_log_until_its_cursor_is_saved() {
-    scene(1, async |scene| {
-        let router = scene.world.router("late", 3000).await;
+    scenario(1, async |scenario| {
+        let router = scenario.sim.router("late", 3000).await;
         let mut feed = Feed::builder(&router).name("own").start().await.unwrap();
         let hold = async || {
-            let holds = scene.report(SOURCE).await.holds;
+            let holds = scenario.report(SOURCE).await.holds;
             holds.into_iter().find(|hold| hold.feed == "own").unwrap().position
         };
-        scene.write().await;
+        scenario.write().await;
         while !matches!(feed.next().await.unwrap().unwrap(), Event::Change(_)) {}
         let before = hold().await;
-        let save = scene.world.net.trap(|m| m.is_request("save_cursor") && &*m.from == "late");
+        let save = scenario.sim.net.trap(|m| m.is_request("save_cursor") && &*m.from == "late");
         assert!(timeout(ms(1000), feed.ack()).await.is_err());
         assert_eq!(hold().await, before);
         save.await.release();
@@ -130,7 +130,7 @@ async fn router_at(net: &Net, member: &str) -> Router {
 
 #[test]
 fn a_local_copy_that_subscribes_during_init_follows_its_space() {
-    play("a copy during init", || async {
+    run_case("a copy during init", || async {
         let net = Net::default();
         // Both replicasets serve their buckets by then, and the catalog has yet to say so.
         let dealt = net.trap(|m| m.is_reply_to("push") && &*m.from == "rs2-0");
@@ -149,13 +149,15 @@ fn a_local_copy_that_subscribes_during_init_follows_its_space() {
 
 #[test]
 fn a_feed_that_starts_during_space_create_gets_every_row_of_the_space() {
-    play("a feed during space create", || async {
+    run_case("a feed during space create", || async {
         let net = Net::default();
         let lab = lab_on(&net).start().await;
         let (reader, admin) = (router_at(&net, "rs1-0").await, lab.admin());
         sleep(ms(500)).await;
         // The coordinator's own replicaset is the last to learn of the space.
-        net.rule(|m| (m.is_request("push") && &*m.to == "rs1-0").then_some(Fate::Delay(ms(1500))));
+        net.rule(|m| {
+            (m.is_request("push") && &*m.to == "rs1-0").then_some(MessageFault::Delay(ms(1500)))
+        });
         let create = admin.create_space(Space::memory("new").key("id", FieldType::Int));
         let start = async {
             sleep(ms(200)).await;
@@ -174,7 +176,7 @@ fn a_feed_that_starts_during_space_create_gets_every_row_of_the_space() {
 
 #[test]
 fn a_feed_that_starts_while_a_replicaset_is_removed_follows_its_buckets() {
-    play("a feed during a removal", || async {
+    run_case("a feed during a removal", || async {
         let net = Net::default();
         let lab = lab_on(&net).start().await;
         let (reader, admin) = (router_at(&net, "rs1-0").await, lab.admin());
@@ -183,7 +185,7 @@ fn a_feed_that_starts_while_a_replicaset_is_removed_follows_its_buckets() {
             let end = end.await;
             sleep(ms(50)).await;
             admin.set_weight("rs2", 0.0).await.unwrap();
-            lab.settle().await;
+            lab.await_balance().await;
             admin.remove_replicaset("rs2").await.unwrap();
             end.release();
         };

@@ -6,19 +6,19 @@ use bucketry::{BucketId, BucketState, Result};
 use bucketry_core::value::{decode, encode};
 use bucketry_rpc::call::{read_outcome, read_result};
 use bucketry_tasks::deadline_in;
-use bucketry_testkit::{PATIENCE, net};
+use bucketry_testkit::{TIME_LIMIT, net};
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
-use super::scene;
-use crate::scene::{BUCKET, SOURCE, Scene, Step, TARGET, Word};
-use crate::stage::ms;
+use super::scenario;
+use crate::runtime::ms;
+use crate::scenario::{BUCKET, MoveMessage, SOURCE, Scenario, Step, TARGET};
 
-impl Scene {
+impl Scenario {
     async fn serve(&self, replicaset: &str, arguments: impl Serialize) -> Vec<u8> {
         let address = net::address_of(&net::host(replicaset, 0));
         let peer = self.client.router.inner().dialer().peer(&address);
-        let (arguments, deadline) = (encode(&arguments).unwrap(), deadline_in(PATIENCE));
+        let (arguments, deadline) = (encode(&arguments).unwrap(), deadline_in(TIME_LIMIT));
         peer.call("vshard.storage._call", &arguments, deadline).await.unwrap().to_vec()
     }
 
@@ -39,15 +39,18 @@ impl Scene {
 #[test]
 fn rule_8_a_move_waits_unfrozen_for_a_hold_on_either_side() {
     for (holder, held) in [(SOURCE, BUCKET), (TARGET, 3)] {
-        scene(1, async |scene| {
-            assert_eq!(scene.hold_buckets(holder, 30.0).await, 1);
-            let moving = scene.order_move(TARGET);
+        scenario(1, async |scenario| {
+            assert_eq!(scenario.hold_buckets(holder, 30.0).await, 1);
+            let moving = scenario.order_move(TARGET);
             for _ in 0..20 {
                 sleep(ms(70)).await;
-                assert_eq!(timeout(ms(30), scene.client.put(scene.client.keys[0])).await, Ok(true));
+                assert_eq!(
+                    timeout(ms(30), scenario.client.put(scenario.client.keys[0])).await,
+                    Ok(true)
+                );
             }
-            assert_eq!(scene.state(SOURCE).await, Some((BucketState::Sending, 1)));
-            assert_eq!(scene.map(holder).await.unwrap(), [held]);
+            assert_eq!(scenario.state(SOURCE).await, Some((BucketState::Sending, 1)));
+            assert_eq!(scenario.map(holder).await.unwrap(), [held]);
             timeout(ms(1000), moving).await.unwrap().unwrap().unwrap();
         });
     }
@@ -55,27 +58,27 @@ fn rule_8_a_move_waits_unfrozen_for_a_hold_on_either_side() {
 
 #[test]
 fn rule_8_a_hold_that_comes_during_a_hand_over_sees_its_outcome() {
-    scene(1, async |scene| {
-        scene.order_move(TARGET);
-        let frozen = scene.reach(Step::After(Word::FrozenChunk)).await;
+    scenario(1, async |scenario| {
+        scenario.order_move(TARGET);
+        let frozen = scenario.reach(Step::After(MoveMessage::FrozenChunk)).await;
         let holds = tokio::join!(
-            scene.hold_buckets(SOURCE, 30.0),
-            scene.hold_buckets(TARGET, 30.0),
+            scenario.hold_buckets(SOURCE, 30.0),
+            scenario.hold_buckets(TARGET, 30.0),
             async {
                 sleep(ms(200)).await;
                 drop(frozen);
             }
         );
         assert_eq!(holds, (0, 2, ()));
-        assert_eq!(scene.map(TARGET).await.unwrap(), [BUCKET, 3]);
+        assert_eq!(scenario.map(TARGET).await.unwrap(), [BUCKET, 3]);
     });
 }
 
 #[test]
 fn rule_8_a_forgotten_hold_expires_and_is_then_of_no_use() {
-    scene(1, async |scene| {
-        scene.hold_buckets(SOURCE, 2.0).await;
-        timeout(ms(3000), scene.order_move(TARGET)).await.unwrap().unwrap().unwrap();
-        assert!(scene.map(SOURCE).await.unwrap_err().to_string().contains("no such ref"));
+    scenario(1, async |scenario| {
+        scenario.hold_buckets(SOURCE, 2.0).await;
+        timeout(ms(3000), scenario.order_move(TARGET)).await.unwrap().unwrap().unwrap();
+        assert!(scenario.map(SOURCE).await.unwrap_err().to_string().contains("no such ref"));
     });
 }

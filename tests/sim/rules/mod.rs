@@ -1,17 +1,17 @@
-//! One story or more for each numbered rule in `docs/guarantees.md`.
+//! One case or more for each numbered rule in `docs/guarantees.md`.
 
 mod feed;
 mod holds;
 mod moves;
 
-use crate::scene::Scene;
-use crate::stage::play;
+use crate::runtime::run_case;
+use crate::scenario::Scenario;
 
-/// Plays a story on replicasets of so many members, and then makes every check.
-fn scene(members: usize, story: impl AsyncFnOnce(&mut Scene) + Send) {
-    play("a rule's story", || async move {
-        let mut scene = Scene::start(members).await;
-        story(&mut scene).await;
-        scene.finish().await;
+/// Plays a case on replicasets of so many members, and then makes every check.
+fn scenario(members: usize, case: impl AsyncFnOnce(&mut Scenario) + Send) {
+    run_case("a rule's case", || async move {
+        let mut scenario = Scenario::start(members).await;
+        case(&mut scenario).await;
+        scenario.finish().await;
     });
 }

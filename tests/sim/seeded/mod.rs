@@ -1,6 +1,6 @@
-//! Stories drawn from a seed: a cluster's shape, its calls, its operator's orders and its faults.
+//! Cases drawn from a seed: a cluster's shape, its calls, its operator's orders and its faults.
 
-mod mischief;
+mod message_faults;
 mod nemesis;
 mod operator;
 
@@ -10,49 +10,49 @@ use std::sync::Mutex;
 use bucketry::{Durability, FieldType, RebalancerOption, View, Views};
 use nemesis::Nemesis;
 
-use crate::stage::{self, Counts, Journal, any, log, ms, one_in};
-use crate::world::{Shape, World, app};
+use crate::runtime::{self, Counts, Trace, any, log, ms, one_in};
+use crate::simulation::{Shape, Simulation, app};
 
 const SEEDS_IN_CI: Range<u64> = 0..12;
 /// A batch of this many seeds must see each required kind. CI goes on until it has.
 const ENOUGH_SEEDS: u64 = 150;
 const REQUIRED: &str = include_str!("required.txt");
 
-async fn story() {
+async fn case() {
     let shape = Shape {
         replicasets: fastrand::usize(2..=3),
         members: any(&[1, 3]),
         buckets: any(&[2, 4, 8]),
         durability: any(&[Durability::Fsync, Durability::Fsync, Durability::Write]),
         disk_delay_ms: any(&[0, 2, 8]),
-        is_cramped: one_in(3),
-        ballast: any(&[0, 4, 20]),
+        has_small_log: one_in(3),
+        filler: any(&[0, 4, 20]),
     };
     log(format_args!("{shape:?}"));
-    let mut world = match one_in(2) {
-        true => World::start_with_early_readers(shape).await,
-        false => World::start(shape).await,
+    let mut sim = match one_in(2) {
+        true => Simulation::start_with_early_readers(shape).await,
+        false => Simulation::start(shape).await,
     };
-    world.net.set_latency(any(&[1, 3, 10]));
+    sim.net.set_latency(any(&[1, 3, 10]));
     let rate = RebalancerOption::BytesPerSecond(any(&[0, 0, 40_000]));
-    world.lab.admin().set_rebalancer(rate).await.unwrap();
+    sim.lab.admin().set_rebalancer(rate).await.unwrap();
     for host in ["app0", "app1"] {
-        let router = world.router(host, any(&[300, 1000, 3000])).await;
+        let router = sim.router(host, any(&[300, 1000, 3000])).await;
         for _ in 0..2 {
-            world.employ(world.client(&router, 1..=shape.buckets), 100);
+            sim.start_client(sim.client(&router, 1..=shape.buckets), 100);
         }
     }
-    let reader = world.router("reader", 3000).await;
-    world.add_feed(&reader, true, true);
+    let reader = sim.router("reader", 3000).await;
+    sim.add_feed(&reader, true, true);
     if one_in(2) {
         let base = any(&app::REGISTERS);
         let view = View::new(base, base).key("value", FieldType::String);
-        Views::new(world.lab.router()).create(view).await.unwrap();
-        world.views.push(base);
+        Views::new(sim.lab.router()).create(view).await.unwrap();
+        sim.views.push(base);
     }
-    let operator = world.router("operator", 4000).await;
-    Nemesis::new(&mut world, operator, reader).rage(ms(fastrand::u64(4000..10_000))).await;
-    world.finish().await;
+    let operator = sim.router("operator", 4000).await;
+    Nemesis::new(&mut sim, operator, reader).run_for(ms(fastrand::u64(4000..10_000))).await;
+    sim.finish().await;
 }
 
 /// `SIM_SEEDS` is one seed, or a range such as `0..5000`.
@@ -79,17 +79,17 @@ struct Batch {
 }
 
 impl Batch {
-    fn add(&mut self, seed: u64, journal: Journal, is_alone: bool) {
+    fn add(&mut self, seed: u64, trace: Trace, is_alone: bool) {
         if is_alone {
-            println!("{}", journal.history.join("\n"));
-        } else if journal.failure.is_some() && self.failures.is_empty() {
-            println!("{journal}");
+            println!("{}", trace.history.join("\n"));
+        } else if trace.failure.is_some() && self.failures.is_empty() {
+            println!("{trace}");
         }
-        if let Some(failure) = journal.failure {
+        if let Some(failure) = trace.failure {
             println!("seed {seed} failed: {failure}");
             self.failures.push(seed);
         }
-        for (kind, count) in journal.counts.into_iter().chain([("seeds".to_owned(), 1)]) {
+        for (kind, count) in trace.counts.into_iter().chain([("seeds".to_owned(), 1)]) {
             *self.counts.entry(kind).or_default() += count;
         }
         if seed.is_multiple_of(250)
@@ -117,8 +117,8 @@ fn every_seed_keeps_the_guarantees() {
     let next = || queue.lock().unwrap().next().filter(is_wanted);
     let work = || {
         while let Some(seed) = next() {
-            let journal = stage::run(seed, story);
-            batch.lock().unwrap().add(seed, journal, size == 1);
+            let trace = runtime::run(seed, case);
+            batch.lock().unwrap().add(seed, trace, size == 1);
         }
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
@@ -136,7 +136,7 @@ fn every_seed_keeps_the_guarantees() {
 fn a_seed_replays_exactly() {
     for seed in chosen_seeds().unwrap_or(SEEDS_IN_CI).take(20) {
         // The product's messages name temporary directories.
-        let [first, second] = [(); 2].map(|()| stage::run(seed, story));
+        let [first, second] = [(); 2].map(|()| runtime::run(seed, case));
         assert_eq!((first.history.last(), first.counts), (second.history.last(), second.counts));
     }
 }

@@ -5,7 +5,7 @@ use bucketry_testkit::net;
 use tokio::time::sleep;
 
 use super::nemesis::Nemesis;
-use crate::stage::{any, log, ms, note, one_in};
+use crate::runtime::{any, log, ms, note, one_in};
 
 /// Never drained, so the buckets always have somewhere to go.
 const ANCHOR: &str = "rs2";
@@ -44,13 +44,13 @@ impl Nemesis<'_> {
             }
             30 => self.add_replicaset(admin).await,
             31 | 36 => self.add_members(admin, name, member).await,
-            32 if !self.world.views.is_empty() => {
-                let (views, name) = (Views::new(&self.operator), self.world.views[0]);
+            32 if !self.sim.views.is_empty() => {
+                let (views, name) = (Views::new(&self.operator), self.sim.views[0]);
                 self.order("rebuild view", name, async move { views.rebuild(name).await });
             }
-            33 => self.world.add_feed(&self.reader, fastrand::bool(), fastrand::bool()),
+            33 => self.sim.add_feed(&self.reader, fastrand::bool(), fastrand::bool()),
             34 => {
-                let space = self.world.expect_space(&self.operator, &self.reader);
+                let space = self.sim.expect_space(&self.operator, &self.reader);
                 self.order("create space", space.name().to_owned(), async move {
                     admin.create_space(space).await
                 });
@@ -83,10 +83,10 @@ impl Nemesis<'_> {
     }
 
     async fn add_replicaset(&mut self, admin: Admin) {
-        let hosts = self.world.hosts();
+        let hosts = self.sim.hosts();
         let mut names = (1..=MOST_REPLICASETS).map(|number| format!("rs{number}"));
         let Some(name) = names.find(|name| !hosts.contains(&net::host(name, 0))) else { return };
-        let members = self.world.lab.start_replicaset(&name).await;
+        let members = self.sim.lab.start_replicaset(&name).await;
         // Until they all vote, it has no member to spare.
         self.altered.insert(name.clone());
         let add = name.clone();
@@ -102,9 +102,9 @@ impl Nemesis<'_> {
         if !self.altered.insert(name.clone()) {
             return;
         }
-        let (members, mut new) = (self.world.shape.members, Vec::new());
+        let (members, mut new) = (self.sim.shape.members, Vec::new());
         for number in members..3.max(members + 1) {
-            new.push(self.world.lab.start_member(&name, number).await);
+            new.push(self.sim.lab.start_member(&name, number).await);
         }
         let kind = if members == 1 { "grow replicaset" } else { "replace member" };
         self.order(kind, format!("{new:?} beside {old}"), async move {

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use bucketry_conformance::fixture::Member;
+use bucketry_conformance::fixture::{Fixture, until};
 use bucketry_core::ErrorKind;
 use bucketry_embedded::{Durability, Fault, framed, parse_checkpoint, parse_segment};
 
-use super::site::{SPACES, Site, assert_filled, bulky_rows, fill, until};
+use super::engines::{EmbeddedEngines, SPACES, assert_filled, bulky_rows, fill};
 
 fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
     let mut bytes = fs::read(path).unwrap();
@@ -16,29 +16,29 @@ fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
     fs::write(path, bytes).unwrap();
 }
 
-async fn assert_refused(site: &Site, kind: ErrorKind, path: &Path) -> String {
-    let refusal = site.try_open("rs1").await.err().expect("it started");
+async fn assert_refused(hosts: &EmbeddedEngines, kind: ErrorKind, path: &Path) -> String {
+    let refusal = hosts.try_open("rs1").await.err().expect("it started");
     assert_eq!(refusal.kind(), kind, "{refusal}");
     assert!(refusal.to_string().contains(path.to_str().unwrap()), "{refusal}");
     refusal.to_string()
 }
 
 /// A member that has crashed with several segments and no checkpoint.
-async fn crashed() -> Site {
-    let site = Site::simulated().with(|options| options.segment_bytes = 8 << 10);
-    fill(&Member::source(&site).await, &SPACES, 0..20).await;
-    assert!(site.segments("rs1").len() > 2);
-    site
+async fn crashed() -> EmbeddedEngines {
+    let hosts = EmbeddedEngines::simulated().with(|options| options.segment_bytes = 8 << 10);
+    fill(&Fixture::source(&hosts).await, &SPACES, 0..20).await;
+    assert!(hosts.segments("rs1").len() > 2);
+    hosts
 }
 
 /// A member that has shut down after its log was trimmed.
-async fn stopped() -> Site {
-    let site = Site::simulated().cramped();
-    let member = Member::source(&site).await;
+async fn stopped() -> EmbeddedEngines {
+    let hosts = EmbeddedEngines::simulated().with_small_log();
+    let member = Fixture::source(&hosts).await;
     fill(&member, &SPACES, 0..40).await;
-    until(async || site.log_start("rs1") > 0).await;
+    until(async || hosts.log_start("rs1") > 0).await;
     member.engine.shutdown().await.unwrap();
-    site
+    hosts
 }
 
 #[tokio::test(start_paused = true)]
@@ -50,44 +50,45 @@ async fn a_torn_last_entry_is_cut_off_only_if_it_was_never_acknowledged() {
         |file, start| file[start..].fill(0),
     ];
     for tear in tears {
-        let site = Site::simulated();
-        let member = Member::source(&site).await;
+        let hosts = EmbeddedEngines::simulated();
+        let member = Fixture::source(&hosts).await;
         fill(&member, &SPACES, 0..3).await;
-        let segment = site.segments("rs1").remove(0);
+        let segment = hosts.segments("rs1").remove(0);
         let start = segment.metadata().unwrap().len() as usize;
-        let watermark = site.dir("rs1").join("watermark");
+        let watermark = hosts.dir("rs1").join("watermark");
         let unacknowledged = fs::read(&watermark).unwrap();
         fill(&member, &["first"], 3..4).await;
         drop(member);
         edit(&segment, |file| tear(file, start));
 
         let torn = fs::read(&segment).unwrap();
-        assert_refused(&site, ErrorKind::Corrupt, &segment).await;
+        assert_refused(&hosts, ErrorKind::Corrupt, &segment).await;
         assert!(fs::read(&segment).unwrap() == torn, "the refusal changed the file");
 
         fs::write(&watermark, unacknowledged).unwrap();
-        let member = Member::reopen(&site, "rs1").await;
+        let member = Fixture::reopen(&hosts, "rs1").await;
         assert_filled(&member, 0..3).await;
         fill(&member, &SPACES, 3..5).await;
         drop(member);
-        assert_filled(&Member::reopen(&site, "rs1").await, 0..5).await;
+        assert_filled(&Fixture::reopen(&hosts, "rs1").await, 0..5).await;
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn after_a_failed_sync_the_log_goes_on_only_if_what_was_written_is_still_there() {
     for is_dropped in [false, true] {
-        let site = Site::simulated().with(|options| options.durability = Durability::Write);
-        let member = Member::source(&site).await;
+        let hosts =
+            EmbeddedEngines::simulated().with(|options| options.durability = Durability::Write);
+        let member = Fixture::source(&hosts).await;
         fill(&member, &SPACES, 0..3).await;
-        site.disk("rs1").fail(Some(Fault::Log));
+        hosts.disk("rs1").fail(Some(Fault::Log));
         until(async || !member.engine.alerts().is_empty()).await;
         if is_dropped {
-            edit(&site.segments("rs1")[0], |file| {
+            edit(&hosts.segments("rs1")[0], |file| {
                 file.iter_mut().rev().take(100).for_each(|b| *b = 0)
             });
         }
-        site.disk("rs1").fail(None);
+        hosts.disk("rs1").fail(None);
         let is_settled = async || match &member.engine.alerts()[..] {
             [] => true,
             alerts => alerts[0].cause.contains("when a sync failed"),
@@ -100,83 +101,83 @@ async fn after_a_failed_sync_the_log_goes_on_only_if_what_was_written_is_still_t
 
 #[tokio::test(start_paused = true)]
 async fn a_flipped_byte_in_the_log_is_refused_by_file_and_offset() {
-    let site = crashed().await;
-    for segment in site.segments("rs1") {
+    let hosts = crashed().await;
+    for segment in hosts.segments("rs1") {
         let len = segment.metadata().unwrap().len() as usize;
         for at in [3, 10, 17, 21, len / 2, len - 2] {
             edit(&segment, |file| file[at] ^= 0x10);
-            let refusal = assert_refused(&site, ErrorKind::Corrupt, &segment).await;
+            let refusal = assert_refused(&hosts, ErrorKind::Corrupt, &segment).await;
             assert!(refusal.contains("offset"), "{refusal}");
             edit(&segment, |file| file[at] ^= 0x10);
         }
     }
-    assert_filled(&Member::reopen(&site, "rs1").await, 0..20).await;
+    assert_filled(&Fixture::reopen(&hosts, "rs1").await, 0..20).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_missing_or_shortened_segment_is_refused() {
-    let site = crashed().await;
-    let segments = site.segments("rs1");
+    let hosts = crashed().await;
+    let segments = hosts.segments("rs1");
     for segment in &segments {
         let bytes = fs::read(segment).unwrap();
         fs::remove_file(segment).unwrap();
-        assert_refused(&site, ErrorKind::Corrupt, segment).await;
+        assert_refused(&hosts, ErrorKind::Corrupt, segment).await;
         fs::write(segment, &bytes[..bytes.len() - 1]).unwrap();
-        assert_refused(&site, ErrorKind::Corrupt, segment).await;
+        assert_refused(&hosts, ErrorKind::Corrupt, segment).await;
         fs::write(segment, bytes).unwrap();
     }
-    assert_filled(&Member::reopen(&site, "rs1").await, 0..20).await;
+    assert_filled(&Fixture::reopen(&hosts, "rs1").await, 0..20).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_log_that_was_shut_down_whole_cannot_pass_for_torn() {
-    let site = stopped().await;
-    let last = site.segments("rs1").pop().unwrap();
+    let hosts = stopped().await;
+    let last = hosts.segments("rs1").pop().unwrap();
     edit(&last, |file| file.truncate(file.len() - 1));
-    assert_refused(&site, ErrorKind::Corrupt, &last).await;
+    assert_refused(&hosts, ErrorKind::Corrupt, &last).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_damaged_or_missing_file_is_refused_and_nothing_is_lost_by_trying() {
-    let site = stopped().await;
+    let hosts = stopped().await;
     for name in ["checkpoint", "manifest", "enrolment"] {
-        let path = site.dir("rs1").join(name);
+        let path = hosts.dir("rs1").join(name);
         let bytes = fs::read(&path).unwrap();
         for at in [0, 11, 18, bytes.len() / 2, bytes.len() - 2] {
             edit(&path, |file| file[at] ^= 1);
-            assert_refused(&site, ErrorKind::Corrupt, &path).await;
+            assert_refused(&hosts, ErrorKind::Corrupt, &path).await;
             fs::write(&path, &bytes[..at]).unwrap();
-            assert_refused(&site, ErrorKind::Corrupt, &path).await;
+            assert_refused(&hosts, ErrorKind::Corrupt, &path).await;
             fs::write(&path, &bytes).unwrap();
         }
     }
     for name in ["checkpoint", "manifest", "enrolment", "tables-0"] {
-        let (path, aside) = (site.dir("rs1").join(name), site.dir("aside"));
+        let (path, aside) = (hosts.dir("rs1").join(name), hosts.dir("aside"));
         fs::rename(&path, &aside).unwrap();
-        assert_refused(&site, ErrorKind::Corrupt, &path).await;
+        assert_refused(&hosts, ErrorKind::Corrupt, &path).await;
         fs::rename(&aside, &path).unwrap();
     }
-    assert_filled(&Member::reopen(&site, "rs1").await, 0..40).await;
+    assert_filled(&Fixture::reopen(&hosts, "rs1").await, 0..40).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_log_that_is_whole_makes_up_for_a_removed_checkpoint() {
-    let site = crashed().await;
-    Member::reopen(&site, "rs1").await.engine.shutdown().await.unwrap();
-    fs::remove_file(site.dir("rs1").join("checkpoint")).unwrap();
-    assert_filled(&Member::reopen(&site, "rs1").await, 0..20).await;
+    let hosts = crashed().await;
+    Fixture::reopen(&hosts, "rs1").await.engine.shutdown().await.unwrap();
+    fs::remove_file(hosts.dir("rs1").join("checkpoint")).unwrap();
+    assert_filled(&Fixture::reopen(&hosts, "rs1").await, 0..20).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_reader_of_damaged_history_gets_an_error_while_the_member_goes_on() {
-    let site = Site::simulated().with(|options| options.segment_bytes = 8 << 10);
-    let member = Member::source(&site).await;
+    let hosts = EmbeddedEngines::simulated().with(|options| options.segment_bytes = 8 << 10);
+    let member = Fixture::source(&hosts).await;
     fill(&member, &SPACES, 0..60).await;
     member.engine.shutdown().await.unwrap();
-    let segment = site.segments("rs1").remove(2);
+    let segment = hosts.segments("rs1").remove(2);
     edit(&segment, |file| file[4000] ^= 1);
 
-    let member = Member::reopen(&site, "rs1").await;
+    let member = Fixture::reopen(&hosts, "rs1").await;
     let error = member.page(None, usize::MAX, Duration::ZERO).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Corrupt);
     assert!(error.to_string().contains(segment.to_str().unwrap()), "{error}");
@@ -186,17 +187,17 @@ async fn a_reader_of_damaged_history_gets_an_error_while_the_member_goes_on() {
 
 #[tokio::test(start_paused = true)]
 async fn a_file_of_a_newer_release_is_refused_as_such() {
-    let site = stopped().await;
+    let hosts = stopped().await;
     let files = ["checkpoint", "manifest", "enrolment", "watermark"];
-    let files = files.map(|name| site.dir("rs1").join(name));
-    for path in files.into_iter().chain(site.segments("rs1")) {
+    let files = files.map(|name| hosts.dir("rs1").join(name));
+    for path in files.into_iter().chain(hosts.segments("rs1")) {
         let bytes = fs::read(&path).unwrap();
         edit(&path, |file| {
             file[11] += 1;
             let crc = crc32c::crc32c(&file[..12]);
             file[12..16].copy_from_slice(&crc.to_be_bytes());
         });
-        assert_refused(&site, ErrorKind::UnsupportedVersion, &path).await;
+        assert_refused(&hosts, ErrorKind::UnsupportedVersion, &path).await;
         fs::write(&path, bytes).unwrap();
     }
 }
@@ -222,12 +223,12 @@ fn mangle(bytes: &mut Vec<u8>, random: &mut fastrand::Rng) {
 
 #[tokio::test(start_paused = true)]
 async fn the_parsers_neither_panic_nor_accept_damage() {
-    let site = Site::simulated();
-    let member = Member::source(&site).await;
+    let hosts = EmbeddedEngines::simulated();
+    let member = Fixture::source(&hosts).await;
     fill(&member, &SPACES, 0..2).await;
     member.engine.shutdown().await.unwrap();
-    let segment = fs::read(&site.segments("rs1")[0]).unwrap();
-    let checkpoint = fs::read(site.dir("rs1").join("checkpoint")).unwrap();
+    let segment = fs::read(&hosts.segments("rs1")[0]).unwrap();
+    let checkpoint = fs::read(hosts.dir("rs1").join("checkpoint")).unwrap();
     let entries = parse_segment(&segment).unwrap();
     assert_eq!(parse_checkpoint(&checkpoint).unwrap(), 2);
 

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use bucketry_conformance::fixture::Member;
+use bucketry_conformance::fixture::{Fixture, until};
 use bucketry_core::msgpack::{Token, Write};
 use bytes::Bytes;
 
-use super::site::{Site, until};
+use super::engines::EmbeddedEngines;
 
 const MIB: u64 = 1 << 20;
 
@@ -28,10 +28,10 @@ fn random_row(id: i64) -> Bytes {
 
 #[tokio::test]
 async fn a_bucket_that_left_and_a_dropped_space_free_their_disk_space() {
-    let site = Site::new().with(|options| options.checkpoint_bytes = 4 * MIB);
+    let hosts = EmbeddedEngines::new().with(|options| options.checkpoint_bytes = 4 * MIB);
     // The tree's journal, beside this folder, has a bound of its own.
-    let tree = || bytes_under(&site.dir("rs1").join("tables-0/keyspaces"));
-    let member = Member::source(&site).await;
+    let tree = || bytes_under(&hosts.dir("rs1").join("tables-0/keyspaces"));
+    let member = Fixture::source(&hosts).await;
     for id in 0..36 {
         member.write(if id < 6 { 2 } else { 1 }, "second", &[(id, Some(random_row(id)))]).await;
     }
@@ -45,6 +45,6 @@ async fn a_bucket_that_left_and_a_dropped_space_free_their_disk_space() {
     member.reconfigure(|config| config.spaces.retain(|space| space.name != "second")).await;
     member.engine.shutdown().await.unwrap();
     drop(member);
-    let _member = Member::reopen(&site, "rs1").await;
+    let _member = Fixture::reopen(&hosts, "rs1").await;
     until(async || tree() < MIB).await;
 }

@@ -3,20 +3,20 @@
 use std::fs;
 use std::time::Duration;
 
-use bucketry_conformance::fixture::address;
+use bucketry_conformance::fixture::{address, until};
 use bucketry_core::replica::Comparison;
 use bucketry_embedded::framed;
 
 use super::damage::frame_bodies;
-use super::replicas::Set;
-use super::site::{SPACES, Site, bulky_rows, fill, until};
+use super::engines::{EmbeddedEngines, SPACES, bulky_rows, fill};
+use super::replicas::Replicas;
 
 /// Longer than any election, on the paused clock.
 const ELECTIONS: Duration = Duration::from_secs(20);
 
-impl Set {
+impl Replicas {
     async fn filled() -> Self {
-        let set = Self::of_three(Site::simulated()).await;
+        let set = Self::of_three(EmbeddedEngines::simulated()).await;
         fill(&set.leader().await, &["first"], 0..5).await;
         for name in ["b", "c"] {
             until(async || set.stale_rows(name, "first").await.len() == 5).await;
@@ -25,7 +25,7 @@ impl Set {
     }
 
     fn copy(&self, from: &str, to: &str) {
-        let (from, to) = (self.site.dir(from), self.site.dir(to));
+        let (from, to) = (self.hosts.dir(from), self.hosts.dir(to));
         fs::remove_dir_all(&to).ok();
         for folder in ["", "log"] {
             fs::create_dir_all(to.join(folder)).unwrap();
@@ -65,7 +65,7 @@ impl Set {
 
 #[tokio::test(start_paused = true)]
 async fn a_member_with_another_history_neither_serves_nor_leads_nor_votes() {
-    let mut set = Set::forked().await;
+    let mut set = Replicas::forked().await;
     set.start("rs1").await;
     assert!(set.engines["rs1"].read_stale(1).await.is_err());
     set.await_excluded("rs1", "replica_differs").await;
@@ -84,7 +84,7 @@ async fn a_member_with_another_history_neither_serves_nor_leads_nor_votes() {
 
 #[tokio::test(start_paused = true)]
 async fn an_excluded_member_keeps_its_writes_and_can_be_recovered_from() {
-    let mut set = Set::forked().await;
+    let mut set = Replicas::forked().await;
     set.start("rs1").await;
     set.await_excluded("rs1", "replica_differs").await;
     set.crash("b");
@@ -95,7 +95,7 @@ async fn an_excluded_member_keeps_its_writes_and_can_be_recovered_from() {
 
 #[tokio::test(start_paused = true)]
 async fn one_acknowledged_write_is_enough_to_tell_two_histories_apart() {
-    let mut set = Set::filled().await;
+    let mut set = Replicas::filled().await;
     set.copy("b", "copy");
     set.crash("c");
     fill(&set.leader().await, &["first"], 5..6).await;
@@ -110,7 +110,7 @@ async fn one_acknowledged_write_is_enough_to_tell_two_histories_apart() {
 
 #[tokio::test(start_paused = true)]
 async fn members_that_return_after_a_recovery_do_not_lead_beside_it() {
-    let mut set = Set::filled().await;
+    let mut set = Replicas::filled().await;
     set.crash("rs1");
     set.crash("c");
     set.engines["b"].recover(&address("b")).await.unwrap();
@@ -132,10 +132,10 @@ async fn members_that_return_after_a_recovery_do_not_lead_beside_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_replica_whose_rows_differ_is_found_by_checksum_and_never_serves_again() {
-    let mut set = Set::filled().await;
+    let mut set = Replicas::filled().await;
     assert_eq!(set.compare().await, [const { Comparison::Same }; 3]);
     set.engines.remove("c").unwrap().shutdown().await.unwrap();
-    let path = set.site.dir("c").join("checkpoint");
+    let path = set.hosts.dir("c").join("checkpoint");
     let mut bodies = frame_bodies(&fs::read(&path).unwrap());
     let (block, row) = (&mut bodies[1], &bulky_rows(3..4)[0]);
     let at = block.windows(row.len()).position(|window| window == row).unwrap();
@@ -154,7 +154,7 @@ async fn a_replica_whose_rows_differ_is_found_by_checksum_and_never_serves_again
 
 #[tokio::test(flavor = "multi_thread")]
 async fn replicas_compare_alike_under_writes_and_flushes() {
-    let set = Set::of_three(Site::new().cramped()).await;
+    let set = Replicas::of_three(EmbeddedEngines::new().with_small_log()).await;
     let leader = set.leader().await;
     let comparing = async {
         for _ in 0..5 {

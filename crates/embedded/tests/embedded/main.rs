@@ -3,39 +3,29 @@
 mod damage;
 mod disk_space;
 mod divergence;
+mod engines;
 mod full_disk;
 mod recovery;
 mod replicas;
 mod retention;
-mod site;
 
-use bucketry_conformance::fixture::{Member, padded_row};
-use site::Site;
+use bucketry_conformance::fixture::{Fixture, padded_row};
+use engines::EmbeddedEngines;
 
-async fn lab() -> Option<Site> {
-    Some(Site::new())
-}
-
-bucketry_conformance::run_on!(lab);
+bucketry_conformance::run_on!(EmbeddedEngines::new());
 
 /// The same again, with every change to a disk space flushed at once and tiny segments.
 mod flushing {
-    use super::Site;
-
-    async fn lab() -> Option<Site> {
-        Some(
-            Site::new()
-                .with(|options| (options.checkpoint_bytes, options.segment_bytes) = (64, 4096)),
-        )
-    }
-
-    bucketry_conformance::run_on!(lab);
+    bucketry_conformance::run_on!(
+        super::EmbeddedEngines::new()
+            .with(|options| (options.checkpoint_bytes, options.segment_bytes) = (64, 4096))
+    );
 }
 
 #[tokio::test]
 async fn a_chunk_of_deletes_is_bounded_by_the_rows_that_it_removes() {
-    let site = Site::new();
-    let (source, target) = (Member::source(&site).await, Member::start(&site, 2).await);
+    let hosts = EmbeddedEngines::new();
+    let (source, target) = (Fixture::source(&hosts).await, Fixture::start(&hosts, 2).await);
     target.start_receiving(1).await;
     let rows = [1, 2, 3].map(|id| (id, Some(padded_row(id, 0, 200_000))));
     source.write(1, "first", &rows).await;

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use bucketry_conformance::fixture::{Member, WRITE, everything, id, number, padded_row, row, soon};
+use bucketry_conformance::fixture::{
+    Fixture, WRITE, everything, id, number, padded_row, row, soon,
+};
 use bucketry_core::space::{Engine, marker_space};
 use bucketry_core::{BucketId, ErrorKind, limits};
 use bucketry_embedded::Durability;
@@ -12,11 +14,11 @@ use bucketry_tasks::poll_once;
 use bytes::Bytes;
 use futures::future::join;
 
-use super::site::{SPACES, Site, assert_filled, bulky_rows, fill};
+use super::engines::{EmbeddedEngines, SPACES, assert_filled, bulky_rows, fill};
 
 type Model = BTreeMap<(BucketId, &'static str), BTreeMap<i64, Bytes>>;
 
-async fn assert_equals(member: &Member, model: &Model, seed: u64) {
+async fn assert_equals(member: &Fixture, model: &Model, seed: u64) {
     for ((bucket, space), rows) in model {
         let mut expected: Vec<_> = rows.values().cloned().collect();
         assert!(member.rows(*bucket, space).await == expected, "seed {seed}: rows of {space}");
@@ -29,7 +31,7 @@ async fn assert_equals(member: &Member, model: &Model, seed: u64) {
     }
 }
 
-async fn change_at_random(member: &Member, model: &mut Model, random: &mut fastrand::Rng) {
+async fn change_at_random(member: &Fixture, model: &mut Model, random: &mut fastrand::Rng) {
     let (bucket, space) = (random.u32(1..=2), SPACES[random.usize(..2)]);
     if random.u8(..60) == 0 {
         member.clean_up(bucket).await;
@@ -56,8 +58,9 @@ async fn change_at_random(member: &Member, model: &mut Model, random: &mut fastr
 #[tokio::test(start_paused = true)]
 async fn acknowledged_writes_survive_power_cuts_amid_flushes_checkpoints_and_trimming() {
     for seed in 0..4 {
-        let (site, mut random) = (Site::simulated().cramped(), fastrand::Rng::with_seed(seed));
-        let (mut member, mut model) = (Member::source(&site).await, Model::new());
+        let (hosts, mut random) =
+            (EmbeddedEngines::simulated().with_small_log(), fastrand::Rng::with_seed(seed));
+        let (mut member, mut model) = (Fixture::source(&hosts).await, Model::new());
         for _ in 0..10 {
             for _ in 0..random.usize(..80) {
                 change_at_random(&member, &mut model, &mut random).await;
@@ -65,18 +68,20 @@ async fn acknowledged_writes_survive_power_cuts_amid_flushes_checkpoints_and_tri
             }
             assert_equals(&member, &model, seed).await;
             drop(member);
-            site.disk("rs1").lose_unsynced().unwrap();
-            member = Member::reopen(&site, "rs1").await;
+            hosts.disk("rs1").lose_unsynced().unwrap();
+            member = Fixture::reopen(&hosts, "rs1").await;
             assert_equals(&member, &model, seed).await;
         }
-        assert!(site.log_start("rs1") > 0, "seed {seed} never trimmed the log");
+        assert!(hosts.log_start("rs1") > 0, "seed {seed} never trimmed the log");
     }
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_crash_amid_concurrent_writes_keeps_every_acknowledged_one() {
-    let site = Site::new().cramped().with(|options| options.durability = Durability::Write);
-    let (mut member, mut acknowledged) = (Member::source(&site).await, [0, 0]);
+    let hosts = EmbeddedEngines::new()
+        .with_small_log()
+        .with(|options| options.durability = Durability::Write);
+    let (mut member, mut acknowledged) = (Fixture::source(&hosts).await, [0, 0]);
     for _ in 0..5 {
         let (acks, mut acked) = tokio::sync::mpsc::unbounded_channel();
         for writer in 0..8 {
@@ -99,7 +104,7 @@ async fn a_crash_amid_concurrent_writes_keeps_every_acknowledged_one() {
             (acknowledged[space], count) = (n.max(acknowledged[space]), count + 1);
             running.take_if(|_| count == 400);
         }
-        member = Member::reopen(&site, "rs1").await;
+        member = Fixture::reopen(&hosts, "rs1").await;
         for (space, least) in SPACES.into_iter().zip(acknowledged) {
             let kept = number(&member.rows(1, space).await[0], "n");
             assert!((least..=least + 4).contains(&kept), "{space}: {kept} after {least}");
@@ -109,15 +114,17 @@ async fn a_crash_amid_concurrent_writes_keeps_every_acknowledged_one() {
 
 #[tokio::test(start_paused = true)]
 async fn without_fsync_a_power_cut_loses_only_the_last_second() {
-    let site = Site::simulated().cramped().with(|options| options.durability = Durability::Write);
-    let member = Member::source(&site).await;
+    let hosts = EmbeddedEngines::simulated()
+        .with_small_log()
+        .with(|options| options.durability = Durability::Write);
+    let member = Fixture::source(&hosts).await;
     fill(&member, &SPACES, 0..50).await;
     tokio::time::sleep(Duration::from_millis(1100)).await;
     fill(&member, &["first"], 50..53).await;
     drop(member);
-    site.disk("rs1").lose_unsynced().unwrap();
+    hosts.disk("rs1").lose_unsynced().unwrap();
 
-    let member = Member::reopen(&site, "rs1").await;
+    let member = Fixture::reopen(&hosts, "rs1").await;
     let rows = member.rows(1, "first").await;
     assert!((50..53).contains(&rows.len()), "{} rows are left", rows.len());
     assert!(rows == bulky_rows(0..rows.len() as i64));
@@ -126,31 +133,31 @@ async fn without_fsync_a_power_cut_loses_only_the_last_second() {
 
 #[tokio::test(start_paused = true)]
 async fn a_directory_serves_one_member_at_a_time() {
-    let site = Site::simulated();
-    let member = Member::source(&site).await;
-    let refusal = site.try_open("rs1").await.err().unwrap();
+    let hosts = EmbeddedEngines::simulated();
+    let member = Fixture::source(&hosts).await;
+    let refusal = hosts.try_open("rs1").await.err().unwrap();
     assert_eq!(refusal.kind(), ErrorKind::Blocked);
-    assert!(refusal.to_string().contains(site.dir("rs1").to_str().unwrap()), "{refusal}");
+    assert!(refusal.to_string().contains(hosts.dir("rs1").to_str().unwrap()), "{refusal}");
 
     fill(&member, &SPACES, 0..3).await;
     member.engine.shutdown().await.unwrap();
-    assert_filled(&Member::reopen(&site, "rs1").await, 0..3).await;
+    assert_filled(&Fixture::reopen(&hosts, "rs1").await, 0..3).await;
 }
 
 #[cfg(unix)]
 #[tokio::test(start_paused = true)]
 async fn only_the_owner_can_read_the_secret() {
     use std::os::unix::fs::PermissionsExt;
-    let site = Site::simulated();
-    Member::source(&site).await;
-    let mode = site.dir("rs1").join("enrolment").metadata().unwrap().permissions().mode();
+    let hosts = EmbeddedEngines::simulated();
+    Fixture::source(&hosts).await;
+    let mode = hosts.dir("rs1").join("enrolment").metadata().unwrap().permissions().mode();
     assert_eq!(mode & 0o777, 0o600);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_read_of_a_memory_space_never_yields() {
-    let site = Site::simulated();
-    let member = Member::source(&site).await;
+    let hosts = EmbeddedEngines::simulated();
+    let member = Fixture::source(&hosts).await;
     member.put(1, "first", 1, 7).await;
     let space = member.space("first");
     for _ in 0..1000 {
@@ -165,8 +172,8 @@ async fn a_read_of_a_memory_space_never_yields() {
 
 #[tokio::test(start_paused = true)]
 async fn the_writers_of_one_bucket_share_log_entries() {
-    let site = Site::simulated();
-    let member = Member::source(&site).await;
+    let hosts = EmbeddedEngines::simulated();
+    let member = Fixture::source(&hosts).await;
     let (space, before) = (member.space("first"), member.log_end().await);
     futures::future::try_join_all((0..64).map(|_| member.increment(1, &space))).await.unwrap();
     assert_eq!(member.rows(1, "first").await, [row(1, 64)]);
@@ -175,8 +182,8 @@ async fn the_writers_of_one_bucket_share_log_entries() {
 
 #[tokio::test(start_paused = true)]
 async fn a_transaction_is_refused_if_it_outgrows_a_frame_with_its_before_images() {
-    let site = Site::simulated();
-    let member = Member::source(&site).await;
+    let hosts = EmbeddedEngines::simulated();
+    let member = Fixture::source(&hosts).await;
     let (space, large) = (member.space("first"), padded_row(0, 0, limits::ROW_BYTES - 64));
     member.write(1, "first", &[(0, Some(large.clone()))]).await;
     let mut txn = member.begin(1, WRITE).await;
@@ -191,10 +198,10 @@ async fn a_transaction_is_refused_if_it_outgrows_a_frame_with_its_before_images(
 async fn large_transactions_are_seen_whole_and_kept_whole_amid_flushes() {
     const ROWS: i64 = 600;
     const ROUNDS: i64 = 6;
-    let site = Site::new().with(|options| {
+    let hosts = EmbeddedEngines::new().with(|options| {
         (options.durability, options.checkpoint_bytes) = (Durability::Write, 4 << 20);
     });
-    let member = Member::source(&site).await;
+    let member = Fixture::source(&hosts).await;
     let (spaces, local) =
         (SPACES.map(|it| member.space(it)), member.space(marker_space(Engine::Disk)));
     let large = |key| padded_row(key, key, 2 << 10);
@@ -226,7 +233,7 @@ async fn large_transactions_are_seen_whole_and_kept_whole_amid_flushes() {
     tokio::select! { _ = soon(join(write(1), write(2))) => {}, () = read => {} }
 
     member.engine.shutdown().await.unwrap();
-    let member = Member::reopen(&site, "rs1").await;
+    let member = Fixture::reopen(&hosts, "rs1").await;
     let expected = Vec::from_iter((0..ROUNDS * ROWS).map(large));
     for (bucket, space) in [1, 2].into_iter().flat_map(|bucket| SPACES.map(|it| (bucket, it))) {
         assert!(member.rows(bucket, space).await == expected, "{space} of {bucket} differs");

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_conformance::Lab;
+use bucketry_conformance::Engines;
 use bucketry_conformance::fixture::{
-    Member, WRITE, address, enrolment, everything, id, number, row,
+    Fixture, WRITE, address, everything, id, identity, number, row, until,
 };
 use bucketry_core::ErrorKind;
 use bucketry_core::config::CATALOG_FORMAT;
@@ -15,23 +15,23 @@ use bucketry_engine::{Access, Engine, Role};
 use bytes::Bytes;
 use tokio::time::{Instant, timeout};
 
-use super::site::{SPACES, Site, assert_filled, bulky_rows, fill, until};
+use super::engines::{EmbeddedEngines, SPACES, assert_filled, bulky_rows, fill};
 
 const ALL: [&str; 3] = ["rs1", "b", "c"];
 
-pub struct Set {
-    pub site: Site,
+pub struct Replicas {
+    pub hosts: EmbeddedEngines,
     pub engines: BTreeMap<&'static str, Arc<dyn Engine>>,
 }
 
-impl Set {
-    async fn of_one(site: Site) -> Self {
-        let engine = Member::source(&site).await.engine;
-        Self { site, engines: [("rs1", engine)].into() }
+impl Replicas {
+    async fn of_one(hosts: EmbeddedEngines) -> Self {
+        let engine = Fixture::source(&hosts).await.engine;
+        Self { hosts, engines: [("rs1", engine)].into() }
     }
 
-    pub async fn of_three(site: Site) -> Self {
-        let mut set = Self::of_one(site).await;
+    pub async fn of_three(hosts: EmbeddedEngines) -> Self {
+        let mut set = Self::of_one(hosts).await;
         set.leader().await.reconfigure(|config| config.format = CATALOG_FORMAT).await;
         set.start("b").await;
         set.start("c").await;
@@ -40,8 +40,8 @@ impl Set {
     }
 
     pub async fn start(&mut self, name: &'static str) {
-        let engine = self.site.open(name).await;
-        engine.store_identity(enrolment("cluster", "rs1")).await.unwrap();
+        let engine = self.hosts.open(name).await;
+        engine.store_identity(identity("cluster", "rs1")).await.unwrap();
         self.engines.insert(name, engine);
     }
 
@@ -50,23 +50,23 @@ impl Set {
     }
 
     /// The one with the highest term, of those that say that they lead.
-    pub fn leading(&self) -> Option<(&'static str, Member)> {
+    pub fn leading(&self) -> Option<(&'static str, Fixture)> {
         let leads =
             |(name, engine): (&&'static str, &Arc<dyn Engine>)| match &*engine.role().borrow() {
                 Role::Leader(leader) => {
-                    Some((*name, Member { engine: engine.clone(), leader: leader.clone() }))
+                    Some((*name, Fixture { engine: engine.clone(), leader: leader.clone() }))
                 }
                 Role::Follower(_) => None,
             };
         self.engines.iter().filter_map(leads).max_by_key(|(_, member)| member.leader.term())
     }
 
-    pub async fn leader_among(&self, names: &[&str]) -> Member {
+    pub async fn leader_among(&self, names: &[&str]) -> Fixture {
         until(async || self.leading().is_some_and(|(name, _)| names.contains(&name))).await;
         self.leading().unwrap().1
     }
 
-    pub async fn leader(&self) -> Member {
+    pub async fn leader(&self) -> Fixture {
         self.leader_among(&ALL).await
     }
 
@@ -98,7 +98,7 @@ impl Set {
 
 #[tokio::test(start_paused = true)]
 async fn writes_resume_within_two_seconds_of_a_leaders_death_and_positions_stay_valid() {
-    let mut set = Set::of_three(Site::simulated()).await;
+    let mut set = Replicas::of_three(EmbeddedEngines::simulated()).await;
     let first = set.leader().await;
     let (start, term) = (first.log_end().await, first.leader.term());
     fill(&first, &SPACES, 0..10).await;
@@ -122,7 +122,7 @@ async fn writes_resume_within_two_seconds_of_a_leaders_death_and_positions_stay_
 
 #[tokio::test(start_paused = true)]
 async fn a_member_that_the_log_cannot_catch_up_gets_a_snapshot_of_both_kinds_of_space() {
-    let mut set = Set::of_one(Site::simulated().cramped()).await;
+    let mut set = Replicas::of_one(EmbeddedEngines::simulated().with_small_log()).await;
     let leader = set.leader().await;
     for (space, batch) in
         SPACES.into_iter().flat_map(|space| (0..30).map(move |n| (space, n * 100)))
@@ -130,7 +130,7 @@ async fn a_member_that_the_log_cannot_catch_up_gets_a_snapshot_of_both_kinds_of_
         let rows = (batch..).zip(bulky_rows(batch..batch + 100).into_iter().map(Some));
         leader.write(1, space, &rows.collect::<Vec<_>>()).await;
     }
-    until(async || set.site.log_start("rs1") > 0).await;
+    until(async || set.hosts.log_start("rs1") > 0).await;
     set.start("b").await;
     set.start("c").await;
     set.list(&ALL).await;
@@ -145,7 +145,7 @@ async fn a_member_that_the_log_cannot_catch_up_gets_a_snapshot_of_both_kinds_of_
         leader.write(1, "first", &rows).await;
         leader.write(1, "second", &rows).await;
     }
-    until(async || set.site.log_start("rs1") > missed).await;
+    until(async || set.hosts.log_start("rs1") > missed).await;
     set.start("c").await;
     set.await_filled("c", 0..200).await;
     set.crash("c");
@@ -156,13 +156,14 @@ async fn a_member_that_the_log_cannot_catch_up_gets_a_snapshot_of_both_kinds_of_
     assert_filled(&promoted, 0..200).await;
     let by_index = bucketry_engine::Scan { index: Some(0), ..everything() };
     assert_eq!(promoted.scan(1, "second", &by_index).await.len(), 200);
-    let files = std::fs::read_dir(set.site.dir("c")).unwrap().map(|file| file.unwrap().file_name());
+    let files =
+        std::fs::read_dir(set.hosts.dir("c")).unwrap().map(|file| file.unwrap().file_name());
     assert_eq!(files.filter(|name| name.to_string_lossy().starts_with("tables-")).count(), 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_promotion_lets_the_calls_under_way_finish() {
-    let set = Set::of_three(Site::simulated()).await;
+    let set = Replicas::of_three(EmbeddedEngines::simulated()).await;
     let old = set.leader().await;
     let mut txn = old.begin(1, WRITE).await;
     txn.write(&old.space("first"), id(1), Some(row(1, 1))).await.unwrap();
@@ -180,7 +181,7 @@ async fn a_promotion_lets_the_calls_under_way_finish() {
 
 #[tokio::test(start_paused = true)]
 async fn a_member_that_is_down_is_an_alert_and_is_not_promoted() {
-    let mut set = Set::of_three(Site::simulated()).await;
+    let mut set = Replicas::of_three(EmbeddedEngines::simulated()).await;
     let leader = set.leader().await;
     set.crash("c");
     until(async || leader.engine.alerts().iter().any(|a| a.cause.contains(&address("c")))).await;
@@ -193,7 +194,7 @@ async fn a_member_that_is_down_is_an_alert_and_is_not_promoted() {
 
 #[tokio::test(start_paused = true)]
 async fn a_leader_that_shuts_down_is_removed_or_has_a_full_disk_hands_over() {
-    let mut set = Set::of_three(Site::simulated()).await;
+    let mut set = Replicas::of_three(EmbeddedEngines::simulated()).await;
     let (leader, asked) = (set.leader().await, Instant::now());
     leader.engine.shutdown().await.unwrap();
     set.leader_among(&["b", "c"]).await.put(1, "first", 1, 1).await;
@@ -201,11 +202,11 @@ async fn a_leader_that_shuts_down_is_removed_or_has_a_full_disk_hands_over() {
     set.start("rs1").await;
 
     let (full, leader) = set.leading().unwrap();
-    set.site.disk(full).fail(Some(Fault::All));
+    set.hosts.disk(full).fail(Some(Fault::All));
     leader.put(1, "first", 2, 2).await;
     let others: Vec<_> = ALL.into_iter().filter(|name| *name != full).collect();
     set.leader_among(&others).await.put(1, "first", 3, 3).await;
-    set.site.disk(full).fail(None);
+    set.hosts.disk(full).fail(None);
 
     set.list(&[full]).await;
     set.engines.retain(|name, _| *name == full);
@@ -216,14 +217,14 @@ async fn a_leader_that_shuts_down_is_removed_or_has_a_full_disk_hands_over() {
 
 #[tokio::test(start_paused = true)]
 async fn a_wiped_member_cannot_vote_committed_data_away_and_is_taken_in_again() {
-    let mut set = Set::of_three(Site::simulated()).await;
-    set.site.cut_off(&["c"]);
+    let mut set = Replicas::of_three(EmbeddedEngines::simulated()).await;
+    set.hosts.cut_off(&["c"]);
     fill(&set.leader().await, &SPACES, 0..5).await;
     set.crash("rs1");
     set.crash("b");
-    std::fs::remove_dir_all(set.site.dir("b")).unwrap();
+    std::fs::remove_dir_all(set.hosts.dir("b")).unwrap();
     set.start("b").await;
-    set.site.cut_off(&[]);
+    set.hosts.cut_off(&[]);
     assert!(
         timeout(Duration::from_secs(30), set.leader()).await.is_err(),
         "two without the rows lead"
@@ -238,10 +239,10 @@ async fn a_wiped_member_cannot_vote_committed_data_away_and_is_taken_in_again() 
 
 #[tokio::test(start_paused = true)]
 async fn a_deposed_leader_serves_no_stale_read_and_its_lone_write_is_undone() {
-    let set = Set::of_three(Site::simulated()).await;
+    let set = Replicas::of_three(EmbeddedEngines::simulated()).await;
     let (old, space) = (set.leader().await, set.leader().await.space("first"));
     old.put(1, "first", 1, 1).await;
-    set.site.cut_off(&["rs1"]);
+    set.hosts.cut_off(&["rs1"]);
     let usurp = async {
         set.leader_among(&["b", "c"]).await.put(1, "first", 1, 7).await;
         assert_eq!(
@@ -252,7 +253,7 @@ async fn a_deposed_leader_serves_no_stale_read_and_its_lone_write_is_undone() {
     let (lone, ()) = tokio::join!(old.increment(1, &space), usurp);
     assert_eq!(lone.unwrap_err().kind(), ErrorKind::UnknownOutcome);
     assert!(matches!(*old.engine.role().borrow(), Role::Follower(_)));
-    set.site.cut_off(&[]);
+    set.hosts.cut_off(&[]);
     until(async || set.stale_rows("rs1", "first").await == [row(1, 7)]).await;
 }
 
@@ -260,7 +261,7 @@ async fn a_deposed_leader_serves_no_stale_read_and_its_lone_write_is_undone() {
 fn a_seed_repeats_its_elections() {
     async fn elections() -> Vec<(&'static str, Duration)> {
         let (began, mut winners) = (Instant::now(), Vec::new());
-        let mut set = Set::of_three(Site::simulated()).await;
+        let mut set = Replicas::of_three(EmbeddedEngines::simulated()).await;
         for _ in 0..4 {
             set.leader().await.put(1, "first", 1, 1).await;
             let winner = set.leading().unwrap().0;
@@ -290,18 +291,18 @@ struct Tally {
 async fn no_acknowledged_write_is_lost_to_partitions_power_cuts_and_full_disks() {
     for seed in 0..2 {
         fastrand::seed(seed);
-        let mut set = Set::of_three(Site::simulated().cramped()).await;
+        let mut set = Replicas::of_three(EmbeddedEngines::simulated().with_small_log()).await;
         let mut tallies = [Tally::default(), Tally::default()];
         for _ in 0..25 {
             let victim = set.leading().map(|(name, _)| name).filter(|_| fastrand::bool());
             let victim = victim.unwrap_or(ALL[fastrand::usize(..3)]);
             match fastrand::u8(..5) {
-                0 => set.site.cut_off(&[victim]),
-                1 => set.site.disk(victim).fail(Some(Fault::All)),
+                0 => set.hosts.cut_off(&[victim]),
+                1 => set.hosts.disk(victim).fail(Some(Fault::All)),
                 2 | 3 => {
                     set.crash(victim);
                     tokio::task::yield_now().await;
-                    set.site.disk(victim).lose_unsynced().unwrap();
+                    set.hosts.disk(victim).lose_unsynced().unwrap();
                     set.start(victim).await;
                 }
                 _ => {}
@@ -318,8 +319,8 @@ async fn no_acknowledged_write_is_lost_to_partitions_power_cuts_and_full_disks()
                     _ => tallies[which].unknown += 1,
                 }
             }
-            set.site.cut_off(&[]);
-            set.site.disk(victim).fail(None);
+            set.hosts.cut_off(&[]);
+            set.hosts.disk(victim).fail(None);
         }
         tokio::time::sleep(Duration::from_secs(10)).await;
         for (space, Tally { acknowledged, unknown }) in SPACES.into_iter().zip(tallies) {
@@ -338,11 +339,11 @@ async fn no_acknowledged_write_is_lost_to_partitions_power_cuts_and_full_disks()
 #[tokio::test(start_paused = true)]
 async fn the_largest_rows_cost_no_leader_its_lead_on_slow_disks_or_a_slow_network() {
     for has_slow_disks in [true, false] {
-        let set = Set::of_three(Site::simulated()).await;
+        let set = Replicas::of_three(EmbeddedEngines::simulated()).await;
         let leader = set.leader().await;
         match has_slow_disks {
-            true => ALL.iter().for_each(|name| set.site.disk(name).delay(Duration::from_secs(4))),
-            false => set.site.slow_network(16 << 10),
+            true => ALL.iter().for_each(|name| set.hosts.disk(name).delay(Duration::from_secs(4))),
+            false => set.hosts.slow_network(16 << 10),
         }
         fastrand::seed(1);
         // The later ones are logged with the row that they replace.

@@ -16,7 +16,7 @@ use bucketry_engine::{
 };
 use bytes::Bytes;
 
-use super::Lab;
+use super::Engines;
 
 pub const WRITE: Access = Access::Write(Origin::User);
 pub const MOVE: Access = Access::Write(Origin::Move);
@@ -26,12 +26,21 @@ pub async fn soon<T>(future: impl Future<Output = T>) -> T {
     tokio::time::timeout(Duration::from_secs(180), future).await.expect("it never finished")
 }
 
+pub async fn until(mut condition: impl AsyncFnMut() -> bool) {
+    let met = async {
+        while !condition().await {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    soon(met).await;
+}
+
 /// Nothing listens there: a replicaset of one member has nobody to call.
 pub fn address(replicaset: &str) -> String {
     format!("{replicaset}.invalid:3311")
 }
 
-pub fn enrolment(cluster: &str, replicaset: &str) -> ClusterIdentity {
+pub fn identity(cluster: &str, replicaset: &str) -> ClusterIdentity {
     let secret = Secret::new("secret");
     ClusterIdentity { cluster: cluster.into(), replicaset: replicaset.into(), secret }
 }
@@ -100,15 +109,15 @@ pub fn decode_ops(ops: &[u8]) -> Vec<LoggedOp> {
 
 /// The one member of a replicaset.
 #[derive(Clone)]
-pub struct Member {
+pub struct Fixture {
     pub engine: Arc<dyn Engine>,
     pub leader: Arc<dyn Leader>,
 }
 
-impl Member {
+impl Fixture {
     /// Starts "rs1" with buckets 1 and 2 active.
-    pub async fn source(lab: &dyn Lab) -> Self {
-        let member = Self::start(lab, 1).await;
+    pub async fn source(engines: &dyn Engines) -> Self {
+        let member = Self::start(engines, 1).await;
         member.change(1, active(1)).await;
         member.change(2, active(1)).await;
         member
@@ -116,18 +125,18 @@ impl Member {
 
     /// Starts a replicaset that has no bucket. Its spaces are `first` and `second`, of the first
     /// and last kind that the engine has, `rewritable`, `view` and the markers.
-    pub async fn start(lab: &dyn Lab, replicaset: u32) -> Self {
+    pub async fn start(engines: &dyn Engines, replicaset: u32) -> Self {
         let name = format!("rs{replicaset}");
-        let engine = lab.open(&name).await;
-        engine.store_identity(enrolment("cluster", &name)).await.unwrap();
+        let engine = engines.open(&name).await;
+        engine.store_identity(identity("cluster", &name)).await.unwrap();
         engine.bootstrap(&address(&name)).await.unwrap();
         let member = Self { leader: leader_of(&engine).await, engine };
         member.leader.configure(Arc::new(setup(member.engine.as_ref(), replicaset))).await.unwrap();
         member
     }
 
-    pub async fn reopen(lab: &dyn Lab, replicaset: &str) -> Self {
-        let engine = lab.open(replicaset).await;
+    pub async fn reopen(engines: &dyn Engines, replicaset: &str) -> Self {
+        let engine = engines.open(replicaset).await;
         Self { leader: leader_of(&engine).await, engine }
     }
 

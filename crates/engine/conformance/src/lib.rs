@@ -1,4 +1,6 @@
 //! The promises of the engine traits, written against the traits alone.
+//!
+//! An engine joins with a test that implements [`Engines`] and calls [`run_on!`].
 
 pub mod fixture;
 pub mod log;
@@ -13,19 +15,21 @@ use bucketry_engine::Engine;
 
 /// Where one test's replicasets keep their data.
 #[async_trait]
-pub trait Lab: Send + Sync {
+pub trait Engines: Send + Sync {
     /// Opens the only member of `replicaset`, at the address [`fixture::address`] gives it.
     /// Opening a name again, once its engine has been dropped, finds the same data.
     async fn open(&self, replicaset: &str) -> Arc<dyn Engine>;
 }
 
-/// Defines the suite's tests. `$lab` is an `async fn() -> Option<impl Lab>`, which gives `None`
-/// if this machine cannot run the engine.
+/// Defines the suite's tests. Each gets the attribute, and evaluates `$lab` anew.
 #[macro_export]
 macro_rules! run_on {
-    ($lab:path) => {
-        $crate::run_on!($lab;
-            members::the_first_enrolment_holds,
+    ($engines:expr) => {
+        $crate::run_on!($engines, #[cfg(test)]);
+    };
+    ($engines:expr, #[$attribute:meta]) => {
+        $crate::run_on!($engines, #[$attribute];
+            members::the_first_identity_holds,
             members::what_was_committed_survives_a_shutdown,
             members::what_was_committed_survives_a_crash,
             members::a_leader_is_of_no_use_after_its_term,
@@ -60,11 +64,12 @@ macro_rules! run_on {
             log::the_hand_over_position_covers_the_last_sent_bucket,
         );
     };
-    ($lab:path; $($module:ident :: $test:ident,)*) => {$(
+    ($engines:expr, #[$attribute:meta]; $($module:ident :: $test:ident,)*) => {$(
+        #[$attribute]
         #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
         async fn $test() {
-            let Some(lab) = $lab().await else { return };
-            $crate::fixture::soon($crate::$module::$test(&lab)).await;
+            let engines = $engines;
+            $crate::fixture::soon($crate::$module::$test(&engines)).await;
         }
     )*};
 }

@@ -10,11 +10,11 @@ use bucketry_core::space::marker_space;
 use bucketry_engine::Access;
 use futures::future::join_all;
 
-use super::Lab;
+use super::Engines;
 use super::fixture::*;
 
-pub async fn the_log_gives_changes_in_order_with_both_images(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn the_log_gives_changes_in_order_with_both_images(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     let start = member.log_end().await;
     let large = padded_row(1, 1, 100_000);
     let mut txn = member.begin(1, WRITE).await;
@@ -44,8 +44,8 @@ pub async fn the_log_gives_changes_in_order_with_both_images(lab: &dyn Lab) {
     assert!(log[0].head.time_ms.abs_diff(bucketry_core::journal::now_ms()) < 600_000);
 }
 
-pub async fn notes_take_their_place_among_the_changes(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn notes_take_their_place_among_the_changes(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     let start = member.log_end().await;
     let sending = Record::new(BucketState::Sending, 2, 2);
     member.change(1, sending).await;
@@ -73,8 +73,8 @@ pub async fn notes_take_their_place_among_the_changes(lab: &dyn Lab) {
     }
 }
 
-pub async fn a_marker_is_first_in_move_transactions(lab: &dyn Lab) {
-    let (source, target) = tokio::join!(Member::source(lab), Member::start(lab, 2));
+pub async fn a_marker_is_first_in_move_transactions(engines: &dyn Engines) {
+    let (source, target) = tokio::join!(Fixture::source(engines), Fixture::start(engines, 2));
     for space in ["first", "second"] {
         source.write(1, space, &[1, 2].map(|id| (id, Some(row(id, 0))))).await;
     }
@@ -95,8 +95,8 @@ pub async fn a_marker_is_first_in_move_transactions(lab: &dyn Lab) {
     }
 }
 
-pub async fn readers_resume_from_any_position(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn readers_resume_from_any_position(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     for n in 0..6 {
         member.put(1, "first", n, n).await;
     }
@@ -117,8 +117,8 @@ pub async fn readers_resume_from_any_position(lab: &dyn Lab) {
     assert_eq!(paged, log);
 }
 
-pub async fn a_waiting_reader_gets_the_next_commit(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn a_waiting_reader_gets_the_next_commit(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     let mut after = member.log_end().await;
     let (nothing, through) = member.page(Some(after), 1 << 20, Duration::ZERO).await.unwrap();
     assert!(nothing.is_empty() && through >= after);
@@ -136,15 +136,15 @@ pub async fn a_waiting_reader_gets_the_next_commit(lab: &dyn Lab) {
     assert_eq!(txn.ops[0].3, Some(row(1, 1)));
 }
 
-pub async fn a_position_beyond_the_log_is_a_gap(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn a_position_beyond_the_log_is_a_gap(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     let beyond = Position::new(member.log_end().await.entry() + (1 << 40), 0);
     let gap = member.page(Some(beyond), 1 << 20, Duration::ZERO).await.unwrap_err();
     assert_eq!(gap.kind(), ErrorKind::Gap);
 }
 
-pub async fn a_snapshot_holds_exactly_the_log_up_to_its_position(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn a_snapshot_holds_exactly_the_log_up_to_its_position(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     let (space, done) = (member.space("second"), AtomicBool::new(false));
     let writers = join_all((0..3).map(async |_| {
         while !done.load(Ordering::Relaxed) {
@@ -174,8 +174,8 @@ pub async fn a_snapshot_holds_exactly_the_log_up_to_its_position(lab: &dyn Lab) 
     }
 }
 
-pub async fn holds_follow_the_feeds_and_never_move_back(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn holds_follow_the_feeds_and_never_move_back(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     member.put(1, "first", 1, 1).await;
     let written = member.log(None).await.pop().unwrap().position;
     member.reconfigure(|config| config.feeds = vec!["audit".into()]).await;
@@ -201,8 +201,8 @@ pub async fn holds_follow_the_feeds_and_never_move_back(lab: &dyn Lab) {
     assert_eq!(member.leader.holds().await.unwrap(), []);
 }
 
-pub async fn the_hand_over_position_covers_the_last_sent_bucket(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn the_hand_over_position_covers_the_last_sent_bucket(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     for state in [BucketState::Sending, BucketState::Sent, BucketState::Gone] {
         member.change(1, Record::new(state, 2, 2)).await;
     }

@@ -7,23 +7,23 @@ use bucketry_core::record::{BucketState, Record};
 use bucketry_core::space::SpaceDef;
 use bucketry_engine::{Access, Change};
 
-use super::Lab;
+use super::Engines;
 use super::fixture::*;
 
-pub async fn the_first_enrolment_holds(lab: &dyn Lab) {
-    let engine = lab.open("rs1").await;
+pub async fn the_first_identity_holds(engines: &dyn Engines) {
+    let engine = engines.open("rs1").await;
     assert_eq!(engine.identity(), None);
     assert!(!engine.setup().borrow().is_initialized());
-    let first = enrolment("one", "rs1");
+    let first = identity("one", "rs1");
     assert_eq!(*engine.store_identity(first.clone()).await.unwrap(), first);
-    assert_eq!(*engine.store_identity(enrolment("two", "rs1")).await.unwrap(), first);
+    assert_eq!(*engine.store_identity(identity("two", "rs1")).await.unwrap(), first);
     engine.shutdown().await.unwrap();
     drop(engine);
-    assert_eq!(lab.open("rs1").await.identity().as_deref(), Some(&first));
+    assert_eq!(engines.open("rs1").await.identity().as_deref(), Some(&first));
 }
 
-async fn restart(lab: &dyn Lab, cleanly: bool) {
-    let member = Member::source(lab).await;
+async fn restart(engines: &dyn Engines, cleanly: bool) {
+    let member = Fixture::source(engines).await;
     member.put(1, "first", 1, 10).await;
     member.put(1, "second", 2, 20).await;
     member.change(2, Record { pinned: true, placed: 7, ..active(3) }).await;
@@ -34,7 +34,7 @@ async fn restart(lab: &dyn Lab, cleanly: bool) {
     }
     drop(member);
 
-    let member = Member::reopen(lab, "rs1").await;
+    let member = Fixture::reopen(engines, "rs1").await;
     member.engine.bootstrap(&address("rs1")).await.unwrap();
     assert!(member.leader.term() > before.0);
     assert_eq!((member.setup(), member.engine.records()), (before.1, before.2));
@@ -47,16 +47,16 @@ async fn restart(lab: &dyn Lab, cleanly: bool) {
     assert_eq!(kept, log);
 }
 
-pub async fn what_was_committed_survives_a_shutdown(lab: &dyn Lab) {
-    restart(lab, true).await;
+pub async fn what_was_committed_survives_a_shutdown(engines: &dyn Engines) {
+    restart(engines, true).await;
 }
 
-pub async fn what_was_committed_survives_a_crash(lab: &dyn Lab) {
-    restart(lab, false).await;
+pub async fn what_was_committed_survives_a_crash(engines: &dyn Engines) {
+    restart(engines, false).await;
 }
 
-pub async fn a_leader_is_of_no_use_after_its_term(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn a_leader_is_of_no_use_after_its_term(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     member.engine.shutdown().await.unwrap();
     let barrier = Change { bucket: 1, old: Some(active(1)), new: active(1) };
     let refused = member.leader.transition(&[barrier]).await.unwrap_err();
@@ -67,8 +67,8 @@ pub async fn a_leader_is_of_no_use_after_its_term(lab: &dyn Lab) {
     }
 }
 
-pub async fn a_dropped_space_takes_its_rows_along(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn a_dropped_space_takes_its_rows_along(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     member.put(1, "first", 1, 1).await;
     member.put(1, "second", 1, 1).await;
     let again = Arc::new(SpaceDef { id: 5, ..SpaceDef::clone(&member.space("second")) });
@@ -78,8 +78,8 @@ pub async fn a_dropped_space_takes_its_rows_along(lab: &dyn Lab) {
     assert_eq!(member.leader.sizes(true).await.unwrap()[&1].rows, 1);
 }
 
-pub async fn a_record_changes_only_from_the_expected_one(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn a_record_changes_only_from_the_expected_one(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     let sending = Record::new(BucketState::Sending, 2, 2);
     let pinned = Record { pinned: true, ..active(1) };
     let changes = [

@@ -9,21 +9,21 @@ use bucketry_core::{ErrorKind, key};
 use bucketry_engine::Access;
 use tokio::time::{Instant, timeout};
 
-use super::Lab;
+use super::Engines;
 use super::fixture::*;
 
 fn far() -> Instant {
     Instant::now() + Duration::from_secs(120)
 }
 
-async fn pair(lab: &dyn Lab) -> (Member, Member) {
-    let (source, target) = tokio::join!(Member::source(lab), Member::start(lab, 2));
+async fn pair(engines: &dyn Engines) -> (Fixture, Fixture) {
+    let (source, target) = tokio::join!(Fixture::source(engines), Fixture::start(engines, 2));
     target.start_receiving(1).await;
     (source, target)
 }
 
-pub async fn a_copy_under_writes_ends_equal_to_its_source(lab: &dyn Lab) {
-    let (source, target) = pair(lab).await;
+pub async fn a_copy_under_writes_ends_equal_to_its_source(engines: &dyn Engines) {
+    let (source, target) = pair(engines).await;
     let spaces = ["first", "second", "rewritable", "view"];
     for space in spaces {
         let rows: Vec<_> = (0..100).map(|id| (id, Some(padded_row(id, id, 100)))).collect();
@@ -69,8 +69,8 @@ pub async fn a_copy_under_writes_ends_equal_to_its_source(lab: &dyn Lab) {
     }
 }
 
-pub async fn a_row_larger_than_a_chunk_travels_alone(lab: &dyn Lab) {
-    let (source, target) = pair(lab).await;
+pub async fn a_row_larger_than_a_chunk_travels_alone(engines: &dyn Engines) {
+    let (source, target) = pair(engines).await;
     let rows = [1, 2, 3].map(|id| (id, Some(padded_row(id, 0, 200_000))));
     source.write(1, "second", &rows).await;
     let mut outgoing = source.start_sending(1).await;
@@ -80,8 +80,8 @@ pub async fn a_row_larger_than_a_chunk_travels_alone(lab: &dyn Lab) {
     assert!(target.rows(1, "second").await == source.rows(1, "second").await);
 }
 
-pub async fn a_rewritable_space_travels_as_operations(lab: &dyn Lab) {
-    let (source, target) = pair(lab).await;
+pub async fn a_rewritable_space_travels_as_operations(engines: &dyn Engines) {
+    let (source, target) = pair(engines).await;
     source.write(1, "rewritable", &[1, 2].map(|id| (id, Some(row(id, 0))))).await;
     let space = source.space("rewritable");
     let mut outgoing = source.start_sending(1).await;
@@ -108,8 +108,8 @@ pub async fn a_rewritable_space_travels_as_operations(lab: &dyn Lab) {
     assert_eq!(found.into_iter().map(|entry| entry.row).collect::<Vec<_>>(), [row(2, 77)]);
 }
 
-pub async fn a_chunk_leaves_out_dropped_spaces(lab: &dyn Lab) {
-    let (source, target) = pair(lab).await;
+pub async fn a_chunk_leaves_out_dropped_spaces(engines: &dyn Engines) {
+    let (source, target) = pair(engines).await;
     source.put(1, "first", 1, 1).await;
     source.put(1, "second", 2, 2).await;
     target.reconfigure(|config| config.spaces.retain(|space| space.name != "first")).await;
@@ -118,8 +118,8 @@ pub async fn a_chunk_leaves_out_dropped_spaces(lab: &dyn Lab) {
     assert_eq!(target.leader.sizes(true).await.unwrap()[&1].rows, 1);
 }
 
-pub async fn only_a_transition_ends_a_freeze(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn only_a_transition_ends_a_freeze(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     for (bucket, end) in [(1, Record::new(BucketState::Sent, 2, 2)), (2, active(2))] {
         member.put(bucket, "first", 1, 1).await;
         let mut outgoing = member.start_sending(bucket).await;
@@ -134,8 +134,8 @@ pub async fn only_a_transition_ends_a_freeze(lab: &dyn Lab) {
     member.put(2, "first", 1, 2).await;
 }
 
-pub async fn a_freeze_that_times_out_leaves_the_bucket_writable(lab: &dyn Lab) {
-    let (source, target) = pair(lab).await;
+pub async fn a_freeze_that_times_out_leaves_the_bucket_writable(engines: &dyn Engines) {
+    let (source, target) = pair(engines).await;
     let mut outgoing = source.start_sending(1).await;
     let mut slow = source.begin(1, WRITE).await;
     slow.write(&source.space("first"), id(1), Some(row(1, 1))).await.unwrap();
@@ -152,8 +152,8 @@ pub async fn a_freeze_that_times_out_leaves_the_bucket_writable(lab: &dyn Lab) {
     assert_eq!(target.rows(1, "first").await, [row(1, 1), row(2, 2), row(3, 3)]);
 }
 
-pub async fn slowed_writers_take_longer(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn slowed_writers_take_longer(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     let mut outgoing = member.start_sending(1).await;
     let pause = Duration::from_millis(300);
     outgoing.slow_writers(pause).await.unwrap();
@@ -162,8 +162,8 @@ pub async fn slowed_writers_take_longer(lab: &dyn Lab) {
     assert!(start.elapsed() >= pause);
 }
 
-pub async fn clearing_empties_one_bucket_only(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn clearing_empties_one_bucket_only(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     for space in ["first", "second"] {
         member.write(1, space, &[1, 2, 3].map(|id| (id, Some(row(id, 0))))).await;
         member.put(2, space, 4, 0).await;

@@ -11,13 +11,13 @@ use bucketry_engine::{Access, Scan};
 use bytes::Bytes;
 use futures::future::join_all;
 
-use super::Lab;
+use super::Engines;
 use super::fixture::*;
 
 const SPACES: [&str; 2] = ["first", "second"];
 
-pub async fn rows_come_back_byte_for_byte(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn rows_come_back_byte_for_byte(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     // A wide int, a short float, a zero byte and text that is not UTF-8.
     let mut odd = Vec::new();
     odd.map(4).str("z").raw(&[0xca, 0x3f, 0x80, 0, 0]).str("id").raw(&[0xcd, 0, 1]);
@@ -32,8 +32,8 @@ pub async fn rows_come_back_byte_for_byte(lab: &dyn Lab) {
     }
 }
 
-pub async fn a_transaction_sees_its_own_writes(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn a_transaction_sees_its_own_writes(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     for name in SPACES {
         member.write(1, name, &[1, 2, 3].map(|id| (id, Some(row(id, id))))).await;
         let (space, mut txn) = (member.space(name), member.begin(1, WRITE).await);
@@ -52,8 +52,8 @@ pub async fn a_transaction_sees_its_own_writes(lab: &dyn Lab) {
     }
 }
 
-pub async fn an_unfinished_transaction_leaves_nothing(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn an_unfinished_transaction_leaves_nothing(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     let start = member.log_end().await;
     for dropped in [false, true] {
         let mut txn = member.begin(1, WRITE).await;
@@ -71,8 +71,8 @@ pub async fn an_unfinished_transaction_leaves_nothing(lab: &dyn Lab) {
     assert_eq!(member.log(Some(start)).await.iter().map(|txn| txn.ops.len()).sum::<usize>(), 1);
 }
 
-pub async fn a_read_sees_one_snapshot(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn a_read_sees_one_snapshot(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     for (n, access) in [(1, Access::Read), (2, Access::Snapshot)] {
         for space in SPACES {
             member.put(1, space, 1, n).await;
@@ -86,8 +86,8 @@ pub async fn a_read_sees_one_snapshot(lab: &dyn Lab) {
     }
 }
 
-pub async fn concurrent_increments_are_all_kept(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn concurrent_increments_are_all_kept(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     for name in SPACES {
         let space = member.space(name);
         join_all((0..8).map(async |_| {
@@ -100,8 +100,8 @@ pub async fn concurrent_increments_are_all_kept(lab: &dyn Lab) {
     }
 }
 
-pub async fn local_rows_are_shared_by_all_buckets(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn local_rows_are_shared_by_all_buckets(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     let name = marker_space(member.engine.kinds()[0]);
     let space = member.space(name);
     join_all([1, 2, LOCAL_BUCKET].map(async |bucket| {
@@ -117,7 +117,7 @@ pub async fn local_rows_are_shared_by_all_buckets(lab: &dyn Lab) {
     assert!(member.leader.sizes(true).await.unwrap().is_empty());
 }
 
-async fn ids(member: &Member, space: &str, scan: Scan) -> Vec<i64> {
+async fn ids(member: &Fixture, space: &str, scan: Scan) -> Vec<i64> {
     member.scan(1, space, &scan).await.iter().map(|entry| number(&entry.row, "id")).collect()
 }
 
@@ -125,8 +125,8 @@ fn between(lower: Bound<i64>, upper: Bound<i64>) -> Scan {
     Scan { lower: lower.map(id), upper: upper.map(id), ..everything() }
 }
 
-pub async fn a_scan_follows_key_order_within_its_bounds(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn a_scan_follows_key_order_within_its_bounds(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     for space in SPACES {
         member.write(1, space, &[256, -1, 0, -300, 7].map(|id| (id, Some(row(id, 0))))).await;
         member.put(2, space, 3, 0).await;
@@ -147,8 +147,8 @@ pub async fn a_scan_follows_key_order_within_its_bounds(lab: &dyn Lab) {
     }
 }
 
-pub async fn a_scan_ends_with_the_row_that_reaches_a_limit(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn a_scan_ends_with_the_row_that_reaches_a_limit(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     for space in SPACES {
         let rows: Vec<_> = (0..600).map(|id| (id, Some(padded_row(id, 0, 1000)))).collect();
         member.write(1, space, &rows).await;
@@ -159,8 +159,8 @@ pub async fn a_scan_ends_with_the_row_that_reaches_a_limit(lab: &dyn Lab) {
     }
 }
 
-pub async fn an_index_follows_its_rows(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn an_index_follows_its_rows(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     let mut unindexed = Vec::new();
     unindexed.map(1).str("id").int(9);
     for space in SPACES {
@@ -181,8 +181,8 @@ pub async fn an_index_follows_its_rows(lab: &dyn Lab) {
     }
 }
 
-pub async fn no_write_commits_under_a_changed_record(lab: &dyn Lab) {
-    let member = Member::source(lab).await;
+pub async fn no_write_commits_under_a_changed_record(engines: &dyn Engines) {
+    let member = Fixture::source(engines).await;
     let start = member.log_end().await;
     let mut txn = member.begin(1, WRITE).await;
     let write = async {

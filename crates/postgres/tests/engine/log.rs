@@ -2,47 +2,50 @@
 
 use std::time::Duration;
 
-use bucketry_conformance::fixture::*;
+use bucketry_conformance::fixture::{until, *};
 use bucketry_core::ErrorKind;
 use bucketry_core::journal::{Origin, Position};
+use bucketry_needs::needs;
 use serde_json::json;
 
-use super::{Databases, Site, json, until};
+use super::{AppDatabase, PostgresEngines, json};
 
 const OWN_SLOT: &str = "FROM pg_replication_slots WHERE database = current_database()";
 
-async fn is_gap(site: &Site, after: Position) -> bool {
-    let page = site.member.page(Some(after), 1, Duration::ZERO).await;
+async fn is_gap(database: &AppDatabase, after: Position) -> bool {
+    let page = database.member.page(Some(after), 1, Duration::ZERO).await;
     page.is_err_and(|error| error.kind() == ErrorKind::Gap)
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn plain_sql_is_logged_by_bucket_and_by_the_schema_of_its_time() {
-    let Some(lab) = Databases::on(15) else { return };
-    let site = Site::start(&lab, 1).await;
-    site.table("items", "old int, big text").await;
-    site.member.reconfigure(|config| config.format = 2).await;
-    site.member.change(2, active(5)).await;
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
+    database.table("items", "old int, big text").await;
+    database.member.reconfigure(|config| config.format = 2).await;
+    database.member.change(2, active(5)).await;
     let (one, two, start) =
-        (site.tenant_in(1).await, site.tenant_in(2).await, site.member.log_end().await);
+        (database.tenant_in(1).await, database.tenant_in(2).await, database.member.log_end().await);
     // Nothing is decoded until the columns have changed twice.
-    site.member.engine.shutdown().await.unwrap();
-    site.sql("ALTER TABLE items ALTER big SET STORAGE EXTERNAL").await;
+    database.member.engine.shutdown().await.unwrap();
+    database.sql("ALTER TABLE items ALTER big SET STORAGE EXTERNAL").await;
     let insert = format!(
         "INSERT INTO items VALUES (1, {one}, 1, 7, repeat('x', 9000)), (2, {two}, 1, 7, ''), (1, {one}, 2, 7, '')"
     );
-    site.sql(&insert).await;
-    site.sql("ALTER TABLE items DROP old, ADD new bool[]").await;
-    site.sql(
-        "SELECT bucketry.guard(1); UPDATE items SET new = '{t}' WHERE bucket_id = 1 AND id = 1",
-    )
-    .await;
-    site.sql(&format!(
+    database.sql(&insert).await;
+    database.sql("ALTER TABLE items DROP old, ADD new bool[]").await;
+    database
+        .sql(
+            "SELECT bucketry.guard(1); UPDATE items SET new = '{t}' WHERE bucket_id = 1 AND id = 1",
+        )
+        .await;
+    database.sql(&format!(
         "SELECT bucketry.guard_all(); UPDATE items SET bucket_id = 2, tenant = {two} WHERE id = 2"
     ))
     .await;
 
-    let member = Member::reopen(&lab, "rs1").await;
+    let member = Fixture::reopen(&engines, "rs1").await;
     let mut log = member.log(Some(start)).await;
     let alteration = log.pop().unwrap();
     assert_eq!((alteration.head.origin, &*alteration.ops[0].0), (Origin::System, "items"));
@@ -60,32 +63,35 @@ async fn plain_sql_is_logged_by_bucket_and_by_the_schema_of_its_time() {
     assert_eq!((after(3), &log[4].ops[0].2), (None, &None));
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn an_alteration_is_a_gap_while_readers_of_the_last_release_may_run() {
-    let Some(lab) = Databases::on(15) else { return };
-    let site = Site::start(&lab, 1).await;
-    site.table("items", "old int").await;
-    let start = site.member.log_end().await;
-    site.sql("ALTER TABLE items DROP old").await;
-    site.member.log_end().await;
-    until(async || is_gap(&site, start).await).await;
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
+    database.table("items", "old int").await;
+    let start = database.member.log_end().await;
+    database.sql("ALTER TABLE items DROP old").await;
+    database.member.log_end().await;
+    until(async || is_gap(&database, start).await).await;
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_huge_commit_comes_in_parts() {
-    let Some(lab) = Databases::on(15) else { return };
-    let site = Site::start(&lab, 1).await;
-    site.table("items", "big text").await;
-    let (tenant, start) = (site.tenant_in(1).await, site.member.log_end().await);
-    site.sql(&format!("INSERT INTO items SELECT 1, {tenant}, n, repeat('x', 1000000) FROM generate_series(1, 20) n")).await;
-    let log = site.member.log(Some(start)).await;
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
+    database.table("items", "big text").await;
+    let (tenant, start) = (database.tenant_in(1).await, database.member.log_end().await);
+    database.sql(&format!("INSERT INTO items SELECT 1, {tenant}, n, repeat('x', 1000000) FROM generate_series(1, 20) n")).await;
+    let log = database.member.log(Some(start)).await;
     assert_eq!(Vec::from_iter(log.iter().map(|txn| txn.ops.len())), [17, 3]);
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn the_rows_that_a_chunk_deletes_do_not_swell_its_transaction() {
-    let Some(lab) = Databases::on(15) else { return };
-    let (source, target) = tokio::join!(Member::source(&lab), Member::start(&lab, 2));
+    let engines = PostgresEngines::on(15);
+    let (source, target) = tokio::join!(Fixture::source(&engines), Fixture::start(&engines, 2));
     source.put(1, "first", 1, 1).await;
     target.start_receiving(1).await;
     let mut outgoing = source.start_sending(1).await;
@@ -99,51 +105,53 @@ async fn the_rows_that_a_chunk_deletes_do_not_swell_its_transaction() {
     assert_eq!(of_rows, [("first".into(), id(1), None, None)]);
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_lost_slot_is_a_gap_and_an_idle_one_advances() {
-    let Some(lab) = Databases::on(15) else { return };
-    let mut site = Site::start(&lab, 1).await;
+    let engines = PostgresEngines::on(15);
+    let mut database = AppDatabase::start(&engines, 1).await;
     let written =
-        site.sql("CREATE TABLE other AS SELECT 1; SELECT pg_current_wal_insert_lsn()").await;
+        database.sql("CREATE TABLE other AS SELECT 1; SELECT pg_current_wal_insert_lsn()").await;
     let passed = format!("SELECT confirmed_flush_lsn > '{written}' {OWN_SLOT}");
-    until(async || site.sql(&passed).await == "t").await;
+    until(async || database.sql(&passed).await == "t").await;
 
-    site.member.reconfigure(|config| config.feeds = vec!["audit".into()]).await;
-    let before = site.member.log_end().await;
-    site.member.engine.shutdown().await.unwrap();
+    database.member.reconfigure(|config| config.feeds = vec!["audit".into()]).await;
+    let before = database.member.log_end().await;
+    database.member.engine.shutdown().await.unwrap();
     let drop_slot = format!("SELECT pg_drop_replication_slot(slot_name) {OWN_SLOT}");
-    until(async || site.app.script(&drop_slot).await.is_ok()).await;
-    site.member = Member::reopen(&lab, "rs1").await;
-    let after = site.member.log_end().await;
-    assert!(is_gap(&site, before).await && is_gap(&site, Position::default()).await);
-    assert!(site.member.leader.holds().await.unwrap()[0].lost);
-    site.member.put(1, "first", 1, 1).await;
-    let log = site.member.log(Some(after)).await;
+    until(async || database.app.script(&drop_slot).await.is_ok()).await;
+    database.member = Fixture::reopen(&engines, "rs1").await;
+    let after = database.member.log_end().await;
+    assert!(is_gap(&database, before).await && is_gap(&database, Position::default()).await);
+    assert!(database.member.leader.holds().await.unwrap()[0].lost);
+    database.member.put(1, "first", 1, 1).await;
+    let log = database.member.log(Some(after)).await;
     assert_eq!((log.len(), log[0].head.epoch), (1, 1));
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn the_log_is_trimmed_up_to_the_oldest_hold_until_that_holds_too_much() {
-    let Some(lab) = Databases::on(15) else { return };
-    let url = format!("{}?log_retention_mb=1&log_limit_mb=6", lab.url("rs1"));
-    lab.urls.lock().insert("rs1".into(), url);
-    let site = Site::start(&lab, 1).await;
+    let engines = PostgresEngines::on(15);
+    let url = format!("{}?log_retention_mb=1&log_limit_mb=6", engines.0.url("rs1"));
+    engines.0.place("rs1", url);
+    let database = AppDatabase::start(&engines, 1).await;
     let write_megabytes = async |ids: std::ops::Range<i64>| {
         for id in ids {
-            site.member.write(1, "first", &[(id, Some(padded_row(id, 0, 1 << 20)))]).await;
+            database.member.write(1, "first", &[(id, Some(padded_row(id, 0, 1 << 20)))]).await;
         }
     };
-    assert!(!is_gap(&site, Position::default()).await);
+    assert!(!is_gap(&database, Position::default()).await);
     write_megabytes(0..1).await;
-    site.member.reconfigure(|config| config.feeds = vec!["audit".into()]).await;
-    let hold = async || site.member.leader.holds().await.unwrap().remove(0);
+    database.member.reconfigure(|config| config.feeds = vec!["audit".into()]).await;
+    let hold = async || database.member.leader.holds().await.unwrap().remove(0);
     let held = hold().await.position;
     write_megabytes(1..5).await;
-    until(async || is_gap(&site, Position::default()).await).await;
-    assert_eq!(site.member.log(Some(held)).await.iter().flat_map(|txn| &txn.ops).count(), 4);
+    until(async || is_gap(&database, Position::default()).await).await;
+    assert_eq!(database.member.log(Some(held)).await.iter().flat_map(|txn| &txn.ops).count(), 4);
     assert_eq!(hold().await.unread_bytes >> 20, 4);
     write_megabytes(5..9).await;
     until(async || hold().await.lost).await;
-    assert!(is_gap(&site, held).await);
-    assert!(!site.member.log(None).await.is_empty());
+    assert!(is_gap(&database, held).await);
+    assert!(!database.member.log(None).await.is_empty());
 }

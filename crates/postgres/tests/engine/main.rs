@@ -7,43 +7,30 @@ mod log;
 mod servers;
 mod tables;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use bucketry_conformance::Lab;
-use bucketry_conformance::fixture::{Member, address, soon};
+use bucketry_conformance::Engines;
+use bucketry_conformance::fixture::{Fixture, address};
 use bucketry_core::{BucketId, Result};
 use bucketry_engine::Engine;
 use bucketry_pg_client::{Connection, Database};
 use bucketry_tasks::Tasks;
-use bucketry_testkit::postgres::Server;
-use parking_lot::Mutex;
+use bucketry_testkit::postgres::Databases;
 
-/// A database for each replicaset.
-struct Databases {
-    server: &'static Server,
-    urls: Mutex<BTreeMap<String, String>>,
-}
+/// Opens each replicaset's engine on its own database.
+struct PostgresEngines(Databases);
 
-impl Databases {
-    fn on(version: u32) -> Option<Self> {
-        Some(Self { server: Server::shared(version)?, urls: Mutex::default() })
-    }
-
-    fn url(&self, replicaset: &str) -> String {
-        self.urls
-            .lock()
-            .entry(replicaset.into())
-            .or_insert_with(|| self.server.new_database())
-            .clone()
+impl PostgresEngines {
+    fn on(version: u32) -> Self {
+        Self(Databases::on(version))
     }
 }
 
 #[async_trait]
-impl Lab for Databases {
+impl Engines for PostgresEngines {
     async fn open(&self, replicaset: &str) -> Arc<dyn Engine> {
-        let url = self.url(replicaset);
+        let url = self.0.url(replicaset);
         bucketry_postgres::open(&url, replicaset, &address(replicaset)).await.unwrap()
     }
 }
@@ -52,30 +39,21 @@ async fn connect(url: &str) -> Connection {
     Connection::open(&Database::parse(url).await.unwrap(), &Tasks::default()).await.unwrap()
 }
 
-async fn until(mut holds: impl AsyncFnMut() -> bool) {
-    soon(async {
-        while !holds().await {
-            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
-        }
-    })
-    .await;
-}
-
 /// A member, and an application's own connection to its database.
-struct Site {
-    member: Member,
+struct AppDatabase {
+    member: Fixture,
     url: String,
     app: Connection,
 }
 
-impl Site {
+impl AppDatabase {
     /// Replicaset 1 has buckets 1 and 2, and replicaset 2 none.
-    async fn start(lab: &Databases, replicaset: u32) -> Self {
+    async fn start(engines: &PostgresEngines, replicaset: u32) -> Self {
         let member = match replicaset {
-            1 => Member::source(lab).await,
-            _ => Member::start(lab, replicaset).await,
+            1 => Fixture::source(engines).await,
+            _ => Fixture::start(engines, replicaset).await,
         };
-        let url = lab.url(&format!("rs{replicaset}"));
+        let url = engines.0.url(&format!("rs{replicaset}"));
         Self { member, app: connect(&url).await, url }
     }
 
@@ -122,17 +100,9 @@ fn json(row: &[u8]) -> serde_json::Value {
 }
 
 mod version_15 {
-    async fn lab() -> Option<super::Databases> {
-        super::Databases::on(15)
-    }
-
-    bucketry_conformance::run_on!(lab);
+    bucketry_conformance::run_on!(super::PostgresEngines::on(15), #[bucketry_needs::needs(postgres_15)]);
 }
 
 mod version_17 {
-    async fn lab() -> Option<super::Databases> {
-        super::Databases::on(17)
-    }
-
-    bucketry_conformance::run_on!(lab);
+    bucketry_conformance::run_on!(super::PostgresEngines::on(17), #[bucketry_needs::needs(postgres_17)]);
 }

@@ -3,21 +3,22 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use bucketry_conformance::Lab;
-use bucketry_conformance::fixture::*;
+use bucketry_conformance::Engines;
+use bucketry_conformance::fixture::{until, *};
 use bucketry_core::ErrorKind;
 use bucketry_core::record::Record;
 use bucketry_engine::{Change, Engine, Role, Scan};
+use bucketry_needs::needs;
 use bucketry_postgres as postgres;
 use bucketry_testkit::postgres::{Binaries, Server};
 use serde_json::json;
 
-use super::{Databases, Site, connect, json, until};
+use super::{AppDatabase, PostgresEngines, connect, json};
 
-struct Url(String);
+struct OneDatabase(String);
 
 #[async_trait]
-impl Lab for Url {
+impl Engines for OneDatabase {
     async fn open(&self, replicaset: &str) -> Arc<dyn Engine> {
         postgres::open(&self.0, replicaset, &address(replicaset)).await.unwrap()
     }
@@ -27,9 +28,10 @@ async fn refusal(url: &str, replicaset: &str) -> String {
     postgres::open(url, replicaset, "a:1").await.err().expect("it is refused").to_string()
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn the_printed_sql_lets_a_plain_role_work_over_tls_and_scram() {
-    let Some(binaries) = Binaries::at_least(15) else { return };
+    let binaries = Binaries::at_least(15);
     let mut server = Server::start(&binaries, "wal_level = replica");
     let [own, other] =
         [(); 2].map(|()| rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
@@ -59,13 +61,13 @@ async fn the_printed_sql_lets_a_plain_role_work_over_tls_and_scram() {
         assert!(error.contains(why) && !error.contains("hunter2"), "{error}");
     }
 
-    let lab = Url(url("hunter2", "localhost", "server.crt"));
-    for statement in refusal(&lab.0, "rs1").await.lines().filter(|line| line.ends_with(';')) {
+    let engines = OneDatabase(url("hunter2", "localhost", "server.crt"));
+    for statement in refusal(&engines.0, "rs1").await.lines().filter(|line| line.ends_with(';')) {
         server.psql(&admin, statement);
     }
     server.crash();
     server.launch();
-    let member = Member::source(&lab).await;
+    let member = Fixture::source(&engines).await;
     assert!(!member.engine.location().unwrap().contains("hunter2"));
     member.put(1, "first", 1, 1).await;
     member.start_sending(1).await.next(1).await.unwrap().unwrap();
@@ -73,23 +75,25 @@ async fn the_printed_sql_lets_a_plain_role_work_over_tls_and_scram() {
     assert_eq!(member.log(None).await.iter().flat_map(|txn| &txn.ops).count(), 3);
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn another_replicasets_database_or_a_newer_schema_is_refused() {
-    let Some(lab) = Databases::on(15) else { return };
-    let site = Site::start(&lab, 1).await;
-    assert!(refusal(&site.url, "rs2").await.contains("belongs to replicaset rs1"));
-    site.sql("UPDATE bucketry._member SET format = 3").await;
-    let newer = postgres::open(&site.url, "rs1", "a:1").await.err().unwrap();
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
+    assert!(refusal(&database.url, "rs2").await.contains("belongs to replicaset rs1"));
+    database.sql("UPDATE bucketry._member SET format = 3").await;
+    let newer = postgres::open(&database.url, "rs1", "a:1").await.err().unwrap();
     assert_eq!(newer.kind(), ErrorKind::UnsupportedVersion);
 }
 
 /// The dump is never made again: every later release must open it.
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_database_of_format_1_opens_whole() {
-    let Some(lab) = Databases::on(15) else { return };
+    let engines = PostgresEngines::on(15);
     let dump = include_str!("../../../../tests/fixtures/1/postgres.sql");
-    connect(&lab.url("rs1")).await.script(dump).await.unwrap();
-    let member = soon(Member::reopen(&lab, "rs1")).await;
+    connect(&engines.0.url("rs1")).await.script(dump).await.unwrap();
+    let member = soon(Fixture::reopen(&engines, "rs1")).await;
     let pinned = Record { pinned: true, ..active(0) };
     assert_eq!(
         member.engine.records(),
@@ -106,11 +110,12 @@ async fn a_database_of_format_1_opens_whole() {
     assert_eq!(json(member.log(Some(start)).await[0].ops[0].2.as_ref().unwrap()), account);
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn one_listed_member_leads_and_a_deposed_one_is_fenced() {
-    let Some(lab) = Databases::on(15) else { return };
-    let site = Site::start(&lab, 1).await;
-    let (first, url) = (&site.member, &site.url);
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
+    let (first, url) = (&database.member, &database.url);
     let second = postgres::open(url, "rs1", "second:1").await.unwrap();
     let stranger = postgres::open(url, "rs1", "stranger:1").await.unwrap();
     first.reconfigure(|config| config.replicasets[0].members.push("second:1".into())).await;
@@ -133,25 +138,26 @@ async fn one_listed_member_leads_and_a_deposed_one_is_fenced() {
     until(async || follows(&first.engine, "second:1") && follows(&stranger, "second:1")).await;
 
     // As if another member had taken over, and this one had yet to notice.
-    site.sql("UPDATE bucketry._member SET term = term + 1").await;
+    database.sql("UPDATE bucketry._member SET term = term + 1").await;
     let pin = Change { bucket: 1, old: Some(active(1)), new: Record { pinned: true, ..active(1) } };
     assert!(heir.transition(&[pin]).await.is_err());
-    assert_eq!(site.sql("SELECT pinned FROM bucketry._bucket WHERE bucket = 1").await, "f");
+    assert_eq!(database.sql("SELECT pinned FROM bucketry._bucket WHERE bucket = 1").await, "f");
     drop(second);
     soon(leader_of(&first.engine)).await;
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_new_leader_ends_the_transactions_of_one_that_hangs() {
-    let Some(lab) = Databases::on(15) else { return };
-    let site = Site::start(&lab, 1).await;
-    let first = &site.member;
-    let second = postgres::open(&site.url, "rs1", "second:1").await.unwrap();
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
+    let first = &database.member;
+    let second = postgres::open(&database.url, "rs1", "second:1").await.unwrap();
     first.reconfigure(|config| config.replicasets[0].members.push("second:1".into())).await;
-    let hung = connect(&site.url).await;
+    let hung = connect(&database.url).await;
     let hold = "BEGIN; SELECT bucketry.guard(1)";
     let name = format!("SET application_name = 'bucketry {}'", address("rs1"));
-    let application = connect(&site.url).await;
+    let application = connect(&database.url).await;
     hung.script(&format!("{name}; {hold}")).await.unwrap();
     application.script(hold).await.unwrap();
 
@@ -161,12 +167,13 @@ async fn a_new_leader_ends_the_transactions_of_one_that_hangs() {
     application.script("COMMIT").await.unwrap();
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn standbys_are_watched_and_a_cancelled_wait_for_one_is_no_success() {
-    let Some(binaries) = Binaries::at_least(15) else { return };
+    let binaries = Binaries::at_least(15);
     let primary = Server::start(&binaries, "");
-    let lab = Url(primary.url("postgres"));
-    let (member, admin) = (Member::source(&lab).await, connect(&lab.0).await);
+    let engines = OneDatabase(primary.url("postgres"));
+    let (member, admin) = (Fixture::source(&engines).await, connect(&engines.0).await);
     let name_standbys = async |names: &str| {
         admin
             .script(&format!("ALTER SYSTEM SET synchronous_standby_names = '{names}'"))
@@ -198,18 +205,19 @@ async fn standbys_are_watched_and_a_cancelled_wait_for_one_is_no_success() {
     name_standbys("*").await;
     until(async || member.engine.alerts().iter().any(|alert| alert.code == "postgres_setting"))
         .await;
-    assert!(refusal(&lab.0, "rs1").await.contains("name the standbys"));
+    assert!(refusal(&engines.0, "rs1").await.contains("name the standbys"));
     name_standbys("").await;
     assert!(member.log_end().await > end);
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn the_connections_of_a_burst_are_given_back() {
-    let Some(lab) = Databases::on(15) else { return };
-    let site = Site::start(&lab, 1).await;
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
     let count = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()";
-    let connections = async || site.sql(count).await.parse::<u32>().unwrap();
-    let readers = (0..12).map(|_| site.member.begin(1, bucketry_engine::Access::Read));
+    let connections = async || database.sql(count).await.parse::<u32>().unwrap();
+    let readers = (0..12).map(|_| database.member.begin(1, bucketry_engine::Access::Read));
     let burst = futures::future::join_all(readers).await;
     let most = connections().await;
     drop(burst);

@@ -2,35 +2,39 @@
 
 use std::ops::Bound;
 
-use bucketry_conformance::fixture::*;
+use bucketry_conformance::fixture::{until, *};
 use bucketry_core::msgpack::Token;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{ErrorKind, key, value};
 use bucketry_engine::Scan;
+use bucketry_needs::needs;
 use serde_json::json;
 
-use super::{Databases, Site, json};
+use super::{AppDatabase, PostgresEngines, json};
 
-async fn pair() -> Option<(Site, Site, i64)> {
-    let lab = Databases::on(15)?;
-    let (source, target) = tokio::join!(Site::start(&lab, 1), Site::start(&lab, 2));
+async fn pair() -> (AppDatabase, AppDatabase, i64) {
+    let engines = PostgresEngines::on(15);
+    let (source, target) =
+        tokio::join!(AppDatabase::start(&engines, 1), AppDatabase::start(&engines, 2));
     target.member.start_receiving(1).await;
     let tenant = source.tenant_in(1).await;
-    Some((source, target, tenant))
+    (source, target, tenant)
 }
 
-async fn digest(site: &Site, table: &str, columns: &str) -> String {
+async fn digest(database: &AppDatabase, table: &str, columns: &str) -> String {
     let rows = format!("ROW({columns})::text");
-    site.sql(&format!(
-        "SELECT count(*), md5(string_agg({rows}, '' ORDER BY {rows})) FROM {table} t"
-    ))
-    .await
+    database
+        .sql(&format!(
+            "SELECT count(*), md5(string_agg({rows}, '' ORDER BY {rows})) FROM {table} t"
+        ))
+        .await
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn the_sql_function_gives_vshards_bucket_ids() {
-    let Some(lab) = Databases::on(15) else { return };
-    let site = Site::start(&lab, 1).await;
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
     fn literal(part: &rmpv::Value) -> String {
         let hex = |bytes: &[u8]| String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}")));
         match part {
@@ -53,16 +57,17 @@ async fn the_sql_function_gives_vshards_bucket_ids() {
         let case: serde_json::Value = serde_json::from_str(line).unwrap();
         let encoded = hex::decode(case["key_msgpack"].as_str().unwrap()).unwrap();
         let key = literal(&rmpv::decode::read_value(&mut &encoded[..]).unwrap());
-        let bucket = site.sql(&format!("SELECT bucketry.bucket_id({key}, 3000)")).await;
+        let bucket = database.sql(&format!("SELECT bucketry.bucket_id({key}, 3000)")).await;
         assert_eq!(bucket, case["bucket_of_3000_mpcrc32"].to_string(), "{key}");
     }
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn an_unfit_table_is_left_alone_and_the_printed_sql_mends_it() {
-    let Some(lab) = Databases::on(15) else { return };
-    let site = Site::start(&lab, 1).await;
-    let (own, foreign) = (site.tenant_in(1).await, site.tenant_in(3).await);
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
+    let (own, foreign) = (database.tenant_in(1).await, database.tenant_in(3).await);
     let create = format!(
         "CREATE TABLE users (id uuid PRIMARY KEY, tenant int, email text UNIQUE, nick text);
         CREATE UNIQUE INDEX ON users (lower(nick)) WHERE nick <> '';
@@ -70,54 +75,55 @@ async fn an_unfit_table_is_left_alone_and_the_printed_sql_mends_it() {
         INSERT INTO users VALUES (gen_random_uuid(), {own}, 'a@b', 'a');
         INSERT INTO posts SELECT 1, tenant, id FROM users"
     );
-    site.sql(&create).await;
+    database.sql(&create).await;
     for table in ["users", "posts"] {
-        let refusal = site.attach(table).await.unwrap_err();
+        let refusal = database.attach(table).await.unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::SchemaMismatch);
         let guards = format!(
             "SELECT count(*) FROM pg_trigger WHERE tgrelid = '{table}'::regclass AND NOT tgisinternal"
         );
-        assert_eq!(site.sql(&guards).await, "0");
-        site.sql(refusal.to_string().split_once('\n').unwrap().1).await;
-        site.attach(table).await.unwrap();
-        let tied = site.member.leader.shapes().await.err().map(|error| error.to_string());
+        assert_eq!(database.sql(&guards).await, "0");
+        database.sql(refusal.to_string().split_once('\n').unwrap().1).await;
+        database.attach(table).await.unwrap();
+        let tied = database.member.leader.shapes().await.err().map(|error| error.to_string());
         assert_eq!(tied.is_some_and(|error| error.contains("public.posts")), table == "users");
     }
     let key = Vec::from_iter(
-        site.member.space("users").key.iter().map(|f| format!("{} {}", f.name, f.kind)),
+        database.member.space("users").key.iter().map(|f| format!("{} {}", f.name, f.kind)),
     );
     assert_eq!(key, ["tenant int", "id uuid"]);
-    assert_eq!(site.sql("DELETE FROM users; SELECT bucket_id, author FROM posts").await, "1|");
+    assert_eq!(database.sql("DELETE FROM users; SELECT bucket_id, author FROM posts").await, "1|");
 
     let create = format!(
         "CREATE TABLE notes (bucket_id int, tenant int, PRIMARY KEY (bucket_id, tenant));
         ALTER TABLE notes REPLICA IDENTITY FULL; INSERT INTO notes VALUES (1, {foreign})"
     );
-    site.sql(&create).await;
-    let wrong = site.attach("notes").await.unwrap_err().to_string();
+    database.sql(&create).await;
+    let wrong = database.attach("notes").await.unwrap_err().to_string();
     assert!(wrong.contains("1 rows have a wrong bucket_id"), "{wrong}");
-    site.sql(wrong.split_once('\n').unwrap().1).await;
-    let stray = site.attach("notes").await.unwrap_err().to_string();
+    database.sql(wrong.split_once('\n').unwrap().1).await;
+    let stray = database.attach("notes").await.unwrap_err().to_string();
     assert!(stray.contains("rows of bucket 3"), "{stray}");
 
-    site.member.reconfigure(|config| config.spaces.retain(|space| space.table.is_none())).await;
-    assert_eq!(site.sql("SELECT count(*) FROM posts").await, "1");
-    site.sql("INSERT INTO posts (bucket_id, id) VALUES (77, 2); TRUNCATE posts").await;
+    database.member.reconfigure(|config| config.spaces.retain(|space| space.table.is_none())).await;
+    assert_eq!(database.sql("SELECT count(*) FROM posts").await, "1");
+    database.sql("INSERT INTO posts (bucket_id, id) VALUES (77, 2); TRUNCATE posts").await;
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn columns_are_fields_and_strings_are_read_by_the_columns_type() {
-    let Some(lab) = Databases::on(15) else { return };
-    let site = Site::start(&lab, 1).await;
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
     let columns =
         "price numeric, qty int DEFAULT 5, ok bool, tags text[], doc jsonb, at timestamptz,
         serial int GENERATED ALWAYS AS IDENTITY, twice int GENERATED ALWAYS AS (qty * 2) STORED";
-    site.table("items", columns).await;
-    let (tenant, space) = (site.tenant_in(1).await, site.member.space("items"));
+    database.table("items", columns).await;
+    let (tenant, space) = (database.tenant_in(1).await, database.member.space("items"));
     let put = async |row: serde_json::Value| {
         let row = value::encode(&row).unwrap();
         let key = space.check_row(&row).unwrap().stored();
-        let mut txn = site.member.begin(1, WRITE).await;
+        let mut txn = database.member.begin(1, WRITE).await;
         txn.write(&space, key.clone(), Some(row.into())).await?;
         let stored = txn.get(&space, &key).await?.unwrap();
         txn.commit().await.map(|()| json(&stored))
@@ -128,7 +134,7 @@ async fn columns_are_fields_and_strings_are_read_by_the_columns_type() {
         "tags": ["a", "b"], "doc": {"n": [1]}, "at": "2020-01-01 00:00:00+00", "serial": 1});
     assert_eq!(put(imported).await.unwrap(), typed);
     assert_eq!(put(typed.clone()).await.unwrap(), typed);
-    assert_eq!(site.sql("SELECT bucket_id, twice FROM items").await, "1|14");
+    assert_eq!(database.sql("SELECT bucket_id, twice FROM items").await, "1|14");
     let replaced = put(json!({"tenant": tenant, "id": 1})).await.unwrap();
     assert_eq!(
         [&replaced["qty"], &replaced["price"], &replaced["serial"]],
@@ -141,15 +147,16 @@ async fn columns_are_fields_and_strings_are_read_by_the_columns_type() {
         let unreadable = put(json!({"tenant": tenant, "id": 1, "qty": qty})).await;
         assert_eq!(unreadable.unwrap_err().kind(), ErrorKind::InvalidInput);
     }
-    site.sql("ALTER TABLE items ADD colour text").await;
+    database.sql("ALTER TABLE items ADD colour text").await;
     assert_eq!(again_if_busy(async || put(extra.clone()).await).await["colour"], "red");
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn an_attached_table_scans_in_stored_order_whatever_its_collation() {
-    let Some(lab) = Databases::on(15) else { return };
-    let site = Site::start(&lab, 1).await;
-    let tenant = site.tenant_in(1).await;
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
+    let tenant = database.tenant_in(1).await;
     let create = format!(
         "CREATE TABLE words (bucket_id int, tenant int, word text COLLATE \"und-x-icu\", day date,
             PRIMARY KEY (bucket_id, tenant, word, day));
@@ -157,14 +164,14 @@ async fn an_attached_table_scans_in_stored_order_whatever_its_collation() {
         INSERT INTO words SELECT 1, {tenant}, word, date '2020-01-01' + n
         FROM unnest('{{b,B,a,é}}'::text[]) word, generate_series(1, 50) n"
     );
-    site.sql(&create).await;
-    site.attach("words").await.unwrap();
-    let all = site.member.scan(1, "words", &everything()).await;
+    database.sql(&create).await;
+    database.attach("words").await.unwrap();
+    let all = database.member.scan(1, "words", &everything()).await;
     assert!(all.len() == 200 && all.is_sorted_by(|a, b| a.key < b.key));
     let word =
         |word: &'static str| key::of(&[Token::Int(tenant.into()), Token::Str(word.as_bytes())]);
     let (lower, upper) = (Bound::Excluded(word("B")), Bound::Included(word("b")));
-    let mut found = site
+    let mut found = database
         .member
         .scan(1, "words", &Scan { lower, upper, descending: true, ..everything() })
         .await;
@@ -172,9 +179,10 @@ async fn an_attached_table_scans_in_stored_order_whatever_its_collation() {
     assert_eq!(found, all[50..150]);
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn every_column_type_moves_unchanged_and_no_trigger_or_cascade_fires() {
-    let Some((source, target, tenant)) = pair().await else { return };
+    let (source, target, tenant) = pair().await;
     let types =
         "CREATE TYPE mood AS ENUM ('sad', 'fine'); CREATE DOMAIN small AS int CHECK (VALUE < 9);
         CREATE TYPE pair AS (m mood, n small[]); CREATE TABLE fired (n serial)";
@@ -191,13 +199,13 @@ async fn every_column_type_moves_unchanged_and_no_trigger_or_cascade_fires() {
         "serial bigint GENERATED ALWAYS AS IDENTITY",
         "twice int GENERATED ALWAYS AS (id * 2) STORED",
     ];
-    for site in [&source, &target] {
-        site.sql(types).await;
-        site.table("parents", &columns.join(", ")).await;
+    for database in [&source, &target] {
+        database.sql(types).await;
+        database.table("parents", &columns.join(", ")).await;
         columns.reverse();
         let link = "class regclass, acl aclitem[], note text,
             FOREIGN KEY (bucket_id, tenant, id) REFERENCES parents ON DELETE CASCADE";
-        site.table("children", link).await;
+        database.table("children", link).await;
     }
     let insert = format!(
         r#"INSERT INTO parents (tenant, id, moods, p, doc, exact, f, big, raw, span, gap)
@@ -237,18 +245,19 @@ async fn every_column_type_moves_unchanged_and_no_trigger_or_cascade_fires() {
     assert_eq!(target.sql(&next).await, "21", "the sequence is past the moved rows");
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn a_unique_value_may_pass_between_rows_during_a_copy_of_a_partitioned_table() {
-    let Some((source, target, tenant)) = pair().await else { return };
+    let (source, target, tenant) = pair().await;
     let create = "CREATE TABLE seats (bucket_id int, tenant int, id int, PRIMARY KEY (id, bucket_id, tenant),
             holder varchar(9)) PARTITION BY LIST (tenant);
         CREATE TABLE other_seats PARTITION OF seats DEFAULT;
         CREATE UNIQUE INDEX ON seats (bucket_id, tenant, lower(holder)) WHERE id > 0;
         CREATE INDEX ON seats (bucket_id);
         ALTER TABLE seats REPLICA IDENTITY FULL; ALTER TABLE other_seats REPLICA IDENTITY FULL";
-    for site in [&source, &target] {
-        site.sql(create).await;
-        site.attach("seats").await.unwrap();
+    for database in [&source, &target] {
+        database.sql(create).await;
+        database.attach("seats").await.unwrap();
     }
     let start = source.member.log_end().await;
     source
@@ -267,9 +276,10 @@ async fn a_unique_value_may_pass_between_rows_during_a_copy_of_a_partitioned_tab
     assert!(source.app.script("TRUNCATE other_seats").await.is_err());
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn unlike_or_missing_tables_stop_a_move_until_they_are_mended() {
-    let Some((source, target, tenant)) = pair().await else { return };
+    let (source, target, tenant) = pair().await;
     source.table("items", "n int").await;
     source
         .sql(&format!("INSERT INTO items SELECT NULL, {tenant}, n, n FROM generate_series(1, 2) n"))
@@ -277,15 +287,13 @@ async fn unlike_or_missing_tables_stop_a_move_until_they_are_mended() {
     target.member.reconfigure(|config| *config = (*source.member.setup().config).clone()).await;
     let missing = target.member.leader.shapes().await.unwrap_err().to_string();
     assert!(missing.contains("rs2") && missing.contains("no table public.items"), "{missing}");
-    super::until(async || {
-        target.member.engine.alerts().iter().any(|a| a.code == "postgres_table_unfit")
-    })
-    .await;
+    until(async || target.member.engine.alerts().iter().any(|a| a.code == "postgres_table_unfit"))
+        .await;
 
     let create = "CREATE TABLE items (n float4, bucket_id int, tenant bigint, id int, PRIMARY KEY (bucket_id, tenant, id));
         ALTER TABLE items REPLICA IDENTITY FULL";
     target.sql(create).await;
-    let shapes = async |site: &Site| site.member.leader.shapes().await.unwrap();
+    let shapes = async |database: &AppDatabase| database.member.leader.shapes().await.unwrap();
     assert_ne!(shapes(&source).await, shapes(&target).await);
     let mut outgoing = source.member.start_sending(1).await;
     let chunk = outgoing.next(1).await.unwrap().unwrap();
@@ -298,13 +306,14 @@ async fn unlike_or_missing_tables_stop_a_move_until_they_are_mended() {
     assert_eq!(outgoing.next(1).await.unwrap_err().kind(), ErrorKind::SchemaMismatch);
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn rows_that_are_written_past_the_guard_abort_their_move() {
-    let Some(lab) = Databases::on(15) else { return };
-    let site = Site::start(&lab, 1).await;
-    let tenant = site.tenant_in(1).await;
-    site.table("items", "n int").await;
-    site.sql(&format!("INSERT INTO items VALUES (1, {tenant}, 1, 1)")).await;
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
+    let tenant = database.tenant_in(1).await;
+    database.table("items", "n int").await;
+    database.sql(&format!("INSERT INTO items VALUES (1, {tenant}, 1, 1)")).await;
     for (generation, (ddl, aborts)) in (2..).zip([
         ("CREATE INDEX ON items (n); CREATE TYPE mood AS ENUM ('sad'); ANALYZE items", false),
         ("ALTER TABLE items ALTER n TYPE int USING n + 1", true),
@@ -312,30 +321,31 @@ async fn rows_that_are_written_past_the_guard_abort_their_move() {
         ("ALTER TABLE items RENAME id TO a; UPDATE items SET n = 8; ALTER TABLE items RENAME a TO id", true),
     ]) {
         let sending = Record::new(BucketState::Sending, generation, 2);
-        site.member.change(1, sending).await;
-        let mut outgoing = site.member.leader.outgoing(1, sending).await.unwrap();
+        database.member.change(1, sending).await;
+        let mut outgoing = database.member.leader.outgoing(1, sending).await.unwrap();
         outgoing.next(1000).await.unwrap().unwrap();
         // A new session has no plan from before the DDL.
-        super::connect(&site.url).await.script(ddl).await.unwrap();
+        super::connect(&database.url).await.script(ddl).await.unwrap();
         let refusal = outgoing.next(1000).await.err().map(|error| error.to_string());
         assert_eq!(refusal.is_some_and(|error| error.contains("was altered")), aborts, "{ddl}");
-        site.member.change(1, active(generation)).await;
+        database.member.change(1, active(generation)).await;
     }
 }
 
+#[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
 async fn hundreds_of_tables_move_and_are_inspected_only_after_a_change() {
-    let Some((source, target, tenant)) = pair().await else { return };
+    let (source, target, tenant) = pair().await;
     let count = 300;
-    for site in [&source, &target] {
+    for database in [&source, &target] {
         let create = |n| {
             format!(
                 "CREATE TABLE t{n} (bucket_id int, tenant int, PRIMARY KEY (bucket_id, tenant));
                 ALTER TABLE t{n} REPLICA IDENTITY FULL;"
             )
         };
-        site.sql(&String::from_iter((0..count).map(create))).await;
-        let first = site.member.leader.describe_table("t0", &["tenant".into()]).await.unwrap();
+        database.sql(&String::from_iter((0..count).map(create))).await;
+        let first = database.member.leader.describe_table("t0", &["tenant".into()]).await.unwrap();
         let add = |config: &mut bucketry_core::config::Config| {
             for n in 0..count {
                 let mut space = first.clone();
@@ -345,15 +355,15 @@ async fn hundreds_of_tables_move_and_are_inspected_only_after_a_change() {
                 config.spaces.push(space.into());
             }
         };
-        site.member.reconfigure(add).await;
-        site.sql("ALTER FUNCTION bucketry._describe RENAME TO kept").await;
-        site.sql(
+        database.member.reconfigure(add).await;
+        database.sql("ALTER FUNCTION bucketry._describe RENAME TO kept").await;
+        database.sql(
             "CREATE FUNCTION bucketry._describe(relation regclass) RETURNS text LANGUAGE plpgsql
             AS $$ BEGIN ASSERT relation = 't7'::regclass; RETURN bucketry.kept(relation); END $$;
             ALTER TABLE t7 ADD n int",
         )
         .await;
-        assert!(site.member.leader.shapes().await.unwrap()["t7"].contains(" n integer"));
+        assert!(database.member.leader.shapes().await.unwrap()["t7"].contains(" n integer"));
     }
     let filled = || (0..count).step_by(2);
     let insert = |n| format!("INSERT INTO t{n} (tenant) VALUES ({tenant});");

@@ -8,14 +8,14 @@ use bucketry_rpc::call;
 use bucketry_rpc::wire::{Dialer, Limits, ReplicasetClient, Server};
 use tokio::time::Instant;
 
-use crate::lab::{Lab, Toy, ann, soon};
+use crate::mock::{MockService, Mocks, ann, soon};
 
 const MEMBERS: [&str; 3] = ["a:1", "b:1", "c:1"];
 
-async fn replicaset(lab: &Lab) -> (ReplicasetClient, Vec<(Arc<Toy>, Server)>) {
-    let members = MEMBERS.map(|address| lab.serve(address, Limits::default()));
+async fn replicaset(mocks: &Mocks) -> (ReplicasetClient, Vec<(Arc<MockService>, Server)>) {
+    let members = MEMBERS.map(|address| mocks.serve(address, Limits::default()));
     let client =
-        ReplicasetClient::new(&Dialer::new(lab.link(), ann()), MEMBERS.map(Into::into).into());
+        ReplicasetClient::new(&Dialer::new(mocks.link(), ann()), MEMBERS.map(Into::into).into());
     (client, futures::future::join_all(members).await)
 }
 
@@ -24,14 +24,14 @@ async fn lead(client: &ReplicasetClient, repeatable: bool) -> Result<()> {
     client.call_leader("lead", &[0x90], repeatable, soon(), read).await
 }
 
-fn calls(members: &[(Arc<Toy>, Server)]) -> Vec<usize> {
-    members.iter().map(|(toy, _)| *toy.started.borrow()).collect()
+fn calls(members: &[(Arc<MockService>, Server)]) -> Vec<usize> {
+    members.iter().map(|(service, _)| *service.started.borrow()).collect()
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_redirect_is_followed_and_remembered() {
-    let lab = Lab::default();
-    let (client, members) = replicaset(&lab).await;
+    let mocks = Mocks::default();
+    let (client, members) = replicaset(&mocks).await;
     *members[0].0.redirect.lock() = Some("c:1".into());
     members[2].0.leads.store(true, SeqCst);
     lead(&client, false).await.and(lead(&client, false).await).unwrap();
@@ -40,8 +40,8 @@ async fn a_redirect_is_followed_and_remembered() {
 
 #[tokio::test(start_paused = true)]
 async fn a_round_tries_each_member_once_and_does_not_pause() {
-    let lab = Lab::default();
-    let (client, mut members) = replicaset(&lab).await;
+    let mocks = Mocks::default();
+    let (client, mut members) = replicaset(&mocks).await;
     members.remove(0).1.shutdown().await;
     *members[0].0.redirect.lock() = Some("c:1".into());
     *members[1].0.redirect.lock() = Some("b:1".into());
@@ -53,13 +53,13 @@ async fn a_round_tries_each_member_once_and_does_not_pause() {
 #[tokio::test(start_paused = true)]
 async fn a_paused_leader_delays_a_read_or_an_unsent_write_half_a_second() {
     for connected in [true, false] {
-        let lab = Lab::default();
-        let (client, members) = replicaset(&lab).await;
+        let mocks = Mocks::default();
+        let (client, members) = replicaset(&mocks).await;
         if connected {
             members[0].0.leads.store(true, SeqCst);
             lead(&client, true).await.unwrap();
         }
-        lab.network.paused.send_replace(Some("a:1".into()));
+        mocks.network.paused.send_replace(Some("a:1".into()));
         members[2].0.leads.store(true, SeqCst);
         let start = Instant::now();
         lead(&client, connected).await.unwrap();
@@ -69,11 +69,11 @@ async fn a_paused_leader_delays_a_read_or_an_unsent_write_half_a_second() {
 
 #[tokio::test(start_paused = true)]
 async fn a_write_sent_to_a_paused_leader_is_not_sent_again() {
-    let lab = Lab::default();
-    let (client, members) = replicaset(&lab).await;
+    let mocks = Mocks::default();
+    let (client, members) = replicaset(&mocks).await;
     members[0].0.leads.store(true, SeqCst);
     lead(&client, false).await.unwrap();
-    lab.network.paused.send_replace(Some("a:1".into()));
+    mocks.network.paused.send_replace(Some("a:1".into()));
     members[1].0.leads.store(true, SeqCst);
     let start = Instant::now();
     assert_eq!(lead(&client, false).await.unwrap_err().kind(), ErrorKind::UnknownOutcome);

@@ -9,19 +9,19 @@ use futures::future::join_all;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::lab::{Lab, call, call_frame, frame};
+use crate::mock::{Mocks, call, call_frame, frame};
 
 const PING: u32 = 64;
 
 #[tokio::test(start_paused = true)]
 async fn a_stock_client_gets_through_its_opening() {
-    let lab = Lab::default();
-    let _server = lab.serve("a:1", Limits::default()).await;
-    let mut raw = lab.raw("a:1").await;
+    let mocks = Mocks::default();
+    let _server = mocks.serve("a:1", Limits::default()).await;
+    let mut raw = mocks.raw("a:1").await;
     let first_line =
         format!("{:63}\n", "Tarantool 2.10.0 (Binary) 00000000-0000-0000-0000-000000000000");
     assert_eq!(raw.greeting[..64], *first_line.as_bytes());
-    assert_ne!(raw.greeting, lab.raw("a:1").await.greeting);
+    assert_ne!(raw.greeting, mocks.raw("a:1").await.greeting);
     assert_eq!(raw.ask(&frame(73, 1, &[0x80])).await.body[&0x54], 3.into());
     assert_eq!(raw.log_in("guest", "").await.code, 0);
     assert_eq!(raw.log_in("ann", "wrong").await.code, 47);
@@ -38,32 +38,33 @@ async fn a_stock_client_gets_through_its_opening() {
 
 #[tokio::test(start_paused = true)]
 async fn a_storage_that_cannot_serve_says_so_as_vshard_does() {
-    let lab = Lab::default();
-    let _server = lab.serve("a:1", Limits::default()).await;
+    let mocks = Mocks::default();
+    let _server = mocks.serve("a:1", Limits::default()).await;
     let ask = call_frame(1, "vshard.storage.fail", (Error::unavailable("not yet"),));
-    let reply = lab.raw("a:1").await.ask(&ask).await;
+    let reply = mocks.raw("a:1").await.ask(&ask).await;
     let error: serde_json::Value = serde_json::from_str(reply.message()).unwrap();
     assert_eq!((reply.code, &error["code"], &error["reason"]), (32, &33.into(), &"not yet".into()));
 }
 
 #[tokio::test(start_paused = true)]
 async fn frames_are_small_until_login() {
-    let lab = Lab::default();
-    let (toy, _server) = lab.serve("a:1", Limits::default()).await;
-    let (mut raw, large) = (lab.raw("a:1").await, call_frame(9, "echo", ("x".repeat(5000),)));
+    let mocks = Mocks::default();
+    let (service, _server) = mocks.serve("a:1", Limits::default()).await;
+    let (mut raw, large) = (mocks.raw("a:1").await, call_frame(9, "echo", ("x".repeat(5000),)));
     let refusal = raw.ask(&large).await;
     assert_eq!((refusal.code, refusal.sync), (42, 9));
     assert!(refusal.message().contains("4 KiB before login"), "{refusal:?}");
-    assert!(toy.seen.lock().is_empty());
+    assert!(service.seen.lock().is_empty());
     raw.log_in("ann", "open sesame").await;
     assert_eq!(raw.ask(&large).await.code, 0);
 }
 
 #[tokio::test(start_paused = true)]
 async fn time_is_short_until_login() {
-    let lab = Lab::default();
-    let _server = lab.serve("a:1", Limits::default()).await;
-    let (mut guest, mut user, start) = (lab.raw("a:1").await, lab.raw("a:1").await, Instant::now());
+    let mocks = Mocks::default();
+    let _server = mocks.serve("a:1", Limits::default()).await;
+    let (mut guest, mut user, start) =
+        (mocks.raw("a:1").await, mocks.raw("a:1").await, Instant::now());
     user.log_in("ann", "open sesame").await;
     assert!(guest.reply().await.unwrap().message().contains("log in"));
     assert!(guest.reply().await.is_none());
@@ -74,9 +75,9 @@ async fn time_is_short_until_login() {
 
 #[tokio::test(start_paused = true)]
 async fn a_connection_gets_five_attempts_to_log_in() {
-    let lab = Lab::default();
-    let _server = lab.serve("a:1", Limits::default()).await;
-    let (mut raw, start) = (lab.raw("a:1").await, Instant::now());
+    let mocks = Mocks::default();
+    let _server = mocks.serve("a:1", Limits::default()).await;
+    let (mut raw, start) = (mocks.raw("a:1").await, Instant::now());
     for _ in 0..5 {
         assert!(raw.log_in("ann", "guess").await.message().contains("wrong user name or password"));
     }
@@ -86,11 +87,11 @@ async fn a_connection_gets_five_attempts_to_log_in() {
 
 #[tokio::test(start_paused = true)]
 async fn an_oversized_frame_is_refused_before_its_body_arrives() {
-    let lab = Lab::default();
-    let _server = lab.serve("a:1", Limits::default()).await;
+    let mocks = Mocks::default();
+    let _server = mocks.serve("a:1", Limits::default()).await;
     for (header, sync) in [(&[0x82, 0, 10, 1, 9][..], 9), (&[], 0)] {
         for length in [limits::FRAME_BYTES as u64 + 1, u64::MAX] {
-            let mut raw = lab.raw("a:1").await;
+            let mut raw = mocks.raw("a:1").await;
             raw.log_in("ann", "open sesame").await;
             let refusal = raw.ask(Vec::new().int(length).raw(header)).await;
             assert!(refusal.message().contains("frame limit of 64 MiB"), "{refusal:?}");
@@ -101,23 +102,23 @@ async fn an_oversized_frame_is_refused_before_its_body_arrives() {
 
 #[tokio::test(start_paused = true)]
 async fn another_protocol_is_told_so_and_closed() {
-    let lab = Lab::default();
-    let _server = lab.serve("a:1", Limits::default()).await;
-    let mut raw = lab.raw("a:1").await;
+    let mocks = Mocks::default();
+    let _server = mocks.serve("a:1", Limits::default()).await;
+    let mut raw = mocks.raw("a:1").await;
     assert!(raw.ask(&[0xa1, b'x']).await.message().contains("Tarantool's binary protocol"));
     assert!(raw.reply().await.is_none());
 }
 
 #[tokio::test(start_paused = true)]
 async fn calls_over_the_limit_wait_their_turn() {
-    let lab = Lab::default();
-    let (toy, _server) = lab.serve("a:1", Limits::default().calls_in_flight(4)).await;
-    let peer = lab.peer("a:1");
+    let mocks = Mocks::default();
+    let (service, _server) = mocks.serve("a:1", Limits::default().calls_in_flight(4)).await;
+    let peer = mocks.peer("a:1");
     let release = async {
         for ended in 0..20 {
             sleep(Duration::from_millis(300)).await;
-            assert_eq!(*toy.started.borrow(), 20.min(ended + 4));
-            toy.gate.add_permits(1);
+            assert_eq!(*service.started.borrow(), 20.min(ended + 4));
+            service.gate.add_permits(1);
         }
     };
     let (replies, ()) = tokio::join!(join_all((0..20).map(|n| call(&peer, "wait", (n,)))), release);
@@ -126,16 +127,16 @@ async fn calls_over_the_limit_wait_their_turn() {
 
 #[tokio::test(start_paused = true)]
 async fn calls_behind_stuck_ones_are_refused_as_busy() {
-    let lab = Lab::default();
-    let (toy, _server) = lab.serve("a:1", Limits::default().calls_in_flight(2)).await;
-    let (peer, start) = (lab.peer("a:1"), Instant::now());
+    let mocks = Mocks::default();
+    let (service, _server) = mocks.serve("a:1", Limits::default().calls_in_flight(2)).await;
+    let (peer, start) = (mocks.peer("a:1"), Instant::now());
     let late = async {
         for refusal in join_all((0..50).map(|_| call(&peer, "echo", ()))).await {
             assert_eq!(refusal.unwrap_err().kind(), ErrorKind::Busy);
         }
-        assert_eq!((start.elapsed().as_secs(), *toy.started.borrow()), (1, 2));
-        call(&lab.peer("a:1"), "echo", ()).await.unwrap();
-        toy.gate.add_permits(2);
+        assert_eq!((start.elapsed().as_secs(), *service.started.borrow()), (1, 2));
+        call(&mocks.peer("a:1"), "echo", ()).await.unwrap();
+        service.gate.add_permits(2);
     };
     let (first, second, ()) =
         tokio::join!(biased; call(&peer, "wait", ()), call(&peer, "wait", ()), late);
@@ -144,105 +145,108 @@ async fn calls_behind_stuck_ones_are_refused_as_busy() {
 
 #[tokio::test(start_paused = true)]
 async fn a_client_that_stalls_or_never_reads_harms_no_other() {
-    let lab = Lab::default();
-    let (toy, _server) = lab.serve("a:1", Limits::default()).await;
-    let (mut deaf, mut stalled) = (lab.raw("a:1").await, lab.raw("a:1").await);
+    let mocks = Mocks::default();
+    let (service, _server) = mocks.serve("a:1", Limits::default()).await;
+    let (mut deaf, mut stalled) = (mocks.raw("a:1").await, mocks.raw("a:1").await);
     stalled.log_in("ann", "open sesame").await;
     stalled.send(&[0xce, 0x03, 0, 0, 0, 0x82]).await;
     deaf.log_in("ann", "open sesame").await;
     let flood = call_frame(1, "zeros", (1 << 20,)).repeat(10_000);
     assert!(timeout(Duration::from_secs(5), deaf.socket.write.write_all(&flood)).await.is_err());
-    assert_eq!(*toy.started.borrow(), 4);
-    call(&lab.peer("a:1"), "echo", ()).await.unwrap();
-    let caller = toy.callers.lock()[0].clone();
+    assert_eq!(*service.started.borrow(), 4);
+    call(&mocks.peer("a:1"), "echo", ()).await.unwrap();
+    let caller = service.callers.lock()[0].clone();
     timeout(Duration::from_secs(60), caller.closed.cancelled()).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
 async fn large_calls_reach_the_limit_of_bytes_in_flight() {
-    let lab = Lab::default();
-    let (toy, _server) = lab.serve("a:1", Limits::default()).await;
-    let mut raw = lab.raw("a:1").await;
+    let mocks = Mocks::default();
+    let (service, _server) = mocks.serve("a:1", Limits::default()).await;
+    let mut raw = mocks.raw("a:1").await;
     raw.log_in("ann", "open sesame").await;
     raw.send(&call_frame(2, "wait", ("x".repeat(32 << 20),)).repeat(2)).await;
     let refusal = raw.ask(&call_frame(3, "echo", ())).await;
     assert!(refusal.message().contains("64 MiB, in flight"), "{refusal:?}");
-    assert_eq!(*toy.started.borrow(), 2);
+    assert_eq!(*service.started.borrow(), 2);
 }
 
 #[tokio::test(start_paused = true)]
 async fn calls_that_outlive_their_connections_are_bounded_too() {
-    let lab = Lab::default();
-    let (toy, _server) = lab.serve("a:1", Limits::default()).await;
+    let mocks = Mocks::default();
+    let (service, _server) = mocks.serve("a:1", Limits::default()).await;
     for left in 1..=16 {
-        lab.raw("a:1").await.send(&call_frame(2, "wait", ()).repeat(4096)).await;
-        toy.has_started(left * 4096).await;
+        mocks.raw("a:1").await.send(&call_frame(2, "wait", ()).repeat(4096)).await;
+        service.has_started(left * 4096).await;
     }
-    let mut raw = lab.raw("a:1").await;
+    let mut raw = mocks.raw("a:1").await;
     let refusal = raw.ask(&call_frame(2, "wait", ()).repeat(1025)).await;
     assert!(refusal.message().contains("limit of 66560 calls in flight"), "{refusal:?}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_guest_that_does_not_read_is_served_only_a_little() {
-    let lab = Lab::default();
-    let (toy, _server) = lab.serve("a:1", Limits::default()).await;
+    let mocks = Mocks::default();
+    let (service, _server) = mocks.serve("a:1", Limits::default()).await;
     let (mut guest, flood) =
-        (lab.raw("a:1").await, call_frame(1, "zeros", (64 << 10,)).repeat(10_000));
+        (mocks.raw("a:1").await, call_frame(1, "zeros", (64 << 10,)).repeat(10_000));
     assert!(guest.socket.write.write_all(&flood).await.is_err());
-    assert_eq!(*toy.started.borrow(), 4);
+    assert_eq!(*service.started.borrow(), 4);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_panic_is_answered_and_spares_the_connection() {
-    let lab = Lab::default();
-    let (toy, _server) = lab.serve("a:1", Limits::default()).await;
-    let peer = lab.peer("a:1");
+    let mocks = Mocks::default();
+    let (service, _server) = mocks.serve("a:1", Limits::default()).await;
+    let peer = mocks.peer("a:1");
     for function in ["panic", "panic_later"] {
         assert!(call(&peer, function, ()).await.unwrap_err().to_string().contains("panicked"));
     }
     call(&peer, "echo", ()).await.unwrap();
-    let callers = toy.callers.lock();
+    let callers = service.callers.lock();
     assert_eq!(callers[0].connection, callers[2].connection);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_call_runs_to_its_end_after_its_caller_left() {
-    let lab = Lab::default();
-    let (toy, _server) = lab.serve("a:1", Limits::default()).await;
-    lab.raw("a:1").await.send(&call_frame(1, "wait", ())).await;
-    toy.has_started(1).await;
-    let caller = toy.callers.lock()[0].clone();
+    let mocks = Mocks::default();
+    let (service, _server) = mocks.serve("a:1", Limits::default()).await;
+    mocks.raw("a:1").await.send(&call_frame(1, "wait", ())).await;
+    service.has_started(1).await;
+    let caller = service.callers.lock()[0].clone();
     caller.closed.cancelled().await;
     sleep(Duration::from_secs(60)).await;
-    toy.gate.add_permits(1);
-    let mut ended = toy.ended.subscribe();
+    service.gate.add_permits(1);
+    let mut ended = service.ended.subscribe();
     timeout(Duration::from_secs(1), ended.wait_for(|ended| *ended == 1)).await.unwrap().unwrap();
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_shutdown_answers_old_calls_and_refuses_new_ones() {
-    let lab = Lab::default();
-    let (toy, server) = lab.serve("a:1", Limits::default()).await;
-    let peer = lab.peer("a:1");
+    let mocks = Mocks::default();
+    let (service, server) = mocks.serve("a:1", Limits::default()).await;
+    let peer = mocks.peer("a:1");
     let stop = async {
-        toy.has_started(1).await;
+        service.has_started(1).await;
         let late = async {
             let refusal = call(&peer, "echo", ()).await.unwrap_err();
-            toy.gate.add_permits(1);
+            service.gate.add_permits(1);
             refusal
         };
         tokio::join!(biased; server.shutdown(), late).1
     };
     let (old, new) = tokio::join!(call(&peer, "wait", ()), stop);
-    assert_eq!((old.is_ok(), new.kind(), *toy.started.borrow()), (true, ErrorKind::Unavailable, 1));
+    assert_eq!(
+        (old.is_ok(), new.kind(), *service.started.borrow()),
+        (true, ErrorKind::Unavailable, 1)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_call_that_crosses_a_shutdown_is_known_not_to_have_run() {
-    let lab = Lab::default();
-    let (_toy, server) = lab.serve("a:1", Limits::default()).await;
-    let peer = lab.peer("a:1");
+    let mocks = Mocks::default();
+    let (_toy, server) = mocks.serve("a:1", Limits::default()).await;
+    let peer = mocks.peer("a:1");
     call(&peer, "echo", ()).await.unwrap();
     let ((), crossed) = tokio::join!(biased; server.shutdown(), call(&peer, "echo", ()));
     assert_eq!(crossed.unwrap_err().kind(), ErrorKind::Unavailable);
@@ -250,11 +254,11 @@ async fn a_call_that_crosses_a_shutdown_is_known_not_to_have_run() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stuck_call_delays_a_shutdown_for_five_seconds_at_most() {
-    let lab = Lab::default();
-    let (toy, server) = lab.serve("a:1", Limits::default()).await;
-    let (peer, start) = (lab.peer("a:1"), Instant::now());
+    let mocks = Mocks::default();
+    let (service, server) = mocks.serve("a:1", Limits::default()).await;
+    let (peer, start) = (mocks.peer("a:1"), Instant::now());
     let stop = async {
-        toy.has_started(1).await;
+        service.has_started(1).await;
         server.shutdown().await;
     };
     let (stuck, ()) = tokio::join!(call(&peer, "wait", ()), stop);

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use bucketry_core::ErrorKind;
 use bucketry_core::access::Identity;
 use bucketry_rpc::wire::{Credentials, Dialer, Limits, Link, Listener, Peer, Server, Tls};
+use bucketry_testkit::files::{authority, tls};
 use bytes::Bytes;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 
-use crate::lab::{Toy, ann, call};
+use crate::mock::{MockService, ann, call};
 
-async fn serve(link: &Link, limits: Limits) -> (String, Arc<Toy>, Server) {
-    let (listener, toy) = (Listener::bind("127.0.0.1:0", link).await.unwrap(), Toy::new());
-    (listener.address().to_owned(), toy.clone(), listener.serve(toy, limits))
+async fn serve(link: &Link, limits: Limits) -> (String, Arc<MockService>, Server) {
+    let (listener, service) =
+        (Listener::bind("127.0.0.1:0", link).await.unwrap(), MockService::new());
+    (listener.address().to_owned(), service.clone(), listener.serve(service, limits))
 }
 
 fn over(tls: Option<&Tls>) -> Link {
@@ -23,34 +24,12 @@ fn dial(link: Link, address: &str) -> Arc<Peer> {
     Dialer::new(link, ann()).peer(address)
 }
 
-/// A new authority, with the files `ca`, `cert` and `key` for a server at `host`.
-fn authority(host: &str) -> tempfile::TempDir {
-    let mut params = CertificateParams::default();
-    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let cert = CertificateParams::new([host.to_owned()]).unwrap().signed_by(&key, &ca).unwrap();
-    let dir = tempfile::tempdir().unwrap();
-    for (name, pem) in [("ca", ca.pem()), ("cert", cert.pem()), ("key", key.serialize_pem())] {
-        std::fs::write(dir.path().join(name), pem).unwrap();
-    }
-    dir
-}
-
-/// For a client without a certificate, and for a member.
-fn tls(host: &str) -> (Tls, Tls) {
-    let dir = authority(host);
-    let path = |name| dir.path().join(name);
-    let client = Tls::trusting(path("ca")).unwrap();
-    (client.clone(), client.with_certificate(path("cert"), path("key")).unwrap())
-}
-
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn many_tasks_share_a_connection_and_each_gets_its_own_reply() {
     let (client, member) = tls("127.0.0.1");
     for (ours, theirs) in [(None, None), (Some(&client), Some(&member))] {
-        let (address, toy, _server) = serve(&over(theirs), Limits::default()).await;
-        toy.gate.add_permits(1 << 20);
+        let (address, service, _server) = serve(&over(theirs), Limits::default()).await;
+        service.gate.add_permits(1 << 20);
         let peer = dial(over(ours), &address);
         let mut tasks = tokio::task::JoinSet::new();
         for task in 0..16u8 {
@@ -75,10 +54,10 @@ async fn a_server_that_cannot_prove_its_name_gets_no_call() {
         [(&trusting, Some(&stranger)), (&elsewhere, Some(&misnamed)), (&trusting, None)]
     {
         let link = |tls| Link { always_socket: false, ..over(tls) };
-        let (address, toy, _server) = serve(&link(theirs), Limits::default()).await;
+        let (address, service, _server) = serve(&link(theirs), Limits::default()).await;
         let refusal = call(&dial(link(Some(ours)), &address), "echo", ()).await.unwrap_err();
         assert_eq!(
-            (refusal.kind(), *toy.started.borrow()),
+            (refusal.kind(), *service.started.borrow()),
             (ErrorKind::AccessDenied, 0),
             "{refusal}"
         );
@@ -88,16 +67,19 @@ async fn a_server_that_cannot_prove_its_name_gets_no_call() {
 #[tokio::test]
 async fn only_a_trusted_certificate_certifies_a_member() {
     let (ours, foreign) = (authority("127.0.0.1"), authority("127.0.0.1"));
-    let client = Tls::trusting(ours.path().join("ca")).unwrap();
+    let client = Tls::trusting(ours.path().join("ca.pem")).unwrap();
     let showing = |dir: &tempfile::TempDir| {
-        client.clone().with_certificate(dir.path().join("cert"), dir.path().join("key")).unwrap()
+        client
+            .clone()
+            .with_certificate(dir.path().join("cert.pem"), dir.path().join("key.pem"))
+            .unwrap()
     };
     let member = showing(&ours).require_member_certificates();
-    let (address, toy, _server) = serve(&over(Some(&member)), Limits::default()).await;
+    let (address, service, _server) = serve(&over(Some(&member)), Limits::default()).await;
     for (tls, succeeds) in [(&member, true), (&client, true), (&showing(&foreign), false)] {
         assert_eq!(call(&dial(over(Some(tls)), &address), "echo", ()).await.is_ok(), succeeds);
     }
-    let certified: Vec<_> = toy.callers.lock().iter().map(|caller| caller.certified).collect();
+    let certified: Vec<_> = service.callers.lock().iter().map(|caller| caller.certified).collect();
     assert_eq!(certified, [true, false]);
 }
 
@@ -105,14 +87,14 @@ async fn only_a_trusted_certificate_certifies_a_member() {
 async fn unusable_tls_files_are_named_and_never_quoted() {
     let (ours, other) = (authority("127.0.0.1"), authority("127.0.0.1"));
     let path = |name| ours.path().join(name);
-    let client = Tls::trusting(path("ca")).unwrap();
+    let client = Tls::trusting(path("ca.pem")).unwrap();
     let failures = [
         (Tls::trusting(path("absent")), path("absent")),
-        (Tls::trusting(path("key")), path("key")),
-        (client.clone().with_certificate(path("cert"), path("ca")), path("ca")),
+        (Tls::trusting(path("key.pem")), path("key.pem")),
+        (client.clone().with_certificate(path("cert.pem"), path("ca.pem")), path("ca.pem")),
         (
-            client.clone().with_certificate(path("cert"), other.path().join("key")),
-            other.path().join("key"),
+            client.clone().with_certificate(path("cert.pem"), other.path().join("key.pem")),
+            other.path().join("key.pem"),
         ),
     ];
     for (failure, culprit) in failures {
@@ -125,30 +107,31 @@ async fn unusable_tls_files_are_named_and_never_quoted() {
 
 #[tokio::test]
 async fn a_server_in_this_process_takes_no_connection_but_still_a_login() {
-    let (address, toy, server) = serve(&Link::default(), Limits::default().connections(1)).await;
+    let (address, service, server) =
+        serve(&Link::default(), Limits::default().connections(1)).await;
     let peers = [(); 3].map(|()| dial(Link::default(), &address));
     for peer in &peers {
         call(peer, "echo", ()).await.unwrap();
     }
-    assert!(toy.callers.lock().iter().all(|caller| caller.identity == Identity::Member));
+    assert!(service.callers.lock().iter().all(|caller| caller.identity == Identity::Member));
     let wrong = Dialer::new(Link::default(), Some(Credentials::new("ann", "guess")));
     let refusal = call(&wrong.peer(&address), "echo", ()).await.unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::AccessDenied);
     server.shutdown().await;
     drop(server);
-    assert_eq!(Arc::strong_count(&toy), 1);
+    assert_eq!(Arc::strong_count(&service), 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_call_in_this_process_outlives_its_deadline_but_not_its_server() {
-    let (address, toy, server) =
+    let (address, service, server) =
         serve(&Link::default(), Limits::default().calls_in_flight(2)).await;
     let peer = dial(Link::default(), &address);
     assert_eq!(call(&peer, "wait", ()).await.unwrap_err().kind(), ErrorKind::UnknownOutcome);
     let crash = async {
         assert_eq!(call(&peer, "echo", ()).await.unwrap_err().kind(), ErrorKind::Busy);
-        toy.gate.add_permits(1);
-        toy.ended.subscribe().wait_for(|ended| *ended == 1).await.unwrap();
+        service.gate.add_permits(1);
+        service.ended.subscribe().wait_for(|ended| *ended == 1).await.unwrap();
         drop(server);
     };
     let (cut, ()) = tokio::join!(biased; call(&peer, "wait", ()), crash);

@@ -57,7 +57,7 @@ pub(super) fn split_frame(bytes: &mut Vec<u8>) -> Option<Vec<u8>> {
 }
 
 /// A server's last frame, which says that the calls it has not answered did not run.
-pub(super) fn is_farewell(frame: &[u8]) -> bool {
+pub(super) fn is_closing_frame(frame: &[u8]) -> bool {
     let mut reader = Reader::new(frame);
     reader.value().is_ok() && read_sync(&mut reader) == Some(0)
 }

@@ -24,7 +24,7 @@ use tokio::time::Instant;
 pub const SECRET: &str = "simulated";
 
 /// What a rule does to a message.
-pub enum Fate {
+pub enum MessageFault {
     /// Its connection carries nothing more, and breaks after this long.
     Lose(Duration),
     /// Later ones overtake it.
@@ -35,7 +35,7 @@ pub enum Fate {
     Hold(oneshot::Receiver<bool>),
 }
 
-type Rule = Box<dyn FnMut(&Message) -> Option<Fate> + Send>;
+type Rule = Box<dyn FnMut(&Message) -> Option<MessageFault> + Send>;
 
 /// A host is a member or a router. Its address is its name and a port.
 #[derive(Clone)]
@@ -44,15 +44,15 @@ pub struct Net(Arc<Shared>);
 struct Shared {
     state: Mutex<State>,
     rules: Mutex<Vec<Rule>>,
-    mended: Notify,
-    calmed: Notify,
-    born: Instant,
+    healed: Notify,
+    all_healed: Notify,
+    started: Instant,
 }
 
 #[derive(Default)]
 struct State {
     /// By host, what ends its connections when it is killed.
-    lives: BTreeMap<String, Tasks>,
+    incarnations: BTreeMap<String, Tasks>,
     listeners: BTreeMap<String, mpsc::UnboundedSender<Socket>>,
     cuts: BTreeSet<(String, String)>,
     isolated: BTreeSet<String>,
@@ -64,16 +64,16 @@ struct State {
 /// A message that a [trap](Net::trap) has stopped.
 pub struct Held {
     pub message: Message,
-    verdict: oneshot::Sender<bool>,
+    delivers: oneshot::Sender<bool>,
 }
 
 impl Held {
     pub fn release(self) {
-        self.verdict.send(true).ok();
+        self.delivers.send(true).ok();
     }
 
     pub fn lose(self) {
-        self.verdict.send(false).ok();
+        self.delivers.send(false).ok();
     }
 }
 
@@ -98,9 +98,9 @@ impl Default for Net {
         Self(Arc::new(Shared {
             state: Mutex::new(State { slowest_ms: 1, ..State::default() }),
             rules: Mutex::default(),
-            mended: Notify::new(),
-            calmed: Notify::new(),
-            born: Instant::now(),
+            healed: Notify::new(),
+            all_healed: Notify::new(),
+            started: Instant::now(),
         }))
     }
 }
@@ -110,10 +110,10 @@ impl Net {
         self.0.state.lock().unwrap()
     }
 
-    /// For the host's present life: once it is killed, this link reaches nobody.
+    /// For the host's present incarnation: once it is killed, this link reaches nobody.
     pub fn link(&self, host: &str) -> Link {
-        let life = self.state().lives.entry(host.to_owned()).or_default().clone();
-        let end = pipe::End { net: self.clone(), host: host.to_owned(), life };
+        let incarnation = self.state().incarnations.entry(host.to_owned()).or_default().clone();
+        let end = pipe::End { net: self.clone(), host: host.to_owned(), incarnation };
         Link { network: Some(Arc::new(end)), always_socket: true, ..Link::default() }
     }
 
@@ -121,7 +121,7 @@ impl Net {
     pub fn kill(&self, host: &str) {
         let mut state = self.state();
         state.listeners.remove(host);
-        state.lives.remove(host).inspect(|life| life.cancel());
+        state.incarnations.remove(host).inspect(|incarnation| incarnation.cancel());
     }
 
     /// A frame takes from 1 ms up to this long.
@@ -145,25 +145,25 @@ impl Net {
     }
 
     /// Ends the host's cuts, isolation and pause.
-    pub fn mend(&self, host: &str) {
+    pub fn heal(&self, host: &str) {
         let mut state = self.state();
         state.cuts.retain(|(one, other)| one != host && other != host);
         state.isolated.remove(host);
         state.paused.remove(host);
-        self.0.mended.notify_waiters();
+        self.0.healed.notify_waiters();
     }
 
-    /// Ends every fault: drops the rules, mends all hosts, and delivers what is delayed.
-    pub fn calm(&self) {
+    /// Ends every fault: drops the rules, heals all hosts, and delivers what is delayed.
+    pub fn heal_all(&self) {
         self.0.rules.lock().unwrap().clear();
         let mut state = self.state();
         (state.cuts, state.isolated, state.paused) = Default::default();
-        self.0.mended.notify_waiters();
-        self.0.calmed.notify_waiters();
+        self.0.healed.notify_waiters();
+        self.0.all_healed.notify_waiters();
     }
 
-    /// The first rule that gives a fate decides. A rule must not add rules.
-    pub fn rule(&self, rule: impl FnMut(&Message) -> Option<Fate> + Send + 'static) {
+    /// The first rule that gives a fault decides. A rule must not add rules.
+    pub fn rule(&self, rule: impl FnMut(&Message) -> Option<MessageFault> + Send + 'static) {
         self.0.rules.lock().unwrap().push(Box::new(rule));
     }
 
@@ -176,9 +176,9 @@ impl Net {
         let mut catch = Some(catch);
         self.rule(move |message| {
             let catch = catch.take_if(|catch| !catch.is_closed() && wanted(message))?;
-            let (verdict, awaited) = oneshot::channel();
-            catch.send(Held { message: message.clone(), verdict }).ok()?;
-            Some(Fate::Hold(awaited))
+            let (delivers, awaited) = oneshot::channel();
+            catch.send(Held { message: message.clone(), delivers }).ok()?;
+            Some(MessageFault::Hold(awaited))
         });
         async { caught.await.expect("the trap is still set") }
     }
@@ -207,17 +207,17 @@ impl Net {
         self.state().trace.finish()
     }
 
-    fn judge(&self, message: &Message) -> Option<Fate> {
+    fn fault_for(&self, message: &Message) -> Option<MessageFault> {
         let Message { from, to, function, .. } = message;
-        (self.0.born.elapsed(), from, to, function).hash(&mut self.state().trace);
+        (self.0.started.elapsed(), from, to, function).hash(&mut self.state().trace);
         self.0.rules.lock().unwrap().iter_mut().find_map(|rule| rule(message))
     }
 
     /// Waits until frames can pass between two hosts. False if they were cut apart meanwhile.
-    async fn passage(&self, one: &str, other: &str) -> bool {
+    async fn await_route(&self, one: &str, other: &str) -> bool {
         let mut intact = true;
         loop {
-            let mended = self.0.mended.notified();
+            let healed = self.0.healed.notified();
             {
                 let State { cuts, isolated, paused, .. } = &*self.state();
                 let either =
@@ -228,17 +228,17 @@ impl Net {
                     return intact;
                 }
             }
-            mended.await;
+            healed.await;
         }
     }
 
-    async fn travel(&self) {
+    async fn latency(&self) {
         let slowest_ms = self.state().slowest_ms;
         tokio::time::sleep(Duration::from_millis(fastrand::u64(1..=slowest_ms))).await;
     }
 
-    async fn linger(&self, longest: Duration) {
-        tokio::time::timeout(longest, self.0.calmed.notified()).await.ok();
+    async fn delay_for(&self, longest: Duration) {
+        tokio::time::timeout(longest, self.0.all_healed.notified()).await.ok();
     }
 }
 

@@ -11,7 +11,7 @@ use bucketry_rpc::messages::{AdvanceHold, Edit, LogSelection, ReadLog};
 use bucketry_tasks::deadline_in;
 
 use super::clients::is_outage;
-use crate::stage::{count, log, ms};
+use crate::runtime::{count, log, ms};
 
 /// Keeps each log, and so each replicaset, until it has been read.
 const HOLD: &str = "audit";

@@ -1,26 +1,25 @@
 //! A network in memory, a small service, and a client that writes its own frames.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use async_trait::async_trait;
 use bucketry_core::access::{Identity, Login, Secret};
 use bucketry_core::msgpack::Write;
 use bucketry_core::{Error, ErrorKind, Result, value};
 use bucketry_rpc::call::{self, ErrorContext};
 use bucketry_rpc::wire::*;
 use bucketry_tasks::deadline_in;
+use bucketry_testkit::memory::MemoryNetwork;
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
 pub fn soon() -> Instant {
@@ -35,59 +34,8 @@ pub async fn call(peer: &Peer, function: &str, arguments: impl Serialize) -> Res
     peer.call(function, &value::encode_arguments(&arguments)?, soon()).await
 }
 
-#[derive(Default)]
-pub struct Memory {
-    listeners: Mutex<BTreeMap<String, mpsc::UnboundedSender<Socket>>>,
-    /// A paused address takes connections and passes no byte.
-    pub paused: watch::Sender<Option<String>>,
-    pub connections: AtomicUsize,
-}
-
-#[async_trait]
-impl Network for Memory {
-    async fn connect(&self, address: &str) -> io::Result<Socket> {
-        let ((client, mut near), (mut far, server)) =
-            (tokio::io::duplex(4096), tokio::io::duplex(4096));
-        let sent =
-            self.listeners.lock().get(address).map(|to| to.send(Socket::new(server)).is_ok());
-        if sent != Some(true) {
-            return Err(io::ErrorKind::ConnectionRefused.into());
-        }
-        self.connections.fetch_add(1, SeqCst);
-        let (mut paused, address) = (self.paused.subscribe(), Some(address.to_owned()));
-        tokio::spawn(async move {
-            tokio::select! {
-                biased;
-                _ = paused.wait_for(|paused| *paused == address).map(drop) => {}
-                _ = tokio::io::copy_bidirectional(&mut near, &mut far) => return,
-            }
-            std::future::pending().await
-        });
-        Ok(Socket::new(client))
-    }
-
-    async fn listen(&self, address: &str) -> io::Result<Box<dyn Acceptor>> {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        self.listeners.lock().insert(address.to_owned(), sender);
-        Ok(Box::new(Door(address.to_owned(), receiver)))
-    }
-}
-
-struct Door(String, mpsc::UnboundedReceiver<Socket>);
-
-#[async_trait]
-impl Acceptor for Door {
-    fn address(&self) -> String {
-        self.0.clone()
-    }
-
-    async fn accept(&mut self) -> io::Result<Socket> {
-        self.1.recv().await.ok_or(io::ErrorKind::BrokenPipe.into())
-    }
-}
-
 /// Admits `ann`, who counts as a member, and the user `bob`.
-pub struct Toy {
+pub struct MockService {
     /// The arguments of the calls, as they were first polled.
     pub seen: Mutex<Vec<Bytes>>,
     pub callers: Mutex<Vec<Arc<Caller>>>,
@@ -100,7 +48,7 @@ pub struct Toy {
     pub redirect: Mutex<Option<String>>,
 }
 
-impl Toy {
+impl MockService {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
             seen: Mutex::default(),
@@ -147,7 +95,7 @@ impl Toy {
     }
 }
 
-impl Service for Toy {
+impl Service for MockService {
     fn login(self: Arc<Self>, login: Login) -> BoxFuture<'static, Result<Identity>> {
         let identity = match login.user.as_str() {
             "ann" => Some(Identity::Member),
@@ -178,19 +126,27 @@ impl Service for Toy {
     }
 }
 
-#[derive(Default)]
-pub struct Lab {
-    pub network: Arc<Memory>,
+pub struct Mocks {
+    pub network: Arc<MemoryNetwork>,
 }
 
-impl Lab {
+impl Default for Mocks {
+    fn default() -> Self {
+        Self { network: Arc::new(MemoryNetwork::pausable()) }
+    }
+}
+
+impl Mocks {
     pub fn link(&self) -> Link {
         Link { network: Some(self.network.clone()), ..Link::default() }
     }
 
-    pub async fn serve(&self, address: &str, limits: Limits) -> (Arc<Toy>, Server) {
-        let toy = Toy::new();
-        (toy.clone(), Listener::bind(address, &self.link()).await.unwrap().serve(toy, limits))
+    pub async fn serve(&self, address: &str, limits: Limits) -> (Arc<MockService>, Server) {
+        let service = MockService::new();
+        (
+            service.clone(),
+            Listener::bind(address, &self.link()).await.unwrap().serve(service, limits),
+        )
     }
 
     pub fn peer(&self, address: &str) -> Arc<Peer> {
@@ -198,21 +154,21 @@ impl Lab {
     }
 
     /// A connection of the user `bob`.
-    pub async fn client(&self, address: &str) -> Raw {
+    pub async fn client(&self, address: &str) -> RawClient {
         let mut raw = self.raw(address).await;
         assert_eq!(raw.log_in("bob", "open sesame").await.code, 0);
         raw
     }
 
-    pub async fn raw(&self, address: &str) -> Raw {
+    pub async fn raw(&self, address: &str) -> RawClient {
         let mut raw =
-            Raw { socket: self.network.connect(address).await.unwrap(), greeting: [0; 128] };
+            RawClient { socket: self.network.connect(address).await.unwrap(), greeting: [0; 128] };
         raw.socket.read.read_exact(&mut raw.greeting).await.unwrap();
         raw
     }
 }
 
-pub struct Raw {
+pub struct RawClient {
     pub socket: Socket,
     pub greeting: [u8; 128],
 }
@@ -243,7 +199,7 @@ pub fn call_frame(sync: u64, function: &str, arguments: impl Serialize) -> Vec<u
     frame(10, sync, Vec::new().map(2).int(0x22).str(function).int(0x21).raw(&arguments))
 }
 
-impl Raw {
+impl RawClient {
     pub async fn send(&mut self, bytes: &[u8]) {
         self.socket.write.write_all(bytes).await.unwrap();
     }

@@ -1,4 +1,4 @@
-//! A feed's consumer that takes nothing but a flawless feed, and that dawdles and crashes.
+//! A feed's consumer that takes nothing but a flawless feed, and that stalls and crashes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -11,8 +11,8 @@ use tokio::time::{sleep, timeout};
 use super::app::REGISTERS;
 use super::clients::{content, is_outage};
 use super::history::History;
-use super::{FIRST_BALLAST, Rows};
-use crate::stage::{count, log, ms, note, one_in, tick};
+use super::{FIRST_FILLER, Rows};
+use crate::runtime::{count, log, ms, note, one_in, tick};
 
 #[derive(Clone, Default)]
 pub struct Sink {
@@ -43,7 +43,7 @@ impl Sink {
         let [before, after] =
             [change.before(), change.after()].map(|image| Some(image?.decode::<Row>().unwrap()));
         let (space, (id,)) = (change.space(), change.key().unwrap().decode::<(u64,)>().unwrap());
-        if REGISTERS.contains(&space) && id < FIRST_BALLAST {
+        if REGISTERS.contains(&space) && id < FIRST_FILLER {
             self.values.extend(after.as_ref().map(content));
         }
         let known = self.rows.insert((space.to_owned(), id), after);

@@ -1,13 +1,13 @@
-//! The faults that strike single messages and triggers, all through a story.
+//! The faults that strike single messages and triggers, all through a case.
 
 use std::time::Duration;
 
 use bucketry::{Abort, BucketEventKind};
-use bucketry_testkit::net::{Fate, Message};
+use bucketry_testkit::net::{Message, MessageFault};
 use futures::FutureExt;
 
-use crate::stage::{any, count, ms, note, one_in};
-use crate::world::World;
+use crate::runtime::{any, count, ms, note, one_in};
+use crate::simulation::Simulation;
 
 /// Those that their sender may send again. Like TCP, the network repeats no other request.
 const REPEATABLE: [&str; 10] = [
@@ -28,9 +28,9 @@ fn some_time() -> Duration {
 }
 
 /// One in so many messages is hit, for three classes of message, each with odds of its own.
-pub fn harass_messages(world: &World) {
+pub fn disturb_messages(sim: &Simulation) {
     let [moves, raft, others] = [[0, 30, 6], [0, 400, 50], [0, 200, 40]].map(|odds| any(&odds));
-    world.net.rule(move |message| {
+    sim.net.rule(move |message| {
         if !message.is_reply {
             count(&format!("sent {}", message.name()));
         }
@@ -39,28 +39,28 @@ pub fn harass_messages(world: &World) {
             _ if message.is_of_a_move() => moves,
             _ => others,
         };
-        (odds > 0 && &*message.from != "echo" && one_in(odds)).then(|| fate_of(message))
+        (odds > 0 && &*message.from != "echo" && one_in(odds)).then(|| fault_for(message))
     });
 }
 
-fn fate_of(message: &Message) -> Fate {
+fn fault_for(message: &Message) -> MessageFault {
     let time = some_time();
-    let (kind, fate) = match fastrand::u32(..6) {
-        0 => ("lost", Fate::Lose(Duration::ZERO)),
-        1 => ("swallowed", Fate::Lose(time)),
+    let (kind, fault) = match fastrand::u32(..6) {
+        0 => ("lost", MessageFault::Lose(Duration::ZERO)),
+        1 => ("swallowed", MessageFault::Lose(time)),
         2 | 3 if message.is_reply || REPEATABLE.contains(&message.name()) => {
-            ("repeated", Fate::Repeat(time))
+            ("repeated", MessageFault::Repeat(time))
         }
-        _ => ("late", Fate::Delay(time)),
+        _ => ("late", MessageFault::Delay(time)),
     };
     let direction = if message.is_reply { "reply" } else { "request" };
     note(&format!("{kind} {direction}"), format_args!("{message:?}, {time:?}"));
-    fate
+    fault
 }
 
-pub fn spoil_triggers(world: &World) {
+pub fn disturb_triggers(sim: &Simulation) {
     let odds = any(&[0, 0, 60, 15]);
-    world.hook(move |host, event| {
+    sim.hook(move |host, event| {
         if odds == 0 || !one_in(odds) {
             return async { Ok(()) }.boxed();
         }

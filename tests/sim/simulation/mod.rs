@@ -1,12 +1,12 @@
-//! A simulated cluster with its callers and observers, and the checks that end every story.
+//! A simulated cluster with its callers and observers, and the checks that end every case.
 
 pub mod app;
 mod audit;
 mod clients;
 mod copies;
+mod final_checks;
 mod history;
 mod sink;
-mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicBool;
@@ -16,8 +16,8 @@ use std::sync::{Arc, Mutex};
 use audit::Audit;
 use bucketry::{BucketEvent, BucketId, Durability, Router, StorageBuilder};
 use bucketry_embedded::Disk;
-use bucketry_testkit::net::{self, Fate, Net};
-use bucketry_testkit::{Lab, PATIENCE, Row, eventually};
+use bucketry_testkit::net::{self, MessageFault, Net};
+use bucketry_testkit::{Lab, Row, TIME_LIMIT, eventually};
 pub use clients::Client;
 use copies::Subscriber;
 use history::History;
@@ -26,10 +26,10 @@ use sink::{Consumer, Sink};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::sleep;
 
-use crate::stage::{any, ms, note};
+use crate::runtime::{any, ms, note};
 
 /// Rows from this id on only give moves something to copy. Registers are below it.
-const FIRST_BALLAST: u64 = 1000;
+const FIRST_FILLER: u64 = 1000;
 
 type Rows = BTreeMap<(String, u64), Row>;
 
@@ -41,44 +41,44 @@ pub struct Shape {
     pub durability: Durability,
     pub disk_delay_ms: u64,
     /// Checkpoints, flushes and trims the log every few kilobytes.
-    pub is_cramped: bool,
+    pub has_small_log: bool,
     /// Rows of 300 bytes in each bucket of each register space.
-    pub ballast: usize,
+    pub filler: usize,
 }
 
 impl Shape {
     /// One bucket on each of three replicasets: bucket N is on `rsN`, and the catalog on `rs1`.
     pub fn of(members: usize) -> Self {
-        let (durability, is_cramped) = (Durability::Fsync, false);
+        let (durability, has_small_log) = (Durability::Fsync, false);
         Self {
             replicasets: 3,
             members,
             buckets: 3,
             durability,
             disk_delay_ms: 1,
-            is_cramped,
-            ballast: 3,
+            has_small_log,
+            filler: 3,
         }
     }
 }
 
 /// What outlives a member's crash.
 #[derive(Default)]
-struct Surroundings {
+struct HostState {
     disks: Mutex<BTreeMap<String, Disk>>,
     hook: Mutex<Option<Arc<app::Hook>>>,
 }
 
-pub struct World {
+pub struct Simulation {
     pub lab: Lab,
     pub net: Net,
     pub shape: Shape,
     /// The hosts of the members that have crashed or stopped.
     pub down: BTreeSet<String>,
     pub views: Vec<&'static str>,
-    around: Arc<Surroundings>,
+    host_state: Arc<HostState>,
     history: Arc<Mutex<History>>,
-    ballast: Rows,
+    filler: Rows,
     is_busy: Arc<AtomicBool>,
     callers: JoinSet<()>,
     sinks: Vec<(String, Arc<Mutex<Sink>>)>,
@@ -92,12 +92,12 @@ pub fn member_of(host: &str) -> Option<(&str, usize)> {
     Some((replicaset, number.parse().ok()?))
 }
 
-impl Surroundings {
+impl HostState {
     fn disk(&self, host: &str) -> Disk {
         self.disks.lock().unwrap().entry(host.to_owned()).or_insert_with(Disk::simulated).clone()
     }
 
-    fn equip(
+    fn configure(
         self: Arc<Self>,
         builder: StorageBuilder,
         host: String,
@@ -108,7 +108,7 @@ impl Surroundings {
         disk.delay(ms(shape.disk_delay_ms));
         let builder = app::install(builder).durability(shape.durability).tune(|options| {
             options.disk = disk;
-            if shape.is_cramped {
+            if shape.has_small_log {
                 options.log_retention_bytes = 0;
                 (options.segment_bytes, options.checkpoint_bytes) = (16 << 10, 32 << 10);
             }
@@ -120,7 +120,7 @@ impl Surroundings {
     }
 }
 
-impl World {
+impl Simulation {
     pub async fn start(shape: Shape) -> Self {
         Self::start_on(Net::default(), shape).await
     }
@@ -131,11 +131,11 @@ impl World {
         let slows = is_joining.clone();
         net.rule(move |message| {
             let is_slow = slows.load(Relaxed) && message.name() == "push";
-            is_slow.then(|| Fate::Delay(ms(any(&[0, 100, 600]))))
+            is_slow.then(|| MessageFault::Delay(ms(any(&[0, 100, 600]))))
         });
         let member = net::address_of(&net::host(any(&["rs1", "rs2"]), 0));
         let router = Router::builder([member]).credentials(net::credentials());
-        let router = router.link(net.link("early")).timeout(PATIENCE);
+        let router = router.link(net.link("early")).timeout(TIME_LIMIT);
         let (subscriber, sink) = (Subscriber::new(any(&app::REGISTERS)), Sink::shared(true));
         let (copy, rows) = (subscriber.clone(), sink.clone());
         let mut consumers = JoinSet::new();
@@ -144,28 +144,28 @@ impl World {
             let consumer = Consumer::new(router.clone(), "early", rows, false);
             tokio::join!(copy.subscribe(router, "init"), consumer.run());
         });
-        let world = Self::start_on(net, shape).await;
+        let sim = Self::start_on(net, shape).await;
         is_joining.store(false, Relaxed);
         let (sinks, subscribers) = (vec![("early".to_owned(), sink)], vec![subscriber]);
-        Self { sinks, subscribers, consumers, ..world }
+        Self { sinks, subscribers, consumers, ..sim }
     }
 
     async fn start_on(net: Net, shape: Shape) -> Self {
-        let around = Arc::<Surroundings>::default();
-        let shared = around.clone();
+        let host_state = Arc::<HostState>::default();
+        let shared = host_state.clone();
         let plan = Lab::builder().replicasets(shape.replicasets).members(shape.members);
         let plan = plan.buckets(shape.buckets).on(&net).each_by_name(move |builder, name, n| {
-            shared.clone().equip(builder, net::host(name, n), shape)
+            shared.clone().configure(builder, net::host(name, n), shape)
         });
-        let mut world = Self {
+        let mut sim = Self {
             lab: plan.start().await,
             net,
             shape,
             down: BTreeSet::new(),
             views: Vec::new(),
-            around,
+            host_state,
             history: Arc::default(),
-            ballast: Rows::new(),
+            filler: Rows::new(),
             is_busy: Arc::new(AtomicBool::new(true)),
             callers: JoinSet::new(),
             sinks: Vec::new(),
@@ -173,13 +173,13 @@ impl World {
             consumers: JoinSet::new(),
             auditor: None,
         };
-        world.start_audit().await;
-        world.fill().await;
+        sim.start_audit().await;
+        sim.fill().await;
         eventually("every member votes", async || {
-            world.unsettled_member().await.is_none().then_some(())
+            sim.unready_member().await.is_none().then_some(())
         })
         .await;
-        world
+        sim
     }
 
     async fn start_audit(&mut self) {
@@ -196,15 +196,15 @@ impl World {
 
     async fn fill(&mut self) {
         for bucket in 1..=self.shape.buckets {
-            let mut ids = self.lab.ids_in(bucket).skip_while(|id| *id < FIRST_BALLAST);
+            let mut ids = self.lab.ids_in(bucket).skip_while(|id| *id < FIRST_FILLER);
             let account = Row::new(ids.next().unwrap(), app::OPENING_BALANCE);
             let mut batch =
                 bucketry::Batch::new().insert("cash", &account).insert("vault", &account);
-            for id in ids.take(self.shape.ballast) {
+            for id in ids.take(self.shape.filler) {
                 for space in app::REGISTERS {
                     let row = Row::new(id, format_args!("{id:0300}"));
                     batch = batch.insert(space, &row);
-                    self.ballast.insert((space.to_owned(), id), row);
+                    self.filler.insert((space.to_owned(), id), row);
                 }
             }
             self.lab.router().batch(bucket, &batch).await.unwrap();
@@ -229,8 +229,8 @@ impl World {
         Client { router: router.clone(), keys, history: self.history.clone() }
     }
 
-    /// Has the client call at random until the story ends.
-    pub fn employ(&mut self, client: Client, longest_rest_ms: u64) {
+    /// Has the client call at random until the case ends.
+    pub fn start_client(&mut self, client: Client, longest_rest_ms: u64) {
         let is_busy = self.is_busy.clone();
         self.callers.spawn(client.work(longest_rest_ms, move || is_busy.load(Relaxed)));
     }
@@ -244,21 +244,21 @@ impl World {
 
     /// Becomes a trigger of every member, in place of any earlier hook. It gets the host too.
     pub fn hook(&self, hook: impl Fn(&str, BucketEvent) -> app::Reaction + Send + Sync + 'static) {
-        *self.around.hook.lock().unwrap() = Some(Arc::new(hook));
+        *self.host_state.hook.lock().unwrap() = Some(Arc::new(hook));
     }
 
     pub fn disk(&self, host: &str) -> Disk {
-        self.around.disk(host)
+        self.host_state.disk(host)
     }
 
-    pub fn mend_disk(&self, host: &str) {
+    pub fn heal_disk(&self, host: &str) {
         self.disk(host).fail(None);
         self.disk(host).delay(ms(self.shape.disk_delay_ms));
     }
 
     /// Of every member that was ever started.
     pub fn hosts(&self) -> Vec<String> {
-        self.around.disks.lock().unwrap().keys().cloned().collect()
+        self.host_state.disks.lock().unwrap().keys().cloned().collect()
     }
 
     /// Of the members of its replicaset, itself among them.
@@ -296,11 +296,11 @@ impl World {
     }
 
     /// Ends every fault.
-    pub async fn calm(&mut self) {
-        note("calm", "no more faults");
-        self.net.calm();
-        *self.around.hook.lock().unwrap() = None;
-        self.hosts().iter().for_each(|host| self.mend_disk(host));
+    pub async fn heal_all(&mut self) {
+        note("healed", "no more faults");
+        self.net.heal_all();
+        *self.host_state.hook.lock().unwrap() = None;
+        self.hosts().iter().for_each(|host| self.heal_disk(host));
         for host in self.down.clone() {
             self.restart(&host).await;
         }

@@ -4,13 +4,13 @@ use bucketry::{BucketEventKind, BucketId, BucketState, Result};
 use bucketry_core::record::Record;
 use bucketry_rpc::messages::{GetReport, LeaderReport, Sizes};
 use bucketry_tasks::deadline_in;
-use bucketry_testkit::net::{self, Fate, Held, Message};
-use bucketry_testkit::{PATIENCE, eventually, within};
+use bucketry_testkit::net::{self, Held, Message, MessageFault};
+use bucketry_testkit::{TIME_LIMIT, eventually, within};
 use futures::FutureExt;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use crate::world::{Client, Shape, World};
+use crate::simulation::{Client, Shape, Simulation};
 
 pub const BUCKET: BucketId = 2;
 pub const CATALOG: &str = "rs1";
@@ -19,7 +19,7 @@ pub const TARGET: &str = "rs3";
 
 /// The source's messages, in order. The first two chunks are the rows in memory and on disk.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Word {
+pub enum MoveMessage {
     Greet,
     Begin,
     FirstChunk,
@@ -32,18 +32,18 @@ pub enum Word {
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
     /// The request is on its way.
-    Before(Word),
+    Before(MoveMessage),
     /// The reply is on its way.
-    After(Word),
+    After(MoveMessage),
     /// In the source's first or second clean-up transaction.
     CleanUp(usize),
 }
 
 impl Step {
     pub fn messages() -> impl Iterator<Item = Self> {
-        use Word::*;
-        let words = [Greet, Begin, FirstChunk, SecondChunk, Expect, FrozenChunk, Activate];
-        words.into_iter().flat_map(|word| [Self::Before(word), Self::After(word)])
+        use MoveMessage::*;
+        let all = [Greet, Begin, FirstChunk, SecondChunk, Expect, FrozenChunk, Activate];
+        all.into_iter().flat_map(|which| [Self::Before(which), Self::After(which)])
     }
 
     pub fn all() -> impl Iterator<Item = Self> {
@@ -64,44 +64,44 @@ impl Stop {
     }
 }
 
-pub struct Scene {
-    pub world: World,
+pub struct Scenario {
+    pub sim: Simulation,
     pub client: Client,
 }
 
-impl Scene {
+impl Scenario {
     /// A feed follows from the start. Nobody calls yet, and the rebalancer is paused.
     pub async fn start(members: usize) -> Self {
-        let mut world = World::start(Shape::of(members)).await;
-        let (app, reader) = (world.router("app", 20_000).await, world.router("reader", 3000).await);
-        world.add_feed(&reader, true, false);
-        world.lab.admin().pause_rebalancer().await.unwrap();
-        let client = world.client(&app, [BUCKET]);
+        let mut sim = Simulation::start(Shape::of(members)).await;
+        let (app, reader) = (sim.router("app", 20_000).await, sim.router("reader", 3000).await);
+        sim.add_feed(&reader, true, false);
+        sim.lab.admin().pause_rebalancer().await.unwrap();
+        let client = sim.client(&app, [BUCKET]);
         for key in &client.keys {
             assert!(client.put(*key).await);
         }
-        Self { world, client }
+        Self { sim, client }
     }
 
     pub async fn finish(mut self) {
-        self.world.calm().await;
-        let admin = self.world.lab.admin();
+        self.sim.heal_all().await;
+        let admin = self.sim.lab.admin();
         eventually("the rebalancer resumes", async || admin.resume_rebalancer().await.ok()).await;
-        self.world.finish().await;
+        self.sim.finish().await;
     }
 
     pub fn keep_calling(&mut self) {
-        self.world.employ(self.client.clone(), 100);
+        self.sim.start_client(self.client.clone(), 100);
     }
 
     pub fn order_move(&self, to: &'static str) -> JoinHandle<Result<()>> {
-        let admin = self.world.lab.admin();
+        let admin = self.sim.lab.admin();
         tokio::spawn(async move { admin.move_bucket(BUCKET, to).await })
     }
 
     /// Leaves the move to the rebalancer, which tries until it is done.
     pub async fn drain_source(&self) {
-        let admin = self.world.lab.admin();
+        let admin = self.sim.lab.admin();
         admin.set_weight(SOURCE, 0.0).await.unwrap();
         admin.set_weight(TARGET, 2.0).await.unwrap();
         tokio::spawn(async move { admin.resume_rebalancer().await });
@@ -111,24 +111,24 @@ impl Scene {
     pub async fn reach(&self, step: Step) -> Stop {
         let stop = async {
             match step {
-                Step::Before(word) => Stop::Message(self.hold(word, false).await),
-                Step::After(word) => Stop::Message(self.hold(word, true).await),
+                Step::Before(which) => Stop::Message(self.hold(which, false).await),
+                Step::After(which) => Stop::Message(self.hold(which, true).await),
                 Step::CleanUp(number) => self.hold_trigger(BucketEventKind::DataGc, number).await,
             }
         };
         within(&format!("{step:?}"), stop).await
     }
 
-    async fn hold(&self, word: Word, is_reply: bool) -> Held {
-        let net = &self.world.net;
-        let (name, mut passing) = match word {
-            Word::Greet => ("greet", 0_usize),
-            Word::Begin => ("begin", 0),
-            Word::FirstChunk => ("store", 0),
-            Word::SecondChunk => ("store", 1),
-            Word::Expect => ("expect", 0),
-            Word::Activate => ("compare", 0),
-            Word::FrozenChunk => {
+    async fn hold(&self, which: MoveMessage, is_reply: bool) -> Held {
+        let net = &self.sim.net;
+        let (name, mut passing) = match which {
+            MoveMessage::Greet => ("greet", 0_usize),
+            MoveMessage::Begin => ("begin", 0),
+            MoveMessage::FirstChunk => ("store", 0),
+            MoveMessage::SecondChunk => ("store", 1),
+            MoveMessage::Expect => ("expect", 0),
+            MoveMessage::Activate => ("compare", 0),
+            MoveMessage::FrozenChunk => {
                 let last_moment = net.trap(|message| message.is_reply_to("expect")).await;
                 assert!(self.client.put(self.client.keys[0]).await);
                 last_moment.release();
@@ -145,7 +145,7 @@ impl Scene {
     /// Stops inside the trigger, the `number`th time that the event fires.
     pub async fn hold_trigger(&self, kind: BucketEventKind, number: usize) -> Stop {
         let (enter, mut entered) = mpsc::unbounded_channel();
-        self.world.hook(move |_, event| {
+        self.sim.hook(move |_, event| {
             let (resume, resumed) = oneshot::channel::<()>();
             if event.kind() == kind {
                 enter.send(resume).ok();
@@ -162,18 +162,19 @@ impl Scene {
 
     /// Until the faults end, loses every `compare` that these replicasets ask.
     pub fn mute(&self, replicasets: &'static [&str]) {
-        self.world.net.rule(move |message| {
+        self.sim.net.rule(move |message| {
             let is_muted = replicasets.iter().any(|name| message.from.starts_with(name));
-            (is_muted && message.is_request("compare")).then_some(Fate::Lose(Default::default()))
+            (is_muted && message.is_request("compare"))
+                .then_some(MessageFault::Lose(Default::default()))
         });
     }
 
     /// What the replicaset's first member reports, which must lead it.
     pub async fn report(&self, replicaset: &str) -> LeaderReport {
         let address = net::address_of(&net::host(replicaset, 0));
-        let peer = self.world.lab.router().inner().dialer().peer(&address);
+        let peer = self.sim.lab.router().inner().dialer().peer(&address);
         let get = GetReport { sizes: Sizes::Exact };
-        peer.rpc(&get, deadline_in(PATIENCE)).await.unwrap().leader.unwrap()
+        peer.rpc(&get, deadline_in(TIME_LIMIT)).await.unwrap().leader.unwrap()
     }
 
     pub async fn record(&self, replicaset: &str) -> Option<Record> {
@@ -192,7 +193,7 @@ impl Scene {
     }
 
     pub async fn await_arrival(&self) {
-        let admin = self.world.lab.router().with_timeout(crate::stage::ms(1000)).admin();
+        let admin = self.sim.lab.router().with_timeout(crate::runtime::ms(1000)).admin();
         let arrived =
             async || admin.bucket_info(BUCKET).await.ok().filter(|at| at.replicaset == TARGET);
         eventually("the bucket's arrival", arrived).await;

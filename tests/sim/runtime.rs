@@ -1,4 +1,4 @@
-//! Runs one story on a thread and a paused clock of its own, and keeps its history.
+//! Runs one case on a thread and a paused clock of its own, and keeps its history.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -9,15 +9,15 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::{Event, Level, Metadata, Subscriber, field, span};
 
-/// No story takes this much virtual time, unless it hangs.
-const LONGEST_STORY: Duration = Duration::from_secs(1200);
+/// No case takes this much virtual time, unless it hangs.
+const LONGEST_CASE: Duration = Duration::from_secs(1200);
 const SHOWN_LINES: usize = 3000;
 const STACK_BYTES: usize = 16 << 20;
 
 pub type Counts = BTreeMap<String, u64>;
 
 #[derive(Default)]
-pub struct Journal {
+pub struct Trace {
     started: Option<Instant>,
     pub history: Vec<String>,
     pub counts: Counts,
@@ -26,27 +26,27 @@ pub struct Journal {
 }
 
 thread_local! {
-    static JOURNAL: RefCell<Option<Journal>> = const { RefCell::new(None) };
+    static TRACE: RefCell<Option<Trace>> = const { RefCell::new(None) };
 }
 
-fn journal<T>(work: impl FnOnce(&mut Journal) -> T) -> Option<T> {
-    JOURNAL.try_with(|journal| journal.try_borrow_mut().ok()?.as_mut().map(work)).ok()?
+fn trace<T>(work: impl FnOnce(&mut Trace) -> T) -> Option<T> {
+    TRACE.try_with(|trace| trace.try_borrow_mut().ok()?.as_mut().map(work)).ok()?
 }
 
 pub fn count(kind: &str) {
-    journal(|journal| *journal.counts.entry(kind.to_owned()).or_default() += 1);
+    trace(|trace| *trace.counts.entry(kind.to_owned()).or_default() += 1);
 }
 
 pub fn has_counted(kind: &str) -> bool {
     let mut found = false;
-    journal(|journal| found = journal.counts.contains_key(kind));
+    trace(|trace| found = trace.counts.contains_key(kind));
     found
 }
 
 pub fn log(line: impl Display) {
-    journal(|journal| {
-        if let (Some(started), None) = (journal.started, &journal.failure) {
-            journal.history.push(format!("{:8.3} {line}", started.elapsed().as_secs_f64()));
+    trace(|trace| {
+        if let (Some(started), None) = (trace.started, &trace.failure) {
+            trace.history.push(format!("{:8.3} {line}", started.elapsed().as_secs_f64()));
         }
     });
 }
@@ -75,47 +75,47 @@ pub fn any<T: Clone>(among: &[T]) -> T {
     among[fastrand::usize(..among.len())].clone()
 }
 
-pub fn run<F: Future<Output = ()>>(seed: u64, story: impl FnOnce() -> F + Send) -> Journal {
+pub fn run<F: Future<Output = ()>>(seed: u64, case: impl FnOnce() -> F + Send) -> Trace {
     static LISTENING: Once = Once::new();
     LISTENING.call_once(listen);
-    let play = move || {
+    let run_case = move || {
         fastrand::seed(seed);
-        JOURNAL.set(Some(Journal::default()));
+        TRACE.set(Some(Trace::default()));
         let mut builder = tokio::runtime::Builder::new_current_thread();
         #[cfg(tokio_unstable)]
         builder.rng_seed(tokio::runtime::RngSeed::from_bytes(&seed.to_be_bytes()));
         let runtime = builder.enable_time().start_paused(true).build().unwrap();
-        let played = std::panic::AssertUnwindSafe(|| runtime.block_on(until_failure(story())));
-        std::panic::catch_unwind(played).ok();
-        JOURNAL.take().unwrap()
+        let running = std::panic::AssertUnwindSafe(|| runtime.block_on(until_failure(case())));
+        std::panic::catch_unwind(running).ok();
+        TRACE.take().unwrap()
     };
     let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
-    std::thread::scope(|scope| thread.spawn_scoped(scope, play).unwrap().join().unwrap())
+    std::thread::scope(|scope| thread.spawn_scoped(scope, run_case).unwrap().join().unwrap())
 }
 
-/// Fails the test, with the history, if the story fails.
-pub fn play<F: Future<Output = ()>>(title: impl Display, story: impl FnOnce() -> F + Send) {
-    let journal = run(0, story);
-    assert!(journal.failure.is_none(), "{journal}\nin: {title}");
+/// Fails the test, with the history, if the case fails.
+pub fn run_case<F: Future<Output = ()>>(title: impl Display, case: impl FnOnce() -> F + Send) {
+    let trace = run(0, case);
+    assert!(trace.failure.is_none(), "{trace}\nin: {title}");
 }
 
-async fn until_failure(story: impl Future<Output = ()>) {
+async fn until_failure(case: impl Future<Output = ()>) {
     let started = Instant::now();
-    journal(|journal| journal.started = Some(started));
+    trace(|trace| trace.started = Some(started));
     let failed = async {
-        while journal(|journal| journal.failure.is_none()) == Some(true) {
-            assert!(started.elapsed() < LONGEST_STORY, "the story does not end");
+        while trace(|trace| trace.failure.is_none()) == Some(true) {
+            assert!(started.elapsed() < LONGEST_CASE, "the case does not end");
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     };
     tokio::select! {
         biased;
-        () = story => {}
+        () = case => {}
         () = failed => {}
     }
 }
 
-impl Display for Journal {
+impl Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let hidden = self.history.len().saturating_sub(SHOWN_LINES);
         writeln!(f, "history, without its first {hidden} lines:")?;
@@ -127,7 +127,7 @@ impl Display for Journal {
 fn listen() {
     let usual = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        if journal(|journal| _ = journal.failure.get_or_insert(panic.to_string())).is_none() {
+        if trace(|trace| _ = trace.failure.get_or_insert(panic.to_string())).is_none() {
             usual(panic);
         }
     }));

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use bucketry_conformance::Lab;
-use bucketry_conformance::fixture::{Member, address, padded_row, soon};
+use bucketry_conformance::Engines;
+use bucketry_conformance::fixture::{Fixture, address, padded_row};
 use bucketry_core::{Error, Result};
 use bucketry_embedded as embedded;
 use bucketry_embedded::{Disk, Options};
@@ -24,13 +24,13 @@ struct Network {
     connections: BTreeMap<(String, String), Arc<tokio::sync::Mutex<()>>>,
 }
 
-struct Port {
+struct Endpoint {
     address: String,
     network: Arc<Mutex<Network>>,
 }
 
 #[async_trait]
-impl Peers for Port {
+impl Peers for Endpoint {
     async fn send(&self, to: &str, message: Bytes) -> Result<Bytes> {
         let slow = {
             let network = &mut *self.network.lock().unwrap();
@@ -52,7 +52,7 @@ impl Peers for Port {
     }
 }
 
-pub struct Site {
+pub struct EmbeddedEngines {
     root: TempDir,
     options: Options,
     /// Each member's own, if disks are simulated.
@@ -60,7 +60,7 @@ pub struct Site {
     network: Arc<Mutex<Network>>,
 }
 
-impl Site {
+impl EmbeddedEngines {
     pub fn new() -> Self {
         let root = TempDir::new().unwrap();
         Self { root, options: Options::new(""), disks: None, network: Arc::default() }
@@ -72,7 +72,7 @@ impl Site {
     }
 
     /// So small that a few writes make segments, flushes and checkpoints, and the log is trimmed.
-    pub fn cramped(self) -> Self {
+    pub fn with_small_log(self) -> Self {
         self.with(|options| {
             (options.segment_bytes, options.checkpoint_bytes) = (8 << 10, 32 << 10);
             options.log_retention_bytes = 0;
@@ -115,7 +115,7 @@ impl Site {
     pub async fn try_open(&self, member: &str) -> Result<Arc<dyn Engine>> {
         let options =
             Options { dir: self.dir(member), disk: self.disk(member), ..self.options.clone() };
-        let port = Port { address: address(member), network: self.network.clone() };
+        let port = Endpoint { address: address(member), network: self.network.clone() };
         let engine = embedded::open(options, Arc::new(port)).await?;
         self.network.lock().unwrap().members.insert(address(member), Arc::downgrade(&engine));
         Ok(engine)
@@ -123,19 +123,10 @@ impl Site {
 }
 
 #[async_trait]
-impl Lab for Site {
+impl Engines for EmbeddedEngines {
     async fn open(&self, member: &str) -> Arc<dyn Engine> {
         self.try_open(member).await.unwrap()
     }
-}
-
-pub async fn until(mut condition: impl AsyncFnMut() -> bool) {
-    let met = async {
-        while !condition().await {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-    };
-    soon(met).await;
 }
 
 /// A memory space and a disk space.
@@ -146,7 +137,7 @@ pub fn bulky_rows(ids: std::ops::Range<i64>) -> Vec<Bytes> {
 }
 
 /// Writes each of these rows to bucket 1 of the spaces, in a transaction of its own.
-pub async fn fill(member: &Member, spaces: &[&str], ids: std::ops::Range<i64>) {
+pub async fn fill(member: &Fixture, spaces: &[&str], ids: std::ops::Range<i64>) {
     for (id, row) in ids.clone().zip(bulky_rows(ids)) {
         for space in spaces {
             member.write(1, space, &[(id, Some(row.clone()))]).await;
@@ -154,7 +145,7 @@ pub async fn fill(member: &Member, spaces: &[&str], ids: std::ops::Range<i64>) {
     }
 }
 
-pub async fn assert_filled(member: &Member, ids: std::ops::Range<i64>) {
+pub async fn assert_filled(member: &Fixture, ids: std::ops::Range<i64>) {
     for space in SPACES {
         assert!(member.rows(1, space).await == bulky_rows(ids.clone()), "{space} differs");
     }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use bucketry::{Durability, Engine, Router, Space};
-use bucketry_testkit::processes::Cluster;
+use bucketry_testkit::processes::ProcessCluster;
 
 use crate::rows::{self, SPACE};
 use crate::usage;
@@ -35,9 +35,9 @@ impl Default for Plan {
     }
 }
 
-pub struct Stage {
+pub struct Deployment {
     pub router: Router,
-    pub cluster: Cluster,
+    pub cluster: ProcessCluster,
     plan: Plan,
 }
 
@@ -55,11 +55,12 @@ impl Rebalance {
     }
 }
 
-impl Stage {
+impl Deployment {
     pub async fn new(plan: Plan) -> Result<Self> {
         let durability = plan.durability.to_string();
         let flags = [&["--durability", &durability], plan.flags].concat();
-        let cluster = Cluster::start(&vec![plan.members; plan.replicasets], plan.buckets, &flags);
+        let cluster =
+            ProcessCluster::start(&vec![plan.members; plan.replicasets], plan.buckets, &flags);
         let router = Router::connect(cluster.addresses()).await?;
         let space = match plan.engine {
             Engine::Disk => Space::disk(SPACE),
@@ -70,8 +71,8 @@ impl Stage {
     }
 
     pub async fn loaded(plan: Plan, rows: u64) -> Result<Self> {
-        let stage = Self::new(plan).await?;
-        stage.load(rows).await.map(|()| stage)
+        let deployment = Self::new(plan).await?;
+        deployment.load(rows).await.map(|()| deployment)
     }
 
     /// Stores the ids from 1 to `rows`.
@@ -80,7 +81,7 @@ impl Stage {
     }
 
     /// Starts the members of one more replicaset, and returns its name.
-    pub fn recruit(&mut self) -> String {
+    pub fn spawn_replicaset(&mut self) -> String {
         self.plan.replicasets += 1;
         let name = format!("rs{}", self.plan.replicasets);
         self.cluster.spawn(&name, self.plan.members);
@@ -89,13 +90,13 @@ impl Stage {
 
     /// Adds a replicaset, and checks that every row is still there.
     pub async fn grow(&mut self) -> Result<Rebalance> {
-        let (name, rows) = (self.recruit(), self.count().await?);
+        let (name, rows) = (self.spawn_replicaset(), self.count().await?);
         let (seconds, cpu_seconds) = self.time(self.add(&name)).await?;
         ensure!(self.count().await? == rows, "the rebalance changed the number of rows");
         Ok(Rebalance { rows: self.rows_on(&name).await?, seconds, cpu_seconds })
     }
 
-    /// Takes in what [`recruit`](Self::recruit) started, and waits for balance.
+    /// Takes in what [`spawn_replicaset`](Self::spawn_replicaset) started, and waits for balance.
     pub async fn add(&self, name: &str) -> Result<()> {
         let members = self.cluster.members.iter().filter(|member| member.replicaset == name);
         self.router.admin().add_replicaset(name, members.map(|member| &member.address)).await?;

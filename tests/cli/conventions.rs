@@ -3,13 +3,13 @@
 use std::io::Read;
 use std::process::Stdio;
 
-use bucketry_testkit::processes::{Cluster, bucketry, run};
+use bucketry_testkit::processes::{ProcessCluster, bucketry, run};
 
 use crate::{cluster_with_kv, fill};
 
 /// A cluster whose only member is gone, so that a command which connects cannot succeed.
-fn dead_cluster() -> Cluster {
-    let mut cluster = Cluster::empty(&[]);
+fn dead_cluster() -> ProcessCluster {
+    let mut cluster = ProcessCluster::empty(&[]);
     cluster.spawn("rs1", 1);
     cluster.members[0].process.kill();
     cluster

@@ -50,12 +50,12 @@ pub struct Tally {
 
 type Keys = BTreeMap<u64, Key>;
 
-pub struct Ledger {
+pub struct Workload {
     pub tally: Arc<Tally>,
     writers: JoinSet<(&'static str, Keys)>,
 }
 
-impl Ledger {
+impl Workload {
     pub async fn start(router: &Router, rng: &mut Rng) -> Self {
         let mut batches = BTreeMap::<_, Batch>::new();
         for (space, id) in SPACES.iter().flat_map(|space| (0..ROWS).map(move |id| (space, id))) {

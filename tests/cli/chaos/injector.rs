@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bucketry::{Cluster, Router};
+use bucketry_testkit::TIME_LIMIT;
 use bucketry_testkit::postgres::{Binaries, Server};
-use bucketry_testkit::processes::{Member, PATIENCE, Signal};
+use bucketry_testkit::processes::{MemberProcess, ProcessCluster, Signal};
 use fastrand::Rng;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
-use tempfile::TempDir;
 
 use super::network::{Cut, Network};
 
@@ -41,64 +41,66 @@ impl Fault {
     }
 
     /// Whether the replicaset can serve while it lasts.
-    pub fn is_bearable(self) -> bool {
+    pub fn leaves_service(self) -> bool {
         self != Self::KillAll && !self.is_of_database()
     }
 }
 
-pub struct Stage {
-    pub members: Vec<Member>,
+pub struct Injector {
+    pub cluster: ProcessCluster,
     /// Where the cluster and its clients reach each member.
-    fronts: Vec<String>,
+    proxies: Vec<String>,
     /// One for each replicaset, on PostgreSQL.
     databases: Vec<Server>,
     network: Arc<Network>,
     /// Never restarted, so that a leak has the whole run to show.
-    pub veteran: usize,
-    dir: TempDir,
+    pub never_restarted: usize,
 }
 
 pub fn name(replicaset: usize) -> String {
     format!("rs{}", replicaset + 1)
 }
 
-impl Stage {
+impl Injector {
     pub async fn start(postgres: Option<Binaries>, rng: &mut Rng) -> Self {
-        let mut stage = Self {
-            members: Vec::new(),
-            fronts: Vec::new(),
+        let mut injector = Self {
+            cluster: ProcessCluster::empty(&[]),
+            proxies: Vec::new(),
             databases: Vec::new(),
             network: Arc::default(),
-            veteran: rng.usize(..REPLICASETS * MEMBERS),
-            dir: TempDir::new().unwrap(),
+            never_restarted: rng.usize(..REPLICASETS * MEMBERS),
         };
         for replicaset in 0..REPLICASETS {
             let mut flags = ["--durability", ["fsync", "write"][replicaset % 2]];
             let url;
             if let Some(binaries) = &postgres {
-                let port = stage.databases.push_mut(Server::start(binaries, "")).port;
-                let front = stage.network.front(None, format!("127.0.0.1:{port}")).await;
-                url = format!("postgres://postgres@{front}/postgres");
+                let port = injector.databases.push_mut(Server::start(binaries, "")).port;
+                let proxy = injector.network.proxy(None, format!("127.0.0.1:{port}")).await;
+                url = format!("postgres://postgres@{proxy}/postgres");
                 flags = ["--postgres", &url];
             }
             for number in replicaset * MEMBERS..(replicaset + 1) * MEMBERS {
-                let member = Member::start(&name(replicaset), &stage.dir_of(number), &flags);
-                stage.network.note_process(number, member.process.id());
+                let member = injector.cluster.spawn_member(&name(replicaset), &flags);
+                injector.network.note_process(number, member.process.id());
                 // On PostgreSQL, what a member can be cut off from is its database.
-                stage.fronts.push(match postgres {
+                injector.proxies.push(match postgres {
                     Some(_) => member.address.clone(),
-                    None => stage.network.front(Some(number), member.address.clone()).await,
+                    None => injector.network.proxy(Some(number), member.address.clone()).await,
                 });
-                stage.members.push(member);
             }
         }
-        stage
+        injector
     }
 
     pub async fn init(&self) -> Router {
-        let replicasets = self.fronts.chunks(MEMBERS).enumerate().map(|(n, at)| (name(n), at));
-        Cluster::builder(replicasets).bucket_count(BUCKETS).timeout(PATIENCE).init().await.unwrap();
-        Router::builder(&self.fronts).timeout(PATIENCE).connect().await.unwrap()
+        let replicasets = self.proxies.chunks(MEMBERS).enumerate().map(|(n, at)| (name(n), at));
+        Cluster::builder(replicasets)
+            .bucket_count(BUCKETS)
+            .timeout(TIME_LIMIT)
+            .init()
+            .await
+            .unwrap();
+        Router::builder(&self.proxies).timeout(TIME_LIMIT).connect().await.unwrap()
     }
 
     pub fn faults(&self) -> Vec<Fault> {
@@ -110,12 +112,8 @@ impl Stage {
         [&[Kill, KillAll, Stop, Pause, CutFromServers], own].concat()
     }
 
-    fn dir_of(&self, member: usize) -> PathBuf {
-        self.dir.path().join(format!("member{member}"))
-    }
-
     /// The members whose processes a fault ends.
-    pub fn casualties(&self, fault: Fault, member: usize) -> Vec<usize> {
+    pub fn ended_members(&self, fault: Fault, member: usize) -> Vec<usize> {
         let first = member - member % MEMBERS;
         match fault {
             Fault::Kill | Fault::Wipe | Fault::Stop => vec![member],
@@ -124,19 +122,20 @@ impl Stage {
         }
     }
 
-    pub fn strike(&mut self, fault: Fault, member: usize, rng: &mut Rng) {
+    pub fn inject(&mut self, fault: Fault, member: usize, rng: &mut Rng) {
         match fault {
-            Fault::Kill | Fault::KillAll | Fault::Wipe => {
-                self.casualties(fault, member).iter().for_each(|n| self.members[*n].process.kill())
-            }
-            Fault::Stop => drop(self.members[member].process.stop()),
-            Fault::Pause => self.members[member].process.signal(Signal::STOP),
+            Fault::Kill | Fault::KillAll | Fault::Wipe => self
+                .ended_members(fault, member)
+                .iter()
+                .for_each(|n| self.cluster.members[*n].process.kill()),
+            Fault::Stop => drop(self.cluster.members[member].process.stop()),
+            Fault::Pause => self.cluster.members[member].process.signal(Signal::STOP),
             Fault::CutFromServers => self.network.cut(member, Cut::FromServers),
             Fault::CutFromAll => self.network.cut(member, Cut::FromAll),
             Fault::FullDisk => {
                 // Either no file can be written, or the log takes a part of one more entry.
                 let room = if rng.bool() { 0 } else { self.log_bytes(member) + rng.u64(1..200) };
-                limit_files(self.members[member].process.id(), Some(room)).unwrap();
+                limit_files(self.cluster.members[member].process.id(), Some(room)).unwrap();
             }
             Fault::FullDatabase => self.databases[member / MEMBERS].fill_disk(),
             Fault::CrashDatabase => self.databases[member / MEMBERS].crash(),
@@ -145,10 +144,12 @@ impl Stage {
 
     pub fn heal(&mut self, fault: Fault, member: usize) {
         match fault {
-            Fault::Wipe => fs::remove_dir_all(self.dir_of(member)).unwrap(),
-            Fault::Pause => self.members[member].process.signal(Signal::CONT),
+            Fault::Wipe => fs::remove_dir_all(self.cluster.member_dir(member)).unwrap(),
+            Fault::Pause => self.cluster.members[member].process.signal(Signal::CONT),
             Fault::CutFromServers | Fault::CutFromAll => self.network.heal(member),
-            Fault::FullDisk => limit_files(self.members[member].process.id(), None).unwrap(),
+            Fault::FullDisk => {
+                limit_files(self.cluster.members[member].process.id(), None).unwrap()
+            }
             Fault::FullDatabase | Fault::CrashDatabase => {
                 // PostgreSQL stops by itself once it cannot write its WAL.
                 self.databases[member / MEMBERS].crash();
@@ -156,27 +157,27 @@ impl Stage {
             }
             Fault::Kill | Fault::KillAll | Fault::Stop => {}
         }
-        for number in self.casualties(fault, member) {
+        for number in self.ended_members(fault, member) {
             self.assert_no_panic(number);
-            self.members[number].restart();
-            self.network.note_process(number, self.members[number].process.id());
+            self.cluster.members[number].restart();
+            self.network.note_process(number, self.cluster.members[number].process.id());
         }
     }
 
     fn log_bytes(&self, member: usize) -> u64 {
-        let segments = fs::read_dir(self.dir_of(member).join("log")).unwrap().flatten();
+        let segments = fs::read_dir(self.cluster.member_dir(member).join("log")).unwrap().flatten();
         let last = segments.max_by_key(|segment| segment.file_name());
         last.and_then(|segment| segment.metadata().ok()).map_or(0, |file| file.len())
     }
 
     pub fn assert_no_panic(&self, member: usize) {
-        let said = self.members[member].process.stderr();
+        let said = self.cluster.members[member].process.stderr();
         assert!(!said.contains("panicked"), "member {member} has panicked");
     }
 
     /// The most memory, in MiB, and the most open files that a member has. All must be running.
     pub fn usage(&self) -> (u64, usize) {
-        let of = |(number, member): (usize, &Member)| {
+        let of = |(number, member): (usize, &MemberProcess)| {
             let process = PathBuf::from(format!("/proc/{}", member.process.id()));
             let status = fs::read_to_string(process.join("status")).unwrap();
             let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
@@ -184,7 +185,12 @@ impl Stage {
             let kib: u64 = kib.trim_end_matches("kB").trim().parse().unwrap();
             (kib >> 10, fs::read_dir(process.join("fd")).unwrap().count())
         };
-        self.members.iter().enumerate().map(of).fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)))
+        self.cluster
+            .members
+            .iter()
+            .enumerate()
+            .map(of)
+            .fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)))
     }
 }
 

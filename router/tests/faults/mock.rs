@@ -1,60 +1,22 @@
 //! Scripted members on an in-memory network, for faults that a real member does not make on cue.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use bucketry_core::access::{Identity, Login};
 use bucketry_core::config::{Config, Phase, Replicaset, Setup};
 use bucketry_core::{BucketId, Error, ErrorKind, Result, value};
 use bucketry_router::{Router, RouterBuilder};
 use bucketry_rpc::call::{Call, ErrorContext, write_outcome, write_result};
 use bucketry_rpc::messages::{CallEach, GetSetup, MemberId};
-use bucketry_rpc::wire::{
-    Acceptor, Limits, Link, Listener, Network, Request, Server, Service, Socket,
-};
+use bucketry_rpc::wire::{Limits, Link, Listener, Request, Server, Service};
+use bucketry_testkit::memory::MemoryNetwork;
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{BoxFuture, pending};
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
 
 pub const BUCKETS: u32 = 600;
-
-#[derive(Default)]
-struct Pipes(Mutex<BTreeMap<String, mpsc::Sender<Socket>>>);
-
-struct Door(String, mpsc::Receiver<Socket>);
-
-#[async_trait]
-impl Network for Pipes {
-    async fn connect(&self, address: &str) -> io::Result<Socket> {
-        let (near, far) = tokio::io::duplex(1 << 16);
-        let accepted = self.0.lock().get(address).map(|door| door.try_send(Socket::new(far)));
-        match accepted {
-            Some(Ok(())) => Ok(Socket::new(near)),
-            _ => Err(io::ErrorKind::ConnectionRefused.into()),
-        }
-    }
-
-    async fn listen(&self, address: &str) -> io::Result<Box<dyn Acceptor>> {
-        let (sender, receiver) = mpsc::channel(16);
-        self.0.lock().insert(address.to_owned(), sender);
-        Ok(Box::new(Door(address.to_owned(), receiver)))
-    }
-}
-
-#[async_trait]
-impl Acceptor for Door {
-    fn address(&self) -> String {
-        self.0.clone()
-    }
-
-    async fn accept(&mut self) -> io::Result<Socket> {
-        self.1.recv().await.ok_or_else(|| io::ErrorKind::BrokenPipe.into())
-    }
-}
 
 /// What the members believe, and what they have been asked. Member `a2` is of replicaset `a`,
 /// whose leader is `a1`. Every procedure returns the address of the member that ran it.
@@ -148,9 +110,9 @@ impl Script {
     }
 }
 
-struct Actor(String, Arc<Mutex<Script>>);
+struct MockMember(String, Arc<Mutex<Script>>);
 
-impl Service for Actor {
+impl Service for MockMember {
     fn login(self: Arc<Self>, _: Login) -> BoxFuture<'static, Result<Identity>> {
         async { Ok(Identity::Member) }.boxed()
     }
@@ -169,38 +131,38 @@ impl Service for Actor {
     }
 }
 
-pub struct Stage {
+pub struct MockCluster {
     pub script: Arc<Mutex<Script>>,
     pub servers: BTreeMap<String, Server>,
     link: Link,
 }
 
-impl Stage {
+impl MockCluster {
     /// Replicaset `a` has the catalog and the lower half of the buckets, and `b` the upper half.
-    pub fn unlit(members: usize) -> Self {
+    pub fn stopped(members: usize) -> Self {
         let mut script = Script::default();
         script.config.bucket_count = BUCKETS;
         script.add_replicaset("a", members);
         script.add_replicaset("b", members);
         let owner = |bucket| (bucket, if bucket <= BUCKETS / 2 { "a" } else { "b" }.to_owned());
         script.owners = (0..=BUCKETS).map(owner).collect();
-        let link = Link { network: Some(Arc::new(Pipes::default())), ..Link::default() };
+        let link = Link { network: Some(Arc::new(MemoryNetwork::default())), ..Link::default() };
         Self { script: Arc::new(Mutex::new(script)), servers: BTreeMap::new(), link }
     }
 
     pub async fn new(members: usize) -> Self {
-        let mut stage = Self::unlit(members);
+        let mut cluster = Self::stopped(members);
         for member in 1..=members {
-            stage.start(&format!("a{member}")).await;
-            stage.start(&format!("b{member}")).await;
+            cluster.start(&format!("a{member}")).await;
+            cluster.start(&format!("b{member}")).await;
         }
-        stage
+        cluster
     }
 
     pub async fn start(&mut self, member: &str) {
-        let actor = Arc::new(Actor(member.to_owned(), self.script.clone()));
+        let service = Arc::new(MockMember(member.to_owned(), self.script.clone()));
         let listener = Listener::bind(member, &self.link).await.unwrap();
-        self.servers.insert(member.to_owned(), listener.serve(actor, Limits::default()));
+        self.servers.insert(member.to_owned(), listener.serve(service, Limits::default()));
     }
 
     pub fn builder<const N: usize>(&self, addresses: [&str; N]) -> RouterBuilder {

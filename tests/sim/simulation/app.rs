@@ -4,7 +4,7 @@ use bucketry::{Abort, BucketEvent, FieldType, Select, Space, StorageBuilder, Txn
 use bucketry_testkit::Row;
 use tokio::time::sleep;
 
-use crate::stage::ms;
+use crate::runtime::ms;
 
 /// A memory space and a disk space, like the bank's `cash` and `vault`.
 pub const REGISTERS: [&str; 2] = ["kv", "docs"];

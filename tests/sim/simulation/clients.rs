@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::app::{REGRET, TOTAL};
 use super::history::{Call, Content, History, Key};
-use crate::stage::{any, count, has_counted, log, ms, one_in, tick};
+use crate::runtime::{any, count, has_counted, log, ms, one_in, tick};
 
 #[derive(Clone)]
 pub struct Client {

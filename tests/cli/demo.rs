@@ -6,12 +6,15 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use bucketry::Router;
-use bucketry_testkit::processes::{Cluster, bucketry, eventually, run};
+use bucketry_needs::needs;
+use bucketry_testkit::installed::{self, DATA};
+use bucketry_testkit::processes::{ProcessCluster, bucketry, run};
+use bucketry_testkit::wait_for;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
-use crate::{fill, sorted_lines, test_data};
+use crate::{fill, sorted_lines};
 
 const SPACES: [&str; 2] = ["fast", "large"];
 
@@ -26,9 +29,10 @@ fn the_demo_verifies_generated_rows() {
     assert!(report["log"]["puts"].as_u64() > report["log_without_marked"]["puts"].as_u64());
 }
 
+#[needs(data)]
 #[test]
 fn the_demo_verifies_a_real_file() {
-    let Some(regions) = test_data("regions.csv") else { return };
+    let regions = installed::path(DATA).join("regions.csv");
     let told =
         run(bucketry(&["demo", "--buckets", "90", "--key", "code", "--input"]).arg(&regions))
             .ok()
@@ -50,7 +54,7 @@ struct Writers {
 }
 
 impl Writers {
-    fn start(cluster: &Cluster) -> Self {
+    fn start(cluster: &ProcessCluster) -> Self {
         let runtime = Runtime::new().unwrap();
         let router = runtime.block_on(Router::connect(cluster.addresses())).unwrap();
         let (stop, acknowledged) = (Arc::<AtomicBool>::default(), Arc::<AtomicUsize>::default());
@@ -74,7 +78,7 @@ impl Writers {
 
     fn write_some_more(&self) {
         let goal = self.acknowledged.load(SeqCst) + 100;
-        eventually("writes", || (self.acknowledged.load(SeqCst) >= goal).then_some(()));
+        wait_for("writes", || (self.acknowledged.load(SeqCst) >= goal).then_some(()));
     }
 
     fn finish(self) -> Outcomes {
@@ -83,8 +87,8 @@ impl Writers {
     }
 }
 
-fn loaded_cluster(rows: u32) -> Cluster {
-    let cluster = Cluster::start(&[1, 1], 90, &[]);
+fn loaded_cluster(rows: u32) -> ProcessCluster {
+    let cluster = ProcessCluster::start(&[1, 1], 90, &[]);
     cluster.ok("space create fast --key id:int");
     cluster.ok("space create large --key id:int --engine disk");
     cluster.ok("feed --name copy");
@@ -94,7 +98,7 @@ fn loaded_cluster(rows: u32) -> Cluster {
 
 type Rows = BTreeMap<(String, i64), Value>;
 
-fn stored(cluster: &Cluster) -> Rows {
+fn stored(cluster: &ProcessCluster) -> Rows {
     let of = |space: &'static str| {
         let rows = cluster.ok(&format!("export {space}")).json_lines();
         rows.into_iter().map(move |row| ((space.to_owned(), row["id"].as_i64().unwrap()), row))
@@ -103,7 +107,7 @@ fn stored(cluster: &Cluster) -> Rows {
 }
 
 /// Only inserts have happened, so each key must come once.
-fn fed_copy(cluster: &Cluster) -> Rows {
+fn fed_copy(cluster: &ProcessCluster) -> Rows {
     let mut copy = Rows::new();
     for line in cluster.ok("feed --name copy").json_lines() {
         let key = (line["space"].as_str().unwrap().to_owned(), line["key"][0].as_i64().unwrap());
@@ -112,7 +116,7 @@ fn fed_copy(cluster: &Cluster) -> Rows {
     copy
 }
 
-fn logged_puts(cluster: &Cluster, flags: &str) -> usize {
+fn logged_puts(cluster: &ProcessCluster, flags: &str) -> usize {
     let logs = (1..=3).flat_map(|n| cluster.ok(&format!("log rs{n} {flags}")).json_lines());
     let ops = logs.flat_map(|line| line["ops"].as_array().unwrap().clone());
     ops.filter(|op| op["op"] == "put" && SPACES.iter().any(|space| op["space"] == *space)).count()
@@ -149,7 +153,7 @@ fn kill_9_during_a_rebalance_loses_no_acknowledged_write() {
     cluster.ok("rebalance set bytes-per-second 1k");
     cluster.ok(&format!("replicaset add {third}"));
     for victim in [2, 0, 1] {
-        eventually("a move", || {
+        wait_for("a move", || {
             (cluster.ok("status --json").json()["moves"] != json!([])).then_some(())
         });
         writers.write_some_more();
@@ -175,10 +179,11 @@ fn kill_9_during_a_rebalance_loses_no_acknowledged_write() {
     cluster.ok("check");
 }
 
+#[needs(data)]
 #[test]
 fn a_real_file_keeps_its_cells_through_a_rebalance() {
-    let Some(regions) = test_data("regions.csv") else { return };
-    let mut cluster = Cluster::start(&[1], 60, &["--durability", "write"]);
+    let regions = installed::path(DATA).join("regions.csv");
+    let mut cluster = ProcessCluster::start(&[1], 60, &["--durability", "write"]);
     cluster.ok("space create regions --key code");
     run(cluster.command(&["import", "regions"]).arg(regions)).ok();
     let before = sorted_lines(&cluster.ok("export regions"));

@@ -8,15 +8,15 @@ use bucketry_testkit::{Row, within};
 use futures::TryStreamExt;
 use tokio::time::{Instant, sleep};
 
-use super::{FIRST_BALLAST, Rows, World, app};
-use crate::stage::{count, log, ms};
+use super::{FIRST_FILLER, Rows, Simulation, app};
+use crate::runtime::{count, log, ms};
 
 /// Virtual time. A bucket whose moves have failed rests for up to 30 s.
-const SETTLING: Duration = Duration::from_secs(120);
+const RECOVERY_LIMIT: Duration = Duration::from_secs(120);
 
 /// Waits until `obstacle` has nothing more to name.
 async fn until(what: &str, mut obstacle: impl AsyncFnMut() -> Option<String>) {
-    let (deadline, mut pause) = (Instant::now() + SETTLING, ms(20));
+    let (deadline, mut pause) = (Instant::now() + RECOVERY_LIMIT, ms(20));
     while let Some(obstacle) = obstacle().await {
         assert!(Instant::now() < deadline, "{what}: {obstacle}");
         sleep(pause).await;
@@ -24,14 +24,14 @@ async fn until(what: &str, mut obstacle: impl AsyncFnMut() -> Option<String>) {
     }
 }
 
-impl World {
+impl Simulation {
     /// Ends the faults and the calls, and checks every guarantee.
     pub async fn finish(mut self) {
-        self.calm().await;
+        self.heal_all().await;
         self.is_busy.store(false, Relaxed);
         within("the callers", std::mem::take(&mut self.callers).join_all()).await;
         let mut audit = self.auditor.take().unwrap().await.unwrap();
-        until("the cluster does not settle", async || self.unsettled().await).await;
+        until("the cluster does not recover", async || self.unhealthy().await).await;
         // An order to move outlives its operator, and may get through to its target only now.
         let replay = async || match audit.read().await {
             true => audit.check(),
@@ -59,18 +59,18 @@ impl World {
         log(format_args!("the digest of all messages is {:016x}", self.net.digest()));
     }
 
-    async fn unsettled(&self) -> Option<String> {
+    async fn unhealthy(&self) -> Option<String> {
         let admin = self.lab.admin();
         if let Err(error) = within("balance", admin.wait_balanced()).await {
             return Some(error.to_string());
         }
         match admin.check().await {
-            Ok(check) if check.is_ok() => self.unsettled_member().await,
+            Ok(check) if check.is_ok() => self.unready_member().await,
             other => Some(format!("{other:?}")),
         }
     }
 
-    pub(super) async fn unsettled_member(&self) -> Option<String> {
+    pub(super) async fn unready_member(&self) -> Option<String> {
         let status = match self.lab.admin().status().await {
             Ok(status) => status,
             Err(error) => return Some(error.to_string()),
@@ -101,10 +101,10 @@ impl World {
             rows.extend(found.map(|(id, row)| ((space.to_owned(), id), row)));
         }
         let is_ballast = |(space, id): &(String, u64)| {
-            *id >= FIRST_BALLAST && app::REGISTERS.contains(&space.as_str())
+            *id >= FIRST_FILLER && app::REGISTERS.contains(&space.as_str())
         };
-        let ballast = rows.iter().filter(|(key, _)| is_ballast(key));
-        assert!(ballast.eq(&self.ballast), "rows that nobody wrote to have changed");
+        let filler = rows.iter().filter(|(key, _)| is_ballast(key));
+        assert!(filler.eq(&self.filler), "rows that nobody wrote to have changed");
         rows
     }
 

@@ -9,8 +9,8 @@ use bucketry_testkit::Row;
 use tokio::time::sleep;
 
 use super::clients::is_outage;
-use super::{Rows, World};
-use crate::stage::{ms, note};
+use super::{Rows, Simulation};
+use crate::runtime::{ms, note};
 
 /// A local copy of a space. Nothing asks it to catch up, so it has to follow by itself.
 #[derive(Clone)]
@@ -58,7 +58,7 @@ fn check_early(error: &bucketry::Error) {
     assert!(is_outage(error) || error.kind() == ErrorKind::NoSuchSpace, "{error:?}");
 }
 
-impl World {
+impl Simulation {
     /// Describes a new space, and starts a writer, a copy and a feed that race with its creation.
     pub fn expect_space(&mut self, writer: &Router, reader: &Router) -> Space {
         let name = format!("later{}", self.subscribers.len());

@@ -1,49 +1,44 @@
-//! A cluster of real processes, with one member and one database for each replicaset.
+//! Processes on PostgreSQL, with one member and one database for each replicaset. Replicasets are
+//! numbered from 1, and named `rs1`, `rs2` and so on.
 
 use std::io::Write;
-use std::ops::{Deref, DerefMut};
 use std::process::{ChildStdin, Command, Stdio};
 
-use bucketry_testkit::postgres::Server;
-use bucketry_testkit::processes::{Cluster, Member, Output, Process, eventually, run};
+use super::{Output, Process, ProcessCluster, run};
+use crate::postgres::Server;
+use crate::wait_for;
 
-pub const BUCKETS: u32 = 4;
+pub const POSTGRES_BUCKETS: u32 = 4;
 
-/// Replicasets are numbered from 1, and named `rs1`, `rs2` and so on.
-pub struct PostgresCluster {
-    cluster: Cluster,
-    pub server: &'static Server,
-    urls: Vec<String>,
-}
-
-impl PostgresCluster {
+impl ProcessCluster {
     /// Starts `replicasets` new databases, in each of which `schema` has run.
     #[track_caller]
-    pub fn start(server: &'static Server, replicasets: usize, schema: &str) -> Self {
-        Self::on(server, (0..replicasets).map(|_| new_database(server, schema)))
+    pub fn on_postgres(server: &'static Server, replicasets: usize, schema: &str) -> Self {
+        Self::on_databases(server, (0..replicasets).map(|_| server.database_with(schema)))
     }
 
     /// No member yet.
-    pub fn empty(server: &'static Server) -> Self {
-        Self { cluster: Cluster::empty(&[]), server, urls: Vec::new() }
+    pub fn empty_on(server: &'static Server) -> Self {
+        let mut this = Self::empty(&[]);
+        this.server = Some(server);
+        this
     }
 
     /// Starts a replicaset in front of each URL.
     #[track_caller]
-    pub fn on(server: &'static Server, urls: impl IntoIterator<Item = String>) -> Self {
-        let mut this = Self::empty(server);
+    pub fn on_databases(server: &'static Server, urls: impl IntoIterator<Item = String>) -> Self {
+        let mut this = Self::empty_on(server);
         let named = Vec::from_iter(urls.into_iter().map(|url| this.start_member(url)));
-        this.ok(&format!("init --buckets {BUCKETS} {}", named.join(" ")));
+        this.ok(&format!("init --buckets {POSTGRES_BUCKETS} {}", named.join(" ")));
         this
     }
 
     /// Starts the next replicaset's member, and returns `NAME=ADDR` for `replicaset add`.
     #[track_caller]
     pub fn start_member(&mut self, url: String) -> String {
-        let (name, dir) = (format!("rs{}", self.urls.len() + 1), self.member_dir(0));
-        let member = Member::start(&name, &dir, &["--postgres", &url]);
+        let name = format!("rs{}", self.urls.len() + 1);
+        let member = self.spawn_member(&name, &["--postgres", &url]);
         let named = format!("{name}={}", member.address);
-        self.cluster.members.push(member);
         self.urls.push(url);
         named
     }
@@ -51,9 +46,13 @@ impl PostgresCluster {
     /// Adds a replicaset in which `schema` has run. Buckets move only when a test moves them.
     #[track_caller]
     pub fn add(&mut self, schema: &str) {
-        let named = self.start_member(new_database(self.server, schema));
+        let named = self.start_member(self.server().database_with(schema));
         self.ok("rebalance pause");
         self.ok(&format!("replicaset add {named}"));
+    }
+
+    pub fn server(&self) -> &'static Server {
+        self.server.expect("the cluster is on PostgreSQL")
     }
 
     pub fn url(&self, replicaset: usize) -> &str {
@@ -61,7 +60,7 @@ impl PostgresCluster {
     }
 
     fn psql_command(&self, replicaset: usize) -> Command {
-        let mut psql = self.server.binaries.command("psql");
+        let mut psql = self.server().binaries.command("psql");
         psql.args(["-XqAt", "-v", "ON_ERROR_STOP=1", "-v", "VERBOSITY=verbose"]);
         psql.args(["-d", self.url(replicaset)]);
         psql
@@ -108,38 +107,9 @@ impl PostgresCluster {
     /// Moves every bucket that is elsewhere to this replicaset.
     #[track_caller]
     pub fn move_all_to(&self, replicaset: usize) {
-        for bucket in (1..=BUCKETS).filter(|bucket| self.owner_of(*bucket) != replicaset) {
+        for bucket in (1..=POSTGRES_BUCKETS).filter(|bucket| self.owner_of(*bucket) != replicaset) {
             self.ok(&format!("bucket move {bucket} rs{replicaset}"));
         }
-    }
-}
-
-/// Makes a database in which `schema` has run, and returns its URL.
-pub fn new_database(server: &Server, schema: &str) -> String {
-    let url = server.new_database();
-    server.psql(&url, schema);
-    url
-}
-
-/// The SQL for a table as `attach` wants it, with a key of (tenant, id) and these further columns.
-pub fn table(name: &str, more: &str) -> String {
-    format!(
-        "CREATE TABLE {name} (bucket_id int, tenant int, id int, PRIMARY KEY (bucket_id, tenant, id), {more});
-        ALTER TABLE {name} REPLICA IDENTITY FULL;"
-    )
-}
-
-impl Deref for PostgresCluster {
-    type Target = Cluster;
-
-    fn deref(&self) -> &Cluster {
-        &self.cluster
-    }
-}
-
-impl DerefMut for PostgresCluster {
-    fn deref_mut(&mut self) -> &mut Cluster {
-        &mut self.cluster
     }
 }
 
@@ -157,7 +127,7 @@ impl Psql {
         self.statements += 1;
         let (start, end) = (self.process.stdout().len(), format!("end of {}", self.statements));
         writeln!(self.input, "{sql};\n\\echo {end}").unwrap();
-        eventually(sql, || {
+        wait_for(sql, || {
             assert!(!self.process.stderr().contains("ERROR"), "{sql}");
             Some(self.process.stdout()[start..].trim().strip_suffix(&end)?.trim().to_owned())
         })
