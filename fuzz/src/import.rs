@@ -2,11 +2,11 @@
 
 use std::io::{self, Read};
 
-use bucketry::FieldType;
 use bucketry_core::msgpack;
+use bucketry_core::space::FieldType;
+use bucketry_formats::{CellType, Options, Ragged, Schema, to_json};
 
 use crate::Parser;
-use crate::formats::{self, CellType, Options, Ragged, Schema, to_json};
 
 pub const IMPORT: Parser = Parser { name: "import", samples, accepts };
 
@@ -53,7 +53,7 @@ fn rows(source: impl Read, options: Options) -> Option<Vec<Vec<u8>>> {
         rows.push(row);
         Ok(())
     };
-    formats::read(source, &options, &mut keep).ok()?;
+    bucketry_formats::read(source, &options, &mut keep).ok()?;
     Some(rows)
 }
 

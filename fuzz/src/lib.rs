@@ -1,7 +1,5 @@
 //! The parsers of the seeded tests, and that of `bucketry import`.
 
-#[path = "../../src/bin/bucketry/formats/mod.rs"]
-pub mod formats;
 mod import;
 
 use std::fs;

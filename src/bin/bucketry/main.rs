@@ -4,7 +4,6 @@ mod access;
 mod args;
 mod commands;
 mod demo;
-mod formats;
 mod import;
 mod output;
 mod servers;

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use bucketry_formats::{CellType, Format, Ragged};
 use clap::{Args, Subcommand, value_parser};
 use encoding_rs::Encoding;
 
@@ -9,7 +10,6 @@ use super::examples;
 use super::groups::*;
 use super::servers::{Dev, Gateway, Storage};
 use super::values::{self, Field, Replicaset};
-use crate::formats::{CellType, Format, Ragged};
 
 #[derive(Subcommand)]
 pub enum Command {

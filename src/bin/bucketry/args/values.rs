@@ -4,10 +4,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bucketry::{FieldType, Value};
+use bucketry_formats::{CellType, from_json};
 use clap::ValueEnum;
 use encoding_rs::Encoding;
-
-use crate::formats::{CellType, from_json};
 
 /// A `HOST:PORT`.
 pub fn address(text: &str) -> Result<String, String> {

@@ -4,13 +4,13 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use bucketry::{Batch, Value};
+use bucketry_formats::{Options, Schema, from_json, to_json};
 use futures::Stream;
 use indicatif::ProgressBar;
 
 use super::spaces::{self, schema};
 use crate::access::Access;
 use crate::args::{Keyed, Reading};
-use crate::formats::{Options, Schema, from_json, to_json};
 use crate::import::{self, Source};
 use crate::output::{self, Printer, busy, counted, usage};
 

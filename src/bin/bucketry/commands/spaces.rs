@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use bucketry::{FieldType, Router, Space, Value};
+use bucketry_formats::Schema;
 use serde_json::json;
 
 use crate::access::Access;
 use crate::args::{Field, SpaceCommand, SpaceEngine};
-use crate::formats::Schema;
 use crate::output::{self, Printer, usage};
 
 pub async fn run(command: SpaceCommand, access: &Access, printer: Printer) -> Result<()> {
@@ -90,5 +90,5 @@ pub fn key(arguments: &[String], fields: &[Field]) -> Result<Value> {
             "the key is {fields}; give one argument for each of its fields"
         )));
     }
-    Ok(Value::from_msgpack(crate::formats::key(arguments, fields).map_err(usage)?)?)
+    Ok(Value::from_msgpack(bucketry_formats::key(arguments, fields).map_err(usage)?)?)
 }

@@ -2,12 +2,12 @@
 
 use anyhow::{Result, ensure};
 use bucketry::{Router, Value, View, ViewStatus, Views};
+use bucketry_formats::Schema;
 use serde_json::json;
 
 use super::{rows, spaces};
 use crate::access::{Access, given};
 use crate::args::ViewCommand;
-use crate::formats::Schema;
 use crate::output::{self, Printer, busy, counted};
 
 pub async fn run(command: ViewCommand, access: &Access, printer: Printer) -> Result<()> {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use bucketry::{Router, Space, Value};
+use bucketry_formats::{BadLine, CellType, Options, Schema};
 use indicatif::ProgressBar;
 use repeats::Repeats;
 use serde::Serialize;
@@ -19,7 +20,6 @@ use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use crate::args::Reading;
-use crate::formats::{self, BadLine, CellType, Options, Schema};
 use crate::output::{self, counted};
 
 /// How much may be read ahead while a round of rows is stored.
@@ -142,7 +142,7 @@ pub fn read(
         )),
         _ => Ok(()),
     };
-    let notes = formats::read(reader, options, &mut |line, row| {
+    let notes = bucketry_formats::read(reader, options, &mut |line, row| {
         let row = Value::from_msgpack(row).map_err(|cause| BadLine::new(line, cause))?;
         let (bucket, key) = space.locate(&row, bucket_count).map_err(|e| BadLine::new(line, e))?;
         let noted = repeats.add(key.as_msgpack(), row.as_msgpack(), line);

@@ -10,11 +10,11 @@ use bucketry_core::decimal::{self, Decimal};
 use bucketry_core::journal::now_ms;
 use bucketry_core::limits::NESTING;
 use bucketry_core::msgpack::{NIL, Reader, Token, UUID_EXTENSION};
+use bucketry_formats::to_json::{deeper, field_names, list, plain};
 use chrono::{DateTime, SecondsFormat};
 use serde_json::json;
 
 use super::put;
-use crate::formats::to_json::{deeper, field_names, list, plain};
 
 const DATETIME_EXTENSION: i8 = 4;
 

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bucketry::{Change, Event, Feed};
+use bucketry_formats::Schema;
+use bucketry_formats::to_json::{self, plain};
 use futures::{FutureExt, StreamExt};
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
@@ -16,8 +18,6 @@ use crate::args::{self, FeedCommand, FeedFormat};
 use crate::commands::rows::row_or_null;
 use crate::commands::spaces::{describe, schema};
 use crate::commands::status;
-use crate::formats::Schema;
-use crate::formats::to_json::{self, plain};
 use crate::output::{Lines, Printer};
 use crate::signals::Stop;
 

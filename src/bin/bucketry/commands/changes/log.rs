@@ -4,11 +4,11 @@ use std::io::Write;
 
 use anyhow::Result;
 use bucketry::{LogBuilder, LogTransaction};
+use bucketry_formats::to_json::{self, plain};
 use futures::StreamExt;
 
 use super::{Schemas, put};
 use crate::access::Access;
-use crate::formats::to_json::{self, plain};
 use crate::output;
 use crate::signals::Stop;
 

@@ -8,11 +8,11 @@ mod log;
 use std::collections::BTreeMap;
 
 use bucketry::{ErrorKind, Router};
+use bucketry_formats::Schema;
 pub use feed::{feed, named_feeds};
 pub use log::log;
 
 use super::spaces::schema;
-use crate::formats::Schema;
 
 /// Spaces by name. One that is gone or local declares nothing, so its values are tagged.
 struct Schemas<'a> {

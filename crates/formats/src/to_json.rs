@@ -5,9 +5,10 @@ use std::io::Write;
 use anyhow::{Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use bucketry::{FieldType, Uuid};
 use bucketry_core::limits::NESTING;
 use bucketry_core::msgpack::{Reader, Token, UUID_EXTENSION};
+use bucketry_core::space::FieldType;
+use bucketry_core::value::Uuid;
 use serde::Serialize;
 
 use super::{Schema, first_repeat};

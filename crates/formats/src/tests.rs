@@ -1,7 +1,9 @@
 use std::io::Read;
 
-use bucketry::FieldType;
 use bucketry_core::msgpack::{self, Token, Write};
+use bucketry_core::space::FieldType;
+use bucketry_needs::needs;
+use bucketry_testkit::installed::{self, DATA};
 use proptest::prelude::*;
 
 use super::*;
@@ -349,12 +351,10 @@ fn what_json_cannot_hold_is_tagged_unless_its_field_is_declared() {
     assert_eq!(field("v"), b"\x81\x01\x02");
 }
 
+#[needs(data)]
 #[test]
 fn all_of_csv_spectrum_reads_right() {
-    let Some(data) = std::env::var_os("BUCKETRY_TEST_DATA") else {
-        return eprintln!("left out csv-spectrum: BUCKETRY_TEST_DATA is not set");
-    };
-    let spectrum = std::path::Path::new(&data).join("csv-spectrum");
+    let spectrum = installed::path(DATA).join("csv-spectrum");
     let cases: Vec<_> =
         spectrum.join("csvs").read_dir().unwrap().map(|e| e.unwrap().path()).collect();
     assert!(!cases.is_empty());

@@ -1,7 +1,9 @@
 //! Rows as text: JSON in both directions, and CSV and TSV as people save them.
 //!
-//! This module needs nothing else of the binary, so that a fuzzer can include it and call [`read`]
-//! on a byte slice.
+//! [`read`] tells the format, the delimiter and the header from the start of a file, and gives out
+//! each row as MessagePack as soon as it is read. The rows do not depend on the size of the reads.
+//!
+//! This crate is internal and may change in any release. Use the `bucketry` binary.
 
 mod cells;
 mod columns;
@@ -18,7 +20,7 @@ pub mod to_json;
 use std::fmt;
 use std::io::Read;
 
-use bucketry::FieldType;
+use bucketry_core::space::FieldType;
 pub use cells::{CellType, key};
 use clap::ValueEnum;
 use encoding_rs::{Encoding, UTF_8};

@@ -1,7 +1,8 @@
 //! Reads a cell or an argument as a value of some type.
 
-use bucketry::{FieldType, Uuid};
 use bucketry_core::msgpack::{Token, UUID_EXTENSION, Write};
+use bucketry_core::space::FieldType;
+use bucketry_core::value::Uuid;
 use clap::ValueEnum;
 
 use super::{excerpt, from_json};

@@ -7,9 +7,9 @@ use std::fmt;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use bucketry::FieldType;
 use bucketry_core::limits::NESTING;
 use bucketry_core::msgpack::{Reader, Token, Write};
+use bucketry_core::space::FieldType;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
