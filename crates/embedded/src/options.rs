@@ -41,7 +41,7 @@ impl FromStr for Durability {
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Created if absent. One process uses it at a time.
+    /// The directory is created if it is absent. One process uses it at a time.
     pub dir: PathBuf,
     pub durability: Durability,
     /// This much of the newest log stays readable, whether or not anyone holds it.

@@ -20,7 +20,7 @@ pub type BucketGuard = OwnedMutexGuard<()>;
 
 #[derive(Default)]
 pub struct BucketQueue {
-    /// A writer holds it until its transaction has a place in the log.
+    /// A writer holds this lock until its transaction has a place in the log.
     pub lock: Arc<tokio::sync::Mutex<()>>,
     pub pending: Mutex<PendingWrites>,
 }

@@ -1,4 +1,7 @@
-//! Keeping the replicaset's members those of the setup, and handing the lead to one of them.
+//! Making Raft's members match those that the setup lists, and handing the lead to one of them.
+//!
+//! A loop compares the two and makes one change at a time. A handover ends the lease before it
+//! starts the election, so that two members never serve reads at once.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

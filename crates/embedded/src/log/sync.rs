@@ -1,4 +1,5 @@
-//! Making the log durable: its segments first, then the manifest, then the watermark.
+//! Making the log durable. The segments are synced first, and then the manifest and the watermark
+//! are written, so that a crash leaves neither of them ahead of the segments.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};

@@ -181,7 +181,7 @@ impl Engine for EmbeddedEngine {
             return Ok(());
         }
         store.log.note_rows_differ(false).await?;
-        // It may have missed hand-overs, which the other replicasets know of.
+        // This member may have missed moves of buckets, which the other replicasets know of.
         transport.guard.set_current(store, false);
         seeded(recovery::become_sole_voter(raft, store, address)).await?;
         transport.guard.set_exclusion(None);
@@ -193,7 +193,7 @@ impl Engine for EmbeddedEngine {
         let RaftMember { store, raft, transport, .. } = &*self.member;
         store.dir.check_open()?;
         let txn = store.state.with_meta(|meta| {
-            // Until it votes, it replays states from long before it joined.
+            // Until a member votes, it replays states from long before it joined.
             let votes = meta.members.voter_ids().any(|id| id == *raft.node_id());
             let is_alone = sole_voter(&meta.members).is_some();
             votes.then(|| (ReadTxn::at_position(store, bucket, meta), is_alone))

@@ -43,7 +43,7 @@ pub struct Lineage {
 }
 
 impl Lineage {
-    /// It covers the entries that are yet to be applied, since a peer may have applied them.
+    /// The lineage covers the entries that are yet to be applied, since a peer may have applied them.
     pub async fn of(store: &MemberStore, request: &Error) -> Result<Self> {
         let asked = request.payload().map_or(Ok(0), Value::decode)?;
         let (mut eras, mut end) = store.state.with_meta(|meta| (meta.eras.clone(), meta.entries()));

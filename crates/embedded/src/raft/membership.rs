@@ -16,7 +16,7 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(1);
 pub struct MembershipView {
     pub leader: NodeId,
     pub addresses: BTreeMap<NodeId, String>,
-    /// During a change, these are the voters that it will leave.
+    /// During a change, these are the voters that it ends with.
     pub voters: BTreeSet<NodeId>,
     pub is_changing: bool,
     /// The members that answer and are caught up, the most advanced first.
@@ -25,7 +25,7 @@ pub struct MembershipView {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum MemberChange {
-    /// Adds a learner at this address.
+    /// Adds a learner, or records a member's new address.
     Locate(NodeId, String),
     /// Members that no longer vote leave the replicaset.
     SetVoters(BTreeSet<NodeId>),

@@ -45,7 +45,7 @@ fn edit(slot: &mut Option<Arc<BucketData>>) -> &mut BucketData {
     Arc::make_mut(slot.get_or_insert_default())
 }
 
-/// Applying an entry holds the lock of this, so any other holder sees all buckets at one position.
+/// This is locked while an entry is applied, so any other holder sees all buckets at one position.
 #[derive(Clone, Default)]
 struct ApplyProgress {
     meta: Meta,

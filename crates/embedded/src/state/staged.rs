@@ -1,4 +1,4 @@
-//! Applying a large entry to a copy of the state, so that readers wait only for the exchange.
+//! Applying a large entry to a copy of the state, so that readers wait only for the swap.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
