@@ -215,7 +215,6 @@ fn a_view_follows_ddl_from_one_database_to_the_next(server: &'static Server) {
     let mut readers = Readers::of(ProcessCluster::on_postgres(server, 2, &items("n int,")));
     let rows = (1..=12).map(|n| format!("{{\"tenant\": {n}, \"id\": 1, \"n\": 1}}\n"));
     readers.cluster.file("rows", rows.collect::<String>());
-    readers.cluster.ok("rebalance pause");
     readers.cluster.ok("import items rows");
     let ddl = "ALTER TABLE items ALTER n TYPE int USING 2";
     readers.cluster.sql(1, ddl);
@@ -350,7 +349,6 @@ fn text_with_no_utf8_form_does_not_stall_the_log(server: &'static Server) {
         if encoding == "SQL_ASCII" {
             cluster.sql(1, r"UPDATE items SET tag = E'\xe9' WHERE id = 1");
             let named = cluster.start_member(database(2));
-            cluster.ok("rebalance pause");
             cluster.ok(&format!("replicaset add {named}"));
             cluster.move_all_to(2);
             assert_eq!(cluster.sql(2, "SELECT ascii(tag) FROM items WHERE id = 1"), "233");

@@ -192,7 +192,6 @@ fn an_open_transaction_delays_a_new_database_and_no_writer_even_across_a_crash(
     let schema = format!("{PLAIN}; CREATE SEQUENCE busy");
     let mut cluster = ProcessCluster::on_postgres(server, 2, &schema);
     cluster.ok("space attach orders --shard-key tenant");
-    cluster.ok("rebalance pause");
     let add = format!("replicaset add {}", cluster.start_member(server.database_with(&schema)));
     let (mut given, mut open, done) =
         (Given::default(), cluster.connect(2), AtomicBool::new(false));

@@ -113,7 +113,6 @@ fn a_write_during_a_move_arrives_whatever_the_key_and_the_settings(server: &'sta
         format!("{url}?options=-cDateStyle%3DGerman%20-cextra_float_digits%3D-9")
     });
     let cluster = ProcessCluster::on_databases(server, urls);
-    cluster.ok("rebalance pause");
     // Tables are copied in the order in which they were attached.
     for table in tables().map(|(table, _)| format!("t{table}")).chain(["gate".into()]) {
         cluster.ok(&format!("space attach public.{table} --shard-key tenant"));

@@ -15,6 +15,7 @@ fn a_removed_replicaset_leaves_no_slot(server: &'static Server) {
     };
     cluster.ok("space create kv --key id:int");
     cluster.ok("replicaset weight rs2 0");
+    cluster.ok("rebalance resume");
     cluster.ok("rebalance wait");
     cluster.ok("feed --name audit");
     let setup = cluster.sql(2, "SELECT setup FROM bucketry._setup");

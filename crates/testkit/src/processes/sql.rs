@@ -24,12 +24,13 @@ impl ProcessCluster {
         this
     }
 
-    /// Starts a replicaset in front of each URL.
+    /// Starts a replicaset in front of each URL. Buckets move only when a test moves them.
     #[track_caller]
     pub fn on_databases(server: &'static Server, urls: impl IntoIterator<Item = String>) -> Self {
         let mut this = Self::empty_on(server);
         let named = Vec::from_iter(urls.into_iter().map(|url| this.start_member(url)));
         this.ok(&format!("init --buckets {POSTGRES_BUCKETS} {}", named.join(" ")));
+        this.ok("rebalance pause");
         this
     }
 
@@ -43,11 +44,10 @@ impl ProcessCluster {
         named
     }
 
-    /// Adds a replicaset in which `schema` has run. Buckets move only when a test moves them.
+    /// Adds a replicaset in which `schema` has run.
     #[track_caller]
     pub fn add(&mut self, schema: &str) {
         let named = self.start_member(self.server().database_with(schema));
-        self.ok("rebalance pause");
         self.ok(&format!("replicaset add {named}"));
     }
 
