@@ -1,7 +1,7 @@
 //! An application that embeds its members, marks moves with its own trigger, and grows.
 
 use bucketry::FieldType::Int;
-use bucketry::{Abort, BucketEvent, Cluster, Space, Storage, Txn};
+use bucketry::{Abort, BucketEvent, Cluster, Procedure, Space, SpaceName, Storage, Txn};
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
@@ -17,10 +17,16 @@ struct Mark {
     event: &'static str,
 }
 
+// Members and callers share these, so the compiler checks both sides.
+const ACCOUNTS: SpaceName<u64, Account> = SpaceName::new("accounts");
+const DEPOSIT: Procedure<(u64, i64), i64> = Procedure::new("deposit");
+
 async fn deposit(tx: Txn, (id, amount): (u64, i64)) -> Result<i64, Abort> {
-    let mut account = tx.get("accounts", id).await?.unwrap_or(Account { id, balance: 0 });
-    account.balance += amount;
-    tx.replace("accounts", &account).await?;
+    if tx.get(ACCOUNTS, id).await?.is_none() {
+        tx.insert(ACCOUNTS, Account { id, balance: 0 }).await?;
+    }
+    // Unlike `replace`, this keeps the fields that a newer version of the program has added.
+    let account = tx.modify(ACCOUNTS, id, |account| account.balance += amount).await?;
     Ok(account.balance)
 }
 
@@ -37,9 +43,9 @@ async fn member(name: &str, dir: &std::path::Path) -> bucketry::Result<Storage> 
     Storage::builder(name)
         .dir(dir.join(name))
         .listen("127.0.0.1:0")
-        .space(Space::memory("accounts").key("id", Int))
+        .space(Space::memory(ACCOUNTS).key("id", Int))
         .space(Space::memory("moves_memory").key("bucket", Int).local())
-        .procedure("deposit", deposit)
+        .procedure(DEPOSIT, deposit)
         .on_bucket_event(mark)
         .start()
         .await
@@ -56,7 +62,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         if id == 500 {
             router.admin().add_replicaset("rs2", [rs2.address()]).await?;
         }
-        let _balance: i64 = router.call_rw(router.bucket_id(&id)?, "deposit", (id, 100)).await?;
+        router.call(&id, DEPOSIT, (id, 100)).await?;
     }
     router.admin().wait_balanced().await?;
 

@@ -2,7 +2,9 @@
 
 use std::convert::Infallible;
 
-use bucketry::{Cluster, FieldType, LocalCopy, Space, Storage, Update, View, ViewFunction, Views};
+use bucketry::{
+    Cluster, FieldType, LocalCopy, Space, SpaceName, Storage, Update, View, ViewFunction, Views,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -18,6 +20,8 @@ struct Tagged {
     user: u64,
 }
 
+const USERS: SpaceName<u64, User> = SpaceName::new("users");
+
 fn tags_of(user: User) -> Result<impl Iterator<Item = Tagged>, Infallible> {
     Ok(user.tags.into_iter().map(move |tag| Tagged { tag, user: user.id }))
 }
@@ -28,28 +32,28 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let storage = Storage::builder("rs1")
         .dir(dir.path())
         .listen("127.0.0.1:0")
-        .space(Space::memory("users").key("id", FieldType::Int))
+        .space(Space::memory(USERS).key("id", FieldType::Int))
         .view_function(ViewFunction::new("tags_of", 1, tags_of))
         .start()
         .await?;
     Cluster::init([("rs1", [storage.address()])]).await?;
     let router = storage.router().await?;
-    let users = router.space("users");
+    let users = router.space(USERS);
     for (id, city, tags) in [(1, "Oslo", "ski rust"), (2, "Lima", "rust"), (3, "Oslo", "jazz")] {
         let tags = tags.split(' ').map(String::from).collect();
         users.insert(User { id, city: city.into(), tags }).await?;
     }
 
     let views = Views::new(&router);
-    views.create(View::new("by_city", "users").key("city", FieldType::String)).await?;
-    let by_tag = View::new("by_tag", "users").function("tags_of", 1).key("tag", FieldType::String);
+    views.create(View::new("by_city", USERS).key("city", FieldType::String)).await?;
+    let by_tag = View::new("by_tag", USERS).function("tags_of", 1).key("tag", FieldType::String);
     views.create(by_tag).await?;
     views.wait("by_city").await?;
     println!("in Oslo: {:?}", views.get::<User>("by_city", "Oslo").await?);
 
     let copy = LocalCopy::view(&router, "by_tag").subscribe().await?;
     println!("tagged rust: {:?}", copy.get_all::<Tagged>("rust")?);
-    users.update::<User>(3, &Update::new().set("tags", ["jazz", "rust"])).await?;
+    users.update(3, &Update::new().set("tags", ["jazz", "rust"])).await?;
     copy.sync().await?;
     println!("after an update: {:?}", copy.get_all::<Tagged>("rust")?);
 

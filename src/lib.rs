@@ -8,7 +8,7 @@
 //! # #[cfg(feature = "embedded")]
 //! # #[tokio::main]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! use bucketry::{Abort, Cluster, FieldType, Router, Space, Storage, Txn};
+//! use bucketry::{Cluster, FieldType, Procedure, Router, Space, SpaceName, Storage, Txn};
 //! use serde::{Deserialize, Serialize};
 //!
 //! #[derive(Serialize, Deserialize)]
@@ -17,26 +17,26 @@
 //!     balance: i64,
 //! }
 //!
-//! async fn deposit(tx: Txn, (id, amount): (u64, i64)) -> Result<i64, Abort> {
-//!     let mut account = tx.get("accounts", id).await?.unwrap_or(Account { id, balance: 0 });
-//!     account.balance += amount;
-//!     tx.replace("accounts", &account).await?;
-//!     Ok(account.balance)
-//! }
+//! // Members and callers share these, so the compiler checks both sides.
+//! const ACCOUNTS: SpaceName<u64, Account> = SpaceName::new("accounts");
+//! const DEPOSIT: Procedure<(u64, i64), i64> = Procedure::new("deposit");
 //!
 //! # let dir = tempfile::tempdir()?;
 //! let storage = Storage::builder("rs1")
 //!     .dir(dir.path())
 //!     .listen("127.0.0.1:0")
-//!     .space(Space::memory("accounts").key("id", FieldType::Int))
-//!     .procedure("deposit", deposit)
+//!     .space(Space::memory(ACCOUNTS).key("id", FieldType::Int))
+//!     .procedure(DEPOSIT, |tx: Txn, (id, amount)| async move {
+//!         let account = tx.modify(ACCOUNTS, id, |account| account.balance += amount).await?;
+//!         Ok(account.balance)
+//!     })
 //!     .start()
 //!     .await?;
 //! Cluster::init([("rs1", [storage.address()])]).await?;
 //!
 //! let router = Router::connect([storage.address()]).await?;
-//! let balance: i64 = router.call_rw(router.bucket_id(&7)?, "deposit", (7, 100)).await?;
-//! assert_eq!(balance, 100);
+//! router.space(ACCOUNTS).insert(Account { id: 7, balance: 0 }).await?;
+//! assert_eq!(router.call(&7, DEPOSIT, (7, 100)).await?, 100);
 //! storage.shutdown().await?;
 //! # Ok(())
 //! # }
@@ -74,7 +74,8 @@ pub use bucketry_core::hash::BucketHash;
 pub use bucketry_core::journal::Position;
 pub use bucketry_core::record::BucketState;
 pub use bucketry_core::rows::{Batch, Page, Select, Update};
-pub use bucketry_core::space::{Engine, FieldType, Space};
+pub use bucketry_core::space::{Engine, FieldType, ShardKey, Space};
+pub use bucketry_core::typed::{Procedure, SpaceName};
 pub use bucketry_core::value::Uuid;
 pub use bucketry_core::{BucketId, Error, ErrorKind, Result, Value};
 #[cfg(feature = "embedded")]
@@ -99,6 +100,16 @@ pub use bucketry_storage::{Abort, BucketEvent, BucketEventKind, Txn};
 pub use bucketry_views::{Verification, View, ViewFunction, ViewLag, ViewState, ViewStatus, Views};
 #[cfg(feature = "_storage")]
 pub use storage::{Storage, StorageBuilder};
+
+/// The traits by which one method takes both a plain name and a [`SpaceName`] or a [`Procedure`].
+///
+/// Only generic code needs to name them.
+#[doc = include_str!("typed.md")]
+pub mod typed {
+    pub use bucketry_core::typed::{
+        ArgumentTuple, AsProcedure, AsSpace, Decodes, Encodes, Untyped,
+    };
+}
 
 /// Compiles the manual's snippets with the other doctests.
 #[cfg(all(doctest, feature = "cli"))]

@@ -8,10 +8,12 @@ use std::time::Duration;
 use bucketry_core::access::Role;
 use bucketry_core::msgpack::Write;
 use bucketry_core::rows::Batch;
-use bucketry_core::space::encode_shard_key;
+use bucketry_core::space::{ShardKey, encode_shard_key};
+use bucketry_core::typed::{AsProcedure, AsSpace, Decodes, Encodes, Procedure};
 use bucketry_core::{BucketId, Result, value};
 use bucketry_routing::{DEFAULT_TIMEOUT, ReadFrom, strings};
 use bucketry_rpc::call::{Call, Extras, Mode};
+use bucketry_rpc::reentry;
 use bucketry_rpc::wire::Dialer;
 use bucketry_tasks::deadline_in;
 use bytes::Bytes;
@@ -61,7 +63,7 @@ impl Router {
     }
 
     /// Connects to Lua storages. Such a router offers [`bucket_id`](Self::bucket_id),
-    /// [`call_ro`](Self::call_ro) and [`call_rw`](Self::call_rw).
+    /// [`call`](Self::call), [`call_ro`](Self::call_ro) and [`call_rw`](Self::call_rw).
     pub fn vshard(cluster: VshardCluster) -> RouterBuilder {
         RouterBuilder::new(Source::Vshard(Box::new(cluster)))
     }
@@ -107,11 +109,34 @@ impl Router {
     /// The bucket of a shard key: one value, or a tuple of its fields' values.
     ///
     /// A `uuid::Uuid` counts as a `uuid`, and a `Vec<u8>` or `[u8; N]` as `bytes`.
-    pub fn bucket_id<K: Serialize + ?Sized>(&self, key: &K) -> Result<BucketId> {
+    pub fn bucket_id<K: ShardKey + ?Sized>(&self, key: &K) -> Result<BucketId> {
         self.routing.bucket_of(&encode_shard_key(key)?)
     }
 
-    /// Runs a procedure in one transaction on a bucket. `arguments` is a tuple, or `()`.
+    /// Runs a procedure in one transaction on the bucket of a shard key.
+    ///
+    /// With a typed [`Procedure`], the compiler checks the arguments and the result. The call is a
+    /// write, unless the procedure is [read-only](Procedure::read_only).
+    pub async fn call<T, P>(
+        &self,
+        shard_key: &(impl ShardKey + ?Sized),
+        procedure: P,
+        arguments: impl Encodes<P::Arguments>,
+    ) -> Result<T>
+    where
+        T: DeserializeOwned + 'static,
+        P: AsProcedure<Output: Decodes<T>>,
+    {
+        let (bucket, mode) = (self.bucket_id(shard_key)?, mode_of(&procedure));
+        let (name, arguments) = (procedure.procedure_name(), value::encode_arguments(&arguments)?);
+        decode_after(
+            mode,
+            &self.call_encoded(bucket, mode, name, &arguments, self.deadline()).await?,
+        )
+    }
+
+    /// Runs a procedure by its plain name, in one transaction on a bucket that is given by its
+    /// number. `arguments` is a tuple, or `()`.
     pub async fn call_rw<T: DeserializeOwned + 'static>(
         &self,
         bucket: BucketId,
@@ -119,7 +144,8 @@ impl Router {
         arguments: impl Serialize,
     ) -> Result<T> {
         let arguments = value::encode_arguments(&arguments)?;
-        let result = self.call(bucket, Mode::Write, procedure, &arguments, self.deadline()).await?;
+        let result =
+            self.call_encoded(bucket, Mode::Write, procedure, &arguments, self.deadline()).await?;
         decode_after(Mode::Write, &result)
     }
 
@@ -131,14 +157,27 @@ impl Router {
         arguments: impl Serialize,
     ) -> Result<T> {
         let arguments = value::encode_arguments(&arguments)?;
-        decode(&self.call(bucket, Mode::Read, procedure, &arguments, self.deadline()).await?)
+        decode(
+            &self.call_encoded(bucket, Mode::Read, procedure, &arguments, self.deadline()).await?,
+        )
     }
 
     /// Commits writes to rows of one bucket together, or not at all.
     pub async fn batch(&self, bucket: BucketId, batch: &Batch) -> Result<()> {
         let mut arguments = Vec::new();
         batch.write(arguments.array(1))?;
-        self.call(bucket, Mode::Write, "batch", &arguments, self.deadline()).await.map(drop)
+        self.call_encoded(bucket, Mode::Write, "batch", &arguments, self.deadline()).await.map(drop)
+    }
+
+    /// Runs a typed procedure on every bucket: as [`map_ro`](Self::map_ro) does if it is
+    /// [read-only](Procedure::read_only), and otherwise as [`map_rw`](Self::map_rw) does.
+    pub async fn map<A, T: DeserializeOwned + 'static>(
+        &self,
+        procedure: Procedure<A, T>,
+        arguments: impl Encodes<A>,
+    ) -> Result<BTreeMap<BucketId, T>> {
+        let arguments = value::encode_arguments(&arguments)?;
+        self.map_encoded(mode_of(&procedure), procedure.name(), &arguments).await
     }
 
     /// Runs a read-only procedure on every bucket, and returns the results by bucket.
@@ -150,7 +189,7 @@ impl Router {
         procedure: &str,
         arguments: impl Serialize,
     ) -> Result<BTreeMap<BucketId, T>> {
-        self.map(Mode::Read, procedure, &value::encode_arguments(&arguments)?).await
+        self.map_encoded(Mode::Read, procedure, &value::encode_arguments(&arguments)?).await
     }
 
     /// Runs a procedure on every bucket, in a transaction each, and never twice on one.
@@ -163,12 +202,13 @@ impl Router {
         procedure: &str,
         arguments: impl Serialize,
     ) -> Result<BTreeMap<BucketId, T>> {
-        self.map(Mode::Write, procedure, &value::encode_arguments(&arguments)?).await
+        self.map_encoded(Mode::Write, procedure, &value::encode_arguments(&arguments)?).await
     }
 
-    /// The rows of a space. The name is checked when the handle is used.
-    pub fn space(&self, name: impl Into<String>) -> SpaceHandle {
-        SpaceHandle::new(self.clone(), name.into())
+    /// The rows of a space, given as a [`SpaceName`](bucketry_core::typed::SpaceName) or as a plain
+    /// name. Whether it exists is checked when the handle is used.
+    pub fn space<S: AsSpace>(&self, space: S) -> SpaceHandle<S::Key, S::Row> {
+        SpaceHandle::new(self.clone(), space.space_name().into())
     }
 
     /// Reads one replicaset's transactions as they were logged, move traffic included.
@@ -182,28 +222,42 @@ impl Router {
     }
 
     #[doc(hidden)]
-    pub fn call<'a>(
-        &'a self,
+    pub async fn call_encoded(
+        &self,
         bucket: BucketId,
         mode: Mode,
-        procedure: &'a str,
-        arguments: &'a [u8],
+        procedure: &str,
+        arguments: &[u8],
         deadline: Instant,
-    ) -> impl Future<Output = Result<Bytes>> + Send + 'a {
+    ) -> Result<Bytes> {
+        self.check_reentry(mode, Some(bucket))?;
         let extras = Extras { role: self.role, ..Extras::default() };
         let call = Call { bucket, mode, procedure, arguments, extras };
-        self.routing.call_at(call, self.reads, deadline)
+        self.routing.call_at(call, self.reads, deadline).await
     }
 
-    pub(crate) async fn map<T: DeserializeOwned + 'static>(
+    pub(crate) async fn map_encoded<T: DeserializeOwned + 'static>(
         &self,
         mode: Mode,
         procedure: &str,
         arguments: &[u8],
     ) -> Result<BTreeMap<BucketId, T>> {
+        self.check_reentry(mode, None)?;
         let results = map::run(&self.routing, mode, procedure, arguments, self.deadline()).await?;
         results.iter().map(|(bucket, result)| Ok((*bucket, decode_after(mode, result)?))).collect()
     }
+
+    /// Refuses a write from inside a procedure to its own bucket. `None` stands for all buckets.
+    pub(crate) fn check_reentry(&self, mode: Mode, bucket: Option<BucketId>) -> Result<()> {
+        match mode {
+            Mode::Read => Ok(()),
+            Mode::Write => reentry::check_write(|| self.routing.config(), bucket),
+        }
+    }
+}
+
+fn mode_of(procedure: &impl AsProcedure) -> Mode {
+    if procedure.is_read_only() { Mode::Read } else { Mode::Write }
 }
 
 impl fmt::Debug for Router {
@@ -216,7 +270,7 @@ impl fmt::Debug for Router {
     }
 }
 
-/// Fails to compile if a future could not be spawned.
+/// This fails to compile if a future could not be spawned.
 #[cfg(test)]
 const _: fn(Router, crate::ClusterBuilder, RouterBuilder) = |router, cluster, builder| {
     fn spawnable(_: impl Future + Send + 'static) {}
@@ -225,6 +279,7 @@ const _: fn(Router, crate::ClusterBuilder, RouterBuilder) = |router, cluster, bu
         let _ = (cluster.init().await, builder.connect().await, router.log("").start().await);
         let _ = (router.call_ro::<()>(1, "", ()).await, router.map_rw::<()>("", ()).await);
         let _ = (space.get::<()>(1).await, space.count().await, space.page::<()>(None, 1).await);
+        let _ = router.call(&1, Procedure::<(), ()>::new(""), ()).await;
         let _ = (admin.status().await, admin.check().await, admin.repair().await);
         let _ = (admin.add_member("", "").await, admin.remove_member("").await);
         let _ = (admin.promote_member("").await, admin.move_bucket(1, "").await);

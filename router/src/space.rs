@@ -1,10 +1,13 @@
 //! The built-in procedures on one space, with the bucket worked out from the key.
 
 use std::borrow::Cow;
+use std::fmt;
+use std::marker::PhantomData;
 
 use bucketry_core::msgpack::{self, NIL, Write};
 use bucketry_core::rows::{Page, Select, Update};
 use bucketry_core::space::{Bounds, Query, Space, SpaceDef, canonical_key};
+use bucketry_core::typed::{Decodes, Encodes, Untyped};
 use bucketry_core::{BucketId, Error, ErrorKind, Result, value};
 use bucketry_rpc::call::Mode;
 use bytes::Bytes;
@@ -18,11 +21,27 @@ use crate::{Router, scan};
 /// Reads and writes a space's rows, wherever they are.
 ///
 /// A key is one value, or a tuple with a value for each key field. A row is anything that
-/// serializes as a map, such as a struct; ask for a `Value` to get it undecoded.
-#[derive(Clone, Debug)]
-pub struct SpaceHandle {
+/// serializes as a map, such as a struct; ask for a `Value` to get it undecoded. The handle of a
+/// [`SpaceName<K, R>`](bucketry_core::typed::SpaceName) takes and gives only those two types.
+pub struct SpaceHandle<K = Untyped, R = Untyped> {
     router: Router,
     name: String,
+    types: PhantomData<fn() -> (K, R)>,
+}
+
+impl<K, R> Clone for SpaceHandle<K, R> {
+    fn clone(&self) -> Self {
+        Self::new(self.router.clone(), self.name.clone())
+    }
+}
+
+impl<K, R> fmt::Debug for SpaceHandle<K, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SpaceHandle")
+            .field("router", &self.router)
+            .field("name", &self.name)
+            .finish()
+    }
 }
 
 /// The encoded value that decides a call's bucket.
@@ -58,9 +77,9 @@ pub fn member_options(space: &SpaceDef, options: &[u8]) -> Result<Vec<u8>> {
     Query::parse(space, options, Bounds::OmitShardKey)?.write(&mut written).map(|()| written)
 }
 
-impl SpaceHandle {
+impl<K, R> SpaceHandle<K, R> {
     pub(crate) fn new(router: Router, name: String) -> Self {
-        Self { router, name }
+        Self { router, name, types: PhantomData }
     }
 
     /// The space's key, indexes and engine; `NoSuchSpace` if there is none of this name.
@@ -72,8 +91,11 @@ impl SpaceHandle {
     /// The row with this key, if there is one.
     pub async fn get<T: DeserializeOwned + 'static>(
         &self,
-        key: impl Serialize,
-    ) -> Result<Option<T>> {
+        key: impl Encodes<K>,
+    ) -> Result<Option<T>>
+    where
+        R: Decodes<T>,
+    {
         let (arguments, at) = self.arguments(2, &key)?;
         match &*self.call(Mode::Read, "get", &arguments, By::Key(&arguments[at..])).await? {
             [NIL] => Ok(None),
@@ -82,13 +104,13 @@ impl SpaceHandle {
     }
 
     /// Adds a row; `AlreadyExists` if its key is taken.
-    pub async fn insert(&self, row: impl Serialize) -> Result<()> {
+    pub async fn insert(&self, row: impl Encodes<R>) -> Result<()> {
         let (arguments, at) = self.arguments(2, &row)?;
         self.call(Mode::Write, "insert", &arguments, By::Row(&arguments[at..])).await.map(drop)
     }
 
     /// Adds a row, or replaces the one with its key.
-    pub async fn replace(&self, row: impl Serialize) -> Result<()> {
+    pub async fn replace(&self, row: impl Encodes<R>) -> Result<()> {
         let (arguments, at) = self.arguments(2, &row)?;
         self.call(Mode::Write, "replace", &arguments, By::Row(&arguments[at..])).await.map(drop)
     }
@@ -96,9 +118,12 @@ impl SpaceHandle {
     /// Changes some fields of a row and returns the new row; `NotFound` if there is none.
     pub async fn update<T: DeserializeOwned + 'static>(
         &self,
-        key: impl Serialize,
+        key: impl Encodes<K>,
         changes: &Update,
-    ) -> Result<T> {
+    ) -> Result<T>
+    where
+        R: Decodes<T>,
+    {
         let (mut arguments, at) = self.arguments(3, &key)?;
         changes.write(&mut arguments)?;
         let row = self.call(Mode::Write, "update", &arguments, By::Key(&arguments[at..])).await?;
@@ -106,7 +131,7 @@ impl SpaceHandle {
     }
 
     /// Removes a row, if it is there.
-    pub async fn delete(&self, key: impl Serialize) -> Result<()> {
+    pub async fn delete(&self, key: impl Encodes<K>) -> Result<()> {
         let (arguments, at) = self.arguments(2, &key)?;
         self.call(Mode::Write, "delete", &arguments, By::Key(&arguments[at..])).await.map(drop)
     }
@@ -120,7 +145,10 @@ impl SpaceHandle {
         &self,
         shard_key: impl Serialize,
         select: &Select,
-    ) -> Result<Page<T>> {
+    ) -> Result<Page<T>>
+    where
+        R: Decodes<T>,
+    {
         let mut options = Vec::new();
         select.clone().shard_key(shard_key).write(&mut options)?;
         let page = self.select_encoded(&options).await?;
@@ -133,7 +161,7 @@ impl SpaceHandle {
     pub async fn count(&self) -> Result<u64> {
         self.router.inner().space(&self.name, self.router.deadline()).await?;
         let arguments = value::encode(&[&self.name])?;
-        let counts = self.router.map::<u64>(Mode::Read, "count", &arguments).await?;
+        let counts = self.router.map_encoded::<u64>(Mode::Read, "count", &arguments).await?;
         Ok(counts.into_values().fold(0, u64::saturating_add))
     }
 
@@ -143,7 +171,10 @@ impl SpaceHandle {
     /// written meanwhile comes at most once. The timeout applies to each request, not to the scan.
     pub fn scan<T: DeserializeOwned + Send + 'static>(
         &self,
-    ) -> impl Stream<Item = Result<T>> + Send + Unpin + use<T> {
+    ) -> impl Stream<Item = Result<T>> + Send + Unpin + use<T, K, R>
+    where
+        R: Decodes<T>,
+    {
         scan::stream(self.router.clone(), self.name.clone())
     }
 
@@ -155,7 +186,10 @@ impl SpaceHandle {
         &self,
         after: Option<&str>,
         limit: usize,
-    ) -> Result<Page<T>> {
+    ) -> Result<Page<T>>
+    where
+        R: Decodes<T>,
+    {
         let page = scan::page(&self.router, &self.name, after, limit).await?;
         let rows = page.rows.iter().map(|row| decode(row));
         Ok(Page::new(rows.collect::<Result<_>>()?, page.next))
@@ -204,7 +238,7 @@ impl SpaceHandle {
             let space = routing.space(&self.name, deadline).await?;
             let outcome = match prepare(&space, routing.bucket_count()) {
                 Ok((bucket, arguments)) => {
-                    self.router.call(bucket, mode, name, &arguments, deadline).await
+                    self.router.call_encoded(bucket, mode, name, &arguments, deadline).await
                 }
                 Err(error) => Err(error),
             };

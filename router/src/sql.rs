@@ -1,17 +1,22 @@
 //! Transactions that go straight to the PostgreSQL database of a bucket's owner.
+//!
+//! No member is in between, so the database itself must keep the bucket from moving. Each
+//! transaction begins by calling the guard, which holds the bucket until the transaction ends or
+//! refuses if it is not there. A refusal is routed like a member's, and the work runs again.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bucketry_core::config::{Config, PROVEN_IDENTITY};
+use bucketry_core::space::ShardKey;
 use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
 use bucketry_pg_client::{Database, Pool, Sql, Transaction};
 use bucketry_routing::{ReplicasetHandle, Target};
+use bucketry_rpc::call::Mode;
 use bucketry_rpc::messages::{GetBucket, GetDatabase};
 use bucketry_tasks::OwnedTasks;
 use parking_lot::Mutex;
-use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
 use crate::Router;
@@ -80,7 +85,7 @@ fn guard_script(config: &Config, bucket: BucketId) -> String {
     format!("BEGIN; SELECT bucketry._guard_in('{cluster}', {bucket})")
 }
 
-/// On a cluster that runs on PostgreSQL.
+/// These methods need a cluster that runs on PostgreSQL.
 impl Router {
     /// A clone that can run a [`transaction`](Self::transaction), as the database role in `login`.
     ///
@@ -101,13 +106,16 @@ impl Router {
     /// The bucket stays where it is until the transaction ends. After a move, a lost conflict or a
     /// failover, `work` runs again, so it should have no effect outside the transaction. The
     /// database also holds other buckets' rows, so name the shard key in every statement.
+    ///
+    /// `E` may be your own error type or `anyhow::Error`. A lost conflict is retried whatever `work`
+    /// made of its error.
     pub async fn transaction<K, T, E, F>(
         &self,
         shard_key: &K,
         work: impl Fn(Sql) -> F,
     ) -> Result<T, E>
     where
-        K: Serialize + ?Sized,
+        K: ShardKey + ?Sized,
         E: From<Error>,
         F: Future<Output = Result<T, E>>,
     {
@@ -115,6 +123,7 @@ impl Router {
             || Error::invalid("the router has no database login; call `with_postgres` first");
         let pools = self.pools.as_deref().ok_or_else(unset)?;
         let (bucket, deadline, work) = (self.bucket_id(shard_key)?, self.deadline(), &work);
+        self.check_reentry(Mode::Write, Some(bucket))?;
         let late =
             |kind, what| Error::of(kind, format!("the transaction on bucket {bucket} {what}"));
         let attempt = |owner: Arc<ReplicasetHandle>| async move {

@@ -4,16 +4,17 @@ use std::fmt;
 use std::time::Duration;
 
 use bucketry_core::access::Secret;
+use bucketry_core::typed::{AsProcedure, Decodes};
 #[cfg(feature = "embedded")]
 use bucketry_embedded as embedded;
 #[cfg(feature = "postgres")]
 use bucketry_postgres as postgres;
 use bucketry_rpc::wire::Link;
-use bucketry_storage::{Node, OpenEngine, Options, Procedure, Trigger};
+use bucketry_storage::{Handler, Node, OpenEngine, Options, Trigger};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::safeguards::Start;
+use super::safeguards::RestartCheck;
 use crate::{Abort, BucketEvent, Error, Limits, Result, Space, Storage, Tls, Txn, ViewFunction};
 
 /// The options of a [`Storage`]. Give every member of a cluster the same spaces, procedures and
@@ -22,17 +23,15 @@ use crate::{Abort, BucketEvent, Error, Limits, Result, Space, Storage, Tls, Txn,
 pub struct StorageBuilder {
     options: Options,
     view_functions: Vec<ViewFunction>,
-    backend: Backend,
     #[cfg(feature = "embedded")]
     embedded: embedded::Options,
-}
-
-enum Backend {
-    Unset,
     #[cfg(feature = "embedded")]
-    Embedded,
+    has_dir: bool,
     #[cfg(feature = "postgres")]
-    Postgres(Secret),
+    postgres: Option<Secret>,
+    /// The last method that was called of those that only the embedded engine has.
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+    embedded_option: Option<&'static str>,
 }
 
 impl StorageBuilder {
@@ -40,9 +39,13 @@ impl StorageBuilder {
         Self {
             options: Options::new(replicaset),
             view_functions: Vec::new(),
-            backend: Backend::Unset,
             #[cfg(feature = "embedded")]
             embedded: embedded::Options::new(""),
+            #[cfg(feature = "embedded")]
+            has_dir: false,
+            #[cfg(feature = "postgres")]
+            postgres: None,
+            embedded_option: None,
         }
     }
 
@@ -70,14 +73,14 @@ impl StorageBuilder {
         self
     }
 
-    /// Adds a procedure, which routers call by name. Its arguments are a tuple, or `()`.
-    /// The built-in procedures' names are taken, and so are those that begin with `bucketry.`.
+    /// Adds a procedure under a typed [`Procedure`](crate::Procedure) or a plain name. The built-in
+    /// procedures' names are taken, and so are those that begin with `bucketry.`.
     ///
     /// It runs in one transaction on one bucket, and may run more than once before one run
     /// commits, so it should have no effect outside that transaction.
     pub fn procedure<A, T, F>(
         mut self,
-        name: impl Into<String>,
+        name: impl AsProcedure<Arguments: Decodes<A>, Output: Decodes<T>>,
         procedure: impl Fn(Txn, A) -> F + Send + Sync + 'static,
     ) -> Self
     where
@@ -85,7 +88,7 @@ impl StorageBuilder {
         T: Serialize,
         F: Future<Output = Result<T, Abort>> + Send + 'static,
     {
-        self.options.procedures.push(Procedure::new(name.into(), procedure));
+        self.options.procedures.push(Handler::new(name.procedure_name().into(), procedure));
         self
     }
 
@@ -193,40 +196,42 @@ impl StorageBuilder {
     }
 
     fn engine(&self) -> Result<OpenEngine> {
-        let start = Start::new(&self.options);
-        match &self.backend {
-            Backend::Unset => Err(Error::invalid(
-                "the member has no place for its data; call `dir` or `postgres`",
-            )),
-            #[cfg(feature = "embedded")]
-            Backend::Embedded => {
-                let options = self.embedded.clone();
-                Ok(Box::new(|peers, address| {
-                    Box::pin(async move {
-                        let engine = embedded::open(options.clone(), peers).await?;
-                        let last = embedded::safeguards::load(&options).await?;
-                        if let Some(now) = start.follow(last, &*engine, Some(address))? {
-                            embedded::safeguards::store(&options, now).await?;
-                        }
-                        Ok(engine)
-                    })
-                }))
+        let restart = RestartCheck::new(&self.options);
+        #[cfg(feature = "postgres")]
+        if let Some(url) = self.postgres.clone() {
+            if let Some(option) = self.embedded_option {
+                return Err(Error::invalid(format!(
+                    "`{option}` is an option of the embedded engine, but this member runs on \
+                     PostgreSQL; remove either `{option}` or `postgres`"
+                )));
             }
-            #[cfg(feature = "postgres")]
-            Backend::Postgres(url) => {
-                let (url, replicaset) = (url.clone(), self.options.replicaset.clone());
-                Ok(Box::new(|_, address| {
-                    Box::pin(async move {
-                        let engine = postgres::open(url.expose(), &replicaset, &address).await?;
-                        let last = postgres::safeguards::load(url.expose()).await?;
-                        if let Some(now) = start.follow(last, &*engine, None)? {
-                            postgres::safeguards::store(url.expose(), now).await?;
-                        }
-                        Ok(engine)
-                    })
-                }))
-            }
+            let replicaset = self.options.replicaset.clone();
+            return Ok(Box::new(|_, address| {
+                Box::pin(async move {
+                    let engine = postgres::open(url.expose(), &replicaset, &address).await?;
+                    let last = postgres::safeguards::load(url.expose()).await?;
+                    if let Some(now) = restart.check(last, &*engine, None)? {
+                        postgres::safeguards::store(url.expose(), now).await?;
+                    }
+                    Ok(engine)
+                })
+            }));
         }
+        #[cfg(feature = "embedded")]
+        if self.has_dir {
+            let options = self.embedded.clone();
+            return Ok(Box::new(|peers, address| {
+                Box::pin(async move {
+                    let engine = embedded::open(options.clone(), peers).await?;
+                    let last = embedded::safeguards::load(&options).await?;
+                    if let Some(now) = restart.check(last, &*engine, Some(address))? {
+                        embedded::safeguards::store(&options, now).await?;
+                    }
+                    Ok(engine)
+                })
+            }));
+        }
+        Err(Error::invalid("the member has no place for its data; call `dir` or `postgres`"))
     }
 }
 
@@ -235,39 +240,41 @@ impl StorageBuilder {
 impl StorageBuilder {
     /// Keeps the data in this directory, which is created if need be. One member can use it.
     pub fn dir(mut self, dir: impl Into<std::path::PathBuf>) -> Self {
-        self.backend = Backend::Embedded;
+        self.has_dir = true;
         self.embedded.dir = dir.into();
-        self
+        Self { embedded_option: Some("dir"), ..self }
     }
 
     /// What must have happened to a write before it is acknowledged; by default an fsync.
     pub fn durability(mut self, durability: crate::Durability) -> Self {
         self.embedded.durability = durability;
-        self
+        Self { embedded_option: Some("durability"), ..self }
     }
 
     /// How many bytes of the latest log stay readable; by default 1 GiB.
     pub fn log_retention(mut self, bytes: u64) -> Self {
         self.embedded.log_retention_bytes = bytes;
-        self
+        Self { embedded_option: Some("log_retention"), ..self }
     }
 
     /// How many bytes of log named feeds can hold; by default 16 GiB, or the retention if that is
     /// more. One that falls further behind gets a `Gap` error.
     pub fn log_limit(mut self, bytes: u64) -> Self {
         self.embedded.log_limit_bytes = bytes;
-        self
+        Self { embedded_option: Some("log_limit"), ..self }
     }
 
     /// How many bytes of memory cache the disk spaces; by default 256 MiB.
     pub fn disk_cache(mut self, bytes: u64) -> Self {
         self.embedded.disk_cache_bytes = bytes;
-        self
+        Self { embedded_option: Some("disk_cache"), ..self }
     }
 
+    /// Tests set options here that apply only if the member does not run on PostgreSQL.
     #[doc(hidden)]
     pub fn tune(mut self, tune: impl FnOnce(&mut embedded::Options)) -> Self {
         tune(&mut self.embedded);
+        self.has_dir |= !self.embedded.dir.as_os_str().is_empty();
         self
     }
 }
@@ -280,9 +287,10 @@ impl StorageBuilder {
     ///
     /// `url` is `postgres://USER:PASSWORD@HOST:PORT/DATABASE`, or a `keyword=value` string. Of
     /// several hosts, the primary is used. If the server lacks a setting or a privilege,
-    /// [`start`](Self::start) fails with the SQL that mends it.
+    /// [`start`](Self::start) fails with the SQL that fixes it. It also fails if an option of the
+    /// embedded engine is set, such as `dir` or `durability`.
     pub fn postgres(mut self, url: impl Into<String>) -> Self {
-        self.backend = Backend::Postgres(Secret::new(url));
+        self.postgres = Some(Secret::new(url));
         self
     }
 }

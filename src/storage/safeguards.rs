@@ -6,8 +6,8 @@ use bucketry_storage::Options;
 
 use crate::{Error, ErrorKind, Result};
 
-/// What this start has, and what it may do without.
-pub(super) struct Start {
+/// The safeguards of this start, and those that the user has allowed it to drop.
+pub(super) struct RestartCheck {
     replicaset: String,
     has: Safeguards,
     allow_open_access: bool,
@@ -15,7 +15,7 @@ pub(super) struct Start {
     is_advertised: bool,
 }
 
-impl Start {
+impl RestartCheck {
     pub(super) fn new(options: &Options) -> Self {
         let tls = options.link.tls.as_ref();
         Self {
@@ -33,8 +33,8 @@ impl Start {
     }
 
     /// Checks this start against the `last`, and returns what to store, if that has changed.
-    /// `address` is that of a member which has the data to itself.
-    pub(super) fn follow(
+    /// `address` is given only if no other member shares the data, as members on PostgreSQL do.
+    pub(super) fn check(
         &self,
         last: Option<Safeguards>,
         engine: &dyn Engine,

@@ -24,7 +24,7 @@ mod service;
 mod term;
 mod vshard;
 
-pub use calls::{Abort, Procedure, Txn};
+pub use calls::{Abort, Handler, Txn};
 pub use events::{BucketEvent, BucketEventKind, Trigger};
 pub use node::{Node, OpenEngine, Options};
 pub use rebalancer::planner;

@@ -21,7 +21,7 @@ use crate::door::Door;
 use crate::events::{Triggers, marker_spaces, marker_trigger};
 use crate::member::Member;
 use crate::neighbours::Neighbours;
-use crate::{Procedure, Trigger};
+use crate::{Handler, Trigger};
 
 /// How long a start waits for declared spaces to be created, before it leaves that to go on behind.
 const DECLARING: Duration = Duration::from_secs(5);
@@ -39,7 +39,7 @@ pub struct Options {
     pub secret: Option<Secret>,
     pub allow_open_access: bool,
     pub spaces: Vec<SpaceDef>,
-    pub procedures: Vec<Procedure>,
+    pub procedures: Vec<Handler>,
     /// By name and version. The member only reports them.
     pub view_functions: Vec<(String, u32)>,
     pub triggers: Vec<Trigger>,

@@ -35,6 +35,7 @@ fn stored(file: &File) -> Stored {
 async fn a_key_has_the_bucket_of_its_row_in_any_rust_type() {
     #[derive(Serialize)]
     struct Wrapped<T>(T);
+    impl<T: Serialize> bucketry::ShardKey for Wrapped<T> {}
     let lab = Lab::builder().replicasets(1).buckets(3000).start().await;
     macro_rules! assert_same {
         ($($given:expr => $stored:expr,)*) => {$(

@@ -21,5 +21,6 @@ mod roles;
 mod router;
 mod select;
 mod status;
+mod typed;
 mod views;
 mod wide;

@@ -225,7 +225,9 @@ async fn wrong_arguments_name_the_procedure_and_both_types_and_a_result_can_be_d
     let router = lab.router();
     let expected = r#""both" takes (u64, String), but was given (a string, an int)"#;
     assert_refused(router.call_rw::<u64>(1, "both", ("x", 1)).await, invalid, expected);
-    assert_refused(router.call_rw::<u64>(1, "bare", (7,)).await, invalid, "declare a tuple");
+    assert_eq!(router.call_rw::<u64>(1, "bare", (7,)).await.unwrap(), 7);
+    assert_eq!(router.call_rw::<u64>(1, "bare", 7).await.unwrap(), 7);
+    assert_refused(router.call_rw::<u64>(1, "bare", "x").await, invalid, "takes u64");
     router.call_rw::<()>(1, "both", (1, "commit")).await.unwrap();
     assert_eq!(router.space("kv").count().await.unwrap(), 1);
 }

@@ -3,6 +3,7 @@
 //! An error crosses the wire and ends up in logs and alerts as its text alone, so that text is
 //! always complete. Its source serves programs, and never repeats the text.
 
+use std::cell::RefCell;
 use std::error::Error as StdError;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
@@ -200,6 +201,15 @@ impl Error {
         self
     }
 
+    /// The outermost `Error` that `error` is or wraps, with `text` in place of its own.
+    pub fn find_in(error: &(dyn StdError + 'static), text: &str) -> Option<Self> {
+        SEARCH.set(Some(Vec::new()));
+        chain(error).for_each(drop);
+        let mut found = SEARCH.take()?.into_iter().next()?;
+        found.0.message = text.into();
+        Some(found)
+    }
+
     /// Puts `context` in front of the text.
     pub fn within(mut self, context: impl fmt::Display) -> Self {
         self.0.message = format!("{context}: {}", self.0.message);
@@ -215,6 +225,12 @@ impl Error {
     }
 }
 
+thread_local! {
+    /// The errors that were asked for their source during [`Error::find_in`]. No downcast finds one
+    /// behind `#[error(transparent)]` or in a boxed `anyhow::Error`, but both pass that call on.
+    static SEARCH: RefCell<Option<Vec<Error>>> = const { RefCell::new(None) };
+}
+
 fn chain<'a>(
     error: &'a (dyn StdError + 'static),
 ) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
@@ -228,6 +244,8 @@ fn io_kind(cause: &(dyn StdError + 'static)) -> Option<Arc<dyn StdError + Send +
 
 impl StdError for Error {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        let _ =
+            SEARCH.try_with(|found| found.borrow_mut().as_mut().map(|it| it.push(self.clone())));
         Some(self.0.source.as_deref()?)
     }
 }

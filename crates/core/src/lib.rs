@@ -12,6 +12,7 @@ pub mod hash;
 pub mod journal;
 pub mod key;
 pub mod limits;
+pub mod modify;
 pub mod msgpack;
 pub mod placement;
 mod position;
@@ -22,6 +23,7 @@ pub mod rows;
 pub mod space;
 #[cfg(feature = "postgres")]
 mod sql_uuid;
+pub mod typed;
 pub mod value;
 
 pub use error::{Error, ErrorKind, Result};

@@ -5,19 +5,21 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::msgpack::{self, NIL, Reader, Write};
+use crate::typed::{AsSpace, Encodes};
 use crate::{Error, Result, Value, value};
 
-/// Encoded pieces, counted. The first that cannot be encoded fails the call that they go into.
+/// The encoded items of an array or entries of a map, with their count. A builder cannot fail, so
+/// the first error in encoding is kept for the call that takes the items.
 #[derive(Clone, Debug)]
-struct Pieces(Result<(usize, Vec<u8>)>);
+struct Items(Result<(usize, Vec<u8>)>);
 
-impl Default for Pieces {
+impl Default for Items {
     fn default() -> Self {
         Self(Ok((0, Vec::new())))
     }
 }
 
-impl Pieces {
+impl Items {
     fn push(&mut self, write: impl FnOnce(&mut Vec<u8>) -> Result<()>) {
         if let Ok((count, bytes)) = &mut self.0 {
             *count += 1;
@@ -70,7 +72,7 @@ pub fn read_options<'a>(map: &'a [u8], known: &[&str]) -> Result<BTreeMap<&'a st
 /// again replaces it.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Select(Pieces);
+pub struct Select(Items);
 
 impl Select {
     /// Every row, in the order of the key. More than 64 MiB of them is `LimitExceeded`.
@@ -170,9 +172,9 @@ impl<T> Page<T> {
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Update {
-    set: Pieces,
-    add: Pieces,
-    remove: Pieces,
+    set: Items,
+    add: Items,
+    remove: Items,
 }
 
 impl Update {
@@ -211,7 +213,7 @@ impl Update {
 /// Writes to rows of one bucket that commit together, or not at all.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Batch(Pieces);
+pub struct Batch(Items);
 
 impl Batch {
     /// No write yet.
@@ -225,13 +227,13 @@ impl Batch {
     }
 
     /// Adds a row; the batch fails if its key is taken.
-    pub fn insert(self, space: &str, row: impl Serialize) -> Self {
-        self.with("insert", space, row)
+    pub fn insert<S: AsSpace>(self, space: S, row: impl Encodes<S::Row>) -> Self {
+        self.with("insert", space.space_name(), row)
     }
 
     /// Adds a row, or replaces the one with its key.
-    pub fn replace(self, space: &str, row: impl Serialize) -> Self {
-        self.with("replace", space, row)
+    pub fn replace<S: AsSpace>(self, space: S, row: impl Encodes<S::Row>) -> Self {
+        self.with("replace", space.space_name(), row)
     }
 
     /// Like [`replace`](Self::replace), but passes the row's bytes on without encoding them again.
@@ -245,17 +247,22 @@ impl Batch {
     }
 
     /// Changes a row; the batch fails if there is none.
-    pub fn update(mut self, space: &str, key: impl Serialize, changes: &Update) -> Self {
+    pub fn update<S: AsSpace>(
+        mut self,
+        space: S,
+        key: impl Encodes<S::Key>,
+        changes: &Update,
+    ) -> Self {
         self.0.push(|out| {
-            value::encode_into(out.array(4).str("update").str(space), &key)?;
+            value::encode_into(out.array(4).str("update").str(space.space_name()), &key)?;
             changes.write(out)
         });
         self
     }
 
     /// Removes a row, if it is there.
-    pub fn delete(self, space: &str, key: impl Serialize) -> Self {
-        self.with("delete", space, key)
+    pub fn delete<S: AsSpace>(self, space: S, key: impl Encodes<S::Key>) -> Self {
+        self.with("delete", space.space_name(), key)
     }
 
     #[doc(hidden)]

@@ -1,4 +1,4 @@
-//! Between serde types and MessagePack bytes.
+//! Converts between serde types and MessagePack bytes.
 
 use std::any::{Any, TypeId};
 use std::cell::RefCell;
@@ -7,13 +7,14 @@ use std::fmt;
 use std::str::FromStr;
 
 use bytes::Bytes;
+use rmp::Marker;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::msgpack::{self, NIL, Reader, Token, UUID_EXTENSION, Write};
 use crate::{Error, ErrorKind, Result, limits};
 
-/// Room for the arrays and maps that a call wraps around a row.
+/// The depth leaves room for the arrays and maps that a call wraps around a row.
 const DECODE_DEPTH: usize = limits::NESTING + 8;
 
 pub fn encode_into<T: Serialize + ?Sized>(out: &mut Vec<u8>, value: &T) -> Result<()> {
@@ -42,7 +43,7 @@ thread_local! {
     static PLAIN_UUIDS: RefCell<BTreeSet<[u8; 16]>> = const { RefCell::new(BTreeSet::new()) };
 }
 
-/// Puts the earlier set back, also after a panic.
+/// A guard that restores the outer call's `PLAIN_UUIDS`, also after a panic.
 struct PlainUuids(BTreeSet<[u8; 16]>);
 
 impl Drop for PlainUuids {
@@ -51,7 +52,7 @@ impl Drop for PlainUuids {
     }
 }
 
-/// `None` if the value holds no uuid.
+/// Returns `None` if the value holds no uuid.
 fn uuids_to_bytes(encoded: &[u8]) -> Option<(Vec<u8>, BTreeSet<[u8; 16]>)> {
     let mut uuids = BTreeSet::new();
     let plain = replace_tokens(encoded, |token| {
@@ -70,7 +71,7 @@ fn bytes_to_uuids(encoded: &[u8], uuids: &BTreeSet<[u8; 16]>) -> Option<Vec<u8>>
     })
 }
 
-/// `None` if nothing was replaced, or the bytes are malformed.
+/// Returns `None` if nothing was replaced, or the bytes are malformed.
 fn replace_tokens<'a>(
     encoded: &'a [u8],
     mut replacement: impl FnMut(Token<'a>) -> Option<Token<'a>>,
@@ -120,44 +121,41 @@ pub fn byte_array(reader: &mut Reader<'_>) -> Option<Vec<u8>> {
     (0..reader.array().ok()?).map(|_| reader.uint().ok()).collect()
 }
 
-/// Encodes a procedure's arguments: a tuple, or `()` for none.
+/// Encodes a procedure's arguments: a tuple, `()` for none, or a lone argument by itself.
 pub fn encode_arguments<T: Serialize>(arguments: &T) -> Result<Vec<u8>> {
-    let encoded = encode(arguments)?;
+    let mut encoded = encode(arguments)?;
     match Reader::new(&encoded).token()? {
-        Token::Nil => Ok(vec![0x90]),
-        Token::Array(_) => Ok(encoded),
-        other => Err(Error::invalid(format!(
-            "arguments are a tuple, not {}; write one argument as `(x,)`",
-            other.type_name()
-        ))),
+        Token::Nil => encoded[0] = Marker::FixArray(0).to_u8(),
+        Token::Array(_) => {}
+        _ => encoded.insert(0, Marker::FixArray(1).to_u8()),
     }
+    Ok(encoded)
 }
 
+/// Decodes the array that [`encode_arguments`] writes, or says what the procedure takes.
 pub fn decode_arguments<T: DeserializeOwned>(procedure: &str, array: &[u8]) -> Result<T> {
     let error = match decode(array) {
-        Ok(arguments) => return Ok(arguments),
         Err(error) if error.kind() == ErrorKind::InvalidInput => error,
-        Err(error) => return Err(error),
+        outcome => return outcome,
     };
-    let type_of = |item: Result<&[u8]>| Ok(Reader::new(item?).token()?.type_name());
-    let given = msgpack::items(array)?.take(20).map(type_of).collect::<Result<Vec<_>>>()?;
-    if given.is_empty()
-        && let Ok(none) = decode(&[NIL])
-    {
-        return Ok(none);
-    }
+    let given = msgpack::items(array)?.take(20).collect::<Result<Vec<_>>>()?;
     let taken = short_name::<T>();
-    let hint = match taken.starts_with('(') {
-        true => String::new(),
-        false => format!("; for one argument, declare a tuple, such as `(x,): ({taken},)`"),
+    let lone = match given[..] {
+        [] => decode(&[NIL]).ok(),
+        [only] if !taken.starts_with('(') => decode(only).ok(),
+        _ => None,
     };
-    let given = given.join(", ");
+    if let Some(arguments) = lone {
+        return Ok(arguments);
+    }
+    let type_of = |item: &&[u8]| Ok(Reader::new(item).token()?.type_name());
+    let given = given.iter().map(type_of).collect::<Result<Vec<_>>>()?.join(", ");
     Err(Error::invalid(format!(
-        "bad arguments: {procedure:?} takes {taken}, but was given ({given}): {error}{hint}"
+        "bad arguments: {procedure:?} takes {taken}, but was given ({given}): {error}"
     )))
 }
 
-/// As it is written in code that imports its types.
+/// The name of `T` without its paths, as code that imports its types writes it.
 fn short_name<T>() -> String {
     let words = std::any::type_name::<T>().split_inclusive(['(', '<', '[', ',', ' ']);
     words.filter_map(|word| word.rsplit("::").next()).collect()

@@ -158,7 +158,9 @@ impl Job<'_> {
                 let procedure = Reader::new(second).str().map_err(named("the name"))?;
                 let (arguments, router) =
                     (call::arguments_or_none(third)?, router.with_reads(reads));
-                return router.call(bucket, mode, procedure, arguments, router.deadline()).await;
+                return router
+                    .call_encoded(bucket, mode, procedure, arguments, router.deadline())
+                    .await;
             }
             Action::Row(mode) => {
                 let procedure = self.name.trim_start_matches("bucketry.");

@@ -4,5 +4,6 @@
 
 pub mod call;
 pub mod messages;
+pub mod reentry;
 pub mod survey;
 pub mod wire;

@@ -171,11 +171,13 @@ impl Lab {
     pub fn member_builder(&self, replicaset: &str, number: usize) -> StorageBuilder {
         let known = self.members.get(&(replicaset.to_owned(), number));
         let builder = Storage::builder(replicaset)
-            .dir(self.dir(replicaset, number))
             .listen(known.map_or(format!("{}:0", self.host), |member| member.address.clone()))
             .link(self.plan.link.clone())
-            .durability(Durability::Write)
-            .tune(|options| options.segment_bytes = 1 << 20)
+            .tune(|options| {
+                options.dir = self.dir(replicaset, number);
+                options.durability = Durability::Write;
+                options.segment_bytes = 1 << 20;
+            })
             .space(Space::memory("kv").key("id", FieldType::Int))
             .space(Space::disk("docs").key("id", FieldType::Int));
         let builder = if self.plan.markers { builder } else { builder.without_markers() };

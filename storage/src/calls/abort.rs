@@ -1,4 +1,4 @@
-//! How a procedure or trigger gives up.
+//! The error of a procedure or trigger.
 
 use std::any::Any;
 use std::fmt;
@@ -7,9 +7,9 @@ use bucketry_core::{Error, ErrorKind, Value};
 
 /// Ends a procedure or trigger, and rolls its transaction back.
 ///
-/// Any `std::error::Error` converts into it, so `?` works; for an `anyhow::Error` or a boxed one,
-/// use `.map_err(Abort::new)`. The caller gets an [`Error`] of the kind
-/// [`Aborted`](ErrorKind::Aborted) with the same text; one of Bucketry's own errors keeps its kind.
+/// `?` converts any error into it, also a boxed one or an `anyhow::Error`. The caller gets an
+/// [`Error`] of the kind [`Aborted`](ErrorKind::Aborted) with the same text. One of Bucketry's own
+/// errors keeps its kind, also as the source of yours, so a lost conflict still runs again.
 pub struct Abort(Error);
 
 impl Abort {
@@ -35,16 +35,18 @@ impl Abort {
     }
 }
 
-impl<E: std::error::Error + Send + Sync + 'static> From<E> for Abort {
+impl<E: Into<Box<dyn std::error::Error + Send + Sync>> + fmt::Display> From<E> for Abort {
     fn from(error: E) -> Self {
         use ErrorKind::*;
-        match (&error as &dyn Any).downcast_ref::<Error>() {
+        // Only the alternate form of an `anyhow::Error` has the causes behind its context.
+        let text = format!("{error:#}");
+        match Error::find_in(&*error.into(), &text) {
             // These came from a call that the procedure made, and are not true of this one.
             Some(own) if matches!(own.kind(), WrongBucket | UnknownOutcome | NotInitialized) => {
-                Self::new(own)
+                Self::new(text)
             }
-            Some(own) => Self(own.clone()),
-            None => Self::new(error),
+            Some(own) => Self(own),
+            None => Self::new(text),
         }
     }
 }

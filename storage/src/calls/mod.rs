@@ -22,7 +22,7 @@ use bucketry_rpc::call::{Call, Mode};
 use bucketry_tasks::{Backoff, deadline_in};
 pub(crate) use builtins::Builtin;
 use bytes::Bytes;
-pub use procedures::Procedure;
+pub use procedures::Handler;
 pub(crate) use procedures::Procedures;
 pub(crate) use scope::{Rights, Scope};
 use tokio::time::{Instant, timeout_at};

@@ -6,6 +6,7 @@ use std::panic::AssertUnwindSafe;
 use bucketry_core::config::not_found;
 use bucketry_core::space::Engine;
 use bucketry_core::{Error, ErrorKind, Result, value};
+use bucketry_rpc::reentry;
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -17,13 +18,13 @@ use super::{Abort, Scope, Txn, panic_text};
 
 type Body = dyn Fn(Txn, &[u8]) -> Result<BoxFuture<'static, Result<Vec<u8>>>> + Send + Sync;
 
-/// An application's procedure, behind encoded arguments and results.
-pub struct Procedure {
+/// The code of an application's procedure, which takes and returns encoded values.
+pub struct Handler {
     name: String,
     body: Box<Body>,
 }
 
-impl Procedure {
+impl Handler {
     pub fn new<A, T, F>(name: String, body: impl Fn(Txn, A) -> F + Send + Sync + 'static) -> Self
     where
         A: DeserializeOwned,
@@ -39,7 +40,7 @@ impl Procedure {
     }
 
     async fn run(&self, txn: Txn, arguments: &[u8]) -> Result<Bytes> {
-        // Leaves the connection's task, which other calls are waiting on.
+        // The first poll is on the connection's task, which other calls are waiting on.
         tokio::task::yield_now().await;
         let running = async { (self.body)(txn, arguments)?.await.map(Bytes::from) };
         AssertUnwindSafe(running).catch_unwind().await.unwrap_or_else(|panic| {
@@ -50,16 +51,16 @@ impl Procedure {
     }
 }
 
-pub(crate) struct Procedures(BTreeMap<String, Procedure>);
+pub(crate) struct Procedures(BTreeMap<String, Handler>);
 
 #[derive(Clone, Copy)]
-pub(crate) enum Found<'a> {
+pub(crate) enum Callee<'a> {
     Builtin(Builtin),
-    Own(&'a Procedure),
+    Own(&'a Handler),
 }
 
 impl Procedures {
-    pub(crate) fn new(procedures: Vec<Procedure>) -> Result<Self> {
+    pub(crate) fn new(procedures: Vec<Handler>) -> Result<Self> {
         let mut by_name = BTreeMap::new();
         for procedure in procedures {
             let name = procedure.name.clone();
@@ -82,9 +83,9 @@ impl Procedures {
         self.0.keys()
     }
 
-    pub(crate) fn find(&self, name: &str, address: &str) -> Result<Found<'_>> {
-        let own = || self.0.get(name).map(Found::Own);
-        Builtin::named(name).map(Found::Builtin).or_else(own).ok_or_else(|| {
+    pub(crate) fn find(&self, name: &str, address: &str) -> Result<Callee<'_>> {
+        let own = || self.0.get(name).map(Callee::Own);
+        Builtin::named(name).map(Callee::Builtin).or_else(own).ok_or_else(|| {
             let builtins = Builtin::ALL.iter().map(|(name, _)| *name);
             let known = self.0.keys().map(String::as_str).chain(builtins);
             let missing = not_found("procedure", name, known);
@@ -94,7 +95,7 @@ impl Procedures {
     }
 }
 
-impl Found<'_> {
+impl Callee<'_> {
     pub(crate) async fn run(
         self,
         mut scope: Scope,
@@ -106,9 +107,11 @@ impl Found<'_> {
                 let result = builtin.run(&mut scope, arguments).await;
                 (scope, result)
             }
-            // Boxed, so that the built-ins' futures stay small.
+            // The future is boxed, so that those of the built-in procedures stay small.
             Self::Own(own) => {
-                Box::pin(Txn::lend(scope, engine, |txn| own.run(txn, arguments))).await
+                let writer = scope.writer();
+                let run = |txn| reentry::run(writer, own.run(txn, arguments));
+                Box::pin(Txn::lend(scope, engine, run)).await
             }
         }
     }

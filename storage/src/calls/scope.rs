@@ -8,6 +8,7 @@ use bucketry_core::rows::Page;
 use bucketry_core::space::{Bounds, Engine, Key, Purpose, Query, SpaceDef, canonical_key};
 use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result, Value, key, limits};
 use bucketry_engine::Txn;
+use bucketry_rpc::reentry::Writer;
 use bytes::Bytes;
 
 use super::select::Selection;
@@ -47,6 +48,12 @@ impl Scope {
     #[cfg(feature = "postgres")]
     pub(crate) fn sql(&self) -> Option<bucketry_pg_client::Sql> {
         self.txn.sql()
+    }
+
+    /// Returns `None` unless this is a write call, which has the bucket's turn.
+    pub(crate) fn writer(&self) -> Option<Writer> {
+        let is_write = matches!(self.rights, Rights::Write(_));
+        is_write.then(|| Writer { config: self.setup.config.clone(), bucket: self.bucket })
     }
 
     pub(crate) fn into_txn(self) -> Box<dyn Txn> {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use bucketry_core::rows::{Page, Select, Update};
 use bucketry_core::space::Engine;
-use bucketry_core::{BucketId, Error, Result, value};
+use bucketry_core::typed::{AsSpace, Decodes, Encodes};
+use bucketry_core::{BucketId, Error, ErrorKind, Result, Value, modify, value};
 #[cfg(feature = "postgres")]
 use bucketry_pg_client::Sql;
 use serde::Serialize;
@@ -20,6 +21,7 @@ use super::Scope;
 /// returns `Ok`, and rolls back on an error, a panic or the deadline. After that every method
 /// gives an error.
 ///
+/// A space is given as a [`SpaceName`](bucketry_core::typed::SpaceName) or as a plain name.
 /// A key is the bare value if it has one field, and otherwise a tuple. A row is anything that
 /// serializes as a map with named fields.
 #[derive(Clone)]
@@ -56,42 +58,70 @@ impl Txn {
     /// The row with this key, if there is one.
     pub async fn get<T: DeserializeOwned + 'static>(
         &self,
-        space: &str,
+        space: impl AsSpace<Row: Decodes<T>>,
         key: impl Serialize,
     ) -> Result<Option<T>> {
         let key = value::encode(&key)?;
-        let row = self.open().await?.get(space, &key).await?;
+        let row = self.open().await?.get(space.space_name(), &key).await?;
         row.map(|row| value::decode_exact(&row)).transpose()
     }
 
     /// Adds a row. Fails with `AlreadyExists` if its key is taken.
-    pub async fn insert(&self, space: &str, row: impl Serialize) -> Result<()> {
+    pub async fn insert<S: AsSpace>(&self, space: S, row: impl Encodes<S::Row>) -> Result<()> {
         let row = value::encode(&row)?;
-        self.open().await?.insert(space, &row).await
+        self.open().await?.insert(space.space_name(), &row).await
     }
 
-    /// Adds a row, or replaces the one with its key.
-    pub async fn replace(&self, space: &str, row: impl Serialize) -> Result<()> {
+    /// Adds a row, or replaces the one with its key. To change a row, use
+    /// [`modify`](Self::modify), which keeps the fields that this program does not know.
+    pub async fn replace<S: AsSpace>(&self, space: S, row: impl Encodes<S::Row>) -> Result<()> {
         let row = value::encode(&row)?;
-        self.open().await?.replace(space, &row).await
+        self.open().await?.replace(space.space_name(), &row).await
+    }
+
+    /// Lets `change` edit a row, and returns the new row. Fails with `NotFound` if there is no row.
+    ///
+    /// Only what `change` alters is written. Fields that `T` does not know keep their bytes, also
+    /// in nested maps and in the items of arrays. The key cannot change.
+    pub async fn modify<T, S>(
+        &self,
+        space: S,
+        key: impl Encodes<S::Key>,
+        change: impl FnOnce(&mut T),
+    ) -> Result<T>
+    where
+        T: Serialize + DeserializeOwned + 'static,
+        S: AsSpace<Row: Decodes<T>>,
+    {
+        let (space, key) = (space.space_name(), value::encode(&key)?);
+        let mut scope = self.open().await?;
+        let Some(stored) = scope.get(space, &key).await? else {
+            let key = Value::trusted(key);
+            let message = format!("space {space:?} has no key {key:?} to modify; insert it first");
+            return Err(Error::of(ErrorKind::NotFound, message));
+        };
+        match modify::changes(&stored, change)? {
+            Some(changes) => value::decode_exact(&scope.update(space, &key, &changes).await?),
+            None => value::decode_exact(&stored),
+        }
     }
 
     /// Changes some fields and returns the new row. Fails with `NotFound` if there is no row.
     pub async fn update<T: DeserializeOwned + 'static>(
         &self,
-        space: &str,
+        space: impl AsSpace<Row: Decodes<T>>,
         key: impl Serialize,
         changes: &Update,
     ) -> Result<T> {
         let (key, mut encoded) = (value::encode(&key)?, Vec::new());
         changes.write(&mut encoded)?;
-        value::decode_exact(&self.open().await?.update(space, &key, &encoded).await?)
+        value::decode_exact(&self.open().await?.update(space.space_name(), &key, &encoded).await?)
     }
 
     /// Removes the row with this key, if there is one.
-    pub async fn delete(&self, space: &str, key: impl Serialize) -> Result<()> {
+    pub async fn delete<S: AsSpace>(&self, space: S, key: impl Encodes<S::Key>) -> Result<()> {
         let key = value::encode(&key)?;
-        self.open().await?.delete(space, &key).await
+        self.open().await?.delete(space.space_name(), &key).await
     }
 
     /// Every row that `select` asks for, or an error.
@@ -100,27 +130,27 @@ impl Txn {
     /// has bounds that fix one, or asks for the [whole bucket](Select::whole_bucket).
     pub async fn select<T: DeserializeOwned + 'static>(
         &self,
-        space: &str,
+        space: impl AsSpace<Row: Decodes<T>>,
         select: &Select,
     ) -> Result<Page<T>> {
         let mut options = Vec::new();
         select.write(&mut options)?;
-        let page = self.open().await?.select(space, &options).await?;
+        let page = self.open().await?.select(space.space_name(), &options).await?;
         let rows = page.rows.iter().map(|row| value::decode_exact(row)).collect::<Result<_>>()?;
         Ok(Page::new(rows, page.next))
     }
 
     /// How many rows the space has in this bucket. Where many rows can have one shard key, it is
     /// refused, and [`count_selected`](Self::count_selected) says which are meant.
-    pub async fn count(&self, space: &str) -> Result<u64> {
-        self.open().await?.count_unless_grouped(space).await
+    pub async fn count(&self, space: impl AsSpace) -> Result<u64> {
+        self.open().await?.count_unless_grouped(space.space_name()).await
     }
 
     /// How many rows [`select`](Self::select) would give, whatever their size.
-    pub async fn count_selected(&self, space: &str, select: &Select) -> Result<u64> {
+    pub async fn count_selected(&self, space: impl AsSpace, select: &Select) -> Result<u64> {
         let mut options = Vec::new();
         select.write(&mut options)?;
-        self.open().await?.count_selected(space, &options).await
+        self.open().await?.count_selected(space.space_name(), &options).await
     }
 
     pub(crate) async fn open(&self) -> Result<MappedMutexGuard<'_, Scope>> {
@@ -129,26 +159,27 @@ impl Txn {
         })
     }
 
-    /// Lets `borrower` use the scope, then takes it back from whatever clones it left behind.
+    /// Runs `callback` with a handle on the scope, and then takes the scope back, so that the
+    /// clones which the callback left behind give errors.
     pub(crate) async fn lend<T, F: Future<Output = T>>(
         scope: Scope,
         engine: Engine,
-        borrower: impl FnOnce(Self) -> F,
+        callback: impl FnOnce(Self) -> F,
     ) -> (Scope, T) {
         let bucket = scope.bucket();
         #[cfg(feature = "postgres")]
         let sql = scope.sql();
-        let loan = Loan(Arc::new(Mutex::new(Some(scope))));
+        let guard = RollbackGuard(Arc::new(Mutex::new(Some(scope))));
         let txn = Self {
-            scope: loan.0.clone(),
+            scope: guard.0.clone(),
             bucket,
             engine,
             #[cfg(feature = "postgres")]
             sql,
         };
-        let result = borrower(txn).await;
-        let scope = loan.0.lock().await.take();
-        (scope.expect("only the lender takes the scope"), result)
+        let result = callback(txn).await;
+        let scope = guard.0.lock().await.take();
+        (scope.expect("only this function takes the scope"), result)
     }
 }
 
@@ -158,10 +189,10 @@ impl fmt::Debug for Txn {
     }
 }
 
-/// Rolls back when a deadline drops the lender, though a spawned task may keep a clone.
-struct Loan(Arc<Mutex<Option<Scope>>>);
+/// The guard rolls back when a deadline drops the call, though a spawned task may keep a `Txn`.
+struct RollbackGuard(Arc<Mutex<Option<Scope>>>);
 
-impl Drop for Loan {
+impl Drop for RollbackGuard {
     fn drop(&mut self) {
         match self.0.try_lock() {
             Ok(mut scope) => drop(scope.take()),

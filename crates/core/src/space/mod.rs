@@ -1,4 +1,8 @@
 //! Spaces, and how a row yields its key, bucket and index entries.
+//!
+//! Rows stay encoded. Only key and index fields have declared types, so only those are read, checked
+//! and brought into one canonical form. Routers and members both go through this module, which is
+//! why they agree on a row's bucket.
 
 mod canonical;
 mod declaration;
@@ -13,7 +17,7 @@ pub use canonical::canonical_key;
 pub use declaration::Space;
 pub use query::{Bounds, Query};
 use serde::{Deserialize, Serialize};
-pub use shard_key::encode_shard_key;
+pub use shard_key::{ShardKey, encode_shard_key};
 
 use crate::hash::{BucketHash, Hasher};
 use crate::msgpack::{self, Reader, Token, UUID_EXTENSION};
@@ -256,7 +260,7 @@ impl SpaceDef {
         self.shard_parts().filter_map(|part| self.key.get(part))
     }
 
-    /// It leaves the rest of the key unchecked, since plain SQL can write one beyond the limit.
+    /// The rest of the key is not checked, since plain SQL can write a key beyond the limit.
     pub fn shard_key_of_row<'a>(&self, row: &'a [u8]) -> Result<Vec<Token<'a>>> {
         self.shard_fields().map(|field| field.accept(field.in_row(row)?)).collect()
     }
@@ -354,7 +358,7 @@ fn first_repeat<'a>(mut names: impl Iterator<Item = &'a String>) -> Option<&'a S
     names.find(|name| !seen.insert(*name))
 }
 
-/// A checked key.
+/// A key whose parts have the types and the size that its space allows.
 pub struct Key<'a> {
     space: &'a SpaceDef,
     parts: Vec<Token<'a>>,

@@ -13,7 +13,7 @@ use crate::args::{Global, Kept, Serving};
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
-    durability: Option<String>,
+    pub durability: Option<String>,
     pub http: Option<String>,
     /// The secret itself, since it may have come from the environment or a pipe.
     secret: Option<String>,

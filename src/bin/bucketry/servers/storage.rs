@@ -64,6 +64,7 @@ pub async fn storage(flags: args::Storage, global: Global) -> Result<()> {
     }
     if flags.postgres.is_some() && flags.kept.durability.is_some() {
         output::note("--durability has no effect on PostgreSQL, whose own settings decide");
+        member.settings.durability = None;
     }
     let (serving, is_locked) = (member.settings.serving(), access.secret.is_some());
     super::check_exposure(&member.address, &serving, &access, is_locked, "--secret-file").await?;
