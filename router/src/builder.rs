@@ -1,4 +1,4 @@
-//! How to reach a cluster.
+//! The options with which a router connects to a cluster.
 
 use std::fmt;
 use std::time::Duration;

@@ -1,4 +1,7 @@
-//! One replicaset's log, as it was written.
+//! Reads one replicaset's log as it was written.
+//!
+//! The reader fetches slices from the leader, one ahead of its consumer. Each request carries the
+//! era of the last reply, so a log that was rolled back behind the reader gives a `Gap`.
 
 use std::collections::VecDeque;
 use std::fmt;

@@ -1,15 +1,15 @@
-//! A procedure on every bucket.
+//! Runs a procedure once on every bucket.
 //!
-//! Each bucket is routed like a call of its own, and those with one owner share a request. Nothing
-//! is held, so moves go on; a bucket that has left refuses without running, and is asked again
-//! where it went.
+//! Each bucket is routed like a call of its own, and those with one owner share a request. No move
+//! is held back: a bucket that has left is refused without running, and is asked again where it
+//! went. So a write runs at most once on each bucket, and its error says where it did.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bucketry_core::ranges::BucketRanges;
 use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result, Value, value};
-use bucketry_routing::{ReplicasetHandle, Retry, Routing, Step, exhausted, member_timeout};
+use bucketry_routing::{ReplicasetHandle, Retry, RetryStep, Routing, exhausted, member_timeout};
 use bucketry_rpc::call::{Mode, read_result};
 use bucketry_rpc::messages::{CallEach, Rpc};
 use bytes::Bytes;
@@ -19,7 +19,7 @@ use serde::Serialize;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-/// Bounds a reply's size, and how many outcomes one lost reply leaves unknown.
+/// This bounds a reply's size, and how many outcomes one lost reply leaves unknown.
 const BUCKETS_PER_REQUEST: usize = 256;
 
 pub(crate) async fn run(
@@ -31,11 +31,11 @@ pub(crate) async fn run(
 ) -> Result<BTreeMap<BucketId, Bytes>> {
     routing.require_native()?;
     let arguments = Bytes::copy_from_slice(arguments);
-    let job = Job { routing, mode, procedure, arguments, deadline };
-    job.run().instrument(tracing::trace_span!("map", procedure)).await
+    let call = MapCall { routing, mode, procedure, arguments, deadline };
+    call.run().instrument(tracing::trace_span!("map", procedure)).await
 }
 
-struct Job<'a> {
+struct MapCall<'a> {
     routing: &'a Routing,
     mode: Mode,
     procedure: &'a str,
@@ -45,31 +45,31 @@ struct Job<'a> {
 
 /// What has become of each bucket.
 #[derive(Default)]
-struct Tally {
+struct Outcomes {
     done: BTreeMap<BucketId, Bytes>,
     failed: BTreeMap<BucketId, Error>,
-    /// Known not to have run, with the latest reason.
+    /// The buckets that can be asked again, with the latest reason.
     pending: BTreeMap<BucketId, Option<Error>>,
 }
 
-impl Job<'_> {
+impl MapCall<'_> {
     async fn run(&self) -> Result<BTreeMap<BucketId, Bytes>> {
         let pending = (1..=self.routing.bucket_count()).map(|bucket| (bucket, None)).collect();
-        let mut tally = Tally { pending, ..Tally::default() };
+        let mut outcomes = Outcomes { pending, ..Outcomes::default() };
         let mut retry = Retry::new(self.mode == Mode::Read);
         loop {
-            let redirected = self.round(&mut tally, &retry).await;
-            let Some(reason) = tally.pending.values().next() else { break };
-            if self.mode == Mode::Read && !tally.failed.is_empty() {
+            let redirected = self.round(&mut outcomes, &retry).await;
+            let Some(reason) = outcomes.pending.values().next() else { break };
+            if self.mode == Mode::Read && !outcomes.failed.is_empty() {
                 break;
             }
             let reason = reason.clone().unwrap_or_else(|| self.routing.unclaimed());
             match retry.after(&reason, redirected, self.time_left()) {
-                Step::Fail | Step::GiveUp => break,
+                RetryStep::Fail | RetryStep::GiveUp => break,
                 step => self.routing.wait(step).await,
             }
         }
-        tally.finish(self.mode, || self.routing.unclaimed())
+        outcomes.finish(self.mode, || self.routing.unclaimed())
     }
 
     fn time_left(&self) -> std::time::Duration {
@@ -77,16 +77,16 @@ impl Job<'_> {
     }
 
     /// Asks for every pending bucket once. Returns whether all that are left have a new owner.
-    async fn round(&self, tally: &mut Tally, retry: &Retry) -> bool {
-        let mut shares: BTreeMap<ReplicasetId, (Arc<ReplicasetHandle>, Vec<BucketId>)> =
+    async fn round(&self, outcomes: &mut Outcomes, retry: &Retry) -> bool {
+        let mut by_owner: BTreeMap<ReplicasetId, (Arc<ReplicasetHandle>, Vec<BucketId>)> =
             BTreeMap::new();
-        for &bucket in tally.pending.keys() {
+        for &bucket in outcomes.pending.keys() {
             if let Some(owner) = self.routing.known_owner(bucket) {
-                shares.entry(owner.id).or_insert((owner, Vec::new())).1.push(bucket);
+                by_owner.entry(owner.id).or_insert((owner, Vec::new())).1.push(bucket);
             }
         }
         let mut requests: FuturesUnordered<_> =
-            shares.values().map(|(owner, buckets)| self.ask(owner, buckets)).collect();
+            by_owner.values().map(|(owner, buckets)| self.ask(owner, buckets)).collect();
         let mut redirected = 0;
         while let Some((owner, buckets, reply)) = requests.next().await {
             let (asked, rest) = split(buckets);
@@ -96,16 +96,16 @@ impl Job<'_> {
                 if let Err(error) = &result {
                     redirected += usize::from(self.routing.reroute(bucket, owner.id, error));
                 }
-                tally.note(bucket, &owner.name, result, retry);
+                outcomes.note(bucket, &owner.name, result, retry);
             }
-            if self.mode == Mode::Read && !tally.failed.is_empty() {
+            if self.mode == Mode::Read && !outcomes.failed.is_empty() {
                 break;
             }
             if go_on {
                 requests.push(self.ask(owner, rest));
             }
         }
-        redirected == tally.pending.len()
+        redirected == outcomes.pending.len()
     }
 
     /// Sends the first of `buckets` that fit in a request.
@@ -153,7 +153,7 @@ struct Coverage {
     unknown: BucketRanges,
 }
 
-impl Tally {
+impl Outcomes {
     fn note(&mut self, bucket: BucketId, owner: &str, result: Result<Bytes>, retry: &Retry) {
         self.pending.remove(&bucket);
         match result {
@@ -215,12 +215,12 @@ mod tests {
     use super::*;
 
     fn outcome(mode: Mode, failures: [Option<ErrorKind>; 4]) -> Error {
-        let (mut tally, retry) = (Tally::default(), Retry::new(mode == Mode::Read));
+        let (mut outcomes, retry) = (Outcomes::default(), Retry::new(mode == Mode::Read));
         for (bucket, failure) in (1..).zip(failures) {
             let result = failure.map_or(Ok(Bytes::new()), |kind| Err(Error::of(kind, "why")));
-            tally.note(bucket, "rs2", result, &retry);
+            outcomes.note(bucket, "rs2", result, &retry);
         }
-        tally.finish(mode, || unreachable!()).unwrap_err()
+        outcomes.finish(mode, || unreachable!()).unwrap_err()
     }
 
     #[test]

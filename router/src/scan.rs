@@ -1,4 +1,8 @@
 //! Reads a space bucket by bucket, each from whoever owns it at the time.
+//!
+//! A scan's whole state is a bucket and the last key read in it, which a move does not change. So a
+//! scan holds nothing in the cluster, and any router can resume it. Later buckets are requested
+//! ahead, and delivered in order.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,7 +27,7 @@ const MOST_REQUESTS: usize = 32;
 
 /// A place in a scan: in a bucket, behind a stored key or at its start.
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Place {
+struct ScanCursor {
     space: SpaceId,
     bucket: BucketId,
     after: Option<Bytes>,
@@ -31,7 +35,7 @@ struct Place {
     by_columns: bool,
 }
 
-impl Place {
+impl ScanCursor {
     fn to_continuation(&self) -> String {
         let key = self.after.iter().flatten().map(|byte| format!("{byte:02x}"));
         let order = if self.by_columns { 'c' } else { '1' };
@@ -63,13 +67,19 @@ struct Scanner {
     by_columns: bool,
     requests: VecDeque<(BucketId, JoinHandle<Option<Result<RowPage>>>)>,
     unasked: BucketId,
-    /// Grows as buckets are finished, so that a short page reads little ahead.
+    /// How many requests may be open. It grows with each finished bucket, so a short page reads
+    /// little ahead.
     window: usize,
     tasks: OwnedTasks,
 }
 
 impl Scanner {
-    async fn open(router: Router, name: &str, from: Option<Place>, bytes: usize) -> Result<Self> {
+    async fn open(
+        router: Router,
+        name: &str,
+        from: Option<ScanCursor>,
+        bytes: usize,
+    ) -> Result<Self> {
         let (routing, deadline) = (router.inner(), router.deadline());
         let known = routing.config().space_named(name).map(|space| space.id).ok();
         if known.is_none() || known != from.as_ref().map(|from| from.space) {
@@ -77,7 +87,8 @@ impl Scanner {
         }
         let space = routing.space(name, deadline).await?;
         let by_columns = space.table.is_some() && routing.config().format >= PROVEN_IDENTITY;
-        let from = from.unwrap_or(Place { space: space.id, bucket: 1, after: None, by_columns });
+        let from =
+            from.unwrap_or(ScanCursor { space: space.id, bucket: 1, after: None, by_columns });
         if from.space != space.id || routing.check_bucket(from.bucket).is_err() {
             return Err(Error::invalid(format!(
                 "the continuation is not of space {name:?}, or that was created anew; start again"
@@ -177,7 +188,7 @@ pub async fn page(
     }
     let malformed =
         || Error::invalid("the continuation is malformed; pass it back exactly as it was given");
-    let from = after.map(|text| Place::from_continuation(text).ok_or_else(malformed));
+    let from = after.map(|text| ScanCursor::from_continuation(text).ok_or_else(malformed));
     let bytes = limit.saturating_mul(256).clamp(4 << 10, REQUEST_BYTES);
     let mut scanner = Scanner::open(router.clone(), name, from.transpose()?, bytes).await?;
     let (mut found, mut size) = (Vec::new(), 0);
@@ -187,13 +198,13 @@ pub async fn page(
             found.push(ops.slice_ref(row));
             size += row.len();
             if found.len() == limit || size >= limits::ROW_BYTES {
-                let place = Place {
+                let cursor = ScanCursor {
                     space: scanner.space.id,
                     bucket,
                     after: Some(ops.slice_ref(key)),
                     by_columns: scanner.by_columns,
                 };
-                return Ok(Page::new(found, Some(place.to_continuation())));
+                return Ok(Page::new(found, Some(cursor.to_continuation())));
             }
         }
     }
@@ -206,21 +217,21 @@ mod tests {
 
     #[test]
     fn a_continuation_comes_back_as_it_went() {
-        let place = Place {
+        let cursor = ScanCursor {
             space: 5,
             bucket: 77,
             after: Some(Bytes::from_static(&[0, 0xfe, 7])),
             by_columns: false,
         };
-        assert_eq!(place.to_continuation(), "1.5.77.00fe07");
-        assert_eq!(Place::from_continuation("1.5.77.00fe07"), Some(place));
+        assert_eq!(cursor.to_continuation(), "1.5.77.00fe07");
+        assert_eq!(ScanCursor::from_continuation("1.5.77.00fe07"), Some(cursor));
     }
 
     #[test]
     fn a_damaged_continuation_is_refused() {
         for text in ["", "2.5.77.00", "1.5.77.0", "1.5.77.zz", "1.5.-1.00", "1.5.77.aé0", "1.5.77"]
         {
-            assert_eq!(Place::from_continuation(text), None, "{text}");
+            assert_eq!(ScanCursor::from_continuation(text), None, "{text}");
         }
     }
 }

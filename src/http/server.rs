@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use bucketry_rpc::wire::{Admission, Admitted, Link, OVERFLOW_TIME, Usage};
+use bucketry_rpc::wire::{Admission, Admitted, ConnectionUsage, Link, OVERFLOW_TIME};
 use bucketry_tasks::{OwnedTasks, Tasks};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -155,7 +155,7 @@ async fn serve(
 async fn answer(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     routes: axum::Router,
-    usage: Arc<Usage>,
+    usage: Arc<ConnectionUsage>,
 ) {
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {

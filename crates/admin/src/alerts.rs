@@ -1,4 +1,4 @@
-//! What a survey shows to need attention.
+//! Turns a survey into alerts.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,24 +6,24 @@ use bucketry_core::alert::Alert;
 use bucketry_core::{ErrorKind, Result};
 use bucketry_rpc::messages::{FailedMove, LeaderReport, RebalanceStatus};
 
-use crate::check::Problem;
 use crate::name_of;
-use crate::survey::{Site, Survey, group};
+use crate::problems::Problem;
+use crate::survey::{ClusterSurvey, ReplicasetSurvey, group};
 
 /// A move of this age that still has to retry is not about to finish by itself.
 const STUCK_MS: u64 = 10_000;
 
 pub(crate) fn of(
-    survey: &Survey,
+    survey: &ClusterSurvey,
     problems: impl Iterator<Item = Problem>,
-    outlook: Option<&Result<RebalanceStatus>>,
+    rebalance: Option<&Result<RebalanceStatus>>,
 ) -> Vec<Alert> {
-    let mut alerts: Vec<_> = survey.sites.iter().flat_map(of_members).collect();
+    let mut alerts: Vec<_> = survey.replicasets.iter().flat_map(of_members).collect();
     alerts.extend(problems.map(Problem::into_alert));
-    for (replicaset, lead) in survey.leads() {
-        alerts.extend(setbacks(&replicaset.name, lead));
-        alerts.extend(stuck_moves(survey, &replicaset.name, lead));
-        alerts.extend(lead.holds.iter().filter(|hold| hold.lost).map(|hold| {
+    for (replicaset, leader) in survey.leader_reports() {
+        alerts.extend(failed_moves(&replicaset.name, leader));
+        alerts.extend(stuck_moves(survey, &replicaset.name, leader));
+        alerts.extend(leader.holds.iter().filter(|hold| hold.lost).map(|hold| {
             Alert::new(
                 "feed_history_lost",
                 format!(
@@ -37,11 +37,11 @@ pub(crate) fn of(
     alerts.extend(pending_upgrade(survey));
     alerts.extend(differing_triggers(survey));
     alerts.extend(missing_functions(survey));
-    match outlook {
-        Some(Ok(outlook)) => {
+    match rebalance {
+        Some(Ok(rebalance)) => {
             // The rebalancer passes on some of what the members have said already.
             let known: BTreeSet<_> = alerts.iter().map(|alert| alert.code.clone()).collect();
-            let blockers = outlook.blockers.iter().map(|blocker| &blocker.alert);
+            let blockers = rebalance.blockers.iter().map(|blocker| &blocker.alert);
             alerts.extend(blockers.filter(|alert| !known.contains(&alert.code)).cloned());
         }
         failed => alerts.push(Alert::new(
@@ -56,11 +56,11 @@ pub(crate) fn of(
     alerts
 }
 
-fn of_members(site: &Site) -> Vec<Alert> {
-    let name = &site.replicaset.name;
+fn of_members(surveyed: &ReplicasetSurvey) -> Vec<Alert> {
+    let name = &surveyed.replicaset.name;
     let mut alerts = Vec::new();
-    if site.lead().is_none() {
-        let (up, all) = (site.answers().count(), site.replicaset.members.len());
+    if surveyed.leader_report().is_none() {
+        let (up, all) = (surveyed.answers().count(), surveyed.replicaset.members.len());
         alerts.push(Alert::new(
             "no_leader",
             format!(
@@ -69,7 +69,7 @@ fn of_members(site: &Site) -> Vec<Alert> {
             format!("start a majority of its members, or on PostgreSQL one and the primary; if the majority is gone for good, run `bucketry replicaset recover {name} ADDR`"),
         ));
     }
-    for (address, report) in &site.reports {
+    for (address, report) in &surveyed.reports {
         match report {
             Err(error) if error.kind() == ErrorKind::Blocked => alerts.push(Alert::new(
                 "wrong_member",
@@ -86,7 +86,7 @@ fn of_members(site: &Site) -> Vec<Alert> {
                     let cause = format!("{address} of {name}: {}", alert.cause);
                     Alert::new(&alert.code, cause, &alert.remedy)
                 }));
-                if site.votes(address) == Some(false) {
+                if surveyed.votes(address) == Some(false) {
                     alerts.push(Alert::new(
                         "member_joining",
                         format!("{address} of {name} does not vote yet"),
@@ -99,10 +99,10 @@ fn of_members(site: &Site) -> Vec<Alert> {
     alerts
 }
 
-fn setbacks(source: &str, lead: &LeaderReport) -> impl Iterator<Item = Alert> {
+fn failed_moves(source: &str, leader: &LeaderReport) -> impl Iterator<Item = Alert> {
     // With its number in the cause, each bucket would have an alert of its own.
     let common = |s: &FailedMove| s.cause.replace(&format!(" of bucket {} ", s.bucket), " ");
-    let by_cause = lead.failed_moves.iter().map(move |s| ((s.vetoed, common(s)), s.bucket));
+    let by_cause = leader.failed_moves.iter().map(move |s| ((s.vetoed, common(s)), s.bucket));
     group(by_cause).map(move |((vetoed, cause), buckets)| {
         let cause = format!("{} could not leave {source}: {cause}", buckets.named());
         match vetoed {
@@ -120,8 +120,12 @@ fn setbacks(source: &str, lead: &LeaderReport) -> impl Iterator<Item = Alert> {
     })
 }
 
-fn stuck_moves(survey: &Survey, source: &str, lead: &LeaderReport) -> impl Iterator<Item = Alert> {
-    let old = lead.moves.iter().filter(|report| report.age_ms >= STUCK_MS);
+fn stuck_moves(
+    survey: &ClusterSurvey,
+    source: &str,
+    leader: &LeaderReport,
+) -> impl Iterator<Item = Alert> {
+    let old = leader.moves.iter().filter(|report| report.age_ms >= STUCK_MS);
     let stuck = old.filter_map(|m| Some(((m.to, m.last_error.as_ref()?), m.bucket)));
     group(stuck).map(move |((to, error), buckets)| {
         let to = name_of(&survey.config, to);
@@ -136,9 +140,9 @@ fn stuck_moves(survey: &Survey, source: &str, lead: &LeaderReport) -> impl Itera
     })
 }
 
-fn pending_upgrade(survey: &Survey) -> Option<Alert> {
+fn pending_upgrade(survey: &ClusterSurvey) -> Option<Alert> {
     let (now, newest) = (survey.config.format, survey.answers().map(|(_, r)| r.format).max()?);
-    let reports = survey.sites.iter().flat_map(|site| &site.reports);
+    let reports = survey.replicasets.iter().flat_map(|surveyed| &surveyed.reports);
     let behind = reports.filter(|(_, report)| !report.as_ref().is_ok_and(|r| r.format == newest));
     let behind: Vec<_> = behind.map(|(address, _)| address.as_str()).collect();
     (now < newest && !behind.is_empty()).then(|| {
@@ -150,7 +154,7 @@ fn pending_upgrade(survey: &Survey) -> Option<Alert> {
     })
 }
 
-fn differing_triggers(survey: &Survey) -> Option<Alert> {
+fn differing_triggers(survey: &ClusterSurvey) -> Option<Alert> {
     let mut members: BTreeMap<&[String], Vec<&str>> = BTreeMap::new();
     for (address, report) in survey.answers() {
         members.entry(&report.triggers).or_default().push(address);
@@ -166,7 +170,7 @@ fn differing_triggers(survey: &Survey) -> Option<Alert> {
     })
 }
 
-fn missing_functions(survey: &Survey) -> impl Iterator<Item = Alert> {
+fn missing_functions(survey: &ClusterSurvey) -> impl Iterator<Item = Alert> {
     let all: BTreeSet<_> = survey.answers().flat_map(|(_, report)| &report.functions).collect();
     let mut members: BTreeMap<Vec<&str>, Vec<&str>> = BTreeMap::new();
     for (address, report) in survey.answers() {

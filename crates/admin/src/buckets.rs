@@ -1,4 +1,4 @@
-//! Steering one bucket.
+//! Inspects, moves and pins one bucket.
 
 use bucketry_core::record::BucketState;
 use bucketry_core::{BucketId, Result};
@@ -45,18 +45,18 @@ impl Admin {
                 Err(error) if error.is_transient() => error,
                 outcome => return outcome,
             };
-            // The timeout is for reaching the owner; a copy that is under way may outlast it.
-            let glance = Self::new(self.routing.clone(), crate::survey::PATIENCE);
-            match glance.bucket_info(bucket).await {
+            // The timeout is for reaching the owner; a copy that is under way may take longer.
+            let brief = Self::new(self.routing.clone(), crate::survey::REPORT_TIMEOUT);
+            match brief.bucket_info(bucket).await {
                 Ok(info) if info.state == BucketState::Sending => {}
                 Ok(info) if info.replicaset == to => return Ok(()),
-                Ok(_) if glance.is_moving(bucket).await => {}
+                Ok(_) if brief.is_moving(bucket).await => {}
                 _ => return Err(error),
             }
         }
     }
 
-    /// Also while the move waits to start, as behind a long transaction.
+    /// A move counts also while it waits to start, as behind a long transaction.
     async fn is_moving(&self, bucket: BucketId) -> bool {
         self.status().await.is_ok_and(|status| status.moves.iter().any(|it| it.bucket == bucket))
     }

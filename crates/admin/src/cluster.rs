@@ -1,4 +1,4 @@
-//! Forming a cluster.
+//! Creates a cluster out of waiting members.
 
 use std::fmt;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use bucketry_rpc::wire::{Credentials, Dialer, Link, Tls};
 use bucketry_tasks::deadline_in;
 use tokio::time::Instant;
 
-const PROBE: Duration = Duration::from_secs(3);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Forms a cluster out of members that wait to be added.
 #[derive(Debug)]
@@ -114,7 +114,10 @@ async fn attempt(dialer: &Dialer, request: &Init, deadline: Instant) -> Result<(
     let mut first_failure = None;
     for address in request.replicasets.iter().flat_map(|(_, members)| members) {
         let peer = dialer.peer(address);
-        match peer.rpc(&GetReport { sizes: Sizes::Omit }, deadline.min(deadline_in(PROBE))).await {
+        match peer
+            .rpc(&GetReport { sizes: Sizes::Omit }, deadline.min(deadline_in(PROBE_TIMEOUT)))
+            .await
+        {
             Err(error) if error.is_transient() => first_failure.get_or_insert(error),
             Err(error) => return Err(error),
             Ok(_) => return peer.rpc(request, deadline).await.map(drop),

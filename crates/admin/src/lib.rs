@@ -1,4 +1,8 @@
-//! Watching and changing a cluster.
+//! What an operator does to a cluster: watch it, check and repair it, and change its topology.
+//!
+//! A change is an edit that the coordinator commits to the catalog, and is safe to repeat. Status,
+//! check and repair must work while the coordinator is down, so they start from a `survey` of the
+//! members themselves, and `problems` decides what the survey proves.
 //!
 //! This crate is internal and may change in any release. Use the `bucketry` crate.
 
@@ -9,6 +13,7 @@ mod buckets;
 mod check;
 mod cluster;
 mod members;
+mod problems;
 mod rebalance;
 mod recover;
 mod repair;
@@ -28,8 +33,9 @@ use bucketry_routing::{Routing, strings};
 use bucketry_rpc::messages::Edit;
 use bucketry_tasks::deadline_in;
 pub use buckets::BucketInfo;
-pub use check::{Check, Problem, ProblemKind};
+pub use check::Check;
 pub use cluster::{Cluster, ClusterBuilder};
+pub use problems::{Problem, ProblemKind};
 pub use rebalance::{Plan, PlannedMove, Progress, RebalancerOption};
 pub use recover::Recovery;
 pub use repair::{Repair, RepairKind};
@@ -163,7 +169,7 @@ fn hash(password: &str) -> Result<bytes::Bytes> {
     Ok(Secret::new(password).hash())
 }
 
-/// Also for a replicaset that has been removed, or that the config does not know yet.
+/// Names a replicaset, also one that has been removed or that the config does not know yet.
 fn name_of(config: &Config, id: bucketry_core::ReplicasetId) -> String {
     config.name_of(id).map_or_else(|| format!("replicaset number {id}"), str::to_owned)
 }

@@ -1,4 +1,4 @@
-//! A replicaset's members and leader.
+//! Changes a replicaset's members and its leader, and waits until the change has taken effect.
 
 use std::time::Duration;
 
@@ -9,11 +9,11 @@ use bucketry_rpc::messages::{Edit, Promote};
 use bucketry_tasks::{Backoff, deadline_in};
 
 use crate::Admin;
-use crate::survey::Site;
+use crate::survey::ReplicasetSurvey;
 
 /// How long a new member that answers may take to copy its replicaset's data.
 const CATCH_UP: Duration = Duration::from_secs(3600);
-/// Long enough for a leader without a majority to stand down, and for another to be elected.
+/// This is long enough for a leader without a majority to stand down, and another to be elected.
 const ELECTION: Duration = Duration::from_secs(5);
 
 fn replicaset_of<'a>(config: &'a Config, address: &str) -> Result<&'a Replicaset> {
@@ -28,25 +28,28 @@ fn still_going(what: String) -> Error {
 }
 
 /// Whether more than half of these members answer, and have the replicaset's data.
-fn has_majority<'a>(site: &Site, members: impl Iterator<Item = &'a String>) -> bool {
-    let has_data = |at: &String| site.report_of(at).is_some_and(|report| report.version > 0);
+fn has_majority<'a>(
+    surveyed: &ReplicasetSurvey,
+    members: impl Iterator<Item = &'a String>,
+) -> bool {
+    let has_data = |at: &String| surveyed.report_of(at).is_some_and(|report| report.version > 0);
     members.map(|at| if has_data(at) { 1 } else { -1 }).sum::<i32>() > 0
 }
 
-/// A leader goes on for a moment after it has lost its majority.
-fn can_commit(site: &Site) -> bool {
-    site.lead().is_some_and(|lead| has_majority(site, lead.voters.iter()))
+/// A leader alone proves nothing, since it goes on for a moment after it has lost its majority.
+fn can_commit(surveyed: &ReplicasetSurvey) -> bool {
+    surveyed.leader_report().is_some_and(|leader| has_majority(surveyed, leader.voters.iter()))
 }
 
 impl Admin {
     /// The members' reports, once they have a leader with a majority, or have had time to.
-    pub(crate) async fn await_election(&self, replicaset: &Replicaset) -> Site {
+    pub(crate) async fn await_election(&self, replicaset: &Replicaset) -> ReplicasetSurvey {
         let deadline = self.deadline().min(deadline_in(ELECTION));
         let mut backoff = Backoff::from_millis(5, 250);
         loop {
-            let site = Site::glance(&self.routing, replicaset).await;
-            if can_commit(&site) || !backoff.pause_before(deadline).await {
-                return site;
+            let surveyed = ReplicasetSurvey::take(&self.routing, replicaset).await;
+            if can_commit(&surveyed) || !backoff.pause_before(deadline).await {
+                return surveyed;
             }
         }
     }
@@ -57,15 +60,15 @@ impl Admin {
         if self.routing.config().spaces.iter().any(|space| space.engine == Engine::Postgres) {
             return Ok(());
         }
-        let (site, name) = (self.await_election(replicaset).await, &replicaset.name);
-        if !can_commit(&site) {
+        let (surveyed, name) = (self.await_election(replicaset).await, &replicaset.name);
+        if !can_commit(&surveyed) {
             return Err(Error::blocked(format!(
                 "{name} has no majority, so it cannot commit a change of members; start its members, or if they are gone for good, run `bucketry replicaset recover {name} ADDR` for one that is left"
             )));
         }
         let staying = || replicaset.members.iter().filter(|at| Some(at.as_str()) != leaving);
         match leaving {
-            Some(leaving) if staying().count() > 0 && !has_majority(&site, staying()) => {
+            Some(leaving) if staying().count() > 0 && !has_majority(&surveyed, staying()) => {
                 Err(Error::blocked(format!(
                     "without {leaving}, {name} would have no majority; start or remove the members that are down first"
                 )))
@@ -85,11 +88,11 @@ impl Admin {
         let (mut deadline, last_deadline) = (self.deadline(), deadline_in(CATCH_UP));
         let mut backoff = Backoff::from_millis(5, 250);
         loop {
-            let site = Site::glance(&self.routing, replicaset).await;
-            if site.votes(address) == Some(true) {
+            let surveyed = ReplicasetSurvey::take(&self.routing, replicaset).await;
+            if surveyed.votes(address) == Some(true) {
                 return Ok(());
             }
-            if site.lead().is_some() && site.report_of(address).is_some() {
+            if surveyed.leader_report().is_some() && surveyed.report_of(address).is_some() {
                 deadline = last_deadline.min(self.deadline());
             }
             if !backoff.pause_before(deadline).await {
@@ -115,7 +118,8 @@ impl Admin {
         replicaset.members.retain(|member| member != address);
         let deadline = self.deadline();
         let mut backoff = Backoff::from_millis(5, 250);
-        while Site::glance(&self.routing, &replicaset).await.votes(address) != Some(false) {
+        while ReplicasetSurvey::take(&self.routing, &replicaset).await.votes(address) != Some(false)
+        {
             if !backoff.pause_before(deadline).await {
                 return Err(still_going(format!("{address} was removed, but may still vote")));
             }
@@ -131,7 +135,7 @@ impl Admin {
         let mut backoff = Backoff::from_millis(5, 250);
         loop {
             self.routing.to_replicaset(replicaset.id, &request, deadline).await?;
-            if Site::glance(&self.routing, replicaset).await.leader() == Some(address) {
+            if ReplicasetSurvey::take(&self.routing, replicaset).await.leader() == Some(address) {
                 return Ok(());
             }
             if !backoff.pause_before(deadline).await {

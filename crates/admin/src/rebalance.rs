@@ -1,4 +1,4 @@
-//! Seeing and steering the rebalancer.
+//! Shows the rebalancer's plan, changes its settings and waits for it to finish.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,8 +14,8 @@ use tokio::time::Instant;
 use crate::{Admin, name_of};
 
 /// While moves are left, even a blocker that only an operator can lift waits this long for them.
-const LEAST_PATIENCE: Duration = Duration::from_secs(2);
-/// How long a wait bears a standstill that nothing explains.
+const LEAST_TOLERANCE: Duration = Duration::from_secs(2);
+/// How long a wait goes on without progress when no blocker explains that.
 const STALL: Duration = Duration::from_secs(120);
 
 /// A setting of the rebalancer, with its new value.
@@ -70,8 +70,8 @@ pub struct Progress {
     pub blockers: Vec<Alert>,
 }
 
-fn blockers(outlook: &RebalanceStatus) -> Vec<Alert> {
-    outlook.blockers.iter().map(|blocker| blocker.alert.clone()).collect()
+fn blockers(status: &RebalanceStatus) -> Vec<Alert> {
+    status.blockers.iter().map(|blocker| blocker.alert.clone()).collect()
 }
 
 impl Admin {
@@ -83,16 +83,16 @@ impl Admin {
     /// What the rebalancer would have to do if these replicasets had these weights.
     pub async fn plan_with_weights(&self, weights: &[(&str, f64)]) -> Result<Plan> {
         let weights = weights.iter().map(|&(name, weight)| (name.to_owned(), weight)).collect();
-        let outlook = self.outlook(GetRebalanceStatus { weights, sizes: true }).await?;
+        let status = self.rebalance_status(GetRebalanceStatus { weights, sizes: true }).await?;
         let config = self.latest_config().await?;
-        let moves = outlook.moves.iter().map(|planned| PlannedMove {
+        let moves = status.moves.iter().map(|planned| PlannedMove {
             bucket: planned.bucket,
             from: name_of(&config, planned.from),
             to: name_of(&config, planned.to),
             bytes: planned.bytes,
         });
-        let bytes = outlook.moves.iter().map(|planned| planned.bytes).fold(0, u64::saturating_add);
-        Ok(Plan { moves: moves.collect(), bytes, blockers: blockers(&outlook) })
+        let bytes = status.moves.iter().map(|planned| planned.bytes).fold(0, u64::saturating_add);
+        Ok(Plan { moves: moves.collect(), bytes, blockers: blockers(&status) })
     }
 
     /// Returns once the latest topology is balanced and cleaned up.
@@ -104,16 +104,16 @@ impl Admin {
 
     /// Like [`wait_balanced`](Self::wait_balanced), reporting a few times a second.
     pub async fn wait_balanced_with(&self, mut report: impl FnMut(&Progress)) -> Result<()> {
-        let mut watch = Watch::new(Instant::now());
+        let mut detector = StallDetector::new(Instant::now());
         let (mut backoff, began, mut most) = (Backoff::from_millis(5, 100), Instant::now(), 0);
         loop {
-            let outlook = self.outlook(GetRebalanceStatus::default()).await?;
-            let (planned, unsettled) = (outlook.moves.len(), outlook.unsettled as usize);
-            report(&Progress { planned, unsettled, blockers: blockers(&outlook) });
-            if outlook.is_settled() {
+            let status = self.rebalance_status(GetRebalanceStatus::default()).await?;
+            let (planned, unsettled) = (status.moves.len(), status.unsettled as usize);
+            report(&Progress { planned, unsettled, blockers: blockers(&status) });
+            if status.is_settled() {
                 return Ok(());
             }
-            watch.observe(&outlook, Instant::now())?;
+            detector.observe(&status, Instant::now())?;
             most = most.max(planned + unsettled);
             let left = time_left(began.elapsed(), most, planned + unsettled);
             tokio::time::sleep(backoff.step().min(left)).await;
@@ -141,7 +141,7 @@ impl Admin {
         .await
     }
 
-    async fn outlook(&self, request: GetRebalanceStatus) -> Result<RebalanceStatus> {
+    async fn rebalance_status(&self, request: GetRebalanceStatus) -> Result<RebalanceStatus> {
         self.routing.to_owner(CATALOG_BUCKET, &request, self.deadline()).await
     }
 }
@@ -153,7 +153,7 @@ fn time_left(elapsed: Duration, all: usize, left: usize) -> Duration {
 }
 
 /// Tells a rebalance that is slow from one that is blocked.
-struct Watch {
+struct StallDetector {
     progress: Option<(u64, u64)>,
     least_work: usize,
     progressed: Instant,
@@ -161,30 +161,30 @@ struct Watch {
     blocked: BTreeMap<String, Instant>,
 }
 
-impl Watch {
+impl StallDetector {
     fn new(now: Instant) -> Self {
         Self { progress: None, least_work: usize::MAX, progressed: now, blocked: BTreeMap::new() }
     }
 
-    fn observe(&mut self, outlook: &RebalanceStatus, now: Instant) -> Result<()> {
-        let work = outlook.moves.len() + outlook.unsettled as usize;
-        let progress = Some((outlook.version, outlook.progress));
+    fn observe(&mut self, status: &RebalanceStatus, now: Instant) -> Result<()> {
+        let work = status.moves.len() + status.unsettled as usize;
+        let progress = Some((status.version, status.progress));
         if progress != self.progress || work < self.least_work {
             (self.progress, self.least_work, self.progressed) = (progress, work, now);
         }
         let earlier = std::mem::take(&mut self.blocked);
-        let least = if work == 0 { Duration::ZERO } else { LEAST_PATIENCE };
-        let mut spent = false;
-        for blocker in &outlook.blockers {
+        let least = if work == 0 { Duration::ZERO } else { LEAST_TOLERANCE };
+        let mut is_exceeded = false;
+        for blocker in &status.blockers {
             let since = earlier.get(&blocker.alert.code).copied().unwrap_or(now);
             self.blocked.insert(blocker.alert.code.clone(), since);
-            let patience = Duration::from_millis(blocker.tolerance_ms).max(least);
-            spent |= now - since.max(self.progressed) >= patience;
+            let tolerance = Duration::from_millis(blocker.tolerance_ms).max(least);
+            is_exceeded |= now - since.max(self.progressed) >= tolerance;
         }
-        if !spent && now - self.progressed < STALL {
+        if !is_exceeded && now - self.progressed < STALL {
             return Ok(());
         }
-        let reasons: Vec<_> = blockers(outlook).iter().map(Alert::to_string).collect();
+        let reasons: Vec<_> = blockers(status).iter().map(Alert::to_string).collect();
         Err(Error::blocked(match reasons.is_empty() {
             false => format!("the cluster cannot be balanced: {}", reasons.join("\n")),
             true => format!(
@@ -202,16 +202,16 @@ mod tests {
     use super::*;
 
     /// The second at which a wait that looks once a second gives up.
-    fn gives_up_at(outlook_at: impl Fn(u64) -> RebalanceStatus) -> Option<(u64, String)> {
+    fn gives_up_at(status_at: impl Fn(u64) -> RebalanceStatus) -> Option<(u64, String)> {
         let start = Instant::now();
-        let mut watch = Watch::new(start);
+        let mut detector = StallDetector::new(start);
         (0..1000).find_map(|second| {
-            let verdict = watch.observe(&outlook_at(second), start + Duration::from_secs(second));
+            let verdict = detector.observe(&status_at(second), start + Duration::from_secs(second));
             verdict.err().map(|error| (second, error.to_string()))
         })
     }
 
-    fn outlook(unsettled: u32, progress: u64, tolerance_ms: Option<u64>) -> RebalanceStatus {
+    fn status(unsettled: u32, progress: u64, tolerance_ms: Option<u64>) -> RebalanceStatus {
         let alert = Alert::new("pinned", "bucket 7 is pinned", "unpin it");
         let blockers = tolerance_ms.map(|tolerance_ms| Blocker { alert, tolerance_ms });
         RebalanceStatus {
@@ -224,27 +224,27 @@ mod tests {
 
     #[test]
     fn a_long_copy_is_waited_for_whatever_else_is_blocked() {
-        assert_eq!(gives_up_at(|second| outlook(1, second, Some(0))), None);
+        assert_eq!(gives_up_at(|second| status(1, second, Some(0))), None);
     }
 
     #[test]
     fn a_blocker_that_is_all_that_is_left_fails_at_once_and_is_named() {
-        let (second, message) = gives_up_at(|_| outlook(0, 0, Some(0))).unwrap();
+        let (second, message) = gives_up_at(|_| status(0, 0, Some(0))).unwrap();
         assert_eq!(second, 0);
         assert!(message.contains("bucket 7 is pinned; unpin it"), "{message}");
     }
 
     #[test]
-    fn patience_counts_from_the_last_progress_and_from_the_blockers_start() {
-        let stops_at_20 = |second: u64| outlook(1, second.min(20), Some(10_000));
+    fn tolerance_counts_from_the_last_progress_and_from_the_blockers_start() {
+        let stops_at_20 = |second: u64| status(1, second.min(20), Some(10_000));
         assert_eq!(gives_up_at(stops_at_20).unwrap().0, 30);
-        let blocked_from_50 = |second| outlook(1, 0, (second >= 50).then_some(10_000));
+        let blocked_from_50 = |second| status(1, 0, (second >= 50).then_some(10_000));
         assert_eq!(gives_up_at(blocked_from_50).unwrap().0, 60);
     }
 
     #[test]
     fn moves_that_start_and_abort_are_no_progress() {
-        let churn = |second: u64| outlook(1 + second as u32 % 2, 0, None);
+        let churn = |second: u64| status(1 + second as u32 % 2, 0, None);
         assert_eq!(gives_up_at(churn).unwrap().0, STALL.as_secs());
     }
 }

@@ -1,4 +1,8 @@
 //! Gives every bucket one owner again, after a replicaset came back from an old copy.
+//!
+//! The steps for a bucket are planned from its records on all replicasets. Each step is a
+//! compare-and-set on the record that the plan saw, so a repair that races a move stops there and
+//! plans again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -13,7 +17,7 @@ use bucketry_tasks::Backoff;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
-use crate::check::{confirmed, is_unconfirmable};
+use crate::problems::{confirmed, is_unconfirmable};
 use crate::survey::group;
 use crate::{Admin, name_of};
 
@@ -53,13 +57,13 @@ impl fmt::Display for Repair {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Step {
+struct RepairStep {
     at: ReplicasetId,
     old: Option<Record>,
     action: RepairAction,
 }
 
-impl Step {
+impl RepairStep {
     fn kind(&self) -> Option<RepairKind> {
         match (self.action, self.old.map(|old| old.state)) {
             (RepairAction::MarkStale, _) => None,
@@ -72,39 +76,40 @@ impl Step {
     }
 }
 
-/// The steps that settle a bucket, in order. Copies stop serving first and are deleted last, so a
-/// repair that is cut short leaves no second owner and loses nothing. `None` if it has to wait.
-fn prescribe(
+/// Plans the steps that repair a bucket, in order. Copies stop serving first and are deleted last,
+/// so a repair that is cut short leaves no second owner and loses nothing. It returns `None` if the
+/// bucket has to wait.
+fn plan_bucket(
     bucket: BucketId,
     records: &BucketRecords,
-    homes: &[ReplicasetId],
-) -> Option<Vec<Step>> {
+    replicasets: &[ReplicasetId],
+) -> Option<Vec<RepairStep>> {
     use BucketState::*;
     if records.values().any(|record| record.state == Sending) {
         return None;
     }
     let current = |id: &ReplicasetId| !records.values().any(|r| records[id].is_superseded_by(r));
-    let keeper = placement::owner(records).filter(current);
+    let kept = placement::owner(records).filter(current);
     let (mut records, mut steps) = (records.clone(), Vec::new());
-    for (&at, record) in records.iter_mut().filter(|(id, r)| r.is_owned() && Some(**id) != keeper) {
-        steps.push(Step { at, old: Some(*record), action: RepairAction::MarkStale });
+    for (&at, record) in records.iter_mut().filter(|(id, r)| r.is_owned() && Some(**id) != kept) {
+        steps.push(RepairStep { at, old: Some(*record), action: RepairAction::MarkStale });
         *record = record.becoming(Stale);
     }
-    let owner = match keeper {
+    let owner = match kept {
         Some(owner) => owner,
         None => {
             // Without its catalog a cluster cannot be made whole by an empty one.
-            let empty = || empty_home(&records, homes).filter(|_| bucket != CATALOG_BUCKET);
+            let empty = || empty_target(&records, replicasets).filter(|_| bucket != CATALOG_BUCKET);
             let at = newest_copy(&records).or_else(empty)?;
             let top = records.values().map(|record| record.generation).max().unwrap_or(0);
             let action = RepairAction::Adopt(top.saturating_add(1));
-            steps.push(Step { at, old: records.get(&at).copied(), action });
+            steps.push(RepairStep { at, old: records.get(&at).copied(), action });
             at
         }
     };
     let is_stale = |record: &Record| record.state == Stale || is_unconfirmable(record, &records);
     let stale = records.iter().filter(|(id, record)| is_stale(record) && **id != owner);
-    steps.extend(stale.map(|(&at, r)| Step {
+    steps.extend(stale.map(|(&at, r)| RepairStep {
         at,
         old: Some(*r),
         action: RepairAction::Discard(owner),
@@ -112,7 +117,7 @@ fn prescribe(
     Some(steps)
 }
 
-/// Within a generation, the source's copy is older than the target's.
+/// Finds the newest copy. Within a generation, the source's is older than the target's.
 fn newest_copy(records: &BucketRecords) -> Option<ReplicasetId> {
     use BucketState::*;
     let copies = records.iter().filter(|(_, record)| matches!(record.state, Stale | Sent));
@@ -120,13 +125,16 @@ fn newest_copy(records: &BucketRecords) -> Option<ReplicasetId> {
 }
 
 /// Where the bucket was last sent, if it can start empty there; or else anywhere that it can.
-fn empty_home(records: &BucketRecords, homes: &[ReplicasetId]) -> Option<ReplicasetId> {
+fn empty_target(records: &BucketRecords, replicasets: &[ReplicasetId]) -> Option<ReplicasetId> {
     let last = records.values().max_by_key(|record| record.generation).map(|record| record.peer);
     let free = |id: &ReplicasetId| records.get(id).is_none_or(|r| r.state == BucketState::Gone);
-    last.filter(|id| homes.contains(id)).into_iter().chain(homes.iter().copied()).find(free)
+    last.filter(|id| replicasets.contains(id))
+        .into_iter()
+        .chain(replicasets.iter().copied())
+        .find(free)
 }
 
-fn describe(config: &Config, steps: &[(BucketId, Step)]) -> Vec<Repair> {
+fn describe(config: &Config, steps: &[(BucketId, RepairStep)]) -> Vec<Repair> {
     let steps = steps.iter().filter_map(|(bucket, step)| Some(((step.kind()?, step.at), *bucket)));
     let repair = |((kind, at), buckets): (_, BucketRanges)| {
         let (replicaset, which) = (name_of(config, at), buckets.named());
@@ -150,27 +158,27 @@ fn describe(config: &Config, steps: &[(BucketId, Step)]) -> Vec<Repair> {
 }
 
 /// For each bucket in need of repair, its steps, unless it has to wait.
-type Prescriptions = BTreeMap<BucketId, Option<Vec<Step>>>;
+type RepairPlan = BTreeMap<BucketId, Option<Vec<RepairStep>>>;
 
 impl Admin {
     /// The dry run: what [`repair`](Self::repair) would do, and what that would lose.
     pub async fn plan_repair(&self) -> Result<Vec<Repair>> {
         let mut steps = Vec::new();
-        for (bucket, prescribed) in self.prescriptions().await? {
-            steps.extend(prescribed.into_iter().flatten().map(|step| (bucket, step)));
+        for (bucket, planned) in self.plan_steps().await? {
+            steps.extend(planned.into_iter().flatten().map(|step| (bucket, step)));
         }
         Ok(describe(&self.routing.config(), &steps))
     }
 
-    /// Settles lost, doubled and stale buckets, and returns what it did. This cannot be undone.
+    /// Repairs lost, doubled and stale buckets, and returns what it did. This cannot be undone.
     ///
     /// The newest copy of each bucket is kept. Every replicaset must have a leader.
     pub async fn repair(&self) -> Result<Vec<Repair>> {
         let (mut backoff, mut deadline) = (Backoff::from_millis(5, 500), self.deadline());
         let mut done = Vec::new();
         loop {
-            let prescriptions = self.prescriptions().await?;
-            let left: BucketRanges = prescriptions.keys().copied().collect();
+            let plan = self.plan_steps().await?;
+            let left: BucketRanges = plan.keys().copied().collect();
             let repairs = describe(&self.routing.config(), &done);
             if left.is_empty() {
                 return Ok(repairs);
@@ -184,7 +192,7 @@ impl Admin {
                     left.named()
                 )));
             }
-            let taken: Vec<_> = stream::iter(prescriptions)
+            let taken: Vec<_> = stream::iter(plan)
                 .map(|(bucket, steps)| self.apply(bucket, steps.unwrap_or_default()))
                 .buffer_unordered(REPAIRS_AT_ONCE)
                 .try_concat()
@@ -196,26 +204,31 @@ impl Admin {
         }
     }
 
-    async fn prescriptions(&self) -> Result<Prescriptions> {
+    async fn plan_steps(&self) -> Result<RepairPlan> {
         let survey = self.survey_leaders(Sizes::Omit).await?;
-        if let Some(site) = survey.leaderless().next() {
+        if let Some(surveyed) = survey.leaderless().next() {
             return Err(Error::blocked(format!(
                 "no leader of {} answers, and it may hold the newest copies; bring it back first",
-                site.replicaset.name
+                surveyed.replicaset.name
             )));
         }
         let mut records = survey.records();
         let findings =
-            confirmed(&self.routing, &survey, &mut records, Sizes::Omit, self.patience()).await?;
+            confirmed(&self.routing, &survey, &mut records, Sizes::Omit, self.survey_timeout())
+                .await?;
         let buckets: BTreeSet<_> = findings.iter().map(|(.., bucket)| *bucket).collect();
-        let homes: Vec<_> = survey.config.replicasets.iter().map(|r| r.id).collect();
-        let prescription =
-            |at: BucketId| Some((at, prescribe(at, records.get(at as usize)?, &homes)));
-        Ok(buckets.into_iter().filter_map(prescription).collect())
+        let replicasets: Vec<_> = survey.config.replicasets.iter().map(|r| r.id).collect();
+        let plan_one =
+            |at: BucketId| Some((at, plan_bucket(at, records.get(at as usize)?, &replicasets)));
+        Ok(buckets.into_iter().filter_map(plan_one).collect())
     }
 
     /// Takes steps until one finds its record changed, and returns those taken.
-    async fn apply(&self, bucket: BucketId, steps: Vec<Step>) -> Result<Vec<(BucketId, Step)>> {
+    async fn apply(
+        &self,
+        bucket: BucketId,
+        steps: Vec<RepairStep>,
+    ) -> Result<Vec<(BucketId, RepairStep)>> {
         let mut taken = Vec::new();
         for step in steps {
             let request = RepairBucket { bucket, old: step.old, action: step.action };
@@ -234,19 +247,19 @@ mod tests {
     use RepairAction::*;
 
     use super::*;
-    use crate::check::tests::records;
+    use crate::problems::tests::records;
 
     fn actions(all: &[(u32, BucketState, u64, u32)]) -> Option<Vec<(u32, RepairAction)>> {
-        let steps = prescribe(7, &records(all), &[1, 2, 3])?;
+        let steps = plan_bucket(7, &records(all), &[1, 2, 3])?;
         Some(steps.iter().map(|step| (step.at, step.action)).collect())
     }
 
     #[test]
     fn of_two_owners_the_newer_is_kept() {
-        let settled = Some(vec![(1, MarkStale), (1, Discard(2))]);
-        assert_eq!(actions(&[(1, Active, 1, 0), (2, Active, 2, 1)]), settled);
+        let expected = Some(vec![(1, MarkStale), (1, Discard(2))]);
+        assert_eq!(actions(&[(1, Active, 1, 0), (2, Active, 2, 1)]), expected);
         // Restored in the middle of a move, which it then aborted.
-        assert_eq!(actions(&[(1, Active, 2, 0), (2, Active, 2, 1)]), settled);
+        assert_eq!(actions(&[(1, Active, 2, 0), (2, Active, 2, 1)]), expected);
         assert_eq!(actions(&[(1, Sent, 2, 2), (3, Active, 3, 2)]), Some(vec![(1, Discard(3))]));
     }
 
@@ -261,8 +274,8 @@ mod tests {
 
     #[test]
     fn a_bucket_with_no_copy_is_recreated_where_it_went_and_called_empty() {
-        let steps = prescribe(7, &records(&[(1, Gone, 2, 3)]), &[1, 2, 3]).unwrap();
-        assert_eq!(steps, [Step { at: 3, old: None, action: Adopt(3) }]);
+        let steps = plan_bucket(7, &records(&[(1, Gone, 2, 3)]), &[1, 2, 3]).unwrap();
+        assert_eq!(steps, [RepairStep { at: 3, old: None, action: Adopt(3) }]);
         let repairs = describe(&Config::default(), &[(7, steps[0])]);
         assert!(repairs[0].description.contains("all rows are lost"), "{repairs:?}");
     }
@@ -270,6 +283,6 @@ mod tests {
     #[test]
     fn a_moving_bucket_waits_and_the_catalog_is_never_recreated_empty() {
         assert_eq!(actions(&[(1, Sending, 2, 3), (2, Active, 4, 1)]), None);
-        assert_eq!(prescribe(CATALOG_BUCKET, &records(&[(1, Gone, 2, 2)]), &[1, 2]), None);
+        assert_eq!(plan_bucket(CATALOG_BUCKET, &records(&[(1, Gone, 2, 2)]), &[1, 2]), None);
     }
 }

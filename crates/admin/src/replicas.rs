@@ -6,15 +6,16 @@ use bucketry_core::replica::Comparison;
 use bucketry_core::{BucketId, ErrorKind, LOCAL_BUCKET, Result};
 use bucketry_rpc::messages::{CompareReplicas, LeaderReport};
 
-use crate::survey::Survey;
-use crate::{Admin, Problem, ProblemKind};
+use crate::Admin;
+use crate::problems::{Problem, ProblemKind};
+use crate::survey::ClusterSurvey;
 
 /// About how much one request has each member read.
 const BATCH_BYTES: u64 = 64 << 20;
 
-fn batches(lead: &LeaderReport) -> Vec<Vec<BucketId>> {
-    let mut sizes: BTreeMap<_, _> = lead.records.iter().map(|(bucket, _)| (*bucket, 0)).collect();
-    sizes.extend(lead.sizes.iter().map(|(bucket, _, bytes)| (*bucket, *bytes)));
+fn batches(leader: &LeaderReport) -> Vec<Vec<BucketId>> {
+    let mut sizes: BTreeMap<_, _> = leader.records.iter().map(|(bucket, _)| (*bucket, 0)).collect();
+    sizes.extend(leader.sizes.iter().map(|(bucket, _, bytes)| (*bucket, *bytes)));
     let (mut batches, mut batch, mut total) = (Vec::new(), vec![LOCAL_BUCKET], 0u64);
     for (bucket, bytes) in sizes {
         total = total.saturating_add(bytes);
@@ -29,16 +30,18 @@ fn batches(lead: &LeaderReport) -> Vec<Vec<BucketId>> {
 }
 
 impl Admin {
-    /// Returns what it could not compare.
+    /// Adds the differences to `problems`, and returns what it could not compare.
     pub(crate) async fn compare_replicas(
         &self,
-        survey: &Survey,
+        survey: &ClusterSurvey,
         problems: &mut Vec<Problem>,
     ) -> Result<Vec<String>> {
         let mut differing: BTreeMap<String, Vec<BucketId>> = BTreeMap::new();
         let mut uncompared = BTreeMap::new();
-        for (replicaset, lead) in survey.leads().filter(|(each, _)| each.members.len() > 1) {
-            for buckets in batches(lead) {
+        for (replicaset, leader) in
+            survey.leader_reports().filter(|(each, _)| each.members.len() > 1)
+        {
+            for buckets in batches(leader) {
                 let (request, deadline) = (CompareReplicas { buckets }, self.deadline());
                 let compared = self.routing.to_replicaset(replicaset.id, &request, deadline).await;
                 let compared = match compared {

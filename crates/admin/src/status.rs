@@ -1,4 +1,4 @@
-//! The cluster at a glance, put together from its members' reports.
+//! Puts the cluster's status together from its members' reports.
 
 use std::collections::BTreeMap;
 
@@ -12,8 +12,8 @@ use bucketry_tasks::{Backoff, deadline_in};
 use futures::future::OptionFuture;
 use serde::Serialize;
 
-use crate::survey::{PATIENCE, Scope, Site, Survey};
-use crate::{Admin, alerts, check, name_of};
+use crate::survey::{ClusterSurvey, REPORT_TIMEOUT, ReplicasetSurvey, SurveyScope};
+use crate::{Admin, alerts, name_of, problems};
 
 /// The cluster at about one moment. It serializes as `bucketry status --json` prints it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -153,32 +153,34 @@ pub struct FeedStatus {
 impl Admin {
     /// Asks every member how it is. Those that do not answer within seconds are reported as down.
     pub async fn status(&self) -> Result<Status> {
-        let scope = Scope { sizes: Sizes::Estimate, everyone: true };
-        let (mut backoff, deadline) = (Backoff::from_millis(20, 200), deadline_in(PATIENCE));
-        let mut survey = Survey::take(&self.routing, scope, PATIENCE).await?;
-        while survey.sites.iter().any(Site::is_electing) && backoff.pause_before(deadline).await {
-            survey = Survey::take(&self.routing, scope, PATIENCE).await?;
+        let scope = SurveyScope { sizes: Sizes::Estimate, everyone: true };
+        let (mut backoff, deadline) = (Backoff::from_millis(20, 200), deadline_in(REPORT_TIMEOUT));
+        let mut survey = ClusterSurvey::take(&self.routing, scope, REPORT_TIMEOUT).await?;
+        while survey.replicasets.iter().any(ReplicasetSurvey::is_electing)
+            && backoff.pause_before(deadline).await
+        {
+            survey = ClusterSurvey::take(&self.routing, scope, REPORT_TIMEOUT).await?;
         }
         let mut records = survey.records();
         let has_catalog = survey.leaderless().next().is_none()
             || records.first().and_then(placement::owner).is_some();
-        let (request, deadline) = (GetRebalanceStatus::default(), deadline_in(PATIENCE));
+        let (request, deadline) = (GetRebalanceStatus::default(), deadline_in(REPORT_TIMEOUT));
         let ask = || self.routing.to_owner(CATALOG_BUCKET, &request, deadline);
-        let outlook = OptionFuture::from(has_catalog.then(ask));
+        let rebalance = OptionFuture::from(has_catalog.then(ask));
         let findings =
-            check::confirmed(&self.routing, &survey, &mut records, Sizes::Omit, PATIENCE);
-        let (outlook, findings) = futures::join!(outlook, findings);
+            problems::confirmed(&self.routing, &survey, &mut records, Sizes::Omit, REPORT_TIMEOUT);
+        let (rebalance, findings) = futures::join!(rebalance, findings);
         let findings = findings?;
-        let problems = check::problems(&survey.config, &findings);
-        let alerts = alerts::of(&survey, problems, outlook.as_ref());
-        Ok(assemble(&survey, &records, outlook.and_then(Result::ok).as_ref(), alerts))
+        let problems = problems::problems(&survey.config, &findings);
+        let alerts = alerts::of(&survey, problems, rebalance.as_ref());
+        Ok(assemble(&survey, &records, rebalance.and_then(Result::ok).as_ref(), alerts))
     }
 }
 
 fn assemble(
-    survey: &Survey,
+    survey: &ClusterSurvey,
     records: &[BucketRecords],
-    outlook: Option<&RebalanceStatus>,
+    rebalance: Option<&RebalanceStatus>,
     alerts: Vec<Alert>,
 ) -> Status {
     let (config, settings) = (&survey.config, &survey.config.rebalancer);
@@ -191,11 +193,14 @@ fn assemble(
         cluster: config.cluster.clone(),
         format: config.format,
         bucket_count: config.bucket_count,
-        balanced: outlook.is_some_and(RebalanceStatus::is_settled),
+        balanced: rebalance.is_some_and(RebalanceStatus::is_settled),
         alerts,
         unknown_buckets: take(None).into_iter().collect(),
         replicasets: Vec::from_iter(
-            survey.sites.iter().map(|site| replicaset(site, &take(Some(site.replicaset.id)))),
+            survey
+                .replicasets
+                .iter()
+                .map(|surveyed| replicaset(surveyed, &take(Some(surveyed.replicaset.id)))),
         ),
         catalog: records.first().and_then(placement::owner).map(|id| name_of(config, id)),
         rebalancer: RebalancerStatus {
@@ -204,52 +209,58 @@ fn assemble(
             balance_by: settings.balance_by,
             max_moves: settings.max_moves,
             bytes_per_second: settings.bytes_per_second,
-            planned: outlook.map(|outlook| outlook.moves.len()),
+            planned: rebalance.map(|rebalance| rebalance.moves.len()),
         },
         moves: moves(survey),
         feeds: config.feeds.iter().map(|name| feed(survey, name)).collect(),
     }
 }
 
-/// `held` is in order.
-fn replicaset(site: &Site, held: &[BucketId]) -> ReplicasetStatus {
+/// `held` must be sorted.
+fn replicaset(surveyed: &ReplicasetSurvey, held: &[BucketId]) -> ReplicasetStatus {
     let holds = |bucket: &BucketId| held.binary_search(bucket).is_ok();
-    let sizes = || site.lead().into_iter().flat_map(|lead| &lead.sizes).filter(|s| holds(&s.0));
-    let records = site.lead().into_iter().flat_map(|lead| &lead.records);
+    let sizes = || {
+        surveyed
+            .leader_report()
+            .into_iter()
+            .flat_map(|leader| &leader.sizes)
+            .filter(|s| holds(&s.0))
+    };
+    let records = surveyed.leader_report().into_iter().flat_map(|leader| &leader.records);
     let member = |address: &String| {
-        let report = site.report_of(address);
+        let report = surveyed.report_of(address);
         MemberStatus {
             address: address.clone(),
             up: report.is_some(),
-            leader: site.leader() == Some(address),
-            voter: site.votes(address) == Some(true),
+            leader: surveyed.leader() == Some(address),
+            voter: surveyed.votes(address) == Some(true),
             triggers: report.map(|report| report.triggers.clone()).unwrap_or_default(),
             counters: report.map(|report| report.counters.clone()).unwrap_or_default(),
         }
     };
     ReplicasetStatus {
-        name: site.replicaset.name.clone(),
-        weight: site.replicaset.weight,
-        locked: site.replicaset.locked,
+        name: surveyed.replicaset.name.clone(),
+        weight: surveyed.replicaset.weight,
+        locked: surveyed.replicaset.locked,
         buckets: held.len() as u32,
         ranges: held.iter().copied().collect(),
         pinned: records.filter(|(id, r)| r.pinned && holds(id)).map(|(id, _)| *id).collect(),
         rows: sizes().map(|size| size.1).fold(0, u64::saturating_add),
         bytes: sizes().map(|size| size.2).fold(0, u64::saturating_add),
-        leader: site.leader().map(str::to_owned),
-        members: site.replicaset.members.iter().map(member).collect(),
+        leader: surveyed.leader().map(str::to_owned),
+        members: surveyed.replicaset.members.iter().map(member).collect(),
     }
 }
 
-fn moves(survey: &Survey) -> Vec<MoveStatus> {
-    let of_each = survey.leads().flat_map(|(source, lead)| {
-        lead.moves.iter().map(move |report| MoveStatus {
+fn moves(survey: &ClusterSurvey) -> Vec<MoveStatus> {
+    let of_each = survey.leader_reports().flat_map(|(source, leader)| {
+        leader.moves.iter().map(move |report| MoveStatus {
             bucket: report.bucket,
             from: source.name.clone(),
             to: name_of(&survey.config, report.to),
             phase: report.phase.clone(),
             rows_sent: report.rows_sent,
-            rows: lead.sizes.iter().find(|size| size.0 == report.bucket).map_or(0, |size| size.1),
+            rows: leader.sizes.iter().find(|size| size.0 == report.bucket).map_or(0, |size| size.1),
             bytes_sent: report.bytes_sent,
             age_ms: report.age_ms,
             last_error: report.last_error.clone(),
@@ -258,9 +269,13 @@ fn moves(survey: &Survey) -> Vec<MoveStatus> {
     of_each.collect()
 }
 
-fn feed(survey: &Survey, name: &str) -> FeedStatus {
-    let holds =
-        || survey.leads().flat_map(|(_, lead)| &lead.holds).filter(|hold| hold.feed == name);
+fn feed(survey: &ClusterSurvey, name: &str) -> FeedStatus {
+    let holds = || {
+        survey
+            .leader_reports()
+            .flat_map(|(_, leader)| &leader.holds)
+            .filter(|hold| hold.feed == name)
+    };
     FeedStatus {
         name: name.to_owned(),
         unread_bytes: holds().map(|hold| hold.unread_bytes).fold(0, u64::saturating_add),

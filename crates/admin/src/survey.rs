@@ -1,4 +1,7 @@
-//! What all members say at about one moment.
+//! Collects the reports of all members at about one moment.
+//!
+//! A member that does not answer is part of the result, so a survey works on a damaged cluster. If
+//! a member has a newer config with other replicasets, the survey is taken again with that.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,43 +13,50 @@ use bucketry_core::{BucketId, Error, ErrorKind, Result};
 use bucketry_routing::Routing;
 use bucketry_rpc::messages::{GetReport, GetSetup, LeaderReport, Report, Sizes};
 use bucketry_rpc::survey::{Next, ask_members};
-use bucketry_tasks::deadline_in;
+use bucketry_tasks::{Backoff, deadline_in};
 use futures::future::join_all;
 use tokio::time::Instant;
 
+use crate::Admin;
+
 /// How long a member may take to report before it counts as down.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
+pub(crate) const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A replicaset, and its members' reports.
-pub(crate) struct Site {
+pub(crate) struct ReplicasetSurvey {
     pub(crate) replicaset: Replicaset,
-    /// `Blocked` where another replicaset's member answers.
+    /// Each member's report, which is `Blocked` where another replicaset's member answers.
     pub(crate) reports: Vec<(String, Result<Report>)>,
 }
 
-pub(crate) struct Survey {
+pub(crate) struct ClusterSurvey {
     pub(crate) config: Arc<Config>,
-    pub(crate) sites: Vec<Site>,
+    pub(crate) replicasets: Vec<ReplicasetSurvey>,
 }
 
 /// How much to ask, and of whom.
 #[derive(Clone, Copy)]
-pub(crate) struct Scope {
+pub(crate) struct SurveyScope {
     pub(crate) sizes: Sizes,
-    /// Otherwise a replicaset's other members are not waited for once its leader has answered.
+    /// Whether to wait for a replicaset's other members once its leader has answered.
     pub(crate) everyone: bool,
 }
 
-impl Site {
-    pub(crate) async fn glance(routing: &Routing, replicaset: &Replicaset) -> Self {
-        let scope = Scope { sizes: Sizes::Omit, everyone: true };
-        Self::visit(routing, replicaset, scope, deadline_in(PATIENCE)).await
+impl ReplicasetSurvey {
+    pub(crate) async fn take(routing: &Routing, replicaset: &Replicaset) -> Self {
+        let scope = SurveyScope { sizes: Sizes::Omit, everyone: true };
+        Self::take_by(routing, replicaset, scope, deadline_in(REPORT_TIMEOUT)).await
     }
 
-    async fn visit(routing: &Routing, replicaset: &Replicaset, scope: Scope, by: Instant) -> Self {
+    async fn take_by(
+        routing: &Routing,
+        replicaset: &Replicaset,
+        scope: SurveyScope,
+        by: Instant,
+    ) -> Self {
         let cluster = &routing.config().cluster;
         let request = GetReport { sizes: scope.sizes };
-        let mut site = Self { replicaset: replicaset.clone(), reports: Vec::new() };
+        let mut surveyed = Self { replicaset: replicaset.clone(), reports: Vec::new() };
         ask_members(routing.dialer(), &replicaset.members, &request, by, |address, report| {
             let report = report.and_then(|report| match &report.cluster {
                 Some(other) if other != cluster => {
@@ -58,13 +68,17 @@ impl Site {
                 ))),
                 _ => Ok(report),
             });
-            site.reports.push((address, report));
-            if scope.everyone || site.lead().is_none() { Next::Wait } else { Next::Finish(()) }
+            surveyed.reports.push((address, report));
+            if scope.everyone || surveyed.leader_report().is_none() {
+                Next::Wait
+            } else {
+                Next::Finish(())
+            }
         })
         .await;
         let members = &replicaset.members;
-        site.reports.sort_by_key(|(address, _)| members.iter().position(|m| m == address));
-        site
+        surveyed.reports.sort_by_key(|(address, _)| members.iter().position(|m| m == address));
+        surveyed
     }
 
     pub(crate) fn answers(&self) -> impl Iterator<Item = (&str, &Report)> {
@@ -79,36 +93,40 @@ impl Site {
 
     /// A deposed leader may not know yet, so the highest term counts.
     fn leading(&self) -> Option<(&str, &LeaderReport)> {
-        let leads = self.answers().filter_map(|(at, report)| Some((at, report.leader.as_ref()?)));
-        leads.max_by_key(|(_, lead)| lead.term)
+        let leaders = self.answers().filter_map(|(at, report)| Some((at, report.leader.as_ref()?)));
+        leaders.max_by_key(|(_, leader)| leader.term)
     }
 
     pub(crate) fn leader(&self) -> Option<&str> {
         self.leading().map(|(address, _)| address)
     }
 
-    pub(crate) fn lead(&self) -> Option<&LeaderReport> {
-        self.leading().map(|(_, lead)| lead)
+    pub(crate) fn leader_report(&self) -> Option<&LeaderReport> {
+        self.leading().map(|(_, leader)| leader)
     }
 
-    /// `None` without a leader to say.
+    /// Whether a member votes; `None` if there is no leader to say.
     pub(crate) fn votes(&self, member: &str) -> Option<bool> {
-        self.lead().map(|lead| lead.voters.iter().any(|voter| voter == member))
+        self.leader_report().map(|leader| leader.voters.iter().any(|voter| voter == member))
     }
 
     /// Whether enough members are up that one of them should lead in a moment.
     pub(crate) fn is_electing(&self) -> bool {
-        self.lead().is_none() && 2 * self.answers().count() > self.replicaset.members.len()
+        self.leader_report().is_none() && 2 * self.answers().count() > self.replicaset.members.len()
     }
 }
 
-impl Survey {
-    /// Each member gets `patience` to answer. It fails only if the caller may not ask.
-    pub(crate) async fn take(routing: &Routing, scope: Scope, patience: Duration) -> Result<Self> {
+impl ClusterSurvey {
+    /// Each member gets `timeout` to answer. It fails only if the caller may not ask.
+    pub(crate) async fn take(
+        routing: &Routing,
+        scope: SurveyScope,
+        timeout: Duration,
+    ) -> Result<Self> {
         routing.require_native()?;
-        let survey = Self::of_known_members(routing, scope, patience).await;
+        let survey = Self::of_known_members(routing, scope, timeout).await;
         if survey.answers().next().is_none() {
-            let reports = survey.sites.iter().flat_map(|site| &site.reports);
+            let reports = survey.replicasets.iter().flat_map(|surveyed| &surveyed.reports);
             let mut errors = reports.filter_map(|(_, report)| report.as_ref().err());
             if let Some(denied) = errors.find(|error| error.kind() == ErrorKind::AccessDenied) {
                 return Err(denied.clone());
@@ -120,41 +138,63 @@ impl Survey {
             return Ok(survey);
         };
         let (peer, request) = (routing.dialer().peer(address), GetSetup { known, wait_ms: 0 });
-        let Ok(Some(setup)) = peer.rpc(&request, deadline_in(PATIENCE)).await else {
+        let Ok(Some(setup)) = peer.rpc(&request, deadline_in(REPORT_TIMEOUT)).await else {
             return Ok(survey);
         };
         let config = routing.adopt(setup.config.clone());
         if config.replicasets == survey.config.replicasets {
             return Ok(Self { config, ..survey });
         }
-        Ok(Self::of_known_members(routing, scope, patience).await)
+        Ok(Self::of_known_members(routing, scope, timeout).await)
     }
 
-    async fn of_known_members(routing: &Routing, scope: Scope, patience: Duration) -> Self {
-        let (config, by) = (routing.config(), deadline_in(patience));
-        let visits = config.replicasets.iter().map(|r| Site::visit(routing, r, scope, by));
-        let sites = join_all(visits).await;
-        Self { config, sites }
+    async fn of_known_members(routing: &Routing, scope: SurveyScope, timeout: Duration) -> Self {
+        let (config, by) = (routing.config(), deadline_in(timeout));
+        let surveys =
+            config.replicasets.iter().map(|r| ReplicasetSurvey::take_by(routing, r, scope, by));
+        let replicasets = join_all(surveys).await;
+        Self { config, replicasets }
     }
 
     pub(crate) fn answers(&self) -> impl Iterator<Item = (&str, &Report)> {
-        self.sites.iter().flat_map(Site::answers)
+        self.replicasets.iter().flat_map(ReplicasetSurvey::answers)
     }
 
-    pub(crate) fn leads(&self) -> impl Iterator<Item = (&Replicaset, &LeaderReport)> {
-        self.sites.iter().filter_map(|site| Some((&site.replicaset, site.lead()?)))
+    pub(crate) fn leader_reports(&self) -> impl Iterator<Item = (&Replicaset, &LeaderReport)> {
+        self.replicasets
+            .iter()
+            .filter_map(|surveyed| Some((&surveyed.replicaset, surveyed.leader_report()?)))
     }
 
-    pub(crate) fn leaderless(&self) -> impl Iterator<Item = &Site> {
-        self.sites.iter().filter(|site| site.lead().is_none())
+    pub(crate) fn leaderless(&self) -> impl Iterator<Item = &ReplicasetSurvey> {
+        self.replicasets.iter().filter(|surveyed| surveyed.leader_report().is_none())
     }
 
     /// Every bucket's records, the catalog's first.
     pub(crate) fn records(&self) -> Vec<BucketRecords> {
-        let reported = self.leads().flat_map(|(replicaset, lead)| {
-            lead.records.iter().map(|(bucket, record)| (replicaset.id, *bucket, *record))
+        let reported = self.leader_reports().flat_map(|(replicaset, leader)| {
+            leader.records.iter().map(|(bucket, record)| (replicaset.id, *bucket, *record))
         });
         placement::all_records(self.config.bucket_count, reported)
+    }
+}
+
+impl Admin {
+    /// The time for one survey of a check or a repair, in which members may count their rows.
+    pub(crate) fn survey_timeout(&self) -> Duration {
+        self.deadline().saturating_duration_since(Instant::now()).max(REPORT_TIMEOUT)
+    }
+
+    /// Waits until the timeout for every replicaset to have a leader.
+    pub(crate) async fn survey_leaders(&self, sizes: Sizes) -> Result<ClusterSurvey> {
+        let (mut backoff, deadline) = (Backoff::from_millis(20, 1000), self.deadline());
+        loop {
+            let scope = SurveyScope { sizes, everyone: false };
+            let survey = ClusterSurvey::take(&self.routing, scope, self.survey_timeout()).await?;
+            if survey.leaderless().next().is_none() || !backoff.pause_before(deadline).await {
+                return Ok(survey);
+            }
+        }
     }
 }
 

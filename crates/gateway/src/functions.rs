@@ -13,16 +13,16 @@ use bytes::Bytes;
 
 use crate::rows;
 
-pub(crate) struct Function {
+pub(crate) struct GatewayFunction {
     name: &'static str,
     /// Every function also takes a map of options behind these.
     parameters: &'static [&'static str],
-    /// `None` if the second argument says how to call.
-    action: Option<Action>,
+    /// This is `None` if the second argument says how to call.
+    action: Option<GatewayAction>,
 }
 
 #[derive(Clone, Copy)]
-enum Action {
+enum GatewayAction {
     Call(Mode, ReadFrom),
     BucketId,
     BucketCount,
@@ -35,47 +35,47 @@ enum Action {
 const fn function(
     name: &'static str,
     parameters: &'static [&'static str],
-    action: Action,
-) -> Function {
-    Function { name, parameters, action: Some(action) }
+    action: GatewayAction,
+) -> GatewayFunction {
+    GatewayFunction { name, parameters, action: Some(action) }
 }
 
 const CALL: &[&str] = &["bucket_id", "name", "args"];
-const FUNCTIONS: &[Function] = &[
-    function("vshard.router.callrw", CALL, Action::Call(Mode::Write, ReadFrom::Leader)),
-    function("vshard.router.callro", CALL, Action::Call(Mode::Read, ReadFrom::Leader)),
-    function("vshard.router.callre", CALL, Action::Call(Mode::Read, ReadFrom::Replica)),
-    function("vshard.router.callbro", CALL, Action::Call(Mode::Read, ReadFrom::Any)),
-    function("vshard.router.callbre", CALL, Action::Call(Mode::Read, ReadFrom::Replica)),
-    Function {
+const FUNCTIONS: &[GatewayFunction] = &[
+    function("vshard.router.callrw", CALL, GatewayAction::Call(Mode::Write, ReadFrom::Leader)),
+    function("vshard.router.callro", CALL, GatewayAction::Call(Mode::Read, ReadFrom::Leader)),
+    function("vshard.router.callre", CALL, GatewayAction::Call(Mode::Read, ReadFrom::Replica)),
+    function("vshard.router.callbro", CALL, GatewayAction::Call(Mode::Read, ReadFrom::Any)),
+    function("vshard.router.callbre", CALL, GatewayAction::Call(Mode::Read, ReadFrom::Replica)),
+    GatewayFunction {
         name: "vshard.router.call",
         parameters: &["bucket_id", "mode", "name", "args"],
         action: None,
     },
-    function("vshard.router.bucket_id_mpcrc32", &["key"], Action::BucketId),
-    function("vshard.router.bucket_count", &[], Action::BucketCount),
-    function("bucketry.get", &["space", "key"], Action::Row(Mode::Read)),
-    function("bucketry.select", &["space", "options"], Action::Row(Mode::Read)),
-    function("bucketry.insert", &["space", "row"], Action::Row(Mode::Write)),
-    function("bucketry.replace", &["space", "row"], Action::Row(Mode::Write)),
-    function("bucketry.update", &["space", "key", "changes"], Action::Row(Mode::Write)),
-    function("bucketry.delete", &["space", "key"], Action::Row(Mode::Write)),
-    function("bucketry.batch", &["ops"], Action::Row(Mode::Write)),
-    function("bucketry.count", &["space"], Action::Count),
-    function("bucketry.scan", &["space", "options"], Action::Scan),
+    function("vshard.router.bucket_id_mpcrc32", &["key"], GatewayAction::BucketId),
+    function("vshard.router.bucket_count", &[], GatewayAction::BucketCount),
+    function("bucketry.get", &["space", "key"], GatewayAction::Row(Mode::Read)),
+    function("bucketry.select", &["space", "options"], GatewayAction::Row(Mode::Read)),
+    function("bucketry.insert", &["space", "row"], GatewayAction::Row(Mode::Write)),
+    function("bucketry.replace", &["space", "row"], GatewayAction::Row(Mode::Write)),
+    function("bucketry.update", &["space", "key", "changes"], GatewayAction::Row(Mode::Write)),
+    function("bucketry.delete", &["space", "key"], GatewayAction::Row(Mode::Write)),
+    function("bucketry.batch", &["ops"], GatewayAction::Row(Mode::Write)),
+    function("bucketry.count", &["space"], GatewayAction::Count),
+    function("bucketry.scan", &["space", "options"], GatewayAction::Scan),
 ];
 
 /// A client's call, read as far as its rights depend on it.
-pub(crate) struct Job<'a> {
+pub(crate) struct ParsedCall<'a> {
     name: &'static str,
-    action: Action,
-    /// Encoded; nil where the client gave none.
+    action: GatewayAction,
+    /// The encoded arguments, with nil where the client gave none.
     arguments: [&'a [u8]; 4],
     count: usize,
     timeout: Option<Duration>,
 }
 
-impl Function {
+impl GatewayFunction {
     pub(crate) fn named(name: &str) -> Result<&'static Self> {
         FUNCTIONS.iter().find(|function| function.name == name).ok_or_else(|| {
             let known = FUNCTIONS.iter().map(|function| function.name);
@@ -84,14 +84,14 @@ impl Function {
         })
     }
 
-    pub(crate) fn job<'a>(&self, array: &'a [u8]) -> Result<Job<'a>> {
+    pub(crate) fn parse<'a>(&self, array: &'a [u8]) -> Result<ParsedCall<'a>> {
         self.read(array).map_err(|error| {
             let parameters = [self.parameters, &["opts"]].concat().join(", ");
             error.within(format_args!("{} takes ({parameters})", self.name))
         })
     }
 
-    fn read<'a>(&self, array: &'a [u8]) -> Result<Job<'a>> {
+    fn read<'a>(&self, array: &'a [u8]) -> Result<ParsedCall<'a>> {
         let (mut items, count) = (msgpack::items(array)?, self.parameters.len());
         let mut next = || Ok::<_, Error>(items.next().transpose()?.unwrap_or(&[NIL]));
         let mut arguments = [&[NIL][..]; 4];
@@ -111,12 +111,12 @@ impl Function {
             }
             Some(action) => action,
         };
-        Ok(Job { name: self.name, action, arguments, count, timeout })
+        Ok(ParsedCall { name: self.name, action, arguments, count, timeout })
     }
 }
 
 /// Reads `"read"`, `"write"` or `{mode, prefer_replica, balance}`.
-fn call_in_mode(given: &[u8]) -> Result<Action> {
+fn call_in_mode(given: &[u8]) -> Result<GatewayAction> {
     let options = match Reader::new(given).token()? {
         Token::Str(_) => [("mode", given)].into(),
         _ => read_options(given, &["mode", "prefer_replica", "balance"])?,
@@ -128,16 +128,16 @@ fn call_in_mode(given: &[u8]) -> Result<Action> {
         (false, false) => ReadFrom::Leader,
     };
     match options.get("mode").map_or(Ok("write"), |mode| Reader::new(mode).str())? {
-        "read" => Ok(Action::Call(Mode::Read, reads)),
-        "write" => Ok(Action::Call(Mode::Write, ReadFrom::Leader)),
+        "read" => Ok(GatewayAction::Call(Mode::Read, reads)),
+        "write" => Ok(GatewayAction::Call(Mode::Write, ReadFrom::Leader)),
         other => Err(Error::invalid(format!("mode {other:?} is not read or write"))),
     }
 }
 
-impl Job<'_> {
+impl ParsedCall<'_> {
     pub(crate) fn role(&self) -> Role {
         match self.action {
-            Action::Call(Mode::Write, _) | Action::Row(Mode::Write) => Role::Write,
+            GatewayAction::Call(Mode::Write, _) | GatewayAction::Row(Mode::Write) => Role::Write,
             _ => Role::Read,
         }
     }
@@ -153,7 +153,7 @@ impl Job<'_> {
             |what| move |error: Error| error.within(format_args!("{what} of {}", self.name));
         let space = || Reader::new(first).str().map_err(named("the space"));
         let encoded = match self.action {
-            Action::Call(mode, reads) => {
+            GatewayAction::Call(mode, reads) => {
                 let bucket = Reader::new(first).uint().map_err(named("the bucket_id"))?;
                 let procedure = Reader::new(second).str().map_err(named("the name"))?;
                 let (arguments, router) =
@@ -162,14 +162,14 @@ impl Job<'_> {
                     .call_encoded(bucket, mode, procedure, arguments, router.deadline())
                     .await;
             }
-            Action::Row(mode) => {
+            GatewayAction::Row(mode) => {
                 let procedure = self.name.trim_start_matches("bucketry.");
                 return rows::call(&router, mode, procedure, &self.arguments[..self.count]).await;
             }
-            Action::BucketId => value::encode(&router.inner().bucket_of(first)?),
-            Action::BucketCount => value::encode(&router.bucket_count()),
-            Action::Count => value::encode(&Box::pin(router.space(space()?).count()).await?),
-            Action::Scan => Box::pin(rows::scan(&router, space()?, second)).await,
+            GatewayAction::BucketId => value::encode(&router.inner().bucket_of(first)?),
+            GatewayAction::BucketCount => value::encode(&router.bucket_count()),
+            GatewayAction::Count => value::encode(&Box::pin(router.space(space()?).count()).await?),
+            GatewayAction::Scan => Box::pin(rows::scan(&router, space()?, second)).await,
         };
         encoded.map(Bytes::from)
     }

@@ -1,12 +1,16 @@
 //! A router behind a socket, for programs in other languages.
 //!
+//! Stock Tarantool connectors cannot route, so the gateway takes their calls and passes them to a
+//! `Router`. It keeps no data and no password hashes: the members check each login, and each call
+//! runs with the lower of the client's role and the gateway's own.
+//!
 //! This crate is internal and may change in any release. Use the `bucketry` crate.
 
 #![warn(missing_docs)]
 
-mod door;
 mod functions;
 mod rows;
+mod service;
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,7 +19,7 @@ use bucketry_core::{Error, ErrorKind, Result};
 use bucketry_router::Router;
 use bucketry_rpc::wire::{Limits, Link, Listener, Server, Tls};
 use bucketry_tasks::OwnedTasks;
-use door::Door;
+use service::GatewayService;
 
 /// Serves `vshard.router.*` and the `bucketry.*` row functions to stock Tarantool connectors.
 ///
@@ -139,8 +143,9 @@ impl GatewayBuilder {
             None => Listener::bind(&self.address, &self.link).await?,
         };
         let (address, tasks) = (listener.address().to_owned(), OwnedTasks::default());
-        tasks.spawn(door::follow_users(routing.clone()));
-        let server = listener.serve(Arc::new(Door { router: self.router, open }), self.limits);
+        tasks.spawn(service::follow_users(routing.clone()));
+        let server =
+            listener.serve(Arc::new(GatewayService { router: self.router, open }), self.limits);
         Ok(Gateway { address, server, tasks })
     }
 }

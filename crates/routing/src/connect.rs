@@ -1,4 +1,4 @@
-//! First contact, and getting the latest config on demand.
+//! Connects to a cluster, and gets its latest config on demand.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,15 +9,15 @@ use bucketry_core::space::{Purpose, SpaceDef};
 use bucketry_core::{CATALOG_BUCKET, Error, ErrorKind, Result, limits};
 use bucketry_rpc::messages::{GetBucket, GetSetup};
 use bucketry_rpc::wire::Dialer;
-use bucketry_tasks::{Backoff, deadline_in};
+use bucketry_tasks::deadline_in;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::Instant;
 
-use crate::{Routing, scout};
+use crate::{Routing, discovery, retry_transient};
 
 /// How long a refresh waits for the coordinator, and then for the others.
-const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a connect waits for the other addresses, once an answer lists them all.
 const OTHER_ANSWERS: Duration = Duration::from_millis(15);
 /// How long a look-up waits for a coordinator, before it says that something does not exist.
@@ -46,7 +46,7 @@ impl Routing {
         let mut attempts = attempts.collect();
         let first = first_answer(&mut attempts).await;
         let first = first.map_err(|error| no_cluster(addresses, error))?;
-        let config = meant_cluster(addresses, first, attempts).await?;
+        let config = choose_cluster(addresses, first, attempts).await?;
         limits::check_format("the cluster's catalog", config.format, CATALOG_FORMAT)?;
         Self::start(dialer, config, None, timeout)
     }
@@ -60,10 +60,10 @@ impl Routing {
     ) -> Result<Arc<Self>> {
         let deadline = deadline_in(timeout);
         let routing = Self::start(dialer, Arc::new(config), Some(hash), timeout)?;
-        let shards = routing.shards();
-        let attempts = shards
-            .iter()
-            .map(|shard| retry_transient(deadline, move || scout::discover(shard, 1, deadline)));
+        let handles = routing.handles();
+        let attempts = handles.iter().map(|handle| {
+            retry_transient(deadline, move || discovery::discover(handle, 1, deadline))
+        });
         let page = first_answer(&mut attempts.collect()).await;
         let page = page.map_err(|error| error.within("cannot reach the vshard cluster"))?;
         let count = routing.bucket_count();
@@ -78,23 +78,41 @@ impl Routing {
 
     /// The coordinator's config, or if that does not answer the newest that the others have.
     pub async fn refresh(&self, deadline: Instant) -> Result<Arc<Config>> {
+        self.refresh_for(deadline, |_| true).await
+    }
+
+    /// Refreshes, and waits out an election if the others' config is not `enough`: they may have
+    /// yet to apply a change that is committed.
+    async fn refresh_for(
+        &self,
+        deadline: Instant,
+        enough: impl Fn(&Config) -> bool,
+    ) -> Result<Arc<Config>> {
         self.require_native()?;
-        let soon = deadline.min(deadline_in(REFRESH_PATIENCE));
-        // Only the leader that owns the bucket answers, which leaves the client pointing at it.
-        if self.to_owner(CATALOG_BUCKET, &GetBucket { bucket: CATALOG_BUCKET }, soon).await.is_ok()
-            && let Ok(coordinator) = self.owner(CATALOG_BUCKET)
-            && let Ok(newer) = scout::newer_config(&coordinator, self.version(), soon).await
-        {
-            return Ok(newer.map_or_else(|| self.config(), |config| self.adopt(config)));
+        if self.ask_coordinator(deadline.min(deadline_in(REFRESH_TIMEOUT))).await.is_err() {
+            retry_transient(deadline, || self.ask_everyone(deadline)).await?;
+            if !enough(&self.config()) {
+                self.ask_coordinator(deadline.min(deadline_in(ELECTION))).await.ok();
+            }
         }
-        retry_transient(deadline, || self.ask_everyone(deadline)).await?;
         Ok(self.config())
+    }
+
+    async fn ask_coordinator(&self, deadline: Instant) -> Result<()> {
+        // Only the leader that owns the bucket answers, which leaves the client pointing at it.
+        self.to_owner(CATALOG_BUCKET, &GetBucket { bucket: CATALOG_BUCKET }, deadline).await?;
+        let coordinator = self.owner(CATALOG_BUCKET)?;
+        if let Some(newer) = discovery::newer_config(&coordinator, self.version(), deadline).await?
+        {
+            self.adopt(newer);
+        }
+        Ok(())
     }
 
     /// Waits a while for a config newer than version `known`, and adopts it.
     pub async fn await_config(&self, known: u64) {
         let request = GetSetup { known, wait_ms: LONG_POLL.as_millis() as u64 };
-        let deadline = deadline_in(LONG_POLL + 2 * REFRESH_PATIENCE);
+        let deadline = deadline_in(LONG_POLL + 2 * REFRESH_TIMEOUT);
         match self.to_owner(CATALOG_BUCKET, &request, deadline).await {
             Ok(Some(setup)) if self.adopt(setup.config.clone()).version > known => {}
             _ => tokio::time::sleep(POLL_PAUSE).await,
@@ -102,14 +120,14 @@ impl Routing {
     }
 
     async fn ask_everyone(&self, deadline: Instant) -> Result<()> {
-        let (shards, known) = (self.shards(), self.version());
+        let (handles, known) = (self.handles(), self.version());
         let mut answers: FuturesUnordered<_> =
-            shards.iter().map(|shard| scout::newer_config(shard, known, deadline)).collect();
+            handles.iter().map(|handle| discovery::newer_config(handle, known, deadline)).collect();
         let mut outcome = Err(Error::unavailable("no replicaset answers; see `bucketry status`"));
         let mut until = deadline;
         while let Ok(Some(answer)) = tokio::time::timeout_at(until, answers.next()).await {
             if answer.is_ok() {
-                until = until.min(deadline_in(REFRESH_PATIENCE));
+                until = until.min(deadline_in(REFRESH_TIMEOUT));
             }
             outcome = outcome.or(answer.map(|newer| drop(newer.map(|config| self.adopt(config)))));
         }
@@ -125,26 +143,14 @@ impl Routing {
         let known = find(&self.topology.load().config);
         match known {
             Ok(found) => Ok(found),
-            Err(_) => Box::pin(self.look_up_afresh(deadline, find)).await,
+            Err(_) => {
+                let is_there = |config: &Config| find(config).is_ok();
+                find(&*Box::pin(self.refresh_for(deadline, is_there)).await?)
+            }
         }
     }
 
-    async fn look_up_afresh<T>(
-        &self,
-        deadline: Instant,
-        find: impl Fn(&Config) -> Result<T>,
-    ) -> Result<T> {
-        let absence = match find(&*self.refresh(deadline).await?) {
-            Ok(found) => return Ok(found),
-            Err(absence) => absence,
-        };
-        // During an election, members may have yet to apply the change that created it.
-        let (request, elected) = (GetBucket { bucket: CATALOG_BUCKET }, deadline_in(ELECTION));
-        self.to_owner(CATALOG_BUCKET, &request, deadline.min(elected)).await.ok();
-        self.refresh(deadline).await.map_or(Err(absence), |config| find(&config))
-    }
-
-    /// A space whose rows are spread over the buckets: a user's, or a version of a view.
+    /// Finds a space whose rows are spread over the buckets: a user's, or a version of a view.
     pub async fn space(&self, name: &str, deadline: Instant) -> Result<Arc<SpaceDef>> {
         let space = self.look_up(deadline, |config| config.space_named(name).cloned()).await?;
         if space.purpose == Purpose::Catalog {
@@ -156,46 +162,27 @@ impl Routing {
     }
 }
 
-/// Repeats an attempt while it fails in a way that may pass.
-pub async fn retry_transient<T, F: Future<Output = Result<T>>>(
-    deadline: Instant,
-    attempt: impl Fn() -> F,
-) -> Result<T> {
-    let mut backoff = Backoff::from_millis(5, 200);
-    let mut earlier = None;
-    loop {
-        match attempt().await {
-            // An attempt that the deadline cut short says less than the one before it.
-            Err(error) if error.is_transient() && Instant::now() >= deadline => {
-                return Err(earlier.unwrap_or(error));
-            }
-            Err(error) if error.is_transient() && backoff.pause_before(deadline).await => {
-                earlier = Some(error);
-            }
-            outcome => return outcome,
-        }
-    }
-}
-
-/// The first success, or else the most telling error. A refused login ends the wait.
+/// Returns the first success, or else the most informative error. A refused login ends the wait.
 async fn first_answer<T>(
     attempts: &mut FuturesUnordered<impl Future<Output = Result<T>>>,
 ) -> Result<T> {
-    let mut telling: Option<Error> = None;
+    let mut informative: Option<Error> = None;
     while let Some(attempt) = attempts.next().await {
         match attempt {
             Err(error) if error.kind() != ErrorKind::AccessDenied => {
-                let kept = telling.filter(|kept| kept.kind() != ErrorKind::Unavailable);
-                telling = kept.or(Some(error));
+                let kept = informative.filter(|kept| kept.kind() != ErrorKind::Unavailable);
+                informative = kept.or(Some(error));
             }
             outcome => return outcome,
         }
     }
-    Err(telling.unwrap_or_else(|| Error::invalid("no address was given; name at least one member")))
+    Err(informative
+        .unwrap_or_else(|| Error::invalid("no address was given; name at least one member")))
 }
 
-/// A member of another cluster may have taken one of the addresses, and be the first to answer.
-async fn meant_cluster(
+/// Decides which cluster the addresses stand for. A member of another may have taken one of them,
+/// and be the first to answer.
+async fn choose_cluster(
     addresses: &[String],
     first: Arc<Config>,
     mut others: FuturesUnordered<impl Future<Output = Result<Arc<Config>>>>,
@@ -207,7 +194,7 @@ async fn meant_cluster(
     let (mut found, began) = (vec![first], Instant::now());
     loop {
         let is_likely = found.iter().any(|config| lists_all(config));
-        let until = began + if is_likely { OTHER_ANSWERS } else { REFRESH_PATIENCE };
+        let until = began + if is_likely { OTHER_ANSWERS } else { REFRESH_TIMEOUT };
         let Ok(Some(answer)) = tokio::time::timeout_at(until, others.next()).await else { break };
         let other = answer.ok().filter(|new| found.iter().all(|it| it.cluster != new.cluster));
         found.extend(other);

@@ -1,4 +1,4 @@
-//! One replicaset, as a router sees it.
+//! One replicaset as a router sees it: a client for its leader, and its members for reads.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 /// After this long without a replica's answer, the leader is asked as well.
-const REPLICA_PATIENCE: Duration = Duration::from_millis(500);
-const SHUN: Duration = Duration::from_secs(3);
+const HEDGE_DELAY: Duration = Duration::from_millis(500);
+const EXCLUSION_TIME: Duration = Duration::from_secs(3);
 
 /// Which member of a replicaset serves a read of one bucket.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,21 +35,21 @@ pub struct ReplicasetHandle {
     pub id: ReplicasetId,
     pub name: String,
     pub client: ReplicasetClient,
-    /// Why its scout's last round failed.
-    pub(crate) trouble: Mutex<Option<Error>>,
+    /// Why the last round of discovery failed, if it did.
+    pub(crate) discovery_error: Mutex<Option<Error>>,
     pub(crate) tasks: Tasks,
-    members: ArcSwap<Vec<Arc<Member>>>,
-    turn: AtomicUsize,
+    members: ArcSwap<Vec<Arc<ReadCandidate>>>,
+    rotation: AtomicUsize,
 }
 
-struct Member {
+struct ReadCandidate {
     address: String,
     peer: Arc<Peer>,
-    shunned_until: Mutex<Instant>,
+    excluded_until: Mutex<Instant>,
 }
 
 impl ReplicasetHandle {
-    /// Lua storages have no `cluster` to check.
+    /// `cluster` is the id that its members must have. Lua storages have none to check.
     pub(crate) fn new(
         dialer: &Dialer,
         cluster: Option<&str>,
@@ -60,17 +60,17 @@ impl ReplicasetHandle {
         if let Some(cluster) = cluster {
             client = client.expecting(cluster, &replicaset.name);
         }
-        let shard = Self {
+        let handle = Self {
             id: replicaset.id,
             name: replicaset.name.clone(),
             client,
-            trouble: Mutex::new(None),
+            discovery_error: Mutex::new(None),
             tasks,
             members: ArcSwap::default(),
-            turn: AtomicUsize::new(0),
+            rotation: AtomicUsize::new(0),
         };
-        shard.set_members(dialer, &replicaset.members);
-        shard
+        handle.set_members(dialer, &replicaset.members);
+        handle
     }
 
     pub(crate) fn set_members(&self, dialer: &Dialer, addresses: &[String]) {
@@ -78,19 +78,19 @@ impl ReplicasetHandle {
             return;
         }
         let member = |address: &String| {
-            let (peer, shunned_until) = (dialer.peer(address), Mutex::new(Instant::now()));
-            Arc::new(Member { address: address.clone(), peer, shunned_until })
+            let (peer, excluded_until) = (dialer.peer(address), Mutex::new(Instant::now()));
+            Arc::new(ReadCandidate { address: address.clone(), peer, excluded_until })
         };
         self.members.store(Arc::new(addresses.iter().map(member).collect()));
         self.client.set_members(addresses.to_vec());
     }
 
-    /// One round of an encoded `call`, at the leader.
+    /// Sends an encoded `call` to the leader, trying each member at most once.
     pub(crate) async fn call(&self, call: &[u8], read: bool, deadline: Instant) -> Result<Bytes> {
         self.client.call_leader(STORAGE_CALL, call, read, deadline, |r| read_outcome(&r)).await
     }
 
-    /// A read at the member whose turn it is. What that one refuses goes to the leader, because a
+    /// Reads at the next member in rotation. What that one refuses goes to the leader, because a
     /// replica may be behind on where a bucket is and on which spaces exist.
     pub(crate) async fn read_from(
         &self,
@@ -101,9 +101,9 @@ impl ReplicasetHandle {
         let Some(member) = self.next_reader(reads) else {
             return self.call(call, true, deadline).await;
         };
-        let shun = || *member.shunned_until.lock() = Instant::now() + SHUN;
-        let second_opinion = async {
-            tokio::time::sleep(REPLICA_PATIENCE).await;
+        let exclude = || *member.excluded_until.lock() = Instant::now() + EXCLUSION_TIME;
+        let hedge = async {
+            tokio::time::sleep(HEDGE_DELAY).await;
             self.call(call, true, deadline).await
         };
         let answer = tokio::select! {
@@ -111,15 +111,15 @@ impl ReplicasetHandle {
             reply = self.client.call_member(&member.peer, STORAGE_CALL, call, deadline) => {
                 reply.map_err(Error::repeatable).and_then(|reply| read_outcome(&reply))
             }
-            answer = second_opinion => {
-                shun();
+            answer = hedge => {
+                exclude();
                 return answer;
             }
         };
         match answer {
             Err(error) if error.is_transient() || error.kind() == ErrorKind::NoSuchSpace => {
                 if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::NotInitialized) {
-                    shun();
+                    exclude();
                 }
                 self.call(call, true, deadline).await
             }
@@ -127,19 +127,19 @@ impl ReplicasetHandle {
         }
     }
 
-    fn next_reader(&self, reads: ReadFrom) -> Option<Arc<Member>> {
+    fn next_reader(&self, reads: ReadFrom) -> Option<Arc<ReadCandidate>> {
         let members = self.members.load();
         if members.len() < 2 {
             return None;
         }
-        let spared = if reads == ReadFrom::Replica { self.client.leader() } else { None };
+        let skipped = if reads == ReadFrom::Replica { self.client.leader() } else { None };
         let now = Instant::now();
         let fit = || {
             members.iter().filter(|member| {
-                spared.as_ref() != Some(&member.address) && *member.shunned_until.lock() <= now
+                skipped.as_ref() != Some(&member.address) && *member.excluded_until.lock() <= now
             })
         };
-        let turn = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(fit().count())?;
-        fit().nth(turn).cloned()
+        let rotation = self.rotation.fetch_add(1, Ordering::Relaxed).checked_rem(fit().count())?;
+        fit().nth(rotation).cloned()
     }
 }

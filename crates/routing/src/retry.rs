@@ -1,9 +1,13 @@
-//! What to do after a failed attempt.
+//! The retry policy: what to do after a failed attempt.
+//!
+//! A redirect to a known owner is followed at once, a few times. Any other refusal is retried after
+//! a pause that doubles, with jitter, until too little time is left for an answer.
 
 use std::time::Duration;
 
-use bucketry_core::{Error, ErrorKind};
+use bucketry_core::{Error, ErrorKind, Result};
 use bucketry_tasks::Backoff;
+use tokio::time::Instant;
 
 /// More redirects than this in one call are a cycle, or a bucket between two owners.
 const PROMPT_REDIRECTS: u32 = 4;
@@ -11,7 +15,7 @@ const PROMPT_REDIRECTS: u32 = 4;
 const LEAST_TIME: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum RetryStep {
     /// Try the bucket's new owner at once.
     Follow,
     /// Try the same place again after a pause.
@@ -42,18 +46,39 @@ impl Retry {
     }
 
     /// `redirected` says that the error named an owner that this router knows.
-    pub fn after(&mut self, error: &Error, redirected: bool, left: Duration) -> Step {
+    pub fn after(&mut self, error: &Error, redirected: bool, left: Duration) -> RetryStep {
         if !self.allows(error) {
-            return Step::Fail;
+            return RetryStep::Fail;
         }
         self.redirects += u32::from(redirected);
         if redirected && self.redirects <= PROMPT_REDIRECTS && !left.is_zero() {
-            return Step::Follow;
+            return RetryStep::Follow;
         }
         match self.backoff.step() {
-            pause if pause + LEAST_TIME > left => Step::GiveUp,
-            pause if error.kind() == ErrorKind::Busy => Step::Pause(pause),
-            pause => Step::Search(pause),
+            pause if pause + LEAST_TIME > left => RetryStep::GiveUp,
+            pause if error.kind() == ErrorKind::Busy => RetryStep::Pause(pause),
+            pause => RetryStep::Search(pause),
+        }
+    }
+}
+
+/// Repeats an attempt while it fails in a way that may pass.
+pub async fn retry_transient<T, F: Future<Output = Result<T>>>(
+    deadline: Instant,
+    attempt: impl Fn() -> F,
+) -> Result<T> {
+    let mut backoff = Backoff::from_millis(5, 200);
+    let mut earlier = None;
+    loop {
+        match attempt().await {
+            // An attempt that the deadline cut short says less than the one before it.
+            Err(error) if error.is_transient() && Instant::now() >= deadline => {
+                return Err(earlier.unwrap_or(error));
+            }
+            Err(error) if error.is_transient() && backoff.pause_before(deadline).await => {
+                earlier = Some(error);
+            }
+            outcome => return outcome,
         }
     }
 }
@@ -85,7 +110,7 @@ mod tests {
 
     const PLENTY: Duration = Duration::from_secs(30);
 
-    fn first_step(kind: ErrorKind, repeatable: bool) -> Step {
+    fn first_step(kind: ErrorKind, repeatable: bool) -> RetryStep {
         Retry::new(repeatable).after(&Error::of(kind, ""), false, PLENTY)
     }
 
@@ -94,31 +119,33 @@ mod tests {
         let first = Duration::from_micros(750)..=Duration::from_millis(1);
         for kind in [WrongBucket, NotLeader, NotInitialized, Unavailable] {
             let step = first_step(kind, false);
-            assert!(matches!(step, Step::Search(pause) if first.contains(&pause)), "{kind:?}");
+            assert!(matches!(step, RetryStep::Search(pause) if first.contains(&pause)), "{kind:?}");
         }
-        assert!(matches!(first_step(Busy, false), Step::Pause(pause) if first.contains(&pause)));
+        assert!(
+            matches!(first_step(Busy, false), RetryStep::Pause(pause) if first.contains(&pause))
+        );
         for kind in [UnknownOutcome, Timeout, Aborted, AccessDenied, Io, Protocol, InvalidInput] {
-            assert_eq!(first_step(kind, false), Step::Fail, "{kind:?}");
+            assert_eq!(first_step(kind, false), RetryStep::Fail, "{kind:?}");
         }
     }
 
     #[test]
     fn a_read_with_no_answer_is_retried_but_one_that_failed_is_not() {
-        assert!(matches!(first_step(UnknownOutcome, true), Step::Search(_)));
-        assert_eq!(first_step(Aborted, true), Step::Fail);
+        assert!(matches!(first_step(UnknownOutcome, true), RetryStep::Search(_)));
+        assert_eq!(first_step(Aborted, true), RetryStep::Fail);
     }
 
     #[test]
     fn a_redirect_cycle_backs_off_and_ends() {
         let (mut retry, mut left, mut steps) = (Retry::new(false), Duration::from_secs(1), vec![]);
-        while steps.last() != Some(&Step::GiveUp) {
+        while steps.last() != Some(&RetryStep::GiveUp) {
             let step = retry.after(&Error::of(WrongBucket, ""), true, left);
-            if let Step::Search(pause) = step {
+            if let RetryStep::Search(pause) = step {
                 left -= pause;
             }
             steps.push(step);
         }
-        assert_eq!(steps.iter().filter(|step| **step == Step::Follow).count(), 4);
+        assert_eq!(steps.iter().filter(|step| **step == RetryStep::Follow).count(), 4);
         assert!(steps.len() < 25, "{steps:?}");
         assert!(left >= LEAST_TIME);
     }

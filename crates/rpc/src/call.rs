@@ -1,4 +1,8 @@
-//! `vshard.storage.call`: a procedure call on one bucket, and its three kinds of reply.
+//! Encodes `vshard.storage.call`, which runs a procedure on one bucket, and its replies.
+//!
+//! A router repeats a call only if it did not run, so a reply tells three cases apart: the
+//! procedure succeeded, it ran and failed, or the member refused it. An error that a procedure
+//! raised never passes for a refusal.
 
 use std::time::Duration;
 
@@ -16,13 +20,13 @@ pub enum Mode {
     Write,
 }
 
-/// The fifth argument, which stock routers do not send and Lua storages ignore.
+/// The call's fifth argument, which stock routers do not send and Lua storages ignore.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extras {
     pub timeout: Option<Duration>,
     /// The version of the caller's config, so that a member can tell when its own is behind.
     pub version: u64,
-    /// A read that only the leader may serve.
+    /// Whether only the leader may serve this read.
     pub leader: bool,
     /// Lowers the caller's role; a gateway sets it to its client's.
     pub role: Option<Role>,
@@ -33,7 +37,7 @@ pub struct Call<'a> {
     pub bucket: BucketId,
     pub mode: Mode,
     pub procedure: &'a str,
-    /// An encoded array.
+    /// The arguments, as an encoded array.
     pub arguments: &'a [u8],
     pub extras: Extras,
 }
@@ -93,7 +97,7 @@ pub fn arguments_or_none(encoded: &[u8]) -> Result<&[u8]> {
     }
 }
 
-/// A timeout off the wire, capped at an hour: the Go router sends one of them in nanoseconds.
+/// Reads a timeout, capped at an hour because the Go router sends one in nanoseconds.
 pub fn seconds(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds.min(3600.0)).unwrap_or_default()
 }
@@ -105,7 +109,7 @@ const BUCKET_IS_LOCKED: u32 = 22;
 const STORAGE_IS_DISABLED: u32 = 33;
 /// A stock router hands this code to its caller.
 const REFUSED: u32 = 1001;
-const RAISED: u32 = 32;
+const PROCEDURE_ERROR: u32 = 32;
 const NO_SUCH_FUNCTION: u32 = 33;
 const ACCESS_DENIED: u32 = 42;
 const TIMEOUT: u32 = 78;
@@ -131,7 +135,7 @@ pub fn write_error(out: &mut Vec<u8>, error: &Error, context: ErrorContext<'_>) 
         (ErrorKind::NoSuchProcedure, _) => (NO_SUCH_FUNCTION, None),
         (ErrorKind::AccessDenied, _) => (ACCESS_DENIED, None),
         (ErrorKind::Timeout | ErrorKind::UnknownOutcome, _) => (TIMEOUT, None),
-        _ => (RAISED, None),
+        _ => (PROCEDURE_ERROR, None),
     };
     let (mut fields, mut count) = (Vec::new(), 0);
     let mut field = |name: &str, write: &dyn Fn(&mut Vec<u8>) -> &mut Vec<u8>| {

@@ -1,4 +1,4 @@
-//! Watching and steering members and moves.
+//! The requests that watch and steer members and moves.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -19,13 +19,13 @@ use crate::rpc;
 pub struct Identify {}
 rpc!(Identify => MemberId, "identify", Read, true);
 
-/// A [`Report`] has the same fields.
+/// A member's identity. A [`Report`] has the same fields, and so decodes as this too.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MemberId {
-    /// Known once it is enrolled.
+    /// The cluster's id, once the member has joined one.
     pub cluster: Option<String>,
     pub replicaset: String,
-    /// Of its config; 0 while it has none.
+    /// The version of its config, or 0 while it has none.
     pub version: u64,
     /// The newest catalog format that it reads.
     pub format: u32,
@@ -50,9 +50,9 @@ pub enum Sizes {
 pub struct Report {
     /// The name that the member was started with.
     pub replicaset: String,
-    /// Known once it is enrolled.
+    /// The cluster's id, once the member has joined one.
     pub cluster: Option<String>,
-    /// Of its config; 0 while it has none.
+    /// The version of its config, or 0 while it has none.
     pub version: u64,
     /// The newest catalog format that it reads.
     pub format: u32,
@@ -62,12 +62,12 @@ pub struct Report {
     /// Its procedures and view functions, as an alert would name them.
     pub functions: BTreeSet<String>,
     pub alerts: Vec<Alert>,
-    /// Since the process started.
+    /// What it has done since its process started.
     pub counters: BTreeMap<String, u64>,
-    /// Present if this member leads.
+    /// This is present if the member leads.
     #[serde(rename = "lead")]
     pub leader: Option<LeaderReport>,
-    /// Otherwise the leader's address, if it is known.
+    /// The leader's address, if the member follows one.
     pub follows: Option<String>,
     #[serde(default)]
     pub replica: Option<Replica>,
@@ -77,11 +77,11 @@ pub struct Report {
 pub struct LeaderReport {
     pub term: u64,
     pub voters: Vec<String>,
-    /// By bucket, with bucket 0.
+    /// The replicaset's records, that of bucket 0 included.
     pub records: Vec<(BucketId, Record)>,
     /// The bucket, rows and bytes of every user bucket with rows here, whatever its record.
     pub sizes: Vec<(BucketId, u64, u64)>,
-    /// Outgoing moves.
+    /// The moves that are leaving this replicaset.
     pub moves: Vec<MoveReport>,
     /// Buckets whose last attempt to leave failed.
     #[serde(rename = "setbacks")]
@@ -107,10 +107,10 @@ pub struct MoveReport {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FailedMove {
     pub bucket: BucketId,
-    /// A trigger refused it, as opposed to the move failing.
+    /// Whether a trigger refused the move, which otherwise failed.
     pub vetoed: bool,
     pub cause: String,
-    /// The rebalancer leaves the bucket alone for now.
+    /// Whether the rebalancer leaves the bucket alone for now.
     #[serde(rename = "resting")]
     pub is_backing_off: bool,
 }
@@ -134,19 +134,19 @@ rpc!(GetRebalanceStatus => RebalanceStatus, "outlook", Read, true);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RebalanceStatus {
-    /// Of the config that it is about.
+    /// The version of the config that this status is about.
     pub version: u64,
-    /// Not yet started.
+    /// The moves that have not started.
     pub moves: Vec<PlannedMove>,
     /// Buckets that are moving or being cleaned up.
     pub unsettled: u32,
-    /// Grows while data moves, so that a long copy can be told from a stall.
+    /// This grows while data moves, so that a long copy can be told from a stall.
     pub progress: u64,
     pub blockers: Vec<Blocker>,
 }
 
 impl RebalanceStatus {
-    /// Balanced and cleaned up.
+    /// Whether the cluster is balanced and cleaned up.
     pub fn is_settled(&self) -> bool {
         self.moves.is_empty() && self.unsettled == 0 && self.blockers.is_empty()
     }
@@ -163,7 +163,8 @@ pub struct PlannedMove {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Blocker {
     pub alert: Alert,
-    /// How long a wait should bear it without progress: 0 where only an operator can help.
+    /// How long a wait for balance goes on without progress before it reports this blocker. It is 0
+    /// where only an operator can help.
     #[serde(rename = "patience_ms")]
     pub tolerance_ms: u64,
 }
@@ -241,7 +242,7 @@ pub struct ListSoleMember {
 }
 rpc!(ListSoleMember => Arc<Config>, "list_alone", Admin, true);
 
-/// To a leader: settles a bucket after a restore. Returns false if its record is no longer `old`.
+/// To a leader: repairs a bucket after a restore. Returns false if its record is no longer `old`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RepairBucket {
     pub bucket: BucketId,

@@ -1,4 +1,4 @@
-//! Reading and changing the catalog.
+//! The requests that read and change the catalog.
 
 use std::sync::Arc;
 
@@ -68,7 +68,7 @@ pub enum Edit {
     RemoveMember {
         address: String,
     },
-    /// One with a table attaches that, under the space's name.
+    /// A definition that names a table attaches that table, under the space's name.
     CreateSpace(SpaceDef),
     AttachTable {
         table: String,
@@ -87,7 +87,7 @@ pub enum Edit {
         role: Role,
         hash: Bytes,
     },
-    /// All in one step, for a restore: the first user shuts a guest out.
+    /// A restore adds all users in one step, because the first user shuts a guest out.
     AddUsers(Vec<User>),
     SetPassword {
         name: String,

@@ -1,4 +1,4 @@
-//! Logs, and rows in bulk.
+//! The requests that read logs, and that read and write rows in bulk.
 
 use std::sync::Arc;
 
@@ -20,12 +20,12 @@ rpc!(GetLogEnd => LogEnd, "log_end", Read, true);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LogEnd {
-    /// At or after every commit acknowledged so far.
+    /// This lies at or after every commit acknowledged so far.
     pub position: Position,
     pub era: u64,
-    /// Of user buckets, as of exactly that position.
+    /// The records of user buckets, as of exactly that position.
     pub records: Vec<(BucketId, Record)>,
-    /// At least as new as the position.
+    /// A config that is at least as new as the position.
     pub config: Arc<Config>,
 }
 
@@ -34,7 +34,7 @@ pub struct LogEnd {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReadLog {
     pub after: Option<Position>,
-    /// From the last reply, to prove that the log has not been rolled back since; or 0.
+    /// The era of the last reply, which proves that the log has not been rolled back since; or 0.
     pub era: u64,
     pub bytes: usize,
     pub wait_ms: u64,
@@ -60,19 +60,20 @@ pub enum LogSelection {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LogSlice {
-    /// For `journal::read_page`.
+    /// The transactions, as `journal::read_page` reads them.
     pub page: Bytes,
     /// Where to go on from. It can advance with an empty page.
     pub through: Position,
     pub era: u64,
-    /// For `LogSelection::Changes`: it passed more than the saving of cursors, sifted out or not.
+    /// Under `LogSelection::Changes`, whether this stretch of the log held anything but the saving
+    /// of cursors, selected or not.
     pub has_traffic: bool,
-    /// How much of the saving of cursors it passed.
+    /// How many bytes of this stretch were the saving of cursors.
     pub bookkeeping_bytes: u64,
 }
 
 impl LogSlice {
-    /// For a reader that has waited out its timeout for a log to reach an end that it reported.
+    /// The error for a reader whose timeout passed before a log reached an end that it reported.
     pub fn stalled() -> Error {
         let remedy = "see the alerts of `bucketry status`, or allow a large commit more time";
         Error::of(ErrorKind::Timeout, format!("the log stands still short of its end; {remedy}"))
@@ -120,7 +121,7 @@ rpc!(AdvanceHold => (), "advance_hold", Write, true);
 pub struct ReadRows {
     pub bucket: BucketId,
     pub spaces: Vec<SpaceId>,
-    /// A space and a stored key.
+    /// The space and the stored key behind which to go on.
     pub after: Option<(SpaceId, Bytes)>,
     pub bytes: usize,
     /// Whether the reply's position is needed, which may cost a short wait.
@@ -137,7 +138,7 @@ pub struct RowPage {
     pub epoch: u64,
     /// If `stamped`: the rows reflect the bucket's transactions up to here, and no later one.
     pub position: Position,
-    /// Puts, for `journal::Ops`.
+    /// The rows, as puts that `journal::Ops` reads.
     pub ops: Bytes,
     pub next: Option<(SpaceId, Bytes)>,
     /// One of the spaces has been dropped, and so reads as empty.
@@ -150,7 +151,7 @@ pub struct RowPage {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WriteRows {
     pub bucket: BucketId,
-    /// From a `journal::OpWriter`.
+    /// The operations, as a `journal::OpWriter` encodes them.
     pub ops: Bytes,
     pub fence: Option<Fence>,
 }

@@ -1,4 +1,4 @@
-//! The sequences of a cluster's databases.
+//! The requests that keep the sequences of a cluster's PostgreSQL databases from colliding.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,7 +7,7 @@ use crate::rpc;
 /// A sequence as one database has it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sequence {
-    /// Qualified and quoted.
+    /// Its name, qualified and quoted.
     pub name: String,
     /// The attached columns that take its numbers as they are. They identify it as its name does.
     pub columns: Vec<String>,
@@ -57,7 +57,7 @@ pub struct StrideChange {
 pub struct GetSequences {
     /// The attached tables.
     pub tables: Vec<String>,
-    /// One that is about to be attached.
+    /// A table that is about to be attached.
     pub table: Option<String>,
     /// Given this, only the sequences that it names, and those that are relevant whatever their stride.
     pub only: Option<Vec<String>>,
@@ -68,7 +68,7 @@ rpc!(GetSequences => SequenceList, "sequences", Admin, true);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SequenceList {
-    /// Changes that were planned from this list must show it. The next list voids it.
+    /// Changes that were planned from this list must carry this token. The next list voids it.
     #[serde(rename = "ticket")]
     pub token: (u64, u64),
     pub sequences: Vec<Sequence>,

@@ -7,8 +7,9 @@ use bucketry_core::{Error, Result};
 use bytes::{Buf, Bytes};
 
 pub const GREETING_BYTES: usize = 128;
-/// The sync of a server's last frame, whose error holds for every request left unanswered.
-pub const FAREWELL: u64 = 0;
+/// The sync of the close notice: a server's last frame, whose error holds for every request that it
+/// left unanswered.
+pub const CLOSE_NOTICE: u64 = 0;
 
 const KIND: u64 = 0;
 const SYNC: u64 = 1;

@@ -1,4 +1,4 @@
-//! The bodies of requests and replies.
+//! Encodes and decodes the bodies of requests and replies.
 
 use bucketry_core::msgpack::{self, Reader, Token, Write};
 use bucketry_core::{Error, ErrorKind, Result, limits, value};
@@ -36,7 +36,7 @@ const FIELDS: u8 = 6;
 const DETAILS: &str = "bucketry";
 
 pub const INVALID_REQUEST: u32 = 20;
-pub const RAISED: u32 = 32;
+pub const PROCEDURE_ERROR: u32 = 32;
 pub const NO_SUCH_FUNCTION: u32 = 33;
 pub const NO_SUCH_SPACE: u32 = 36;
 pub const ACCESS_DENIED: u32 = 42;
@@ -58,7 +58,7 @@ pub struct ReplyForm {
 }
 
 /// What a client asks of a server.
-pub enum Ask {
+pub enum ClientRequest {
     Ping,
     Id,
     Auth { user: String, scramble: Bytes },
@@ -68,7 +68,7 @@ pub enum Ask {
     Unknown,
 }
 
-impl Ask {
+impl ClientRequest {
     pub fn parse(frame: &Frame) -> Result<Self> {
         let body = &frame.body;
         Ok(match frame.kind {
@@ -177,9 +177,9 @@ pub fn write_failed_call(out: &mut Vec<u8>, sync: u64, vshard: bool, error: &Err
                 "reason": error.to_string(),
                 "message": format!("Storage is disabled: {error}"),
             });
-            write_error_as(out, sync, RAISED, &disabled.to_string(), error);
+            write_error_as(out, sync, PROCEDURE_ERROR, &disabled.to_string(), error);
         }
-        _ => write_error(out, sync, RAISED, error),
+        _ => write_error(out, sync, PROCEDURE_ERROR, error),
     }
 }
 
@@ -227,7 +227,7 @@ pub fn read_details(body: &[u8]) -> Option<Error> {
 
 fn read_foreign(code: u32, body: &[u8]) -> Error {
     #[derive(Deserialize)]
-    struct Raised {
+    struct VshardError {
         name: String,
         message: String,
     }
@@ -236,7 +236,7 @@ fn read_foreign(code: u32, body: &[u8]) -> Error {
         _ => format!("the server answered with error {code}"),
     };
     match (code, serde_json::from_str(&text)) {
-        (RAISED, Ok(Raised { name, message })) if name == "STORAGE_IS_DISABLED" => {
+        (PROCEDURE_ERROR, Ok(VshardError { name, message })) if name == "STORAGE_IS_DISABLED" => {
             Error::unavailable(message)
         }
         (NO_SUCH_FUNCTION, _) => Error::of(ErrorKind::NoSuchProcedure, text),
@@ -254,7 +254,7 @@ pub fn parse_frames(bytes: &[u8]) -> usize {
     let (mut inbox, mut count) = (Inbox::holding(bytes), 0);
     while let Ok(Some(arrival)) = inbox.next(|length| length <= limits::FRAME_BYTES) {
         let Arrival::Frame(frame) = arrival else { continue };
-        if let Ok(Ask::Call { arguments, .. }) = Ask::parse(&frame) {
+        if let Ok(ClientRequest::Call { arguments, .. }) = ClientRequest::parse(&frame) {
             drop(call::Call::parse(&arguments));
         }
         if let Some(Ok(values)) = read_reply(&frame) {

@@ -1,30 +1,26 @@
-//! Tarantool's binary protocol: both ends of a connection.
+//! Both ends of a connection in Tarantool's binary protocol.
+//!
+//! A connection is pipelined: each request carries a number, its *sync*, and replies come back in
+//! any order. `client` sends calls and `server` hands them to a [`Service`]. The other modules
+//! serve both: `frame` and `message` are the encoding, `inbox` and `outbox` the buffers, and
+//! `link`, `network` and `tls` the sockets.
 
-mod admission;
-mod budget;
 mod call_16;
-mod connection;
-mod dialer;
+mod client;
 mod frame;
 mod inbox;
-mod lane;
-mod local;
+mod link;
 mod message;
 mod network;
 mod outbox;
-mod replicaset;
-mod replies;
-mod requests;
 mod server;
 mod service;
-mod session;
 pub mod tls;
 
-pub use admission::{Admission, Admitted, OVERFLOW_TIME, Usage};
-pub use dialer::{Credentials, Dialer, Peer};
+pub use client::{Dialer, Peer, ReplicasetClient};
+pub use link::{Credentials, Link};
 pub use message::parse_frames;
-pub use network::{Acceptor, Link, Network, ReadHalf, Socket, WriteHalf};
-pub use replicaset::ReplicasetClient;
-pub use server::{Limits, Listener, Server};
+pub use network::{Acceptor, Network, ReadHalf, Socket, WriteHalf};
+pub use server::{Admission, Admitted, ConnectionUsage, Limits, Listener, OVERFLOW_TIME, Server};
 pub use service::{Caller, Request, Service};
 pub use tls::Tls;

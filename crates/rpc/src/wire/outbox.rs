@@ -1,4 +1,8 @@
 //! Gathers the frames of many tasks into few writes.
+//!
+//! Tasks append frames to a queue, and whoever takes the `SocketWriter` out of the state writes
+//! them, so there is one writer at a time and frames keep their order. A lone frame is written by
+//! its sender, and a burst by the connection's task.
 
 use std::io;
 use std::pin::{Pin, pin};
@@ -13,7 +17,7 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
-use super::WriteHalf;
+use super::network::WriteHalf;
 
 /// Above this, whoever fills the outbox waits for [`Outbox::below`].
 pub const FULL_BYTES: usize = 4 << 20;
@@ -25,7 +29,7 @@ const IDLE_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Outbox {
-    state: Mutex<State>,
+    state: Mutex<OutboxState>,
     work: Notify,
     written: Notify,
     /// The unsent bytes of this outbox and of others.
@@ -33,19 +37,19 @@ pub struct Outbox {
 }
 
 #[derive(Default)]
-struct State {
+struct OutboxState {
     queued: Vec<u8>,
-    /// Absent while someone writes.
-    pen: Option<Pen>,
-    /// Queued, or taken and not yet flushed.
+    /// This is absent while someone writes.
+    writer: Option<SocketWriter>,
+    /// The bytes that are queued, or taken and not yet flushed.
     unsent: usize,
     /// When the write that is under way began, if it could not be made at once.
     writing_since: Option<Instant>,
     closed: bool,
 }
 
-/// The right to write, with the batch in hand.
-struct Pen {
+/// The socket's write half, with the batch that is being written.
+struct SocketWriter {
     sink: WriteHalf,
     batch: Vec<u8>,
     done: usize,
@@ -61,16 +65,16 @@ impl Outbox {
     }
 
     pub fn open(&self, sink: WriteHalf) {
-        self.state.lock().pen = Some(Pen { sink, batch: Vec::new(), done: 0 });
+        self.state.lock().writer = Some(SocketWriter { sink, batch: Vec::new(), done: 0 });
     }
 
     /// Drops the socket and all that is unsent, now and later.
     pub fn close(&self) -> Option<WriteHalf> {
-        let closed = State { closed: true, ..State::default() };
-        let State { pen, unsent, .. } = std::mem::replace(&mut *self.state.lock(), closed);
+        let closed = OutboxState { closed: true, ..OutboxState::default() };
+        let OutboxState { writer, unsent, .. } = std::mem::replace(&mut *self.state.lock(), closed);
         self.uncount(unsent);
         self.written.notify_waiters();
-        pen.map(|pen| pen.sink)
+        writer.map(|writer| writer.sink)
     }
 
     pub fn unsent(&self) -> usize {
@@ -105,17 +109,17 @@ impl Outbox {
         if more_is_coming {
             return self.work.notify_one();
         }
-        let Some(mut pen) = self.take() else { return };
+        let Some(mut writer) = self.take() else { return };
         let mut context = Context::from_waker(Waker::noop());
-        if pen.done < pen.batch.len()
+        if writer.done < writer.batch.len()
             && let Poll::Ready(Ok(count)) =
-                Pin::new(&mut pen.sink).poll_write(&mut context, &pen.batch[pen.done..])
+                Pin::new(&mut writer.sink).poll_write(&mut context, &writer.batch[writer.done..])
         {
-            pen.done += count;
+            writer.done += count;
         }
-        let finished = pen.done == pen.batch.len()
-            && matches!(Pin::new(&mut pen.sink).poll_flush(&mut context), Poll::Ready(Ok(())));
-        self.put_back(pen, finished);
+        let finished = writer.done == writer.batch.len()
+            && matches!(Pin::new(&mut writer.sink).poll_flush(&mut context), Poll::Ready(Ok(())));
+        self.put_back(writer, finished);
     }
 
     /// Writes whatever is left to it, until the socket fails or stalls.
@@ -123,13 +127,13 @@ impl Outbox {
         loop {
             self.work.notified().await;
             tokio::task::yield_now().await;
-            let Some(mut pen) = self.take() else { continue };
+            let Some(mut writer) = self.take() else { continue };
             self.state.lock().writing_since = Some(Instant::now());
-            if let Err(cause) = pen.finish().await {
+            if let Err(cause) = writer.finish().await {
                 self.close();
                 return cause;
             }
-            self.put_back(pen, true);
+            self.put_back(writer, true);
         }
     }
 
@@ -144,24 +148,24 @@ impl Outbox {
         }
     }
 
-    fn take(&self) -> Option<Pen> {
+    fn take(&self) -> Option<SocketWriter> {
         let mut state = self.state.lock();
         if state.unsent == 0 {
             return None;
         }
-        let mut pen = state.pen.take()?;
-        if pen.batch.is_empty() {
-            std::mem::swap(&mut pen.batch, &mut state.queued);
+        let mut writer = state.writer.take()?;
+        if writer.batch.is_empty() {
+            std::mem::swap(&mut writer.batch, &mut state.queued);
         }
-        Some(pen)
+        Some(writer)
     }
 
-    fn put_back(&self, mut pen: Pen, finished: bool) {
-        let sent = if finished { pen.batch.len() } else { 0 };
+    fn put_back(&self, mut writer: SocketWriter, finished: bool) {
+        let sent = if finished { writer.batch.len() } else { 0 };
         if finished {
-            pen.batch.clear();
-            pen.batch.shrink_to(KEPT_BYTES);
-            pen.done = 0;
+            writer.batch.clear();
+            writer.batch.shrink_to(KEPT_BYTES);
+            writer.done = 0;
         }
         let mut state = self.state.lock();
         if state.closed {
@@ -171,10 +175,10 @@ impl Outbox {
         self.uncount(sent);
         let more = state.unsent > 0;
         if !more {
-            pen.batch.shrink_to(IDLE_BYTES);
+            writer.batch.shrink_to(IDLE_BYTES);
             state.queued.shrink_to(IDLE_BYTES);
         }
-        (state.pen, state.writing_since) = (Some(pen), None);
+        (state.writer, state.writing_since) = (Some(writer), None);
         drop(state);
         if more {
             self.work.notify_one();
@@ -183,7 +187,7 @@ impl Outbox {
     }
 }
 
-impl Pen {
+impl SocketWriter {
     async fn finish(&mut self) -> io::Result<()> {
         while self.done < self.batch.len() {
             match timeout(STALL, self.sink.write(&self.batch[self.done..])).await?? {

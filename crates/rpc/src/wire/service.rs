@@ -1,9 +1,10 @@
-//! What stands behind a server.
+//! The interface between a server and the code that answers its calls.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use bucketry_core::Result;
 use bucketry_core::access::{Identity, Login};
+use bucketry_core::{Error, ErrorKind, Result};
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
@@ -23,7 +24,7 @@ pub struct Caller {
 pub struct Request {
     pub caller: Arc<Caller>,
     pub function: Bytes,
-    /// An encoded array, not checked beyond its length.
+    /// The arguments, as an encoded array that is not checked beyond its length.
     pub arguments: Bytes,
 }
 
@@ -62,4 +63,18 @@ pub trait Service: Send + Sync + 'static {
     fn sends_close_notice(&self) -> bool {
         true
     }
+}
+
+/// The encoded array of a call's return values, or its error.
+pub(super) type Answer = Result<Vec<u8>>;
+
+pub(super) fn panicked() -> Error {
+    let message = "the server panicked during the call, which may have had an effect; see its log";
+    Error::of(ErrorKind::UnknownOutcome, message)
+}
+
+pub(super) fn new_caller(identity: Identity, certified: bool) -> Arc<Caller> {
+    static CONNECTIONS: AtomicU64 = AtomicU64::new(1);
+    let connection = CONNECTIONS.fetch_add(1, Ordering::Relaxed);
+    Arc::new(Caller { connection, identity, certified, closed: CancellationToken::new() })
 }

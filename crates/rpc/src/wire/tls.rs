@@ -14,7 +14,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::Socket;
+use super::network::Socket;
 
 /// Encrypts every connection, and checks that each server is the host that was dialled.
 ///

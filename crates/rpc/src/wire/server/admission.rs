@@ -25,19 +25,19 @@ pub const OVERFLOW_TIME: Duration = Duration::from_secs(2);
 const MOST_WAITING: usize = 64;
 const MOST_RESERVED: usize = 1024;
 
-static PROCESS: LazyLock<Arc<Pool>> = LazyLock::new(|| Pool::new(open_files));
+static PROCESS: LazyLock<Arc<ProcessSlots>> = LazyLock::new(|| ProcessSlots::new(open_files));
 
 /// What the servers of a process share.
-struct Pool {
+struct ProcessSlots {
     files: fn() -> usize,
     slots: Budget,
     reserved: Budget,
     waiting: Arc<Semaphore>,
     /// The connections that have a slot, by their ids. It is locked before any of them.
-    holders: Mutex<BTreeMap<u64, Arc<Usage>>>,
+    holders: Mutex<BTreeMap<u64, Arc<ConnectionUsage>>>,
 }
 
-impl Pool {
+impl ProcessSlots {
     fn new(files: fn() -> usize) -> Arc<Self> {
         Arc::new(Self {
             files,
@@ -62,30 +62,30 @@ fn next_id() -> u64 {
 #[derive(Clone)]
 pub struct Admission {
     id: u64,
-    pool: Arc<Pool>,
+    pool: Arc<ProcessSlots>,
     slots: Budget,
     most: usize,
 }
 
 impl Admission {
-    /// For a server that takes at most `most` connections, each of which is an open file.
+    /// Admits at most `most` connections, each of which is an open file.
     pub fn new(most: usize) -> Self {
         Self { id: next_id(), pool: PROCESS.clone(), slots: Budget::default(), most }
     }
 
-    /// For a server on a simulated network.
+    /// Admits the connections of a simulated network, which take no files.
     pub(super) fn without_files(most: usize) -> Self {
-        Self { pool: Pool::new(|| usize::MAX), ..Self::new(most) }
+        Self { pool: ProcessSlots::new(|| usize::MAX), ..Self::new(most) }
     }
 
     /// Counts a connection that was just accepted. Waits while too many have no slot, so that the
     /// next ones stay in the kernel's queue, where they take no file.
     pub async fn enter(&self) -> Admitted {
-        let usage = Usage {
+        let usage = ConnectionUsage {
             server: self.id,
             calls: AtomicUsize::new(0),
             activity: Mutex::new(Activity { rank: Rank::Silent, at: Instant::now() }),
-            hold: Mutex::default(),
+            permits: Mutex::default(),
             evicted: CancellationToken::new(),
         };
         let admitted = Admitted {
@@ -96,7 +96,7 @@ impl Admission {
         };
         if !admitted.take_slot(None) {
             let permit = self.pool.waiting.clone().acquire_owned().await;
-            *admitted.usage.hold.lock() = Hold { _shares: Vec::new(), _waiting: permit.ok() };
+            *admitted.usage.permits.lock() = Permits { _shares: Vec::new(), _waiting: permit.ok() };
         }
         admitted
     }
@@ -128,23 +128,23 @@ struct Activity {
 }
 
 #[derive(Default)]
-struct Hold {
+struct Permits {
     _shares: Vec<Share>,
     _waiting: Option<OwnedSemaphorePermit>,
 }
 
 /// How a connection is used.
-pub struct Usage {
+pub struct ConnectionUsage {
     server: u64,
     /// While any call is in flight, the connection keeps its slot.
     pub calls: AtomicUsize,
     activity: Mutex<Activity>,
-    hold: Mutex<Hold>,
+    permits: Mutex<Permits>,
     /// Cancelled when the slot has gone to another connection, and this one must close.
     pub evicted: CancellationToken,
 }
 
-impl Usage {
+impl ConnectionUsage {
     pub(super) fn note_call(&self) {
         self.note(Rank::Caller);
     }
@@ -167,12 +167,12 @@ impl Usage {
 pub struct Admitted {
     id: u64,
     admission: Admission,
-    usage: Arc<Usage>,
+    usage: Arc<ConnectionUsage>,
     is_kept: AtomicBool,
 }
 
 impl Admitted {
-    pub fn usage(&self) -> &Arc<Usage> {
+    pub fn usage(&self) -> &Arc<ConnectionUsage> {
         &self.usage
     }
 
@@ -181,16 +181,16 @@ impl Admitted {
         self.is_kept.load(SeqCst)
     }
 
-    /// Gets it a slot if one is free, or if another connection is idle or soon will be.
+    /// Takes a slot if one is free, or if another connection is idle or soon will be.
     pub async fn find_slot(&self) -> bool {
         let start = Instant::now();
-        if self.is_kept() || self.take_slot(Some(Choice::Lowest)) {
+        if self.is_kept() || self.take_slot(Some(Eviction::Lowest)) {
             return true;
         } else if self.victim(&self.admission.pool.holders.lock(), |_| true).is_none() {
             return false;
         }
         sleep_until(start + IDLE_TIME).await;
-        self.take_slot(Some(Choice::LowestIdle))
+        self.take_slot(Some(Eviction::LowestIdle))
     }
 
     pub(super) fn take_reserved(&self) -> bool {
@@ -200,36 +200,36 @@ impl Admitted {
     }
 
     fn keep(&self, shares: Vec<Share>) {
-        *self.usage.hold.lock() = Hold { _shares: shares, _waiting: None };
+        *self.usage.permits.lock() = Permits { _shares: shares, _waiting: None };
         self.is_kept.store(true, SeqCst);
     }
 
-    fn take_slot(&self, evict: Option<Choice>) -> bool {
+    fn take_slot(&self, evict: Option<Eviction>) -> bool {
         let Admission { pool, slots, most, .. } = &self.admission;
         let mut holders = pool.holders.lock();
         if slots.taken() >= *most || pool.slots.taken() >= pool.most_slots() {
             let is_idle = |activity: &Activity| activity.at.elapsed() >= IDLE_TIME;
             let victim = match evict {
                 None => None,
-                Some(Choice::Lowest) => self.victim(&holders, |_| true).filter(|v| is_idle(&v.0)),
-                Some(Choice::LowestIdle) => self.victim(&holders, is_idle),
+                Some(Eviction::Lowest) => self.victim(&holders, |_| true).filter(|v| is_idle(&v.0)),
+                Some(Eviction::LowestIdle) => self.victim(&holders, is_idle),
             };
             let Some(victim) = victim.and_then(|(_, id)| holders.remove(&id)) else { return false };
             // The two change places, so the number of open files stays within bounds.
-            *victim.hold.lock() = std::mem::take(&mut *self.usage.hold.lock());
+            *victim.permits.lock() = std::mem::take(&mut *self.usage.permits.lock());
             victim.evicted.cancel();
         }
         self.keep(vec![slots.take(1), pool.slots.take(1)]);
-        // The time that it waited was not its own.
+        // The time that it waited for a slot does not count as idle.
         self.usage.note(Rank::Silent);
         holders.insert(self.id, self.usage.clone());
         true
     }
 
-    /// Of the connections without calls in flight whose slots would do, the one to go first.
+    /// Chooses which connection to evict, among those without calls whose slots this one can use.
     fn victim(
         &self,
-        holders: &BTreeMap<u64, Arc<Usage>>,
+        holders: &BTreeMap<u64, Arc<ConnectionUsage>>,
         may_go: impl Fn(&Activity) -> bool,
     ) -> Option<(Activity, u64)> {
         let Admission { id: server, slots, most, .. } = &self.admission;
@@ -244,8 +244,8 @@ impl Admitted {
     }
 }
 
-enum Choice {
-    /// Only the connection of the lowest rank, so that a burst of silent ones evicts no caller.
+enum Eviction {
+    /// Only the lowest-ranked connection may go, so that a burst of silent ones evicts no caller.
     Lowest,
     LowestIdle,
 }
@@ -253,6 +253,6 @@ enum Choice {
 impl Drop for Admitted {
     fn drop(&mut self) {
         self.admission.pool.holders.lock().remove(&self.id);
-        *self.usage.hold.lock() = Hold::default();
+        *self.usage.permits.lock() = Permits::default();
     }
 }

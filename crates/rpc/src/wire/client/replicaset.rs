@@ -1,4 +1,9 @@
-//! Calls to whichever member leads a replicaset.
+//! Calls whichever member leads a replicaset.
+//!
+//! The client remembers who last took a call and follows `NotLeader` from there. A leader that
+//! hangs refuses nothing, so while a call is overdue the other members are asked who leads. If one
+//! does, a repeatable call moves on at once, and any other waits for its own answer or for the
+//! connection to fail.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -13,8 +18,7 @@ use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::dialer::{Expected, read_rpc, settle};
-use super::{Dialer, Peer};
+use super::dialer::{Dialer, ExpectedMember, Peer, read_rpc, repeatable_if};
 use crate::call;
 use crate::messages::Rpc;
 
@@ -23,8 +27,8 @@ const OVERDUE: Duration = Duration::from_millis(500);
 
 pub struct ReplicasetClient {
     dialer: Dialer,
-    /// Absent for Lua storages, which cannot say who they are.
-    expected: Option<Expected>,
+    /// This is absent for Lua storages, which cannot say who they are.
+    expected: Option<ExpectedMember>,
     members: ArcSwap<Vec<Arc<Peer>>>,
     leader: ArcSwapOption<Peer>,
     /// Overdue calls share one search at a time.
@@ -46,11 +50,11 @@ impl ReplicasetClient {
 
     /// Calls only servers that say that they are members of this replicaset of this cluster.
     pub fn expecting(self, cluster: &str, replicaset: &str) -> Self {
-        let expected = Expected { cluster: cluster.into(), replicaset: replicaset.into() };
+        let expected = ExpectedMember { cluster: cluster.into(), replicaset: replicaset.into() };
         Self { expected: Some(expected), ..self }
     }
 
-    /// One attempt at one of the members, whether or not it leads.
+    /// Calls one of the members once, whether or not it leads.
     pub fn call_member<'a>(
         &'a self,
         member: &'a Peer,
@@ -77,13 +81,13 @@ impl ReplicasetClient {
         self.leader.load().as_ref().map(|peer| peer.address().to_owned())
     }
 
-    /// One round; see [`call_leader`](Self::call_leader).
+    /// Sends a request in the way of [`call_leader`](Self::call_leader).
     pub async fn rpc<R: Rpc>(&self, request: &R, deadline: Instant) -> Result<R::Reply> {
         let arguments = value::encode(&(request,))?;
         self.call_leader(R::FUNCTION, &arguments, R::REPEATABLE, deadline, read_rpc::<R>).await
     }
 
-    /// One round without a pause: follows `NotLeader`, and tries each member at most once.
+    /// Follows `NotLeader` without a pause, and tries each member at most once.
     pub async fn call_leader<T>(
         &self,
         function: &str,
@@ -100,9 +104,9 @@ impl ReplicasetClient {
                 Ok(Err(error)) if points_elsewhere(&error) => error,
                 Ok(outcome) => {
                     self.follow(peer);
-                    return outcome.map_err(|error| settle(error, repeatable));
+                    return outcome.map_err(|error| repeatable_if(error, repeatable));
                 }
-                Err(error) => match settle(error, repeatable) {
+                Err(error) => match repeatable_if(error, repeatable) {
                     // One member's bad certificate or late copy of the users must not hide the rest.
                     error if points_elsewhere(&error) || is_refusal(&error) => error,
                     error => return Err(error),
@@ -113,7 +117,7 @@ impl ReplicasetClient {
                 _ => self.leader.load_full(),
             };
             tried.push(peer);
-            failure = Some(most_telling(failure, error));
+            failure = Some(most_informative(failure, error));
             if deadline <= Instant::now() {
                 break;
             }
@@ -154,7 +158,7 @@ impl ReplicasetClient {
         tokio::select! {
             biased;
             reply = &mut call => return reply,
-            () = replaced => peer.doubt(),
+            () = replaced => peer.check_liveness(),
         }
         match repeatable {
             true => Err(Error::not_leader(self.leader())),
@@ -175,7 +179,7 @@ impl ReplicasetClient {
         }
     }
 
-    /// Whether the member that is followed says that it leads.
+    /// Whether the member that is taken for the leader says that it leads.
     async fn confirm(&self) -> bool {
         match self.leader.load_full() {
             Some(leader) => self.leads(leader).await.is_some(),
@@ -224,7 +228,7 @@ fn is_refusal(error: &Error) -> bool {
 }
 
 /// A refusal says more than an outage, and an outage more than a redirect.
-fn most_telling(earlier: Option<Error>, later: Error) -> Error {
+fn most_informative(earlier: Option<Error>, later: Error) -> Error {
     let rank = |error: &Error| (is_refusal(error), error.kind() != ErrorKind::NotLeader);
     earlier.filter(|earlier| rank(earlier) >= rank(&later)).unwrap_or(later)
 }

@@ -1,4 +1,4 @@
-//! Who may call a gateway. The members check passwords, so a gateway needs no hashes.
+//! Logs a gateway's clients in, checks their rights and dispatches their calls.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,18 +14,18 @@ use bucketry_rpc::wire::{Request, Service};
 use bucketry_tasks::deadline_in;
 use futures::future::BoxFuture;
 
-use crate::functions::Function;
+use crate::functions::GatewayFunction;
 
 /// How long one replicaset has to check a login, before the next is asked.
-const PATIENCE: Duration = Duration::from_secs(2);
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(crate) struct Door {
+pub(crate) struct GatewayService {
     pub(crate) router: Router,
     /// Whether guests have rights while the cluster has no users.
     pub(crate) open: bool,
 }
 
-impl Door {
+impl GatewayService {
     /// No traffic between members passes a gateway, so no client is more than an admin.
     fn role(&self, identity: &Identity) -> Option<Role> {
         let role = identity.role(&self.router.inner().config().users, self.open)?;
@@ -34,12 +34,14 @@ impl Door {
 
     async fn verify(&self, login: Login) -> Result<Identity> {
         let (routing, request) = (self.router.inner(), VerifyLogin(login));
-        let mut verdict = routing.to_owner(CATALOG_BUCKET, &request, deadline_in(PATIENCE)).await;
+        let mut verdict =
+            routing.to_owner(CATALOG_BUCKET, &request, deadline_in(LOGIN_TIMEOUT)).await;
         for replicaset in &routing.config().replicasets {
             if !verdict.as_ref().is_err_and(|error| error.is_transient()) {
                 break;
             }
-            verdict = routing.to_replicaset(replicaset.id, &request, deadline_in(PATIENCE)).await;
+            verdict =
+                routing.to_replicaset(replicaset.id, &request, deadline_in(LOGIN_TIMEOUT)).await;
         }
         let wrong_password = request.0.refusal().to_string();
         verdict.map_err(|error| match error.kind() {
@@ -51,13 +53,13 @@ impl Door {
     }
 }
 
-impl Service for Door {
+impl Service for GatewayService {
     fn login(self: Arc<Self>, login: Login) -> BoxFuture<'static, Result<Identity>> {
         Box::pin(async move {
             let identity = self.verify(login).await?;
             if !self.admits(&identity) {
                 // The user is newer than the gateway's config.
-                self.router.inner().refresh(deadline_in(PATIENCE)).await?;
+                self.router.inner().refresh(deadline_in(LOGIN_TIMEOUT)).await?;
             }
             Ok(identity)
         })
@@ -77,10 +79,10 @@ impl Service for Door {
                 info.array(1).map(2).str("status").str("running").str("ro").bool(false);
                 return Ok(info);
             }
-            let result = match Function::named(function)?.job(&request.arguments) {
-                Ok(job) => {
-                    require(Some(role), job.role(), function)?;
-                    job.run(self.router.lowered_to(role)).await
+            let result = match GatewayFunction::named(function)?.parse(&request.arguments) {
+                Ok(call) => {
+                    require(Some(role), call.role(), function)?;
+                    call.run(self.router.lowered_to(role)).await
                 }
                 Err(error) => Err(error),
             };
@@ -97,7 +99,7 @@ impl Service for Door {
     }
 }
 
-/// Hears of each new config at once, so that a removed user is locked out at once.
+/// Follows the config, so that a removed user is locked out at once.
 pub(crate) async fn follow_users(routing: Arc<Routing>) {
     loop {
         routing.await_config(routing.version()).await;

@@ -1,4 +1,7 @@
-//! Replies on their way to clients, and the memory that a server lets them take.
+//! Queues replies for clients, and bounds the memory that unread ones take.
+//!
+//! A client that stops reading must not exhaust the server. Near the limit, the connections that
+//! hold the most are closed; failing that, a long reply is replaced by a short error.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -14,12 +17,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::admission::Usage;
-use super::call_16;
-use super::lane::{Lane, Stub};
-use super::message::{self, ENVELOPE_BYTES, ReplyForm};
-use super::outbox::Outbox;
-use super::server::Answer;
+use super::admission::ConnectionUsage;
+use super::inline::{InlineCalls, PendingReply};
+use crate::wire::call_16;
+use crate::wire::message::{self, ENVELOPE_BYTES, ReplyForm};
+use crate::wire::outbox::Outbox;
+use crate::wire::service::Answer;
 
 /// The unread replies of all of a server's connections.
 const UNREAD_BYTES: usize = 256 << 20;
@@ -35,12 +38,12 @@ const LEAST_WINDOW: usize = 4;
 
 /// A server's connections, and what they have yet to read.
 #[derive(Default)]
-pub struct Unread {
+pub struct ReplyMemory {
     bytes: Arc<AtomicUsize>,
     connections: Mutex<BTreeMap<u64, Weak<Replies>>>,
 }
 
-impl Unread {
+impl ReplyMemory {
     /// Whether `asker` may queue this many bytes more. A connection may hold twice what is left
     /// free, so that some is left for the others. To make room, those that hold more are closed:
     /// slow ones, or any if the asker has read everything or its reply cannot be cut short.
@@ -76,27 +79,31 @@ impl Unread {
 /// What a connection shares with its calls in flight.
 pub struct Replies {
     connection: u64,
-    unread: Arc<Unread>,
-    pub usage: Arc<Usage>,
+    unread: Arc<ReplyMemory>,
+    pub usage: Arc<ConnectionUsage>,
     pub outbox: Outbox,
-    pub lane: Lane,
-    /// Of the arguments of the calls in flight.
+    pub inline: InlineCalls,
+    /// The size of the arguments of the calls in flight.
     pub bytes: AtomicUsize,
     /// How many calls to forward at once. It grows with each reply, and shrinks after a long one.
     pub window: AtomicUsize,
     pub ended: Notify,
-    /// Cancelled when its unread replies were dropped for the sake of other connections.
+    /// This is cancelled when its unread replies are dropped to make room for other connections.
     pub cut: CancellationToken,
 }
 
 impl Replies {
-    pub fn new(connection: u64, unread: &Arc<Unread>, usage: Arc<Usage>) -> Arc<Self> {
+    pub fn new(
+        connection: u64,
+        unread: &Arc<ReplyMemory>,
+        usage: Arc<ConnectionUsage>,
+    ) -> Arc<Self> {
         let replies = Arc::new(Self {
             connection,
             unread: unread.clone(),
             usage,
             outbox: Outbox::counted_in(unread.bytes.clone()),
-            lane: Lane::default(),
+            inline: InlineCalls::default(),
             bytes: AtomicUsize::new(0),
             window: AtomicUsize::new(LEAST_WINDOW),
             ended: Notify::new(),
@@ -128,19 +135,19 @@ impl Replies {
     }
 
     /// Answers a call that had to wait, and says whether others still do.
-    pub fn end(&self, stub: Stub, answer: Answer) -> bool {
+    pub fn end(&self, pending: PendingReply, answer: Answer) -> bool {
         let fitting = WINDOW_BYTES / answer.as_ref().map_or(1, |values| values.len().max(1));
         let window = (self.window.load(SeqCst) + 1).min(fitting).max(LEAST_WINDOW);
         self.window.store(window, SeqCst);
-        self.answer(stub.sync, stub.form, answer);
-        self.bytes.fetch_sub(stub.size, SeqCst);
+        self.answer(pending.sync, pending.form, answer);
+        self.bytes.fetch_sub(pending.size, SeqCst);
         self.usage.calls.fetch_sub(1, SeqCst) > 1
     }
 
-    /// The answers that one commit releases leave in one write.
-    pub async fn run_lane(&self) -> Infallible {
+    /// Drives the inline calls. The answers that one commit releases leave in one write.
+    pub async fn run_inline(&self) -> Infallible {
         std::future::poll_fn(|cx| {
-            if self.lane.advance(cx, |stub, answer| _ = self.end(stub, answer)) {
+            if self.inline.advance(cx, |pending, answer| _ = self.end(pending, answer)) {
                 self.outbox.send(false);
                 self.ended.notify_waiters();
             }

@@ -1,4 +1,7 @@
-//! The memory that a server lets requests take, from their first bytes until their calls end.
+//! Bounds the memory that a server's requests take, from their first bytes until their calls end.
+//!
+//! A large frame reserves its whole length before it is read, and must keep arriving while memory
+//! is short. Each connection keeps a small allowance, so large requests cannot shut out small ones.
 
 use std::time::Duration;
 
@@ -14,12 +17,12 @@ pub const PACE_BYTES: usize = 256 << 10;
 pub const PACE_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Requests {
+pub struct RequestMemory {
     bytes: Budget,
     waiters: Budget,
 }
 
-impl Requests {
+impl RequestMemory {
     /// Takes room for a large frame before the rest of it is read. It leaves some for smaller ones.
     pub async fn reserve(&self, length: usize) -> Option<Share> {
         let limit = REQUEST_BYTES - length / 4;

@@ -1,6 +1,6 @@
-//! Calls to a server in this process, without a socket.
+//! Calls a server in this process without a socket. It logs in, is limited and fails as a
+//! connection would, so that callers cannot tell the two apart.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::task::Poll;
 
@@ -8,41 +8,26 @@ use bucketry_core::Result;
 use bucketry_core::access::{Identity, Login};
 use bucketry_tasks::poll_once;
 use bytes::Bytes;
-use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
 use super::connection::{lost, unanswered};
-use super::server::{Host, Started, new_caller};
-use super::{Caller, Credentials, Link, Request};
+use crate::wire::link::{Credentials, Link};
+use crate::wire::server::{ServerState, Started};
+use crate::wire::service::{Caller, Request, new_caller};
 
-static HOSTS: Mutex<BTreeMap<String, Weak<Host>>> = Mutex::new(BTreeMap::new());
-
-pub fn register(host: &Arc<Host>) {
-    if host.link.may_skip_socket() {
-        HOSTS.lock().insert(host.address.clone(), Arc::downgrade(host));
-    }
-}
-
-pub fn unregister(host: &Arc<Host>) {
-    let mut hosts = HOSTS.lock();
-    if hosts.get(&host.address).is_some_and(|known| known.as_ptr() == Arc::as_ptr(host)) {
-        hosts.remove(&host.address);
-    }
-}
-
-/// Stands in for a connection, and has logged in like one.
-pub struct Shortcut {
-    host: Weak<Host>,
+pub struct LocalConnection {
+    server: Weak<ServerState>,
     caller: Arc<Caller>,
-    turns: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
-impl Shortcut {
-    /// `None` wherever a socket might behave otherwise; it then also reports a failed login.
+impl LocalConnection {
+    /// Returns `None` wherever a socket might behave otherwise. The caller then opens one, which
+    /// also reports a failed login.
     pub fn open(address: &str, link: &Link, credentials: Option<&Credentials>) -> Option<Self> {
-        let host = HOSTS.lock().get(address).filter(|_| link.may_skip_socket())?.upgrade()?;
-        match (&link.tls, &host.link.tls) {
+        let server = link.may_skip_socket().then(|| ServerState::find_local(address))??;
+        match (&link.tls, &server.link.tls) {
             (None, None) => {}
             (Some(ours), Some(theirs)) if ours.is_same(theirs) => {}
             _ => return None,
@@ -53,20 +38,22 @@ impl Shortcut {
                 let salt = Bytes::from_static(&[0; 20]);
                 let login =
                     Login { user: user.clone(), scramble: password.scramble(&salt).into(), salt };
-                match poll_once(host.service.clone().login(login).as_mut()) {
+                match poll_once(server.service.clone().login(login).as_mut()) {
                     Poll::Ready(Ok(identity)) => identity,
                     _ => return None,
                 }
             }
         };
-        let turns = Arc::new(Semaphore::new(host.limits.calls.min(Semaphore::MAX_PERMITS)));
-        Some(Self { host: Arc::downgrade(&host), caller: new_caller(identity, true), turns })
+        let permits = Arc::new(Semaphore::new(server.limits.calls.min(Semaphore::MAX_PERMITS)));
+        Some(Self { server: Arc::downgrade(&server), caller: new_caller(identity, true), permits })
     }
 
     pub fn is_open(&self) -> bool {
-        let admits = |host: &Host| host.service.admits(&self.caller.identity);
+        let admits = |server: &ServerState| server.service.admits(&self.caller.identity);
         let is_guest = self.caller.identity == Identity::Guest;
-        self.host.upgrade().is_some_and(|host| !host.is_stopping() && (is_guest || admits(&host)))
+        self.server
+            .upgrade()
+            .is_some_and(|server| !server.is_stopping() && (is_guest || admits(&server)))
     }
 
     pub async fn call(
@@ -77,15 +64,15 @@ impl Shortcut {
         deadline: Instant,
     ) -> Result<Bytes> {
         let task = {
-            let host = self.host.upgrade().ok_or_else(|| lost(address).repeatable())?;
-            let turn = self.turns.clone().try_acquire_owned();
-            let turn = turn.map_err(|_| host.busy("calls in flight", host.limits.calls))?;
+            let server = self.server.upgrade().ok_or_else(|| lost(address).repeatable())?;
+            let permit = self.permits.clone().try_acquire_owned();
+            let permit = permit.map_err(|_| server.busy("calls in flight", server.limits.calls))?;
             let mut arguments = Bytes::from([function.as_bytes(), arguments].concat());
             let function = arguments.split_to(function.len());
-            match host.start(Request { caller: self.caller.clone(), function, arguments }) {
+            match server.start(Request { caller: self.caller.clone(), function, arguments }) {
                 Started::Done(answer) => Err(answer),
-                Started::Pending(call) => Ok(host.finish(call, move |answer| {
-                    drop(turn);
+                Started::Pending(call) => Ok(server.finish(call, move |answer| {
+                    drop(permit);
                     answer
                 })),
             }
@@ -105,7 +92,7 @@ impl Shortcut {
     }
 }
 
-impl Drop for Shortcut {
+impl Drop for LocalConnection {
     fn drop(&mut self) {
         self.caller.closed.cancel();
     }

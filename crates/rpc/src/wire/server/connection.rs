@@ -1,4 +1,9 @@
 //! The server's end of one connection.
+//!
+//! One task reads frames and starts their calls in order. It stops reading while the client has too
+//! many calls in flight or too many replies unread, which pushes back through TCP. Before the
+//! server closes a connection, it answers every call that ran and then sends a close notice, so the
+//! client knows that its other calls did not run.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,17 +16,19 @@ use bytes::Bytes;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::admission::{Admitted, OVERFLOW_TIME};
 use super::budget::Share;
-use super::frame::{self, FAREWELL, Frame};
-use super::inbox::{Arrival, Inbox};
-use super::lane::Stub;
-use super::message::{self, Ask, ReplyForm};
-use super::outbox::FULL_BYTES;
+use super::inline::PendingReply;
 use super::replies::Replies;
 use super::requests::{PACE_BYTES, PACE_TIME, REQUEST_BYTES};
-use super::server::{Host, Started, new_caller};
-use super::{Admitted, Caller, OVERFLOW_TIME, ReadHalf, Request, Socket};
+use super::state::{ServerState, Started};
 use crate::call::STORAGE_CALL;
+use crate::wire::frame::{self, CLOSE_NOTICE, Frame};
+use crate::wire::inbox::{Arrival, Inbox};
+use crate::wire::message::{self, ClientRequest, ReplyForm};
+use crate::wire::network::{ReadHalf, Socket};
+use crate::wire::outbox::FULL_BYTES;
+use crate::wire::service::{Caller, Request, new_caller};
 
 /// How long a connection may stay without any right.
 const LOGIN_TIME: Duration = Duration::from_secs(10);
@@ -34,26 +41,26 @@ const LINGER: Duration = Duration::from_millis(500);
 const WINDOW_TIME: Duration = Duration::from_millis(250);
 /// A connection without any right is closed with this much unread.
 const LOGIN_UNREAD_BYTES: usize = 256 << 10;
-const FRAMES_PER_TURN: usize = 256;
+const FRAMES_PER_YIELD: usize = 256;
 /// What stock clients read as they connect: collations, spaces, indexes and sequences.
 const SCHEMA_SPACES: [u32; 4] = [277, 281, 289, 341];
 
 /// Serves a connection to its end.
-pub async fn serve(host: Arc<Host>, socket: Socket, admitted: Admitted) -> Option<()> {
-    let has_slot = host.stop.run_until_cancelled(admitted.find_slot()).await?;
-    let first_review = if has_slot { LOGIN_TIME } else { OVERFLOW_TIME };
+pub async fn serve(server: Arc<ServerState>, socket: Socket, admitted: Admitted) -> Option<()> {
+    let has_slot = server.stop.run_until_cancelled(admitted.find_slot()).await?;
+    let first_check = if has_slot { LOGIN_TIME } else { OVERFLOW_TIME };
     let usage = admitted.usage().clone();
-    let (socket, certified) = match &host.tls {
+    let (socket, certified) = match &server.tls {
         Some(tls) => {
             let handshake = usage.evicted.run_until_cancelled(tls.accept(socket));
-            host.stop.run_until_cancelled(timeout(first_review, handshake)).await?.ok()??.ok()?
+            server.stop.run_until_cancelled(timeout(first_check, handshake)).await?.ok()??.ok()?
         }
         None => (socket, true),
     };
     let caller = new_caller(Identity::Guest, certified);
-    let replies = Replies::new(caller.connection, &host.unread, usage);
-    let mut session = Session {
-        host,
+    let replies = Replies::new(caller.connection, &server.unread, usage);
+    let mut this = ServerConnection {
+        server,
         read: socket.read,
         inbox: Inbox::default(),
         upload: None,
@@ -65,24 +72,24 @@ pub async fn serve(host: Arc<Host>, socket: Socket, admitted: Admitted) -> Optio
         admitted,
     };
     replies.outbox.open(socket.write);
-    replies.push(|out| out.extend(frame::greeting(&session.salt)));
-    let converse = async {
-        let farewell = session.converse(first_review).await.err()?;
-        session.part(&farewell).await
+    replies.push(|out| out.extend(frame::greeting(&this.salt)));
+    let serve_requests = async {
+        let reason = this.serve_requests(first_check).await.err()?;
+        this.close_with(&reason).await
     };
     let ended = tokio::select! {
         biased;
-        _ = converse => Some(()),
-        never = replies.run_lane() => match never {},
+        _ = serve_requests => Some(()),
+        never = replies.run_inline() => match never {},
         _ = replies.outbox.run() => None,
         () = replies.cut.cancelled() => None,
     };
-    session.host.adopt(&replies.lane);
+    this.server.finish_abandoned(&replies.inline);
     ended
 }
 
-struct Session {
-    host: Arc<Host>,
+struct ServerConnection {
+    server: Arc<ServerState>,
     read: ReadHalf,
     inbox: Inbox,
     upload: Option<Upload>,
@@ -90,13 +97,13 @@ struct Session {
     caller: Arc<Caller>,
     salt: Bytes,
     failed_logins: u32,
-    /// The in-flight limit was reached, and waiting did not help.
+    /// Whether calls are refused, because the in-flight limit was reached and waiting did not help.
     shedding: bool,
-    /// Last, so that it is dropped once the socket is closed.
+    /// This field is last, so that it is dropped once the socket is closed.
     admitted: Admitted,
 }
 
-/// A large frame that is arriving, and has its room.
+/// A large frame that is arriving, and for which memory is reserved.
 struct Upload {
     share: Share,
     /// What it lacked when its pace was last checked, and when that is due again.
@@ -104,21 +111,21 @@ struct Upload {
     due: Instant,
 }
 
-impl Drop for Session {
+impl Drop for ServerConnection {
     fn drop(&mut self) {
         self.caller.closed.cancel();
         self.replies.outbox.close();
     }
 }
 
-impl Session {
-    /// Ends when the client leaves, or with the reason to send it away.
-    async fn converse(&mut self, first_review: Duration) -> Result<()> {
-        let (host, replies) = (self.host.clone(), self.replies.clone());
-        let mut review = std::pin::pin!(sleep(first_review));
+impl ServerConnection {
+    /// Serves requests until the client leaves, or returns the reason to close the connection.
+    async fn serve_requests(&mut self, first_check: Duration) -> Result<()> {
+        let (server, replies) = (self.server.clone(), self.replies.clone());
+        let mut check = std::pin::pin!(sleep(first_check));
         let mut evicted = std::pin::pin!(replies.usage.evicted.cancelled());
         let mut drained = std::pin::pin!(async {
-            host.stop.cancelled().await;
+            server.stop.cancelled().await;
             replies.until(Replies::is_idle).await;
         });
         loop {
@@ -136,12 +143,12 @@ impl Session {
             };
             tokio::select! {
                 biased;
-                () = &mut review => {
+                () = &mut check => {
                     self.check_kept()?;
                     self.check_admitted()?;
-                    review.as_mut().reset(Instant::now() + LOGIN_TIME);
+                    check.as_mut().reset(Instant::now() + LOGIN_TIME);
                 }
-                () = &mut drained => return Err(host.stopped()),
+                () = &mut drained => return Err(server.stopped()),
                 () = &mut evicted => return Err(self.no_slot()),
                 () = pace => self.check_pace()?,
                 open = more => if !open { break },
@@ -159,8 +166,8 @@ impl Session {
     }
 
     fn no_slot(&self) -> Error {
-        let (limit, what) = self.host.admission.limit();
-        self.host.busy(what, limit)
+        let (limit, what) = self.server.admission.limit();
+        self.server.busy(what, limit)
     }
 
     fn check_kept(&self) -> Result<()> {
@@ -168,7 +175,7 @@ impl Session {
     }
 
     fn no_room(&self) -> Error {
-        self.host.busy("MiB of requests in flight", REQUEST_BYTES >> 20)
+        self.server.busy("MiB of requests in flight", REQUEST_BYTES >> 20)
     }
 
     /// Members are few, and replication must not wait behind the writes that wait for it.
@@ -180,7 +187,7 @@ impl Session {
     async fn begin_upload(&mut self) -> Result<()> {
         let Some((length, missing)) = self.inbox.large_frame() else { return Ok(()) };
         self.replies.outbox.send(false);
-        let room = self.host.stop.run_until_cancelled(self.host.requests.reserve(length)).await;
+        let room = self.server.stop.run_until_cancelled(self.server.requests.reserve(length)).await;
         match room.flatten() {
             Some(share) => {
                 self.upload = Some(Upload { share, missing, due: Instant::now() + PACE_TIME });
@@ -198,7 +205,7 @@ impl Session {
         };
         let arrived = std::mem::replace(&mut upload.missing, missing) - missing;
         upload.due = Instant::now() + PACE_TIME;
-        if arrived < PACE_BYTES && self.host.requests.is_short() {
+        if arrived < PACE_BYTES && self.server.requests.is_short() {
             return self.refuse_upload(self.no_room().within("the request arrives too slowly"));
         }
         Ok(())
@@ -212,18 +219,18 @@ impl Session {
     }
 
     fn check_admitted(&self) -> Result<()> {
-        match self.host.service.admits(&self.caller.identity) {
+        match self.server.service.admits(&self.caller.identity) {
             true => Ok(()),
             false => Err(Error::unavailable(format!(
                 "{} closed a connection that had no rights; connect again and log in",
-                self.host.address
+                self.server.address
             ))),
         }
     }
 
     async fn take_frames(&mut self) -> Result<()> {
         for count in 1.. {
-            let (service, identity) = (&self.host.service, &self.caller.identity);
+            let (service, identity) = (&self.server.service, &self.caller.identity);
             let accepts = |length| {
                 length <= LOGIN_FRAME_BYTES || (length <= FRAME_BYTES && service.admits(identity))
             };
@@ -242,7 +249,7 @@ impl Session {
             if unsent > LOGIN_UNREAD_BYTES {
                 self.check_admitted()?;
             }
-            if unsent >= FULL_BYTES || count % FRAMES_PER_TURN == 0 {
+            if unsent >= FULL_BYTES || count % FRAMES_PER_YIELD == 0 {
                 self.replies.outbox.send(false);
                 self.replies.outbox.below(FULL_BYTES).await;
                 tokio::task::yield_now().await;
@@ -254,33 +261,34 @@ impl Session {
     /// Returns the bytes that the client has yet to take, if it added to them.
     async fn handle(&mut self, frame: Frame) -> Result<usize> {
         let sync = frame.sync;
-        let (ask, share) = (Ask::parse(&frame), self.upload.take().map(|upload| upload.share));
+        let (request, share) =
+            (ClientRequest::parse(&frame), self.upload.take().map(|upload| upload.share));
         if !self.admitted.is_kept() {
-            return self.handle_without_slot(sync, ask).await;
+            return self.handle_without_slot(sync, request).await;
         }
-        let (code, error) = match ask {
-            Ok(Ask::Call { function, arguments, form }) => {
+        let (code, error) = match request {
+            Ok(ClientRequest::Call { function, arguments, form }) => {
                 return Ok(self.call(sync, form, function, arguments, share).await);
             }
-            Ok(Ask::Auth { user, scramble }) => match self.log_in(user, scramble).await {
+            Ok(ClientRequest::Auth { user, scramble }) => match self.log_in(user, scramble).await {
                 Ok(()) => return Ok(self.push(|out| message::write_done(out, sync))),
                 Err(error) if self.failed_logins >= LOGIN_ATTEMPTS => return Err(error),
                 Err(error) if error.kind() == ErrorKind::AccessDenied => {
                     (message::WRONG_PASSWORD, error)
                 }
-                Err(error) => (message::RAISED, error),
+                Err(error) => (message::PROCEDURE_ERROR, error),
             },
-            Ok(Ask::Ping) => return Ok(self.push(|out| message::write_done(out, sync))),
-            Ok(Ask::Id) => return Ok(self.push(|out| message::write_id(out, sync))),
-            Ok(Ask::Watch) => return Ok(0),
-            Ok(Ask::Select { space }) if SCHEMA_SPACES.contains(&space) => {
+            Ok(ClientRequest::Ping) => return Ok(self.push(|out| message::write_done(out, sync))),
+            Ok(ClientRequest::Id) => return Ok(self.push(|out| message::write_id(out, sync))),
+            Ok(ClientRequest::Watch) => return Ok(0),
+            Ok(ClientRequest::Select { space }) if SCHEMA_SPACES.contains(&space) => {
                 return Ok(self.push(|out| message::write_values(out, sync, message::NO_VALUES)));
             }
-            Ok(Ask::Select { space }) => {
+            Ok(ClientRequest::Select { space }) => {
                 let text = format!("Space '{space}' does not exist; reach rows through calls");
                 (message::NO_SUCH_SPACE, Error::of(ErrorKind::NoSuchSpace, text))
             }
-            Ok(Ask::Unknown) => {
+            Ok(ClientRequest::Unknown) => {
                 let text = format!("Unknown request type {}; Bucketry takes calls", frame.kind);
                 (message::UNKNOWN_REQUEST, Error::protocol(text))
             }
@@ -290,10 +298,14 @@ impl Session {
     }
 
     /// Only a login with priority keeps such a connection open.
-    async fn handle_without_slot(&mut self, sync: u64, ask: Result<Ask>) -> Result<usize> {
-        if let Ok(Ask::Auth { user, scramble }) = ask
+    async fn handle_without_slot(
+        &mut self,
+        sync: u64,
+        request: Result<ClientRequest>,
+    ) -> Result<usize> {
+        if let Ok(ClientRequest::Auth { user, scramble }) = request
             && self.log_in(user, scramble).await.is_ok()
-            && self.host.service.has_priority(&self.caller.identity)
+            && self.server.service.has_priority(&self.caller.identity)
             && self.admitted.take_reserved()
         {
             return Ok(self.push(|out| message::write_done(out, sync)));
@@ -312,11 +324,11 @@ impl Session {
         let identity = if login.user == GUEST && no_password {
             Identity::Guest
         } else {
-            let verdict = timeout(LOGIN_TIME, self.host.service.clone().login(login)).await;
+            let verdict = timeout(LOGIN_TIME, self.server.service.clone().login(login)).await;
             let late = |_| Err(Error::unavailable("the login was not checked in time; try again"));
             verdict.unwrap_or_else(late).inspect_err(|_| self.failed_logins += 1)?
         };
-        if self.host.service.has_priority(&identity) {
+        if self.server.service.has_priority(&identity) {
             self.replies.usage.note_priority();
         }
         let Caller { connection, certified, ref closed, .. } = *self.caller;
@@ -334,29 +346,29 @@ impl Session {
     ) -> usize {
         let size = arguments.len();
         self.replies.usage.note_call();
-        if self.host.service.forwards_calls() {
+        if self.server.service.forwards_calls() {
             self.wait_for_window().await;
         }
         let needs_room = share.is_none() && self.counts_requests();
-        if let Err(busy) = self.wait_for_turn(needs_room).await {
+        if let Err(busy) = self.wait_for_capacity(needs_room).await {
             return self.replies.answer(sync, form, Err(busy));
         }
         let of_bucket = (function == STORAGE_CALL).then(|| arguments.clone());
         let request = Request { caller: self.caller.clone(), function, arguments };
-        let call = match self.host.start(request) {
+        let call = match self.server.start(request) {
             Started::Done(answer) => return self.replies.answer(sync, form, answer),
             Started::Pending(call) => call,
         };
         self.replies.usage.calls.fetch_add(1, SeqCst);
         self.replies.bytes.fetch_add(size, SeqCst);
-        let share = share.or_else(|| needs_room.then(|| self.host.requests.count(size)));
-        let stub = Stub { sync, form, size, _share: share };
-        if of_bucket.is_some_and(|arguments| self.host.service.is_brief(&arguments)) {
-            self.host.finish_in(&self.replies.lane, call, stub);
+        let share = share.or_else(|| needs_room.then(|| self.server.requests.count(size)));
+        let pending = PendingReply { sync, form, size, _share: share };
+        if of_bucket.is_some_and(|arguments| self.server.service.is_brief(&arguments)) {
+            self.server.finish_inline(&self.replies.inline, call, pending);
         } else {
             let replies = self.replies.clone();
-            self.host.finish(call, move |answer| {
-                replies.outbox.send(replies.end(stub, answer));
+            self.server.finish(call, move |answer| {
+                replies.outbox.send(replies.end(pending, answer));
                 replies.ended.notify_waiters();
             });
         }
@@ -375,9 +387,10 @@ impl Session {
         }
     }
 
-    /// Waiting for ever could block the very call that would let the others end.
-    async fn wait_for_turn(&mut self, needs_room: bool) -> Result<()> {
-        let (most, requests) = (self.host.limits.calls, &self.host.requests);
+    /// Waits a limited time for room to start a call. Waiting for ever could block the very call
+    /// that would let the others end.
+    async fn wait_for_capacity(&mut self, needs_room: bool) -> Result<()> {
+        let (most, requests) = (self.server.limits.calls, &self.server.requests);
         let within_own_limits =
             |replies: &Replies| replies.calls() < most && replies.bytes.load(SeqCst) < FRAME_BYTES;
         let may_begin = |replies: &Replies| {
@@ -393,12 +406,12 @@ impl Session {
         match self.shedding {
             false => Ok(()),
             true if within_own_limits(&self.replies) => Err(self.no_room()),
-            true => Err(self.host.busy("calls, or 64 MiB, in flight on a connection", most)),
+            true => Err(self.server.busy("calls, or 64 MiB, in flight on a connection", most)),
         }
     }
 
     /// Answers every call that ran, then tells the client that no other did.
-    async fn part(&mut self, reason: &Error) -> Option<()> {
+    async fn close_with(&mut self, reason: &Error) -> Option<()> {
         let replies = self.replies.clone();
         let is_evicted = replies.usage.evicted.is_cancelled();
         if self.upload.take().is_some() {
@@ -406,8 +419,8 @@ impl Session {
         }
         replies.outbox.send(false);
         timeout(LOGIN_TIME, replies.until(Replies::is_idle)).await.ok()?;
-        if self.host.service.sends_close_notice() || !reason.is_transient() {
-            replies.push(|out| message::write_failed_call(out, FAREWELL, false, reason));
+        if self.server.service.sends_close_notice() || !reason.is_transient() {
+            replies.push(|out| message::write_failed_call(out, CLOSE_NOTICE, false, reason));
         } else if !is_evicted {
             drop(timeout(LINGER, self.refuse_requests(reason)).await);
         }

@@ -1,60 +1,43 @@
-//! One connection for each address, made on demand.
+//! Keeps one connection for each address, opened on demand and again after it closes.
+//!
+//! An address may be taken over by a member of another replicaset or cluster. So a call that names
+//! the member it expects is sent only after that connection's server has said who it is.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
-use bucketry_core::access::Secret;
 use bucketry_core::{Error, ErrorKind, Result, limits, value};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, timeout_at};
 
-use super::Link;
-use super::connection::{Connection, unanswered};
-use super::local::Shortcut;
-use super::message::ENVELOPE_BYTES;
+use super::connection::{ClientConnection, unanswered};
+use super::local::LocalConnection;
 use crate::call;
 use crate::messages::{GetReport, Identify, MemberId, Rpc, Sizes};
+use crate::wire::link::{Credentials, Link};
+use crate::wire::message::ENVELOPE_BYTES;
 
-/// A user's name and password. The password is never printed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Credentials {
-    pub(super) user: String,
-    pub(super) password: Secret,
-}
-
-impl Credentials {
-    /// Credentials to log in with.
-    pub fn new(user: impl Into<String>, password: impl Into<String>) -> Self {
-        Self { user: user.into(), password: Secret::new(password) }
-    }
-
-    /// The user's name.
-    pub fn user(&self) -> &str {
-        &self.user
-    }
-}
-
-/// Its connections close once it, its clones and its peers are dropped.
+/// A pool of peers. Its connections close once it, its clones and its peers are dropped.
 #[derive(Clone)]
-pub struct Dialer(Arc<Directory>);
+pub struct Dialer(Arc<Peers>);
 
-struct Directory {
-    settings: Arc<Settings>,
+struct Peers {
+    settings: Arc<DialSettings>,
     peers: Mutex<BTreeMap<String, Arc<Peer>>>,
 }
 
-struct Settings {
+struct DialSettings {
     link: Link,
     credentials: Mutex<Option<Credentials>>,
 }
 
 impl Dialer {
     pub fn new(link: Link, credentials: Option<Credentials>) -> Self {
-        let settings = Arc::new(Settings { link, credentials: Mutex::new(credentials) });
-        Self(Arc::new(Directory { settings, peers: Mutex::default() }))
+        let settings = Arc::new(DialSettings { link, credentials: Mutex::new(credentials) });
+        Self(Arc::new(Peers { settings, peers: Mutex::default() }))
     }
 
     pub fn link(&self) -> &Link {
@@ -97,7 +80,7 @@ impl Dialer {
 /// A server, and the connection to it if there is one.
 pub struct Peer {
     address: String,
-    settings: Arc<Settings>,
+    settings: Arc<DialSettings>,
     channel: ArcSwapOption<Channel>,
     opening: Mutex<()>,
 }
@@ -109,18 +92,18 @@ struct Channel {
 }
 
 enum Transport {
-    Socket(Connection),
-    Local(Shortcut),
+    Socket(ClientConnection),
+    Local(LocalConnection),
 }
 
 /// The replicaset that a server must be a member of.
 #[derive(Clone, Debug)]
-pub(super) struct Expected {
+pub(super) struct ExpectedMember {
     pub cluster: String,
     pub replicaset: String,
 }
 
-impl Expected {
+impl ExpectedMember {
     fn check(&self, address: &str, member: &MemberId) -> Result<()> {
         let found = match &member.cluster {
             None => {
@@ -157,7 +140,7 @@ impl Peer {
     /// Like [`call`](Self::call), but nothing is sent to another server than the `expected` one.
     pub(super) async fn call_member(
         &self,
-        expected: Option<&Expected>,
+        expected: Option<&ExpectedMember>,
         function: &str,
         arguments: &[u8],
         deadline: Instant,
@@ -191,16 +174,16 @@ impl Peer {
         }
     }
 
-    /// Calls that come meanwhile wait for the same answer.
+    /// Checks who the server is. Calls that come meanwhile wait for the same answer.
     async fn verify(
         &self,
         channel: &Channel,
-        expected: &Expected,
+        expected: &ExpectedMember,
         deadline: Instant,
     ) -> Result<()> {
         let ask = || async {
             let member = self.identify_on(channel, deadline).await?;
-            // One that is yet to be enrolled may join any cluster, so its answer is not kept.
+            // A member that has no cluster yet may join any, so its answer is not kept.
             match member.cluster {
                 Some(_) => Ok(member),
                 None => expected.check(&self.address, &member).map(|()| member),
@@ -233,18 +216,18 @@ impl Peer {
         })?)
     }
 
-    /// One attempt.
+    /// Sends a request once.
     pub async fn rpc<R: Rpc>(&self, request: &R, deadline: Instant) -> Result<R::Reply> {
         let reply = self.call(R::FUNCTION, &value::encode(&(request,))?, deadline).await;
-        read_rpc::<R>(reply.map_err(|error| settle(error, R::REPEATABLE))?)
+        read_rpc::<R>(reply.map_err(|error| repeatable_if(error, R::REPEATABLE))?)
     }
 
-    /// Fails the calls in flight, unless the server soon shows life.
-    pub(super) fn doubt(&self) {
+    /// Fails the calls in flight, unless the server soon answers a ping.
+    pub(super) fn check_liveness(&self) {
         if let Some(Channel { transport: Transport::Socket(connection), .. }) =
             self.channel.load().as_deref()
         {
-            connection.doubt();
+            connection.check_liveness();
         }
     }
 
@@ -261,14 +244,15 @@ impl Peer {
             self.open_channel().unwrap_or_else(|| {
                 let (link, credentials) =
                     (&self.settings.link, self.settings.credentials.lock().clone());
-                let transport = match Shortcut::open(&self.address, link, credentials.as_ref()) {
-                    Some(local) => Transport::Local(local),
-                    None => Transport::Socket(Connection::open(
-                        &self.address,
-                        link.clone(),
-                        credentials,
-                    )),
-                };
+                let transport =
+                    match LocalConnection::open(&self.address, link, credentials.as_ref()) {
+                        Some(local) => Transport::Local(local),
+                        None => Transport::Socket(ClientConnection::open(
+                            &self.address,
+                            link.clone(),
+                            credentials,
+                        )),
+                    };
                 let channel = Arc::new(Channel { transport, member: OnceCell::new() });
                 self.channel.store(Some(channel.clone()));
                 channel
@@ -277,12 +261,12 @@ impl Peer {
     }
 }
 
-pub(super) fn settle(error: Error, repeatable: bool) -> Error {
+pub(super) fn repeatable_if(error: Error, repeatable: bool) -> Error {
     if repeatable { error.repeatable() } else { error }
 }
 
 pub(super) fn read_rpc<R: Rpc>(reply: Bytes) -> Result<R::Reply> {
-    let result = call::read_result(&reply).map_err(|error| settle(error, R::REPEATABLE))?;
+    let result = call::read_result(&reply).map_err(|error| repeatable_if(error, R::REPEATABLE))?;
     value::decode(result).map_err(|cause| {
         Error::protocol(format!("the reply to {} is not understood: {cause}", R::FUNCTION))
     })

@@ -1,7 +1,8 @@
-//! Keeps a router's picture of one replicaset current: its leader, its config and its buckets.
+//! Keeps what a router knows of one replicaset current: its leader, its config and its buckets.
 //!
-//! Each replicaset has a scout of its own, so one that is down holds up no other. Calls never do
-//! discovery themselves: they hurry the scouts, which serve any number of them with one round.
+//! Each replicaset has a discovery task of its own, so one that is down holds up no other. Calls
+//! never do discovery themselves: they wake the tasks, and one round serves any number of calls. An
+//! idle task checks only the leader and the config; one that was woken lists the buckets too.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -20,50 +21,50 @@ use crate::{ReplicasetHandle, Routing};
 
 const IDLE_ROUND: Duration = Duration::from_secs(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-const PACE: Backoff = Backoff::from_millis(2, 200);
-/// A scout that was left alone for this long is quick again.
-const RESTED: Duration = Duration::from_millis(250);
+const BACKOFF: Backoff = Backoff::from_millis(2, 200);
+/// A task that was idle for this long starts its back-off anew.
+const BACKOFF_RESET: Duration = Duration::from_millis(250);
 const PAGE_BUCKETS: u32 = 50_000;
 
-pub(crate) struct Scout {
+pub(crate) struct DiscoveryTask {
     pub(crate) routing: Weak<Routing>,
-    pub(crate) shard: Arc<ReplicasetHandle>,
-    /// False for a Lua storage, which has no catalog.
+    pub(crate) handle: Arc<ReplicasetHandle>,
+    /// This is false for a Lua storage, which has no catalog.
     pub(crate) native: bool,
 }
 
-impl Scout {
-    pub(crate) async fn run(self, mut hurry: watch::Receiver<()>) {
-        let (mut pace, mut sweep) = (PACE, true);
+impl DiscoveryTask {
+    pub(crate) async fn run(self, mut wake_discovery: watch::Receiver<()>) {
+        let (mut backoff, mut list_buckets) = (BACKOFF, true);
         loop {
-            hurry.mark_unchanged();
-            let trouble = self.round(sweep).await.err();
-            let unswept = sweep && trouble.is_some();
-            *self.shard.trouble.lock() = trouble;
-            pace.pause().await;
+            wake_discovery.mark_unchanged();
+            let error = self.round(list_buckets).await.err();
+            let is_list_owed = list_buckets && error.is_some();
+            *self.handle.discovery_error.lock() = error;
+            backoff.pause().await;
             let idle_since = Instant::now();
-            sweep = match timeout(IDLE_ROUND, hurry.changed()).await {
+            list_buckets = match timeout(IDLE_ROUND, wake_discovery.changed()).await {
                 Ok(Ok(())) => true,
                 Ok(Err(_)) => return,
-                Err(_) => unswept,
+                Err(_) => is_list_owed,
             };
-            if idle_since.elapsed() >= RESTED {
-                pace = PACE;
+            if idle_since.elapsed() >= BACKOFF_RESET {
+                backoff = BACKOFF;
             }
         }
     }
 
-    async fn round(&self, sweep: bool) -> Result<()> {
+    async fn round(&self, list_buckets: bool) -> Result<()> {
         // Without a leader, any member can still say what the replicaset holds.
-        let _ = find_leader(&self.shard, deadline_in(CALL_TIMEOUT)).await;
+        let _ = find_leader(&self.handle, deadline_in(CALL_TIMEOUT)).await;
         if self.native {
             let known = self.routing.upgrade().map_or(0, |routing| routing.config().version);
-            let newer = newer_config(&self.shard, known, deadline_in(CALL_TIMEOUT)).await?;
+            let newer = newer_config(&self.handle, known, deadline_in(CALL_TIMEOUT)).await?;
             if let (Some(config), Some(routing)) = (newer, self.routing.upgrade()) {
                 routing.adopt(config);
             }
         }
-        if sweep {
+        if list_buckets {
             futures::try_join!(self.find_catalog(), self.find_buckets())?;
         }
         Ok(())
@@ -80,7 +81,7 @@ impl Scout {
             stat => stat.map(|_| true),
         };
         let function = "vshard.storage.bucket_stat";
-        if self.shard.client.call_leader(function, &arguments, true, deadline, read).await? {
+        if self.handle.client.call_leader(function, &arguments, true, deadline, read).await? {
             self.learn(&[CATALOG_BUCKET]);
         }
         Ok(())
@@ -89,7 +90,7 @@ impl Scout {
     async fn find_buckets(&self) -> Result<()> {
         let mut next = Some(1);
         while let Some(from) = next {
-            let page = discover(&self.shard, from, deadline_in(CALL_TIMEOUT)).await?;
+            let page = discover(&self.handle, from, deadline_in(CALL_TIMEOUT)).await?;
             self.learn(&page.buckets);
             next = page.next_from.filter(|next| *next > from);
         }
@@ -98,30 +99,30 @@ impl Scout {
 
     fn learn(&self, buckets: &[BucketId]) {
         if let Some(routing) = self.routing.upgrade() {
-            routing.learn(self.shard.id, buckets);
+            routing.learn(self.handle.id, buckets);
         }
     }
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Discovered {
+pub(crate) struct DiscoveredBuckets {
     pub(crate) buckets: Vec<BucketId>,
     next_from: Option<BucketId>,
 }
 
 pub(crate) async fn discover(
-    shard: &ReplicasetHandle,
+    handle: &ReplicasetHandle,
     from: BucketId,
     by: Instant,
-) -> Result<Discovered> {
+) -> Result<DiscoveredBuckets> {
     let mut arguments = Vec::new();
     arguments.array(1).map(2).str("from").int(from).str("limit").int(PAGE_BUCKETS);
     let read = |reply: bytes::Bytes| value::decode(read_result(&reply)?);
-    shard.client.call_leader("vshard.storage.buckets_discovery", &arguments, true, by, read).await
+    handle.client.call_leader("vshard.storage.buckets_discovery", &arguments, true, by, read).await
 }
 
-/// Points the shard's client at the leader, so that calls which any member answers go there too.
-pub(crate) async fn find_leader(shard: &ReplicasetHandle, deadline: Instant) -> Result<()> {
+/// Points the client at the leader, so that calls which any member answers go there too.
+pub(crate) async fn find_leader(handle: &ReplicasetHandle, deadline: Instant) -> Result<()> {
     let read = |reply: bytes::Bytes| {
         let leads = msgpack::field(read_result(&reply)?, "is_master")?;
         match leads.map(|leads| Reader::new(leads).token()).transpose()? {
@@ -130,14 +131,14 @@ pub(crate) async fn find_leader(shard: &ReplicasetHandle, deadline: Instant) -> 
         }
     };
     let arguments = value::encode(&["info"])?;
-    shard.client.call_leader("vshard.storage._call", &arguments, true, deadline, read).await
+    handle.client.call_leader("vshard.storage._call", &arguments, true, deadline, read).await
 }
 
 pub(crate) async fn newer_config(
-    shard: &ReplicasetHandle,
+    handle: &ReplicasetHandle,
     known: u64,
     deadline: Instant,
 ) -> Result<Option<Arc<Config>>> {
-    let setup = shard.client.rpc(&GetSetup { known, wait_ms: 0 }, deadline).await?;
+    let setup = handle.client.rpc(&GetSetup { known, wait_ms: 0 }, deadline).await?;
     Ok(setup.map(|setup| setup.config.clone()))
 }

@@ -1,6 +1,8 @@
 //! The client's end of one pipelined connection.
 //!
-//! One task connects, reads, writes and keeps time for all calls, so a call costs no timer.
+//! One task connects, reads, writes and enforces the deadlines of all calls, so a call costs no
+//! timer. A call that is still in the backlog when it fails is known not to have run; any other has
+//! an unknown outcome. A server that has gone silent is pinged, and dropped if it stays silent.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -18,16 +20,18 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::frame::{self, FAREWELL, GREETING_BYTES};
-use super::inbox::{Arrival, Inbox};
-use super::outbox::{FULL_BYTES, Outbox};
-use super::{Credentials, Link, ReadHalf, Socket, message};
+use crate::wire::frame::{self, CLOSE_NOTICE, GREETING_BYTES};
+use crate::wire::inbox::{Arrival, Inbox};
+use crate::wire::link::{Credentials, Link};
+use crate::wire::message;
+use crate::wire::network::{ReadHalf, Socket};
+use crate::wire::outbox::{FULL_BYTES, Outbox};
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
-/// How long a server in doubt has to answer a ping.
+/// How long a silent server has to answer a ping.
 const PROBE_TIME: Duration = Duration::from_secs(3);
-/// How often a connection is looked at when no deadline comes sooner.
-const REVIEW: Duration = Duration::from_secs(30);
+/// How often a connection is checked when no deadline comes sooner.
+const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 const BACKLOG_BYTES: usize = 256 << 20;
 /// A router keeps a long poll or two open, beside which a call is still a lone one.
 const FEW_CALLS: usize = 3;
@@ -51,74 +55,74 @@ fn silent(address: &str) -> Error {
     unreachable(address, "it does not respond; check that it runs, and whether it needs TLS")
 }
 
-/// Dropping it closes the socket.
-pub struct Connection {
-    shared: Arc<Shared>,
+/// A connection to a server. Dropping it closes the socket.
+pub struct ClientConnection {
+    shared: Arc<ConnectionState>,
     tasks: OwnedTasks,
 }
 
-struct Shared {
+struct ConnectionState {
     address: String,
-    calls: Mutex<Calls>,
+    calls: Mutex<PendingCalls>,
     outbox: Outbox,
-    /// The alarm was moved forward.
+    /// This is notified when the alarm is set earlier.
     rearmed: Notify,
     backlogged: Notify,
 }
 
-struct Calls {
-    phase: Phase,
+struct PendingCalls {
+    phase: ConnectionPhase,
     last_sync: u64,
-    waiting: FxHashMap<u64, Waiter>,
+    waiting: FxHashMap<u64, ReplyWaiter>,
     /// The frames, by sync, of calls that wait for the connection or for room in the outbox.
     backlog: BTreeMap<u64, Vec<u8>>,
     backlog_bytes: usize,
-    /// Counts reads, to tell a slow call from a silent server.
-    heard: u64,
-    /// When the server must have been heard again, and how often it had been.
+    /// The number of reads from the socket, which tells a slow call from a silent server.
+    reads: u64,
+    /// The deadline of the ping in flight, and the number of reads when it was sent.
     probe: Option<(Instant, u64)>,
     alarm: Instant,
 }
 
-enum Phase {
+enum ConnectionPhase {
     Connecting,
     Open,
-    /// With the error for calls that were not sent.
+    /// The error is for calls that were not sent.
     Closed(Error),
 }
 
-struct Waiter {
+struct ReplyWaiter {
     reply: oneshot::Sender<Result<Bytes>>,
     deadline: Instant,
-    heard: u64,
+    reads: u64,
 }
 
-impl Connection {
+impl ClientConnection {
     pub fn open(address: &str, link: Link, credentials: Option<Credentials>) -> Self {
-        let calls = Calls {
-            phase: Phase::Connecting,
+        let calls = PendingCalls {
+            phase: ConnectionPhase::Connecting,
             last_sync: UNTRACKED,
             waiting: FxHashMap::default(),
             backlog: BTreeMap::new(),
             backlog_bytes: 0,
-            heard: 0,
+            reads: 0,
             probe: None,
-            alarm: Instant::now() + REVIEW,
+            alarm: Instant::now() + CHECK_INTERVAL,
         };
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(ConnectionState {
             address: address.to_owned(),
             calls: Mutex::new(calls),
             outbox: Outbox::default(),
             rearmed: Notify::new(),
             backlogged: Notify::new(),
         });
-        let (tasks, driver) = (OwnedTasks::default(), Driver(shared.clone()));
+        let (tasks, driver) = (OwnedTasks::default(), ConnectionTask(shared.clone()));
         tasks.spawn(async move { driver.run(&link, credentials.as_ref()).await });
         Self { shared, tasks }
     }
 
     pub fn is_open(&self) -> bool {
-        !matches!(self.shared.calls.lock().phase, Phase::Closed(_))
+        !matches!(self.shared.calls.lock().phase, ConnectionPhase::Closed(_))
     }
 
     pub async fn call(&self, function: &str, arguments: &[u8], deadline: Instant) -> Result<Bytes> {
@@ -126,10 +130,10 @@ impl Connection {
         reply.await.unwrap_or_else(|_| Err(lost(&self.shared.address)))
     }
 
-    /// Gives up on connecting, or closes the connection unless the server soon shows life.
-    pub fn doubt(&self) {
+    /// Gives up on connecting, or closes the connection unless the server soon answers a ping.
+    pub fn check_liveness(&self) {
         let mut calls = self.shared.calls.lock();
-        if matches!(calls.phase, Phase::Connecting) {
+        if matches!(calls.phase, ConnectionPhase::Connecting) {
             calls.close(silent(&self.shared.address), &lost(&self.shared.address));
             self.tasks.cancel();
         } else {
@@ -138,24 +142,24 @@ impl Connection {
     }
 }
 
-impl Calls {
+impl PendingCalls {
     fn withdraw(&mut self, sync: u64) -> bool {
         self.backlog.remove(&sync).map(|frame| self.backlog_bytes -= frame.len()).is_some()
     }
 
     fn close(&mut self, unsent: Error, sent: &Error) {
-        if matches!(self.phase, Phase::Closed(_)) {
+        if matches!(self.phase, ConnectionPhase::Closed(_)) {
             return;
         }
         for (sync, waiter) in std::mem::take(&mut self.waiting) {
             let error = if self.withdraw(sync) { &unsent } else { sent };
             drop(waiter.reply.send(Err(error.clone())));
         }
-        self.phase = Phase::Closed(unsent);
+        self.phase = ConnectionPhase::Closed(unsent);
     }
 }
 
-impl Shared {
+impl ConnectionState {
     fn send(
         &self,
         function: &str,
@@ -165,11 +169,13 @@ impl Shared {
         let (reply, receiver) = oneshot::channel();
         let mut calls = self.calls.lock();
         calls.last_sync += 1;
-        let (sync, heard) = (calls.last_sync, calls.heard);
+        let (sync, reads) = (calls.last_sync, calls.reads);
         let write = |out: &mut Vec<u8>| message::write_call(out, sync, function, arguments);
         let queued = match &calls.phase {
-            Phase::Closed(error) => return Err(error.clone()),
-            Phase::Open if calls.backlog.is_empty() && self.outbox.unsent() < FULL_BYTES => {
+            ConnectionPhase::Closed(error) => return Err(error.clone()),
+            ConnectionPhase::Open
+                if calls.backlog.is_empty() && self.outbox.unsent() < FULL_BYTES =>
+            {
                 self.outbox.push(write);
                 true
             }
@@ -186,7 +192,7 @@ impl Shared {
                 false
             }
         };
-        calls.waiting.insert(sync, Waiter { reply, deadline, heard });
+        calls.waiting.insert(sync, ReplyWaiter { reply, deadline, reads });
         self.wake_by(&mut calls, deadline);
         let others = calls.waiting.len() > FEW_CALLS;
         drop(calls);
@@ -196,17 +202,17 @@ impl Shared {
         Ok(receiver)
     }
 
-    fn wake_by(&self, calls: &mut Calls, moment: Instant) {
+    fn wake_by(&self, calls: &mut PendingCalls, moment: Instant) {
         if moment < calls.alarm {
             calls.alarm = moment;
             self.rearmed.notify_one();
         }
     }
 
-    fn probe(&self, calls: &mut Calls) {
-        if matches!(calls.phase, Phase::Open) && calls.probe.is_none() {
+    fn probe(&self, calls: &mut PendingCalls) {
+        if matches!(calls.phase, ConnectionPhase::Open) && calls.probe.is_none() {
             let by = Instant::now() + PROBE_TIME;
-            calls.probe = Some((by, calls.heard));
+            calls.probe = Some((by, calls.reads));
             self.wake_by(calls, by);
             self.outbox.push(|out| message::write_ping(out, UNTRACKED));
             self.outbox.send(true);
@@ -214,8 +220,8 @@ impl Shared {
     }
 
     /// Fails calls at their deadlines. Returns when the server has stayed silent through a ping.
-    async fn keep_time(&self) {
-        let mut heard_before = 0;
+    async fn enforce_deadlines(&self) {
+        let mut reads_before = 0;
         loop {
             let alarm = self.calls.lock().alarm;
             tokio::select! {
@@ -224,25 +230,25 @@ impl Shared {
                 () = sleep_until(alarm) => {}
             }
             let (mut calls, now) = (self.calls.lock(), Instant::now());
-            let heard = calls.heard;
-            calls.probe.take_if(|(_, then)| *then != heard);
+            let reads = calls.reads;
+            calls.probe.take_if(|(_, then)| *then != reads);
             if calls.probe.is_some_and(|(by, _)| by <= now) {
                 return;
             }
-            let mut suspect = heard == heard_before && !calls.waiting.is_empty();
+            let mut suspect = reads == reads_before && !calls.waiting.is_empty();
             let late: Vec<_> = calls.waiting.extract_if(|_, call| call.deadline <= now).collect();
             for (sync, waiter) in late {
                 let error = if calls.withdraw(sync) { silent } else { unanswered };
-                suspect |= waiter.heard == heard;
+                suspect |= waiter.reads == reads;
                 drop(waiter.reply.send(Err(error(&self.address))));
             }
             let deadlines = calls.waiting.values().map(|call| call.deadline);
             calls.alarm =
-                deadlines.chain(calls.probe.map(|(by, _)| by)).fold(now + REVIEW, Ord::min);
+                deadlines.chain(calls.probe.map(|(by, _)| by)).fold(now + CHECK_INTERVAL, Ord::min);
             if suspect {
                 self.probe(&mut calls);
             }
-            heard_before = heard;
+            reads_before = reads;
         }
     }
 
@@ -284,14 +290,14 @@ impl Shared {
     fn match_replies(
         &self,
         inbox: &mut Inbox,
-        answered: &mut Vec<(Waiter, Result<Bytes>)>,
+        answered: &mut Vec<(ReplyWaiter, Result<Bytes>)>,
     ) -> Result<()> {
         let mut calls = self.calls.lock();
-        calls.heard += 1;
+        calls.reads += 1;
         let accepts = |length| length <= FRAME_BYTES;
         while let Some(arrival) = inbox.next(accepts).map_err(|_| lost(&self.address))? {
             let Arrival::Frame(frame) = arrival else { return Err(lost(&self.address)) };
-            if frame.sync == FAREWELL {
+            if frame.sync == CLOSE_NOTICE {
                 message::read_details(&frame.body).map_or(Ok(()), Err)?;
             } else if let Some(reply) = message::read_reply(&frame) {
                 answered.extend(calls.waiting.remove(&frame.sync).map(|waiter| (waiter, reply)));
@@ -301,16 +307,16 @@ impl Shared {
     }
 }
 
-/// However the task ends, no call is left waiting.
-struct Driver(Arc<Shared>);
+/// The connection's task. However it ends, no call is left waiting.
+struct ConnectionTask(Arc<ConnectionState>);
 
-impl Drop for Driver {
+impl Drop for ConnectionTask {
     fn drop(&mut self) {
         self.close(&lost(&self.0.address));
     }
 }
 
-impl Driver {
+impl ConnectionTask {
     fn close(&self, sent: &Error) {
         self.0.calls.lock().close(unreachable(&self.0.address, "the connection closed"), sent);
         self.0.outbox.close();
@@ -318,7 +324,7 @@ impl Driver {
 
     async fn run(&self, link: &Link, credentials: Option<&Credentials>) {
         let shared = &*self.0;
-        let mut clock = pin!(shared.keep_time());
+        let mut clock = pin!(shared.enforce_deadlines());
         let connected = tokio::select! {
             biased;
             connected = timeout(CONNECT_TIME, connect(&shared.address, link, credentials)) => {
@@ -331,8 +337,8 @@ impl Driver {
             Err(error) => return shared.calls.lock().close(error.clone(), &error),
         };
         shared.outbox.open(socket.write);
-        if let phase @ Phase::Connecting = &mut shared.calls.lock().phase {
-            *phase = Phase::Open;
+        if let phase @ ConnectionPhase::Connecting = &mut shared.calls.lock().phase {
+            *phase = ConnectionPhase::Open;
         }
         // After a failed write, answers that are already on their way still count.
         let write = async {
@@ -375,9 +381,9 @@ async fn connect(
     }
     let mut greeting = [0; GREETING_BYTES];
     socket.read.read_exact(&mut greeting).await.map_err(failed)?;
-    let stranger =
+    let not_bucketry =
         || Error::protocol(format!("{address} is not a Bucketry server; check the address"));
-    let salt = frame::salt_of(&greeting).ok_or_else(stranger)?;
+    let salt = frame::salt_of(&greeting).ok_or_else(not_bucketry)?;
     let mut hello = Vec::new();
     match credentials {
         Some(Credentials { user, password }) => {
@@ -389,11 +395,11 @@ async fn connect(
     socket.write.flush().await.map_err(failed)?;
     let mut inbox = Inbox::default();
     while inbox.fill(&mut socket.read).await {
-        match inbox.next(|length| length <= FRAME_BYTES).map_err(|_| stranger())? {
+        match inbox.next(|length| length <= FRAME_BYTES).map_err(|_| not_bucketry())? {
             None => {}
-            Some(Arrival::Refused { .. }) => return Err(stranger()),
+            Some(Arrival::Refused { .. }) => return Err(not_bucketry()),
             Some(Arrival::Frame(frame)) => {
-                message::read_reply(&frame).ok_or_else(stranger)?.map_err(Error::repeatable)?;
+                message::read_reply(&frame).ok_or_else(not_bucketry)?.map_err(Error::repeatable)?;
                 return Ok((socket, inbox));
             }
         }
