@@ -1,6 +1,5 @@
 //! One connection, with prepared statements and Bucketry's errors.
 
-use std::error::Error as _;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,8 +14,9 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{FromSqlOwned, ToSql};
 use tokio_postgres::{AsyncMessage, Client, Config, NoTls, Row, SimpleQueryMessage, Statement};
 
-use super::Database;
-use super::socket::LoggedIn;
+use crate::database::Database;
+use crate::errors::{error_of, error_of_state};
+use crate::socket::LoggedIn;
 
 pub type Params<'a> = [&'a (dyn ToSql + Sync)];
 
@@ -30,9 +30,9 @@ pub struct Connection {
     statements: Mutex<FxHashMap<String, Statement>>,
     /// The server stopped waiting for its standby, which it reports only as a warning.
     unreplicated: Arc<AtomicBool>,
-    /// The last error that broke the open transaction.
+    /// This is the last error that broke the open transaction.
     failure: Mutex<Option<Error>>,
-    pub(super) refuses_row_security: bool,
+    pub(crate) refuses_row_security: bool,
 }
 
 impl Drop for Connection {
@@ -59,17 +59,19 @@ impl Connection {
         let socket = LoggedIn::new(server.log_in(&[]).await?);
         let mut config = Config::new();
         config.user(server.get("user")).ssl_mode(SslMode::Disable);
-        let start = async { config.connect_raw(socket, NoTls).await.map_err(|e| error_of(&e)) };
-        let (client, mut link) = server.in_time(start).await?;
+        let start = async {
+            config.connect_raw(socket, NoTls).await.map_err(|e| error_of(&e).with_source(e))
+        };
+        let (client, mut messages) = server.in_time(start).await?;
         // A server reports both as the session starts.
-        let reports = |name| link.parameter(name) == Some("on");
+        let reports = |name| messages.parameter(name) == Some("on");
         if reports("in_hot_standby") || reports("default_transaction_read_only") {
             return Err(Error::unavailable("the database does not allow writes"));
         }
         let unreplicated = Arc::new(AtomicBool::new(false));
         let warned = unreplicated.clone();
         let driver = tasks.spawn(async move {
-            while let Some(Ok(message)) = poll_fn(|cx| link.poll_message(cx)).await {
+            while let Some(Ok(message)) = poll_fn(|cx| messages.poll_message(cx)).await {
                 if matches!(message, AsyncMessage::Notice(n) if n.routine() == Some("SyncRepWaitForLSN")) {
                     warned.store(true, Ordering::SeqCst);
                 }
@@ -80,21 +82,21 @@ impl Connection {
         Ok(Self { client, driver, statements, unreplicated, failure, refuses_row_security })
     }
 
-    pub(super) fn close(&self) {
+    pub(crate) fn close(&self) {
         self.driver.abort();
     }
 
-    /// For what has no method here. Pass its errors through [`failed`](Self::failed).
+    /// Returns the driver's client. Pass its errors through [`failed`](Self::failed).
     pub fn client(&self) -> &Client {
         &self.client
     }
 
     pub fn failed(&self, cause: tokio_postgres::Error) -> Error {
         let mut error = error_of(&cause);
-        let Some(refusal) = cause.as_db_error() else { return error };
+        let Some(refusal) = cause.as_db_error() else { return error.with_source(cause) };
         let mut failure = self.failure.lock();
         if *refusal.code() == SqlState::IN_FAILED_SQL_TRANSACTION {
-            return failure.clone().unwrap_or(error);
+            return failure.clone().unwrap_or_else(|| error.with_source(cause));
         }
         if refusal.routine() == Some("RevalidateCachedQuery") {
             self.statements.lock().clear();
@@ -104,10 +106,10 @@ impl Connection {
             let text = format!("{}; {ROW_SECURITY_REMEDY}", refusal.message());
             error = error_of_state(refusal.code().code(), &text).as_kind(ErrorKind::SchemaMismatch);
         }
-        failure.insert(error).clone()
+        failure.insert(error.with_source(cause)).clone()
     }
 
-    pub(super) fn take_failure(&self) -> Option<Error> {
+    pub(crate) fn take_failure(&self) -> Option<Error> {
         self.failure.lock().take()
     }
 
@@ -124,13 +126,25 @@ impl Connection {
         Ok(statement)
     }
 
+    /// The driver checks the count too, but its error cannot be told from a broken
+    /// connection's.
+    async fn prepare_for(&self, sql: &str, params: &Params<'_>) -> Result<Statement> {
+        let statement = self.prepare(sql).await?;
+        match (statement.params().len(), params.len()) {
+            (wanted, given) if wanted == given => Ok(statement),
+            (wanted, given) => {
+                Err(Error::invalid(format!("expected {wanted} parameters but got {given}")))
+            }
+        }
+    }
+
     pub async fn query(&self, sql: &str, params: &Params<'_>) -> Result<Vec<Row>> {
-        let rows = self.client.query(&self.prepare(sql).await?, params).await;
+        let rows = self.client.query(&self.prepare_for(sql, params).await?, params).await;
         self.replicated(rows.map_err(|cause| self.failed(cause))?)
     }
 
     pub async fn execute(&self, sql: &str, params: &Params<'_>) -> Result<u64> {
-        let count = self.client.execute(&self.prepare(sql).await?, params).await;
+        let count = self.client.execute(&self.prepare_for(sql, params).await?, params).await;
         self.replicated(count.map_err(|cause| self.failed(cause))?)
     }
 
@@ -140,7 +154,8 @@ impl Connection {
     }
 
     pub async fn value<T: FromSqlOwned>(&self, sql: &str, params: &Params<'_>) -> Result<T> {
-        self.row(sql, params).await?.try_get(0).map_err(|cause| self.failed(cause))
+        let value = self.row(sql, params).await?.try_get(0);
+        value.map_err(|cause| self.failed(cause).as_kind(ErrorKind::InvalidInput))
     }
 
     /// Runs statements in one round trip, and returns the last row of any of them, as text.
@@ -175,46 +190,4 @@ impl Connection {
         }
         Ok(outcome)
     }
-}
-
-fn error_of(cause: &tokio_postgres::Error) -> Error {
-    if let Some(refusal) = cause.as_db_error() {
-        let parts = [Some(refusal.message()), refusal.detail(), refusal.hint()];
-        let text = parts.into_iter().flatten().collect::<Vec<_>>().join("; ");
-        return error_of_state(refusal.code().code(), &text);
-    }
-    // The driver tells its kinds of error apart only in words. One that is not known to have
-    // arisen on this side may hide a commit.
-    let own = cause.to_string();
-    let kind = match ["serializing", "parameters", "invalid"].iter().any(|w| own.contains(w)) {
-        true => ErrorKind::InvalidInput,
-        false => ErrorKind::Unavailable,
-    };
-    Error::of(kind, cause.source().map_or_else(|| own.clone(), |inner| format!("{own}: {inner}")))
-}
-
-/// The error for the body of the server's `ErrorResponse`.
-pub fn error_of_response(body: &[u8]) -> Error {
-    let field = |tag: &[u8]| {
-        let found = body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(tag));
-        String::from_utf8_lossy(found.unwrap_or_default())
-    };
-    error_of_state(&field(b"C"), &field(b"M"))
-}
-
-fn error_of_state(state: &str, text: &str) -> Error {
-    let kind = match (state, state.get(..2).unwrap_or_default()) {
-        ("40001" | "40P01" | "55P03" | "53300", _) => ErrorKind::Busy,
-        ("BK000", _) => ErrorKind::NotLeader,
-        ("23505", _) => ErrorKind::AlreadyExists,
-        ("42501", _) | (_, "28") => ErrorKind::AccessDenied,
-        ("42P01" | "42703", _) => ErrorKind::SchemaMismatch,
-        ("57014", _) => ErrorKind::Timeout,
-        ("25P03", _) | (_, "08" | "57") => ErrorKind::Unavailable,
-        (_, "54") => ErrorKind::LimitExceeded,
-        (_, "53" | "58" | "XX") => ErrorKind::Io,
-        (_, "P0") => ErrorKind::Aborted,
-        _ => ErrorKind::InvalidInput,
-    };
-    Error::of(kind, format!("{text} (SQLSTATE {state})")).in_sql_state(state)
 }

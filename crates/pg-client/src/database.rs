@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use bucketry_core::{Error, Result};
 
-use super::login::Methods;
-use super::parameters::{self, BINDING_MODES, Environment, Parameters, SSL_MODES, TLS_VERSIONS};
-use super::tls;
+use crate::parameters::{
+    self, AuthMethods, BINDING_MODES, Environment, Parameters, SSL_MODES, TLS_VERSIONS,
+};
 
-const PLACE: [&str; 4] = ["host", "hostaddr", "port", "dbname"];
-/// A router takes the stricter of its own and the member's.
+const LOCATION: [&str; 4] = ["host", "hostaddr", "port", "dbname"];
+/// For each of these, a router takes the stricter of its own value and the member's.
 const INHERITED: [(&str, &[&str]); 3] = [
     ("sslmode", SSL_MODES),
     ("channel_binding", BINDING_MODES),
@@ -33,25 +33,18 @@ const DEFAULTS: [(&str, &str); 7] = [
 #[derive(Clone)]
 pub struct Database {
     parameters: Parameters,
-    /// Those that the login names itself, rather than the environment.
+    /// The login names these parameters itself; the others come from the environment.
     given: Vec<&'static str>,
-    pub(super) home: Option<PathBuf>,
-    /// The root certificates that a member uses, for a router that names none.
-    pub(super) members_roots: Option<PathBuf>,
+    pub(crate) home: Option<PathBuf>,
+    /// A router that names no root certificates uses the member's.
+    members_roots: Option<PathBuf>,
     /// There is a root certificate file, with which `require` verifies too.
     has_roots: bool,
-    pub(super) refuses_row_security: bool,
+    pub(crate) refuses_row_security: bool,
 }
 
 impl Database {
-    /// Reads a URL or a `keyword=value` string, and checks the certificate files that it names.
-    pub async fn parse(text: &str) -> Result<Self> {
-        let text = text.to_owned();
-        let environment = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        blocking(move || Self::read(&text, &environment)).await
-    }
-
-    fn read(text: &str, environment: Environment<'_>) -> Result<Self> {
+    pub(crate) fn read(text: &str, environment: Environment<'_>) -> Result<Self> {
         let (given, ambient) = parameters::gather(text, environment)?;
         let mut parameters = Parameters::from(DEFAULTS.map(|(name, value)| (name, value.into())));
         parameters.extend(ambient.into_iter().chain(given.clone()));
@@ -70,17 +63,14 @@ impl Database {
         if database.get("sslrootcert") == "system" {
             database.parameters.entry("sslmode").or_insert_with(|| "verify-full".into());
         }
-        database.place_servers()?;
+        database.complete_servers()?;
         database.check()?;
-        database.has_roots = tls::root_file(&database).is_some();
-        if database.ssl_mode() != "disable" {
-            tls::Settings::load(&database)?;
-        }
+        database.has_roots = database.root_file().is_some();
         Ok(database)
     }
 
     /// Gives each server a host, a port, and a `hostaddr` if any has one.
-    fn place_servers(&mut self) -> Result<()> {
+    fn complete_servers(&mut self) -> Result<()> {
         let [hosts, addresses, ports] =
             ["host", "hostaddr", "port"].map(|name| Vec::from_iter(self.get(name).split(',')));
         let count = hosts.len().max(addresses.len());
@@ -108,7 +98,7 @@ impl Database {
 
     /// Refuses parameters that contradict each other.
     fn check(&self) -> Result<()> {
-        Methods::parse(self.get("require_auth"))?;
+        AuthMethods::parse(self.get("require_auth"))?;
         let is_weak = SSL_MODES[..3].contains(&self.get("sslmode"));
         let message = if self.get("sslrootcert") == "system" && self.ssl_mode() != "verify-full" {
             "sslrootcert=system needs sslmode=verify-full, since anyone can get a certificate from a public authority"
@@ -124,14 +114,34 @@ impl Database {
         Err(Error::invalid(message))
     }
 
-    /// Empty if it is not set.
-    pub(super) fn get(&self, name: &str) -> &str {
+    /// Returns an empty string for a parameter that is not set.
+    pub(crate) fn get(&self, name: &str) -> &str {
         self.parameters.get(name).map_or("", String::as_str)
     }
 
-    /// `None` for zero and below, which leave the choice to the system.
-    pub(super) fn positive(&self, name: &str) -> Option<u32> {
+    /// Returns `None` for zero and below, which leave the choice to the system.
+    pub(crate) fn positive(&self, name: &str) -> Option<u32> {
         self.get(name).parse().ok().filter(|number| *number > 0)
+    }
+
+    /// Returns the file that a parameter names, or else this one of `~/.postgresql`, if it is
+    /// there.
+    pub(crate) fn file(&self, parameter: &str, default: &str) -> Option<PathBuf> {
+        match self.get(parameter) {
+            "" => {
+                Some(self.home.as_ref()?.join(".postgresql").join(default)).filter(|f| f.exists())
+            }
+            named => Some(named.into()),
+        }
+    }
+
+    pub(crate) fn root_file(&self) -> Option<PathBuf> {
+        let inherited = self.members_roots.clone().filter(|file| file.is_file());
+        match self.get("sslrootcert") {
+            "system" => None,
+            "" => inherited.or_else(|| self.file("sslrootcert", "root.crt")),
+            named => Some(named.into()),
+        }
     }
 
     pub fn number(&self, name: &str, default: u64) -> Result<u64> {
@@ -143,36 +153,36 @@ impl Database {
         })
     }
 
-    /// For each address. Where libpq would wait for ever, this is five minutes.
-    pub(super) fn connect_timeout(&self) -> Duration {
+    /// Returns the limit for each address. Where libpq would wait for ever, it is five minutes.
+    pub(crate) fn connect_timeout(&self) -> Duration {
         Duration::from_secs(self.positive("connect_timeout").unwrap_or(300).max(2).into())
     }
 
-    pub(super) fn name(&self) -> &str {
+    pub(crate) fn name(&self) -> &str {
         self.parameters.get("dbname").map_or(self.get("user"), String::as_str)
     }
 
     /// Unless it is set, only this machine's servers may do without TLS.
-    pub(super) fn ssl_mode(&self) -> &str {
+    pub(crate) fn ssl_mode(&self) -> &str {
         let addresses = self.get("hostaddr").split(',').cycle();
         let mut servers = self.get("host").split(',').zip(addresses);
-        let is_near = servers.all(|(host, address)| {
+        let is_local = servers.all(|(host, address)| {
             is_this_machine(if address.is_empty() { host } else { address })
         });
         match self.get("sslmode") {
-            "" if is_near && self.get("sslnegotiation") != "direct" => "prefer",
+            "" if is_local && self.get("sslnegotiation") != "direct" => "prefer",
             "" => "require",
             mode => mode,
         }
     }
 
-    /// With these server settings, unless the URL's own `options` say otherwise.
+    /// Adds these server settings, unless the URL's own `options` say otherwise.
     pub fn with_options(mut self, options: &str) -> Self {
         self.parameters.insert("options", format!("{options} {}", self.get("options")));
         self
     }
 
-    /// With these server settings, whatever the URL's own `options` say.
+    /// Adds these server settings, whatever the URL's own `options` say.
     pub fn with_fixed_options(mut self, options: &str) -> Self {
         self.parameters.insert("options", format!("{} {options}", self.get("options")));
         self
@@ -189,7 +199,7 @@ impl Database {
         self
     }
 
-    /// The same login at each one of the hosts.
+    /// Returns the same login at each one of the hosts.
     pub fn servers(&self) -> impl Iterator<Item = Self> {
         let list = |name| self.get(name).split(',');
         list("host").zip(list("hostaddr").cycle()).zip(list("port")).map(|((host, at), port)| {
@@ -201,8 +211,8 @@ impl Database {
         })
     }
 
-    /// Where the database is, and how safe a connection to it must be. It holds no credentials.
-    /// Release 0.1 refuses the names that `in_full` adds.
+    /// Returns where the database is, and how safe a connection to it must be. It holds no
+    /// credentials. Release 0.1 refuses the names that `in_full` adds.
     pub fn location(&self, in_full: bool) -> String {
         let mode = match self.ssl_mode() {
             "require" if self.has_roots => "verify-ca",
@@ -217,13 +227,13 @@ impl Database {
         parameters::keywords(copied.chain([("dbname", self.name()), ("sslmode", mode)]))
     }
 
-    /// The same login at another [`location`](Self::location). It is at least as strict as that,
-    /// but for what the login names itself.
+    /// Returns the same login at another [`location`](Self::location). It is at least as strict as
+    /// that, but for what the login names itself.
     pub fn at(&self, location: &str) -> Result<Self> {
         let (mut moved, mut theirs) = (self.clone(), parameters::parse(location)?);
-        moved.parameters.retain(|name, _| !PLACE.contains(name));
-        moved.parameters.extend(PLACE.iter().filter_map(|name| theirs.remove_entry(name)));
-        moved.place_servers()?;
+        moved.parameters.retain(|name, _| !LOCATION.contains(name));
+        moved.parameters.extend(LOCATION.iter().filter_map(|name| theirs.remove_entry(name)));
+        moved.complete_servers()?;
         for (name, choices) in INHERITED.into_iter().filter(|(name, _)| !self.given.contains(name))
         {
             let rank = |value: &str| choices.iter().position(|choice| *choice == value);
@@ -250,15 +260,14 @@ impl fmt::Display for Database {
     }
 }
 
-/// For work that reads files.
-pub(super) async fn blocking<T: Send + 'static>(
+/// Runs work that reads files or hashes, off tokio's workers.
+pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let done = tokio::task::spawn_blocking(work).await;
     done.map_err(|cause| Error::io("read the PostgreSQL login's files", cause))?
 }
 
-/// A Unix socket or loopback, where a connection needs no TLS.
 fn is_this_machine(host: &str) -> bool {
     let is_loopback = |ip: IpAddr| ip.to_canonical().is_loopback();
     host.starts_with('/') || host == "localhost" || host.parse().is_ok_and(is_loopback)

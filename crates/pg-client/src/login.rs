@@ -10,11 +10,12 @@ use postgres_protocol::authentication::sasl::{self, ChannelBinding, ScramSha256}
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::database::blocking;
-use super::socket::{Link, Socket, broken};
-use super::{Database, error_of_response, passfile};
+use crate::database::{Database, blocking};
+use crate::errors::error_of_response;
+use crate::parameters::AuthMethods;
+use crate::passfile;
+use crate::socket::{PendingLogin, PgSocket, broken};
 
-const METHODS: [&str; 7] = ["none", "password", "md5", "scram-sha-256", "gss", "sspi", "oauth"];
 const MESSAGE_BYTES: usize = 64 << 10;
 
 // These are the codes of the server's authentication requests.
@@ -25,38 +26,16 @@ const SASL: u32 = 10;
 const SASL_CONTINUE: u32 = 11;
 const SASL_FINAL: u32 = 12;
 
-/// What `require_auth` lets the server ask for.
-pub struct Methods(Vec<&'static str>);
-
-impl Methods {
-    pub fn parse(list: &str) -> Result<Self> {
-        let negated = list.is_empty() || list.starts_with('!');
-        let mut named = Vec::new();
-        for item in list.split(',').filter(|_| !list.is_empty()) {
-            match if negated { item.strip_prefix('!') } else { Some(item) } {
-                Some(name) if METHODS.contains(&name) => named.push(name),
-                _ => {
-                    return Err(Error::invalid(format!(
-                        "require_auth must list methods, either all or none of them with a `!`, from: {}",
-                        METHODS.join(", ")
-                    )));
-                }
-            }
-        }
-        Ok(Self(METHODS.into_iter().filter(|method| named.contains(method) != negated).collect()))
-    }
-}
-
 fn denied(message: impl Into<String>) -> Error {
     Error::of(ErrorKind::AccessDenied, message)
 }
 
-/// Reads nothing beyond the server's acceptance.
+/// Logs in, and reads nothing beyond the server's acceptance.
 pub async fn run(
     server: &Database,
-    mut link: Link,
+    mut pending: PendingLogin,
     startup: &[(&str, &str)],
-) -> Result<Box<dyn Socket>> {
+) -> Result<Box<dyn PgSocket>> {
     let application = match server.get("application_name") {
         "" => server.get("fallback_application_name"),
         name => name,
@@ -72,9 +51,9 @@ pub async fn run(
     let user = parameters["user"];
     // A pooler may refuse `options`, however empty.
     parameters.retain(|_, value| !value.is_empty());
-    link.send(|out| frontend::startup_message(parameters, out)).await?;
+    pending.send(|out| frontend::startup_message(parameters, out)).await?;
 
-    let (request, mut detail) = link.request().await?;
+    let (request, mut detail) = pending.request().await?;
     let offers = |name: &str| detail.split(|byte| *byte == 0).any(|it| it == name.as_bytes());
     let method = match request {
         OK => "none",
@@ -88,16 +67,16 @@ pub async fn run(
     };
     let binds = request == SASL && offers(sasl::SCRAM_SHA_256_PLUS);
     let (mechanism, binding) =
-        match link.end_point.take().filter(|_| server.get("channel_binding") != "disable") {
+        match pending.end_point.take().filter(|_| server.get("channel_binding") != "disable") {
             Some(hash) if binds => {
                 (sasl::SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))
             }
             Some(_) => (sasl::SCRAM_SHA_256, ChannelBinding::unrequested()),
             None => (sasl::SCRAM_SHA_256, ChannelBinding::unsupported()),
         };
-    check_demands(server, &link, method, mechanism == sasl::SCRAM_SHA_256_PLUS)?;
+    check_requirements(server, &pending, method, mechanism == sasl::SCRAM_SHA_256_PLUS)?;
     if request == OK {
-        return Ok(link.socket);
+        return Ok(pending.socket);
     }
 
     let mut password = password(server).await?;
@@ -107,27 +86,34 @@ pub async fn run(
     }
     if request == SASL {
         let mut scram = ScramSha256::new(password.as_bytes(), binding);
-        link.send(|out| frontend::sasl_initial_response(mechanism, scram.message(), out)).await?;
-        let challenge = link.expect(SASL_CONTINUE).await?;
+        pending
+            .send(|out| frontend::sasl_initial_response(mechanism, scram.message(), out))
+            .await?;
+        let challenge = pending.expect(SASL_CONTINUE).await?;
         // The server chooses how long the hashing takes.
         let answer = move || scram.update(&challenge).map(|()| scram).map_err(broken);
         let mut scram = blocking(answer).await?;
-        link.send(|out| frontend::sasl_response(scram.message(), out)).await?;
-        scram.finish(&link.expect(SASL_FINAL).await?).map_err(broken)?;
+        pending.send(|out| frontend::sasl_response(scram.message(), out)).await?;
+        scram.finish(&pending.expect(SASL_FINAL).await?).map_err(broken)?;
     } else {
-        link.send(|out| frontend::password_message(password.as_bytes(), out)).await?;
+        pending.send(|out| frontend::password_message(password.as_bytes(), out)).await?;
     }
-    link.expect(OK).await.map(|_| link.socket)
+    pending.expect(OK).await.map(|_| pending.socket)
 }
 
-/// Comes before any password is sent.
-fn check_demands(server: &Database, link: &Link, method: &str, is_bound: bool) -> Result<()> {
-    let cause = if !Methods::parse(server.get("require_auth"))?.0.contains(&method) {
+/// These checks come before any password is sent.
+fn check_requirements(
+    server: &Database,
+    pending: &PendingLogin,
+    method: &str,
+    is_bound: bool,
+) -> Result<()> {
+    let cause = if !AuthMethods::parse(server.get("require_auth"))?.0.contains(&method) {
         format!("require_auth does not allow the server's method, which is {method}")
     } else if server.get("channel_binding") == "require" && !is_bound {
         "channel_binding=require needs SCRAM over TLS, and the server does not use channel binding"
             .into()
-    } else if server.get("sslcertmode") == "require" && !link.showed_certificate {
+    } else if server.get("sslcertmode") == "require" && !pending.showed_certificate {
         "sslcertmode=require needs a client certificate, and a server that asks for it".into()
     } else {
         return Ok(());
@@ -145,7 +131,7 @@ async fn password(server: &Database) -> Result<String> {
     }
 }
 
-impl Link {
+impl PendingLogin {
     async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
         let mut out = BytesMut::new();
         write(&mut out)
@@ -154,7 +140,7 @@ impl Link {
         self.socket.flush().await.map_err(broken)
     }
 
-    /// The code of the next authentication request, and the rest of it.
+    /// Returns the code of the next authentication request, and the rest of it.
     async fn request(&mut self) -> Result<(u32, Bytes)> {
         let tag = self.socket.read_u8().await.map_err(broken)?;
         let length = self.socket.read_u32().await.map_err(broken)? as usize;

@@ -16,6 +16,7 @@ pub const SSL_MODES: &[&str] =
 pub const BINDING_MODES: &[&str] = &["disable", "prefer", "require"];
 pub const TLS_VERSIONS: &[&str] = &["TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"];
 
+const METHODS: [&str; 7] = ["none", "password", "md5", "scram-sha-256", "gss", "sspi", "oauth"];
 const FLAG: Values = OneOf(&["0", "1"]);
 const NO_OAUTH: Values = Only(&[], "log in with a password or a certificate");
 
@@ -28,7 +29,7 @@ enum Values {
     Only(&'static [&'static str], &'static str),
 }
 
-/// Each parameter, its environment variable and its values.
+/// Each entry has a parameter, its environment variable and its values.
 const KNOWN: &[(&str, &str, Values)] = &[
     ("service", "PGSERVICE", Text),
     ("host", "PGHOST", Text),
@@ -93,25 +94,46 @@ const KNOWN: &[(&str, &str, Values)] = &[
     ("log_limit_mb", "", Text),
 ];
 
-type Named = BTreeMap<String, String>;
+type RawParameters = BTreeMap<String, String>;
 
-/// Known parameters with valid values, none of them empty.
+/// These are known parameters with valid values, none of them empty.
 pub type Parameters = BTreeMap<&'static str, String>;
 
-/// The process's environment variables, or a test's.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// What `require_auth` lets the server ask for.
+pub struct AuthMethods(pub Vec<&'static str>);
+
+impl AuthMethods {
+    pub fn parse(list: &str) -> Result<Self> {
+        let negated = list.is_empty() || list.starts_with('!');
+        let mut named = Vec::new();
+        for item in list.split(',').filter(|_| !list.is_empty()) {
+            match if negated { item.strip_prefix('!') } else { Some(item) } {
+                Some(name) if METHODS.contains(&name) => named.push(name),
+                _ => {
+                    return Err(Error::invalid(format!(
+                        "require_auth must list methods, either all or none of them with a `!`, from: {}",
+                        METHODS.join(", ")
+                    )));
+                }
+            }
+        }
+        Ok(Self(METHODS.into_iter().filter(|method| named.contains(method) != negated).collect()))
+    }
+}
 
 pub fn home(environment: Environment<'_>) -> Option<PathBuf> {
     environment("HOME").map(PathBuf::from).or_else(std::env::home_dir)
 }
 
-/// Reads a URL or a `keyword=value` string.
 pub fn parse(text: &str) -> Result<Parameters> {
     let url = text.strip_prefix("postgres://").or_else(|| text.strip_prefix("postgresql://"));
     checked(url.map_or_else(|| parse_keywords(text), parse_url).ok_or_else(malformed)?)
 }
 
-/// What the text says, itself or through its service, and what the environment says. It blocks.
+/// Returns what the text says, itself or through its service, and what the environment says. It
+/// blocks.
 pub fn gather(text: &str, environment: Environment<'_>) -> Result<(Parameters, Parameters)> {
     let mut given = parse(text)?;
     if let Some(service) = given.get("service").cloned().or_else(|| environment("PGSERVICE")) {
@@ -140,7 +162,7 @@ pub fn malformed() -> Error {
     )
 }
 
-fn checked(named: Named) -> Result<Parameters> {
+fn checked(named: RawParameters) -> Result<Parameters> {
     let mut parameters = Parameters::new();
     for (name, value) in named {
         // This is the driver's name for it.
@@ -203,7 +225,7 @@ fn section(text: &str, service: &str) -> Option<Result<Parameters>> {
     let header = format!("[{service}]");
     let mut lines = text.lines().map(str::trim).filter(|l| !l.is_empty() && !l.starts_with('#'));
     lines.find(|line| line.starts_with(&header))?;
-    let mut named = Named::new();
+    let mut named = RawParameters::new();
     for line in lines.take_while(|line| !line.starts_with('[')) {
         let Some((name, value)) = line.split_once('=').filter(|(name, _)| *name != "service")
         else {
@@ -214,7 +236,7 @@ fn section(text: &str, service: &str) -> Option<Result<Parameters>> {
     Some(checked(named))
 }
 
-fn parse_url(url: &str) -> Option<Named> {
+fn parse_url(url: &str) -> Option<RawParameters> {
     let (url, query) = url.split_once('?').unwrap_or((url, ""));
     let (login, place) = url.rsplit_once('@').unwrap_or(("", url));
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
@@ -241,8 +263,8 @@ fn parse_url(url: &str) -> Option<Named> {
         .collect()
 }
 
-fn parse_keywords(mut text: &str) -> Option<Named> {
-    let mut settings = Named::new();
+fn parse_keywords(mut text: &str) -> Option<RawParameters> {
+    let mut settings = RawParameters::new();
     while !text.trim().is_empty() {
         let (name, rest) = text.split_once('=')?;
         let rest = rest.trim_start();

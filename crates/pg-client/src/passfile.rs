@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use bucketry_core::{Error, ErrorKind, Result};
 
-use super::{Database, tls};
+use crate::database::Database;
+use crate::tls;
 
 /// `localhost` stands for the sockets in libpq's default directory, which depends on its build.
 const SOCKET_DIRECTORIES: [&str; 3] = ["/var/run/postgresql", "/run/postgresql", "/tmp"];
 
-/// The password for one server, which has asked for it. It blocks.
+/// Returns the password for one server, which has asked for it. It blocks.
 pub fn password(server: &Database) -> Result<String> {
     let missing = |why: String| {
         let remedy = "give it in PGPASSWORD, the URL or a passfile";
@@ -33,7 +34,7 @@ pub fn password(server: &Database) -> Result<String> {
     found.ok_or_else(|| missing(format!(", which {name} does not have")))
 }
 
-/// The line's password, if each of its first four fields is `*` or one of those wanted.
+/// Returns the line's password, if each of its first four fields is `*` or one of those wanted.
 fn entry(line: &str, wanted: [[&str; 2]; 4]) -> Option<String> {
     let mut rest = Some(line).filter(|line| !line.starts_with('#'))?.chars();
     for choices in wanted {

@@ -11,7 +11,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 use tokio_postgres::Row;
 
-use super::{Connection, Database, Params};
+use crate::connection::{Connection, Params};
+use crate::database::Database;
 
 /// A connection that is still busy after this long is closed instead.
 const RESET_TIMEOUT: Duration = Duration::from_secs(1);
@@ -22,16 +23,17 @@ pub struct Pool {
     database: Database,
     tasks: Tasks,
     runtime: tokio::runtime::Handle,
-    /// With when each came back, the latest last.
+    /// Each connection has the time at which it came back, and the latest is last.
     idle: Mutex<Vec<(Instant, Arc<Connection>)>>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 impl Pool {
     /// Connects on demand. Cancelling `tasks` closes every connection.
     pub fn new(database: Database, size: usize, tasks: Tasks) -> Arc<Self> {
-        let (places, runtime) = (Arc::new(Semaphore::new(size)), tokio::runtime::Handle::current());
-        let pool = Arc::new(Self { database, tasks, runtime, idle: Mutex::default(), places });
+        let (permits, runtime) =
+            (Arc::new(Semaphore::new(size)), tokio::runtime::Handle::current());
+        let pool = Arc::new(Self { database, tasks, runtime, idle: Mutex::default(), permits });
         let own = Arc::downgrade(&pool);
         pool.tasks.spawn(async move {
             while own.upgrade().map(|pool| pool.close_idle()).is_some() {
@@ -41,7 +43,7 @@ impl Pool {
         pool
     }
 
-    /// Keeps the latest one.
+    /// Closes the connections that have been idle for long, except the latest.
     fn close_idle(&self) {
         let mut idle = self.idle.lock();
         let spare = &idle[..idle.len().saturating_sub(1)];
@@ -55,7 +57,7 @@ impl Pool {
 
     /// The caller bounds the wait for a free connection.
     pub async fn lease(self: &Arc<Self>) -> Result<Lease> {
-        let place = self.places.clone().acquire_owned().await.ok();
+        let permit = self.permits.clone().acquire_owned().await.ok();
         if self.tasks.is_cancelled() {
             return Err(Error::unavailable(format!("the connections to {} closed", self.database)));
         }
@@ -66,7 +68,7 @@ impl Pool {
             None => Arc::new(Connection::open(&self.database, &self.tasks).await?),
         };
         connection.take_failure();
-        Ok(Lease { connection, pool: self.clone(), place, fate: Fate::Reset })
+        Ok(Lease { connection, pool: self.clone(), permit, on_drop: OnDrop::Reset })
     }
 
     /// Runs one statement, as a transaction of its own.
@@ -78,7 +80,7 @@ impl Pool {
     }
 }
 
-pub(super) enum Fate {
+pub(crate) enum OnDrop {
     Reuse,
     Reset,
     Close,
@@ -86,16 +88,16 @@ pub(super) enum Fate {
 
 /// Dropping it rolls back what is open, and lets go of session locks.
 pub struct Lease {
-    pub(super) connection: Arc<Connection>,
-    pub(super) fate: Fate,
+    pub(crate) connection: Arc<Connection>,
+    pub(crate) on_drop: OnDrop,
     pool: Arc<Pool>,
-    place: Option<OwnedSemaphorePermit>,
+    permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Lease {
     /// Gives back a connection on which nothing is open.
     pub fn release(mut self) {
-        self.fate = Fate::Reuse;
+        self.on_drop = OnDrop::Reuse;
     }
 }
 
@@ -110,17 +112,17 @@ impl Deref for Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let (pool, connection) = (self.pool.clone(), self.connection.clone());
-        match self.fate {
-            Fate::Reuse => pool.keep(connection),
-            Fate::Close => connection.close(),
-            Fate::Reset => {
-                let (_runtime, place) = (self.pool.runtime.enter(), self.place.take());
+        match self.on_drop {
+            OnDrop::Reuse => pool.keep(connection),
+            OnDrop::Close => connection.close(),
+            OnDrop::Reset => {
+                let (_runtime, permit) = (self.pool.runtime.enter(), self.permit.take());
                 self.pool.tasks.spawn(async move {
                     let reset = connection.script("ROLLBACK; SELECT pg_advisory_unlock_all()");
                     if let Ok(Ok(_)) = tokio::time::timeout(RESET_TIMEOUT, reset).await {
                         pool.keep(connection);
                     }
-                    drop(place);
+                    drop(permit);
                 });
             }
         }

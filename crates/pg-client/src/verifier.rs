@@ -4,10 +4,9 @@ use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
 
 use bucketry_core::{Error, Result};
-use bucketry_rpc::wire::tls::provider;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
-use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme};
@@ -17,10 +16,17 @@ use x509_cert::ext::pkix::name::GeneralName;
 use x509_cert::ext::pkix::{NameConstraints, SubjectAltName};
 use x509_cert::{Certificate, TbsCertificate};
 
-type Lists = Vec<CertificateRevocationListDer<'static>>;
+type RevocationLists = Vec<CertificateRevocationListDer<'static>>;
 
 static SYSTEM: LazyLock<Arc<RootCertStore>> =
     LazyLock::new(|| store(rustls_native_certs::load_native_certs().certs));
+
+/// The provider is named, because the process may have no default, or several to choose
+/// from.
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is light to build")]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(crypto::ring::default_provider())
+}
 
 fn store(roots: Vec<CertificateDer<'static>>) -> Arc<RootCertStore> {
     let mut store = RootCertStore::empty();
@@ -29,7 +35,7 @@ fn store(roots: Vec<CertificateDer<'static>>) -> Arc<RootCertStore> {
 }
 
 #[derive(Debug)]
-pub struct Trust {
+pub struct TrustedRoots {
     chains: Arc<WebPkiServerVerifier>,
     /// A self-signed certificate is its own root, which a chain check would refuse.
     pinned: Vec<CertificateDer<'static>>,
@@ -43,20 +49,24 @@ enum NameCheck {
     CommonNameToo,
 }
 
-impl Trust {
-    pub fn of(roots: Vec<CertificateDer<'static>>, lists: Lists, check_name: bool) -> Result<Self> {
+impl TrustedRoots {
+    pub fn of(
+        roots: Vec<CertificateDer<'static>>,
+        lists: RevocationLists,
+        check_name: bool,
+    ) -> Result<Self> {
         // Only a chain is checked for revocation.
         let pinned = if lists.is_empty() { roots.clone() } else { Vec::new() };
         let name = match check_name {
             false => NameCheck::None,
-            true if roots.iter().any(limits_names) => NameCheck::AlternativeNames,
+            true if roots.iter().any(has_name_constraints) => NameCheck::AlternativeNames,
             true => NameCheck::CommonNameToo,
         };
         Ok(Self { chains: chains(store(roots), lists)?, pinned, name })
     }
 
     /// Anyone can get a certificate from a public authority, so only its name means anything.
-    pub fn of_system(lists: Lists) -> Result<Self> {
+    pub fn of_system(lists: RevocationLists) -> Result<Self> {
         let chains = chains(SYSTEM.clone(), lists)?;
         Ok(Self { chains, pinned: Vec::new(), name: NameCheck::AlternativeNames })
     }
@@ -82,31 +92,31 @@ impl Trust {
             self.chains.verify_server_cert(certificate, chain, name, &[], now).map(drop)
         };
         // rustls looks at the name last, so the chain is sound if only the name is wrong.
-        let excused = || match self.name {
+        let is_accepted = || match self.name {
             NameCheck::None => true,
             NameCheck::AlternativeNames => false,
             NameCheck::CommonNameToo => {
-                !chain.iter().any(limits_names)
+                !chain.iter().any(has_name_constraints)
                     && fields().is_ok_and(|it| names(&it, &name.to_str()))
             }
         };
         match named {
             Err(rustls::Error::InvalidCertificate(
                 NotValidForName | NotValidForNameContext { .. },
-            )) if excused() => Ok(()),
+            )) if is_accepted() => Ok(()),
             named => named,
         }
     }
 }
 
-fn chains(roots: Arc<RootCertStore>, lists: Lists) -> Result<Arc<WebPkiServerVerifier>> {
+fn chains(roots: Arc<RootCertStore>, lists: RevocationLists) -> Result<Arc<WebPkiServerVerifier>> {
     let builder = WebPkiServerVerifier::builder_with_provider(roots, provider());
     (builder.with_crls(lists).enforce_revocation_expiration().build())
         .map_err(|cause| Error::io("use the roots of sslrootcert and the lists of sslcrl", cause))
 }
 
 /// rustls does not hold a common name against an authority's name constraints.
-fn limits_names(authority: &CertificateDer<'_>) -> bool {
+fn has_name_constraints(authority: &CertificateDer<'_>) -> bool {
     let fields = Certificate::from_der(authority).map(|whole| whole.tbs_certificate);
     !matches!(fields.and_then(|fields| fields.get::<NameConstraints>()), Ok(None))
 }
@@ -139,19 +149,19 @@ fn matches(pattern: &[u8], host: &str) -> bool {
 }
 
 #[derive(Debug)]
-pub struct Verifier {
-    /// Without it the link is encrypted, but any server passes.
-    trust: Option<Trust>,
+pub struct ServerVerifier {
+    /// Without trusted roots the connection is encrypted, but any server passes.
+    trust: Option<TrustedRoots>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl Verifier {
-    pub fn new(trust: Option<Trust>) -> Self {
+impl ServerVerifier {
+    pub fn new(trust: Option<TrustedRoots>) -> Self {
         Self { trust, algorithms: provider().signature_verification_algorithms }
     }
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for ServerVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bucketry_core::msgpack::Reader;
 use bucketry_core::{Error, Result};
-use bucketry_pg_client::{Database, Socket, error_of_response};
+use bucketry_pg_client::{Database, PgSocket, error_of_response};
 use bytes::{BufMut, Bytes, BytesMut};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -19,7 +19,7 @@ pub enum Event {
 }
 
 pub struct Stream {
-    socket: Box<dyn Socket>,
+    socket: Box<dyn PgSocket>,
     received: BytesMut,
     /// Whether to let messages gather before a read, as many are on their way.
     pub lingers: bool,

@@ -11,11 +11,11 @@ use parking_lot::Mutex;
 use tokio_postgres::Row;
 use tokio_postgres::types::ToSql;
 
-use super::pool::Fate;
-use super::{Connection, Lease};
+use crate::connection::Connection;
+use crate::pool::{Lease, OnDrop};
 
-/// Shared by the handles, and by each statement while it runs.
-struct Loan {
+/// The handles share this, and so does each statement while it runs.
+struct SharedConnection {
     connection: Arc<Connection>,
     /// The application has run SQL, so its row security policies apply until the transaction ends.
     is_used: Arc<AtomicBool>,
@@ -27,32 +27,32 @@ struct Loan {
 /// connection is pooled, so change settings with `SET LOCAL`. Once the transaction is over, every
 /// method gives an error.
 #[derive(Clone)]
-pub struct Sql(Arc<Mutex<Option<Arc<Loan>>>>);
+pub struct Sql(Arc<Mutex<Option<Arc<SharedConnection>>>>);
 
 impl Sql {
-    async fn loan(&self) -> Result<Arc<Loan>> {
-        let loan = self.0.lock().clone().ok_or_else(|| {
+    async fn shared(&self) -> Result<Arc<SharedConnection>> {
+        let shared = self.0.lock().clone().ok_or_else(|| {
             Error::invalid("the transaction is over; run its SQL before the callback returns")
         })?;
-        if loan.connection.refuses_row_security && !loan.is_used.swap(true, SeqCst) {
-            loan.connection.script("SET LOCAL row_security = on").await?;
+        if shared.connection.refuses_row_security && !shared.is_used.swap(true, SeqCst) {
+            shared.connection.script("SET LOCAL row_security = on").await?;
         }
-        Ok(loan)
+        Ok(shared)
     }
 
     /// Runs a statement, and returns the number of rows that it changed.
     pub async fn execute(&self, statement: &str, params: &[&(dyn ToSql + Sync)]) -> Result<u64> {
-        self.loan().await?.connection.execute(statement, params).await
+        self.shared().await?.connection.execute(statement, params).await
     }
 
     /// Runs a statement, and returns its rows.
     pub async fn query(&self, statement: &str, params: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
-        self.loan().await?.connection.query(statement, params).await
+        self.shared().await?.connection.query(statement, params).await
     }
 
     /// Runs a statement, and returns its first row. Fails with `NotFound` if there is none.
     pub async fn query_one(&self, statement: &str, params: &[&(dyn ToSql + Sync)]) -> Result<Row> {
-        self.loan().await?.connection.row(statement, params).await
+        self.shared().await?.connection.row(statement, params).await
     }
 }
 
@@ -73,9 +73,11 @@ impl Transaction {
     /// The caller runs `BEGIN`.
     pub fn new(lease: Lease) -> Self {
         let is_used = Arc::<AtomicBool>::default();
-        let loan =
-            Arc::new(Loan { connection: lease.connection.clone(), is_used: is_used.clone() });
-        Self { handle: Sql(Arc::new(Mutex::new(Some(loan)))), lease, is_used }
+        let shared = Arc::new(SharedConnection {
+            connection: lease.connection.clone(),
+            is_used: is_used.clone(),
+        });
+        Self { handle: Sql(Arc::new(Mutex::new(Some(shared)))), lease, is_used }
     }
 
     /// Fails if a policy may have hidden rows of `table`, a quoted name, from the last statement.
@@ -94,35 +96,35 @@ impl Transaction {
         self.handle.clone()
     }
 
-    /// Cuts off the handles. A statement still under way could outlive the transaction and commit
-    /// by itself, so its connection is closed.
-    fn recall(&mut self) -> Result<()> {
-        if self.handle.0.lock().take().is_none_or(|loan| Arc::strong_count(&loan) == 1) {
+    /// Makes the handles fail from now on. A statement still under way could outlive the
+    /// transaction and commit by itself, so its connection is closed.
+    fn revoke_handles(&mut self) -> Result<()> {
+        if self.handle.0.lock().take().is_none_or(|shared| Arc::strong_count(&shared) == 1) {
             return Ok(());
         }
-        self.lease.fate = Fate::Close;
+        self.lease.on_drop = OnDrop::Close;
         Err(Error::invalid("a statement was still running when its callback returned; await it"))
     }
 
     /// `before` and `after` surround the `COMMIT`. Unless an `after` has run, the connection is
     /// not used again.
     pub async fn commit(mut self, before: &str, after: &str) -> Result<()> {
-        self.recall()?;
+        self.revoke_handles()?;
         if !after.is_empty() {
-            self.lease.fate = Fate::Close;
+            self.lease.on_drop = OnDrop::Close;
         }
         // In a broken transaction `COMMIT` would roll back and report success; `SELECT` fails.
         self.lease.commit(&format!("SELECT; {before}; COMMIT; {after}")).await?;
-        self.lease.fate = Fate::Reuse;
+        self.lease.on_drop = OnDrop::Reuse;
         Ok(())
     }
 
     /// Fails with `Busy` if the transaction lost a conflict, whatever its callback made of that.
     pub async fn rollback(mut self) -> Result<()> {
-        self.recall()?;
+        self.revoke_handles()?;
         let conflict = self.lease.take_failure().filter(|error| error.kind() == ErrorKind::Busy);
         self.lease.script("ROLLBACK").await?;
-        self.lease.fate = Fate::Reuse;
+        self.lease.on_drop = OnDrop::Reuse;
         conflict.map_or(Ok(()), Err)
     }
 }
@@ -137,6 +139,6 @@ impl Deref for Transaction {
 
 impl Drop for Transaction {
     fn drop(&mut self) {
-        self.recall().ok();
+        self.revoke_handles().ok();
     }
 }
