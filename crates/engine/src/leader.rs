@@ -37,11 +37,11 @@ pub struct BucketSize {
 pub struct Hold {
     pub reader: String,
     pub position: Position,
-    /// Roughly how much log lies after the position.
+    /// This is roughly how much log lies after the position.
     pub unread_bytes: u64,
-    /// With about this much unread, the log is trimmed past it.
+    /// The log is trimmed past the hold once about this much is unread.
     pub limit_bytes: u64,
-    /// The log has been trimmed past it all the same.
+    /// The log has been trimmed past the hold.
     pub lost: bool,
 }
 
@@ -49,7 +49,6 @@ pub struct Hold {
 pub type LogFilter = Arc<dyn Fn(&mut Vec<u8>, Position, &[u8]) -> Result<()> + Send + Sync>;
 
 pub struct LogPage {
-    /// What the filter wrote.
     pub page: Vec<u8>,
     /// Every transaction up to here has been through the filter.
     pub through: Position,
@@ -62,7 +61,7 @@ pub struct LogPage {
 /// whole or not at all.
 #[async_trait]
 pub trait Leader: Send + Sync + 'static {
-    /// Greater than that of every earlier leader of this replicaset.
+    /// Returns a number greater than that of every earlier leader of this replicaset.
     fn term(&self) -> u64;
 
     /// Commits a setup, and brings the replicaset into line with it: spaces are created and
@@ -70,11 +69,11 @@ pub trait Leader: Send + Sync + 'static {
     /// In the background, the members become those that the config lists for this replicaset.
     async fn configure(&self, setup: Arc<Setup>) -> Result<()>;
 
-    /// The addresses of the members that vote, or could take the lead.
+    /// Returns the addresses of the members that vote, or could take the lead.
     fn voters(&self) -> Vec<String>;
 
-    /// By address, how each member's copy of these buckets compares. One that differs from a
-    /// majority stops serving. It is empty for an engine whose members keep no copies.
+    /// Returns, by address, how each member's copy of these buckets compares. A member that differs
+    /// from a majority stops serving. The list is empty if members keep no copies.
     async fn compare_replicas(&self, _buckets: &[BucketId]) -> Result<Vec<(String, Comparison)>> {
         Ok(Vec::new())
     }
@@ -82,7 +81,7 @@ pub trait Leader: Send + Sync + 'static {
     /// Lets the calls under way finish, then hands the lead to the member at `address`.
     async fn step_down_for(&self, address: &str) -> Result<()>;
 
-    /// The space that an existing table would make, or an error that says what it lacks.
+    /// Returns the space that an existing table would make, or an error that says what it lacks.
     async fn describe_table(&self, table: &str, shard_key: &[String]) -> Result<SpaceDef>;
 
     /// Succeeds once every write to these attached spaces' tables is checked, whoever makes it. A
@@ -91,20 +90,21 @@ pub trait Leader: Send + Sync + 'static {
         Ok(())
     }
 
-    /// The attached spaces whose table or key columns have been renamed here, under the new names.
+    /// Returns the attached spaces whose table or key columns have been renamed here, under the new
+    /// names.
     fn renamed_spaces(&self) -> Vec<SpaceDef> {
         Vec::new()
     }
 
-    /// By space name, whatever beyond the catalog two replicasets must agree on to move rows.
+    /// Returns, by space name, what two replicasets must agree on beyond the catalog to move rows.
     async fn shapes(&self) -> Result<BTreeMap<String, String>>;
 
-    /// The application's sequences, on an engine that has such things.
+    /// Returns the application's sequences, on an engine that has such things.
     async fn sequences(&self, _get: &GetSequences) -> Result<Vec<Sequence>> {
         Ok(Vec::new())
     }
 
-    /// Changes with whatever could make the sequences collide, and not as they are merely used.
+    /// Returns a digest of whatever could make the sequences collide. Mere use leaves it the same.
     async fn sequence_digest(&self) -> Result<i64> {
         Ok(0)
     }
@@ -115,7 +115,7 @@ pub trait Leader: Send + Sync + 'static {
         Ok(Vec::new())
     }
 
-    /// Waits for its turn, and while the bucket is frozen; the caller bounds that wait.
+    /// Waits for the bucket's lock, and while the bucket is frozen; the caller bounds that wait.
     /// `LOCAL_BUCKET` gives a transaction on local spaces alone.
     async fn begin(&self, bucket: BucketId, access: Access) -> Result<Box<dyn Txn>>;
 
@@ -123,25 +123,26 @@ pub trait Leader: Send + Sync + 'static {
     /// entry, each as a transaction with only a `Note::Record`, and name each bucket once.
     ///
     /// No write commits under a record whose state or generation differs from the one it saw,
-    /// except that an engine may let one outlast an abort, which leaves the bucket where it was.
-    /// A committed change away from `Sending` ends the bucket's tracking and freeze; nothing else
+    /// except that an engine may let one span an abort, which leaves the bucket where it was. A
+    /// committed change away from `Sending` ends the bucket's tracking and freeze; nothing else
     /// does.
     async fn transition(&self, changes: &[Change]) -> Result<Vec<bool>>;
 
     /// Waits until the known standbys that commits do not wait for have the bucket's record, or
-    /// without a bucket, every commit so far. After `patience` it fails with `Timeout`, and names one.
-    async fn await_standbys(&self, _bucket: Option<BucketId>, _patience: Duration) -> Result<()> {
+    /// without a bucket, every commit so far. After `timeout` it fails with `Timeout`, and names one.
+    async fn await_standbys(&self, _bucket: Option<BucketId>, _timeout: Duration) -> Result<()> {
         Ok(())
     }
 
     /// Starts to copy a bucket whose committed record is `sending`.
     async fn outgoing(&self, bucket: BucketId, sending: Record) -> Result<Box<dyn Outgoing>>;
 
-    /// Every bucket that has rows here, whatever its record. Sizes may be estimates, unless
+    /// Returns every bucket that has rows here, whatever its record. Sizes may be estimates, unless
     /// `exact` is set. It fails rather than leave a space out.
     async fn sizes(&self, exact: bool) -> Result<BTreeMap<BucketId, BucketSize>>;
 
-    /// A position at or after every commit acknowledged so far, and the records as of exactly it.
+    /// Returns a position at or after every commit acknowledged so far, and the records as of
+    /// exactly it.
     async fn log_end(&self) -> Result<(Position, Vec<(BucketId, Record)>)>;
 
     /// Passes committed transactions after `after`, or from the oldest kept, through `filter` until
@@ -155,8 +156,8 @@ pub trait Leader: Send + Sync + 'static {
         filter: LogFilter,
     ) -> Result<LogPage>;
 
-    /// Names this term for good. A replicaset that comes back from an old copy uses its positions
-    /// again, and never its eras. 0 is for an engine that cannot tell.
+    /// Returns this term's random id, or 0 if the engine has none. A replicaset that is restored
+    /// from an old copy uses its positions again, but never its eras.
     fn era(&self) -> u64 {
         0
     }
@@ -171,33 +172,35 @@ pub trait Leader: Send + Sync + 'static {
 
     async fn holds(&self) -> Result<Vec<Hold>>;
 
-    /// A position at or after the last change of a record to `Sent`, and no later than the last
-    /// change of any record. Once a replicaset owns nothing, no reader needs its log beyond this.
+    /// Returns a position at or after the last change of a record to `Sent`, and no later than the
+    /// last change of any record. Once a replicaset owns nothing, no reader needs its log beyond
+    /// this.
     async fn handed_over(&self) -> Result<Position>;
 }
 
-/// A bucket on its way out. Dropping it never thaws the bucket.
+/// The source's side of one move. Dropping it never unfreezes the bucket.
 #[async_trait]
 pub trait Outgoing: Send {
-    /// About `bytes` of committed rows: first all that the bucket holds, then the keys changed
-    /// since. `None` means that, for now, a target that stored every chunk in order equals the
-    /// source. A chunk is never empty, and a row larger than `bytes` travels alone.
+    /// Returns about `bytes` of committed rows: first all that the bucket holds, then the keys
+    /// changed since. `None` means that, for now, a target that stored every chunk in order equals
+    /// the source. A chunk is never empty, and a row larger than `bytes` travels alone.
     async fn next(&mut self, bytes: usize) -> Result<Option<Chunk>>;
 
-    /// Whether [`next`](Self::next) is past the rows that were there at the start.
+    /// Says whether [`next`](Self::next) is past the rows that were there at the start.
     fn is_copied(&self) -> bool;
 
-    /// The size of a chunk that is worth its round trips and its commit.
+    /// Returns the size of a chunk that is worth its round trips and its commit.
     fn chunk_bytes(&self) -> usize {
         256 << 10
     }
 
-    /// A backlog that takes a few milliseconds to send, and so may be sent under the freeze.
+    /// Returns a backlog that takes a few milliseconds to send, and so may be sent under the
+    /// freeze.
     fn small_backlog(&self) -> usize {
         256 << 10
     }
 
-    /// Roughly how many bytes of changed rows wait to be sent.
+    /// Returns roughly how many bytes of changed rows wait to be sent.
     async fn backlog(&mut self) -> Result<usize>;
 
     /// Makes each later write to the bucket take at least `pause` longer, so a copy can catch up.

@@ -17,24 +17,24 @@ use crate::{Leader, Txn};
 
 #[derive(Clone)]
 pub enum Role {
-    /// Given once everything that earlier leaders committed is visible here.
+    /// A member gets this role once all that earlier leaders committed is visible to it.
     Leader(Arc<dyn Leader>),
-    /// With the leader's address, if one is known.
+    /// A follower has the leader's address, if it knows one.
     Follower(Option<String>),
 }
 
-/// Ties a member to its cluster. Stored before the member takes any part in it.
+/// Ties a member to its cluster. The member stores it before it takes any part.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClusterIdentity {
     pub cluster: String,
     pub replicaset: String,
-    /// What members log in to each other with.
+    /// Members log in to each other with this secret.
     pub secret: Secret,
 }
 
 /// Carries an engine's own messages to [`Engine::peer_message`] on a member of the same replicaset.
 ///
-/// A member that is still waiting is enrolled first. A message may be lost, late or repeated.
+/// A member that is still waiting is given the identity first. A message may be lost, late or repeated.
 #[async_trait]
 pub trait Peers: Send + Sync + 'static {
     /// The caller bounds the wait by dropping the future.
@@ -43,31 +43,32 @@ pub trait Peers: Send + Sync + 'static {
 
 #[async_trait]
 pub trait Engine: Send + Sync + 'static {
-    /// The kinds of space that it holds. The first takes any space declared for another kind.
+    /// Returns the kinds of space that it holds. The first takes any space declared for another
+    /// kind.
     fn kinds(&self) -> &'static [space::Engine];
 
     fn role(&self) -> &watch::Receiver<Role>;
 
-    /// The committed setup, which on a follower may lag.
+    /// Returns the committed setup, which on a follower may lag.
     fn setup(&self) -> &watch::Receiver<Arc<Setup>>;
 
-    /// The committed records, by bucket; on a follower they may lag. Only a transaction's own
-    /// [`record`](Txn::record) may admit a call.
+    /// Returns the committed records, by bucket; on a follower they may lag. Only a transaction's
+    /// own [`record`](Txn::record) may admit a call.
     fn records(&self) -> Vec<(BucketId, Record)>;
 
     fn record(&self, bucket: BucketId) -> Option<Record>;
 
     fn identity(&self) -> Option<Arc<ClusterIdentity>>;
 
-    /// Stores the enrolment, unless one is stored already, and returns the one that holds.
-    async fn store_identity(&self, enrolment: ClusterIdentity) -> Result<Arc<ClusterIdentity>>;
+    /// Stores the identity unless one is stored already, and returns the stored one.
+    async fn store_identity(&self, identity: ClusterIdentity) -> Result<Arc<ClusterIdentity>>;
 
     /// Starts a new replicaset whose only member is this one, known to others as `address`.
     /// Does nothing on a member that is part of one. Later members follow from
     /// [`Leader::configure`].
     async fn bootstrap(&self, address: &str) -> Result<()>;
 
-    /// What this member's own copy of the data says of it, if the engine keeps one for each.
+    /// Returns the state of this member's own copy of the data, if the engine keeps one for each.
     fn replica(&self) -> Option<Replica> {
         None
     }
@@ -89,7 +90,8 @@ pub trait Engine: Send + Sync + 'static {
 
     async fn peer_message(&self, message: Bytes) -> Result<Bytes>;
 
-    /// Where a client can reach the engine's own server, if it has one. It holds no credentials.
+    /// Returns where a client can reach the engine's own server, if it has one. It holds no
+    /// credentials.
     fn location(&self) -> Option<String> {
         None
     }

@@ -7,6 +7,6 @@ pub struct Safeguards {
     pub secret: bool,
     pub tls: bool,
     pub member_certificates: bool,
-    /// Of the member that owns the data. A database is shared by several, and has none.
+    /// This is the address of the member that owns the data. A shared database has none.
     pub address: Option<String>,
 }

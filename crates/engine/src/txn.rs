@@ -26,7 +26,7 @@ pub enum Access {
 /// for all the keys that start with those parts.
 #[derive(Clone, Debug)]
 pub struct Scan {
-    /// A place in the space's `indexes`.
+    /// This is an offset into the space's `indexes`.
     pub index: Option<usize>,
     pub lower: Bound<Vec<u8>>,
     pub upper: Bound<Vec<u8>>,
@@ -36,11 +36,11 @@ pub struct Scan {
     pub bytes: usize,
 }
 
-/// A lower and an upper bound, as a [`Scan`] has them.
 pub type KeyRange = (Bound<Vec<u8>>, Bound<Vec<u8>>);
 
 impl Scan {
-    /// The part of the scan that lies in all of `ranges`, where keys compare by their bytes.
+    /// Returns the part of the scan that lies in all of `ranges`, where keys compare by their
+    /// bytes.
     pub fn within(&self, ranges: &[KeyRange]) -> Self {
         let lower = ranges.iter().map(|range| &range.0).chain([&self.lower]);
         let upper = ranges.iter().map(|range| &range.1).chain([&self.upper]);
@@ -53,7 +53,7 @@ impl Scan {
     }
 }
 
-/// Where a bound cuts the order of stored keys.
+/// Returns where a bound cuts the order of stored keys.
 fn edge(bound: &Bound<Vec<u8>>, upper: bool) -> Option<Vec<u8>> {
     match (bound, upper) {
         (Bound::Included(prefix), true) | (Bound::Excluded(prefix), false) => {
@@ -66,7 +66,7 @@ fn edge(bound: &Bound<Vec<u8>>, upper: bool) -> Option<Vec<u8>> {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
-    /// In stored form: the indexed values, if any, and then the row's key.
+    /// The key is in stored form: the indexed values, if any, and then the row's key.
     pub key: Bytes,
     pub row: Bytes,
 }
@@ -77,21 +77,21 @@ pub struct Entry {
 /// and the record. Dropping a transaction rolls it back.
 #[async_trait]
 pub trait Txn: Send {
-    /// The bucket's record as this transaction sees it.
+    /// Returns the bucket's record as this transaction sees it.
     fn record(&self) -> Option<Record>;
 
-    /// Under `Access::Snapshot`: it sees the bucket's transactions up to here, and no later one.
-    /// It is at or after every `log_end` that was returned before it began.
+    /// Under `Access::Snapshot`, the transaction sees the bucket's commits up to this position and
+    /// no later one. It is at or after every `log_end` returned before the transaction began.
     fn position(&self) -> Position;
 
-    /// The open SQL transaction, on an engine that has one.
+    /// Returns the open SQL transaction, on an engine that has one.
     #[cfg(feature = "postgres")]
     fn sql(&self) -> Option<bucketry_pg_client::Sql> {
         None
     }
 
-    /// Makes the writes that follow set off nothing of the application's, as with moved rows.
-    /// Feeds still see them. It may be `Unavailable` while the bucket is being sent.
+    /// Keeps later writes from firing the application's triggers, as with moved rows. Feeds still
+    /// see them. It may be `Unavailable` while the bucket is being sent.
     async fn silence_triggers(&mut self) -> Result<()> {
         Ok(())
     }
@@ -121,8 +121,8 @@ pub trait Txn: Send {
     /// Keys compare by the bytes of their stored form.
     async fn scan(&mut self, space: &Arc<SpaceDef>, scan: &Scan) -> Result<Vec<Entry>>;
 
-    /// The rows of a scan that also lie in all of `ranges`. The keys of an attached table compare as
-    /// its columns do, so only the engine can tell which of two bounds is the tighter.
+    /// Returns the rows of a scan that also lie in all of `ranges`. The keys of an attached table
+    /// compare as its columns do, so only the engine can tell which of two bounds is the tighter.
     async fn select(
         &mut self,
         space: &Arc<SpaceDef>,
@@ -138,8 +138,8 @@ pub trait Txn: Send {
     /// `last_chunk` to `number`. Nothing is read or written after it.
     async fn store(&mut self, chunk: Chunk, number: u64) -> Result<()>;
 
-    /// The spaces, local ones aside, in which the bucket has rows: all of them, or as many as suit
-    /// one transaction.
+    /// Returns the spaces, local ones aside, in which the bucket has rows: all of them, or as many
+    /// as suit one transaction.
     async fn occupied(&mut self) -> Result<Vec<Arc<SpaceDef>>>;
 
     /// Removes the bucket's rows from `spaces`, which are of one kind: all of them, or as many as
