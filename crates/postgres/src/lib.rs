@@ -1,40 +1,30 @@
 //! The PostgreSQL engine: a replicaset is one database, and its members stand in front of it.
 //!
-//! Members keep nothing themselves. The one that holds an advisory lock leads, and replication,
-//! backup and promotion stay PostgreSQL's. `sql/` holds what is installed in the database.
+//! Members store nothing themselves, and replication, backup and promotion stay PostgreSQL's. The
+//! application may write its tables directly, so the rules are enforced inside the database: a
+//! trigger admits only buckets that are owned here, and every change of a record checks the term.
+//!
+//! Each folder imports only from those listed after it.
+//!
+//! - `leadership` elects a leader, which hands each call to one of the parts below.
+//! - `txn` runs a transaction on one bucket.
+//! - `moves` changes bucket records, and reads and stores chunks.
+//! - `log` turns logical replication into the change log.
+//! - `schema` tracks the setup and its tables, and puts those under guard.
+//! - `rows` maps rows and keys to SQL.
+//! - `database` connects to the primary, and installs the functions in `sql`.
 
-mod alterations;
-mod attach;
-mod chunk;
-mod encoding;
-mod facts;
-mod guard;
-mod health;
-mod install;
-mod keys;
-mod leader;
-mod locks;
+mod database;
+mod leadership;
 mod log;
-mod occupied;
-mod outgoing;
-mod records;
+mod moves;
 mod rows;
-pub mod safeguards;
 mod schema;
-mod sequences;
-mod session;
-mod settings;
-mod sizes;
-mod slot;
-mod standbys;
-mod table;
 mod txn;
-mod values;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use arc_swap::{ArcSwap, ArcSwapOption};
 use async_trait::async_trait;
 use bucketry_core::alert::Alert;
 use bucketry_core::config::{PROVEN_IDENTITY, Setup};
@@ -46,27 +36,21 @@ use bucketry_tasks::Tasks;
 use bytes::Bytes;
 use tokio::sync::{Notify, watch};
 
-use self::health::Alerts;
-use self::records::Records;
-use self::schema::Schema;
-use self::session::Session;
+pub use self::database::safeguards;
+use self::database::settings;
+use self::leadership::election;
+use self::leadership::member::PgMember;
 
-/// A hung member must not hold its locks for ever.
-const SETTINGS: &str = "-c synchronous_commit=on -c jit=off \
-    -c default_transaction_isolation=read\\ committed -c statement_timeout=0 -c lock_timeout=0 \
-    -c idle_in_transaction_session_timeout=120s -c idle_session_timeout=0";
-
-/// How long `found` waits for the lead, which the first time needs a replication slot.
-const FOUNDING: Duration = Duration::from_secs(10);
+/// `bootstrap` waits this long for the lead, since the first leader must create a replication slot.
+const BOOTSTRAP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Opens the member of `replicaset` that others know as `address`.
 ///
 /// Fails if the database cannot be reached or lacks a setting or privilege.
 pub async fn open(url: &str, replicaset: &str, address: &str) -> Result<Arc<dyn Engine>> {
-    let database = Database::parse(url).await?.refusing_row_security().with_options(SETTINGS);
-    let database = database.with_fixed_options(&settings::options());
+    let database = settings::apply(Database::parse(url).await?);
     let database = database.with_application_name(format!("bucketry {address}"));
-    let member = Arc::new(Member {
+    let member = Arc::new(PgMember {
         replicaset: replicaset.to_owned(),
         address: address.to_owned(),
         pool_size: database.number("pool_size", 12)? as usize,
@@ -77,83 +61,33 @@ pub async fn open(url: &str, replicaset: &str, address: &str) -> Result<Arc<dyn 
         database,
         role: watch::Sender::new(Role::Follower(None)),
         setup: Default::default(),
-        schema: Default::default(),
         records: Default::default(),
-        enrolment: Default::default(),
-        session: Default::default(),
+        identity: Default::default(),
+        transactions: Default::default(),
         alerts: Default::default(),
         wake: Notify::new(),
         tasks: Tasks::default(),
     });
     let (role, setup) = (member.role.subscribe(), member.setup.subscribe());
-    let engine = Postgres { member: member.clone(), role, setup };
-    let first = match Session::connect(&member, true).await {
-        // A new leader ends the last one's connections, also if that has restarted meanwhile.
-        Err(error) if error.is_transient() => Session::connect(&member, true).await,
-        first => first,
-    }?;
-    member.tasks.spawn(session::keep_connected(member.clone(), first));
+    let engine = PgEngine { member: member.clone(), role, setup };
+    election::start(member).await?;
     Ok(Arc::new(engine))
 }
 
-/// What outlasts a connection to the primary.
-struct Member {
-    replicaset: String,
-    address: String,
-    database: Database,
-    pool_size: usize,
-    retention: log::Retention,
-    role: watch::Sender<Role>,
-    setup: watch::Sender<Arc<Setup>>,
-    schema: ArcSwap<Schema>,
-    records: Records,
-    enrolment: ArcSwapOption<ClusterIdentity>,
-    session: ArcSwapOption<Session>,
-    alerts: Alerts,
-    /// Makes the session look at the database now.
-    wake: Notify,
-    tasks: Tasks,
-}
-
-impl Member {
-    fn session(&self) -> Result<Arc<Session>> {
-        let lost = || Error::unavailable(format!("{} cannot be reached; try again", self.database));
-        self.session.load_full().ok_or_else(lost)
-    }
-
-    fn learn_enrolment(&self, stored: &[u8]) -> Result<Arc<ClusterIdentity>> {
-        let enrolment: Arc<ClusterIdentity> = value::decode(stored)?;
-        if enrolment.replicaset != self.replicaset {
-            return Err(Error::invalid(format!(
-                "the database belongs to replicaset {}, not {}; give each replicaset a database of its own",
-                enrolment.replicaset, self.replicaset
-            )));
-        }
-        if self.enrolment.load().as_ref().is_some_and(|own| own.cluster != enrolment.cluster) {
-            return Err(Error::blocked(format!(
-                "{} now belongs to another cluster; put the replicaset's own database back",
-                self.database
-            )));
-        }
-        self.enrolment.store(Some(enrolment.clone()));
-        Ok(enrolment)
-    }
-}
-
-struct Postgres {
-    member: Arc<Member>,
+struct PgEngine {
+    member: Arc<PgMember>,
     role: watch::Receiver<Role>,
     setup: watch::Receiver<Arc<Setup>>,
 }
 
-impl Drop for Postgres {
+impl Drop for PgEngine {
     fn drop(&mut self) {
         self.member.tasks.cancel();
     }
 }
 
 #[async_trait]
-impl Engine for Postgres {
+impl Engine for PgEngine {
     fn kinds(&self) -> &'static [space::Engine] {
         &[space::Engine::Postgres]
     }
@@ -175,31 +109,39 @@ impl Engine for Postgres {
     }
 
     fn identity(&self) -> Option<Arc<ClusterIdentity>> {
-        self.member.enrolment.load_full()
+        self.member.identity.load_full()
     }
 
-    async fn store_identity(&self, enrolment: ClusterIdentity) -> Result<Arc<ClusterIdentity>> {
+    async fn store_identity(&self, identity: ClusterIdentity) -> Result<Arc<ClusterIdentity>> {
         let sql =
             "UPDATE bucketry._member SET enrolment = coalesce(enrolment, $1) RETURNING enrolment";
-        let connection = self.member.session()?.chores.lease().await?;
-        let stored: Vec<u8> = connection.value(sql, &[&value::encode(&enrolment)?]).await?;
+        let connection = self.member.connected()?.primary.internal.lease().await?;
+        let stored: Vec<u8> = connection.value(sql, &[&value::encode(&identity)?]).await?;
         connection.release();
-        self.member.learn_enrolment(&stored)
+        self.member.accept_identity(&stored)
     }
 
     async fn bootstrap(&self, _address: &str) -> Result<()> {
         let sql = "UPDATE bucketry._member SET founder = $1 WHERE founder IS NULL RETURNING 1";
-        if !self.member.session()?.chores.query(sql, &[&self.member.address]).await?.is_empty() {
+        if !self
+            .member
+            .connected()?
+            .primary
+            .internal
+            .query(sql, &[&self.member.address])
+            .await?
+            .is_empty()
+        {
             self.member.wake.notify_one();
             let mut role = self.role.clone();
             let leading = role.wait_for(|role| matches!(role, Role::Leader(_)));
-            tokio::time::timeout(FOUNDING, leading).await.ok();
+            tokio::time::timeout(BOOTSTRAP_TIMEOUT, leading).await.ok();
         }
         Ok(())
     }
 
     async fn read_stale(&self, bucket: BucketId) -> Result<Box<dyn Txn>> {
-        Ok(Box::new(txn::read_stale(self.member.session()?, bucket).await?))
+        Ok(Box::new(self.member.connected()?.read_stale(bucket).await?))
     }
 
     async fn peer_message(&self, _message: Bytes) -> Result<Bytes> {

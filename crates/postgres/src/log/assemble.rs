@@ -1,4 +1,7 @@
 //! Turns decoded commits into journal transactions, by the setup and records of their time.
+//!
+//! A commit gives one transaction for each bucket, and more if it is large. A change whose rows
+//! cannot be given whole is never dropped silently: its space is reported as altered.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,14 +15,14 @@ use bucketry_core::{
 };
 use rustc_hash::FxHashMap;
 
-use super::Label;
-use super::net::{Net, Outcome};
+use super::label::Label;
+use super::net_changes::{KeyChange, NetChanges};
 use super::old_rows::OldRows;
-use super::pgoutput::{Change, Message, Tuple};
-use super::tables::{Image, Mapping, Tables};
-use crate::records::Stored;
+use super::pgoutput::{Message, RowChange, Tuple};
+use super::relations::{Mapping, Relations, RowImage};
+use crate::database::StoredRecord;
+use crate::rows::unhex;
 use crate::schema::decode_setup;
-use crate::values::unhex;
 
 /// Before this catalog format, a reader may not know [`Op::AlterSpace`].
 const CATALOG_WITH_ALTERATIONS: u32 = 2;
@@ -29,19 +32,19 @@ const ROW_CHANGE_BYTES: usize = limits::FRAME_BYTES - PART_BYTES - (1 << 20);
 
 /// What has been assembled since it was last taken.
 #[derive(Default)]
-pub struct Output {
+pub struct Assembled {
     pub page: Vec<u8>,
     pub epochs: BTreeMap<BucketId, u64>,
     pub setup: Option<Vec<u8>>,
-    /// The last change of a record to `sent`.
+    /// A record last changed to `sent` at this position.
     pub sent: Option<Position>,
-    /// Someone waits for the log to get this far.
+    /// A commit called `bucketry._tick`, so someone waits for the log to get this far.
     pub ticked: bool,
 }
 
 /// One bucket's share of a commit.
 #[derive(Default)]
-struct Part {
+struct BucketPart {
     bucket: Option<BucketId>,
     ops: Vec<u8>,
     writer: OpWriter,
@@ -56,39 +59,39 @@ struct Commit {
     ticked: bool,
     label: Option<Label>,
     cleared: Option<u32>,
-    parts: Vec<Part>,
+    parts: Vec<BucketPart>,
     places: FxHashMap<BucketId, usize>,
     bytes: usize,
-    /// An earlier pump has given its first parts.
+    /// The commit's first parts were saved before a restart.
     resumed: bool,
     old_rows: OldRows,
-    net: Net,
-    /// The spaces whose rows changed in ways that the parts do not tell.
+    net: NetChanges,
+    /// These spaces' rows changed in ways that the parts do not show.
     altered: BTreeMap<SpaceId, Arc<SpaceDef>>,
-    /// Where it ends, once all of it has been taken.
+    /// This is set once the commit's last message has been taken.
     end_lsn: Option<u64>,
 }
 
 pub struct Assembler {
     setup: Arc<Setup>,
     epochs: FxHashMap<BucketId, u64>,
-    pub tables: Tables,
+    pub relations: Relations,
     commit: Commit,
     in_commit: bool,
-    /// All up to here is in `output` or was in an earlier one.
+    /// Everything up to this position is in `output`, or was in an earlier one.
     pub through: Position,
-    pub output: Output,
+    pub output: Assembled,
 }
 
-/// The log cannot go on from here, and starts afresh.
+/// Makes the error after which the log starts afresh.
 fn lost(why: String) -> Error {
     Error::of(ErrorKind::Gap, why)
 }
 
 impl Assembler {
     pub fn new(through: Position, setup: Arc<Setup>, epochs: FxHashMap<BucketId, u64>) -> Self {
-        let (tables, commit, output) = Default::default();
-        Self { setup, epochs, tables, commit, in_commit: false, through, output }
+        let (relations, commit, output) = Default::default();
+        Self { setup, epochs, relations, commit, in_commit: false, through, output }
     }
 
     pub fn is_in_alteration(&self) -> bool {
@@ -99,7 +102,7 @@ impl Assembler {
         self.in_commit && self.commit.moving
     }
 
-    /// Every commit before `lsn` has been given.
+    /// Notes that every commit before `lsn` has been given.
     pub fn pass(&mut self, lsn: u64) {
         if !self.in_commit {
             self.through = self.through.max(Position::new(lsn.saturating_sub(1), 0));
@@ -134,7 +137,7 @@ impl Assembler {
             Message::Truncate(oids) => {
                 for oid in oids {
                     let table = self.table(oid)?;
-                    self.announce(table.space.as_ref().ok_or_else(|| no_space(&table))?);
+                    self.mark_altered(table.space.as_ref().ok_or_else(|| no_space(&table))?);
                 }
             }
             Message::Relation { .. } | Message::Logical { .. } | Message::Other => {}
@@ -142,14 +145,14 @@ impl Assembler {
         Ok(())
     }
 
-    /// Whether [`finish`](Self::finish) must be called before the next message.
+    /// Says whether [`finish`](Self::finish) must be called before the next message.
     pub fn is_finishing(&self) -> bool {
         self.commit.end_lsn.is_some()
     }
 
     /// Gives the rest of a commit that has ended, or as much as fills a part.
     pub fn finish(&mut self) -> Result<()> {
-        while let Some(Outcome { space, before, after }) = self.commit.net.pop() {
+        while let Some(KeyChange { space, before, after }) = self.commit.net.pop() {
             self.push_change(&space, before, after);
             if self.commit.bytes > PART_BYTES {
                 return self.emit_parts();
@@ -172,17 +175,17 @@ impl Assembler {
     }
 
     fn table(&mut self, oid: u32) -> Result<Arc<Mapping>> {
-        let table = self.tables.mapping(oid, &self.setup);
+        let table = self.relations.mapping(oid, &self.setup);
         table.ok_or_else(|| lost(format!("table {oid} was not described")))
     }
 
-    fn announce(&mut self, space: &Arc<SpaceDef>) {
+    fn mark_altered(&mut self, space: &Arc<SpaceDef>) {
         self.commit.altered.insert(space.id, space.clone());
     }
 
-    fn change(&mut self, change: Change<'_>) -> Result<()> {
+    fn change(&mut self, change: RowChange<'_>) -> Result<()> {
         let (table, lsn) = (self.table(change.oid)?, self.commit.lsn);
-        let is_altered = self.tables.shows_alteration(&table, lsn);
+        let is_altered = self.relations.shows_alteration(&table, lsn);
         let Some(space) = &table.space else {
             let is_own = table.relation.own && !change.lacks_old;
             return match (is_own, table.relation.name.as_str(), change.new) {
@@ -197,7 +200,7 @@ impl Assembler {
             return Err(lost(format!("{} was altered while a commit was read", space.name)));
         }
         if is_altered {
-            self.announce(space);
+            self.mark_altered(space);
         }
         let clearing = self.commit.label.filter(|label| label.clearing && !space.is_local());
         if let Some(label) = clearing {
@@ -208,7 +211,7 @@ impl Assembler {
         }
         let is_netted = content.is_some_and(|content| content.deferrable) && !self.commit.moving;
         match self.images(&table, change) {
-            None => self.announce(space),
+            None => self.mark_altered(space),
             Some((old, new)) if is_netted => self.net(space, old, new),
             Some((old, new)) => self.push_change(space, old, new),
         }
@@ -220,17 +223,17 @@ impl Assembler {
         }
     }
 
-    /// The row before and after a change, unless either cannot be given whole.
+    /// Returns the row before and after a change, unless either cannot be given whole.
     fn images(
         &mut self,
         table: &Mapping,
-        change: Change<'_>,
-    ) -> Option<(Option<Image>, Option<Image>)> {
-        let Change { old, new, lacks_old, unchanged, garbled, .. } = change;
+        change: RowChange<'_>,
+    ) -> Option<(Option<RowImage>, Option<RowImage>)> {
+        let RowChange { old, new, lacks_old, unchanged, not_utf8, .. } = change;
         let lsn = self.commit.lsn;
         let is_partial = lacks_old
             || !unchanged.is_empty()
-            || old.as_ref().is_some_and(|old| self.tables.may_be_partial(table, old, lsn));
+            || old.as_ref().is_some_and(|old| self.relations.may_be_partial(table, old, lsn));
         // A move gives only the keys of the rows that it deletes.
         if is_partial && !(self.commit.moving && new.is_none()) {
             let old = self.commit.old_rows.take(table, old.as_ref().or(new.as_ref())?)?;
@@ -239,14 +242,14 @@ impl Assembler {
                 *new.as_mut()?.get_mut(at)? = old.get(at)?.as_deref();
             }
             let new = new.map_or(Some(None), |new| table.image(&new).map(Some))?;
-            return Some((Some(table.image(&old)?), new)).filter(|_| !garbled);
+            return Some((Some(table.image(&old)?), new)).filter(|_| !not_utf8);
         }
         let image =
             |row: Option<Tuple<'_>>| row.map_or(Some(None), |row| table.image(&row).map(Some));
-        Some((image(old)?, image(new)?)).filter(|_| !garbled)
+        Some((image(old)?, image(new)?)).filter(|_| !not_utf8)
     }
 
-    fn net(&mut self, space: &Arc<SpaceDef>, old: Option<Image>, new: Option<Image>) {
+    fn net(&mut self, space: &Arc<SpaceDef>, old: Option<RowImage>, new: Option<RowImage>) {
         let Commit { net, altered, .. } = &mut self.commit;
         if altered.contains_key(&space.id) {
             return;
@@ -258,7 +261,7 @@ impl Assembler {
         }
     }
 
-    fn push_change(&mut self, space: &Arc<SpaceDef>, old: Option<Image>, new: Option<Image>) {
+    fn push_change(&mut self, space: &Arc<SpaceDef>, old: Option<RowImage>, new: Option<RowImage>) {
         match (old, new) {
             (Some(old), Some(new)) if (old.bucket, &old.key) == (new.bucket, &new.key) => {
                 self.push_row(space, &new, Some(&old.row), Some(&new.row));
@@ -273,7 +276,7 @@ impl Assembler {
     fn push_row(
         &mut self,
         space: &Arc<SpaceDef>,
-        Image { bucket, key, .. }: &Image,
+        RowImage { bucket, key, .. }: &RowImage,
         before: Option<&[u8]>,
         after: Option<&[u8]>,
     ) {
@@ -281,7 +284,7 @@ impl Assembler {
         let before = before.filter(|_| !self.commit.moving || space.is_local());
         let size: usize = before.iter().chain(&after).map(|row| row.len()).sum();
         if size > ROW_CHANGE_BYTES || key.len() > u16::MAX.into() {
-            return self.announce(space);
+            return self.mark_altered(space);
         }
         self.push(
             Some(*bucket).filter(|_| !space.is_local()),
@@ -296,7 +299,7 @@ impl Assembler {
         let Commit { parts, places, .. } = &mut self.commit;
         let next = places.len();
         let place = bucket.map_or(0, |bucket| *places.entry(bucket).or_insert(next));
-        parts.resize_with(parts.len().max(place + 1), Part::default);
+        parts.resize_with(parts.len().max(place + 1), BucketPart::default);
         let part = &mut parts[place];
         part.bucket = part.bucket.or(bucket);
         part.writer.push(&mut part.ops, space.into(), op);
@@ -336,9 +339,10 @@ impl Assembler {
     }
 
     fn record_changed(&mut self, old: Option<Tuple<'_>>, new: Tuple<'_>) -> Result<()> {
-        let stored = |tuple: Tuple<'_>| Stored::from_columns(tuple.into_iter().flatten());
-        let (old, Stored { bucket, record, .. }) = (old.map(stored).transpose()?, stored(new)?);
-        // Neither a freeze nor the count of chunks is news.
+        let stored = |tuple: Tuple<'_>| StoredRecord::from_columns(tuple.into_iter().flatten());
+        let (old, StoredRecord { bucket, record, .. }) =
+            (old.map(stored).transpose()?, stored(new)?);
+        // Readers are told of neither a freeze nor the count of chunks.
         if self.commit.moving || old.is_some_and(|old| old.record == record) {
             return Ok(());
         }
@@ -363,7 +367,7 @@ impl Assembler {
             .iter()
             .filter(|space| old.space(space.id).is_some_and(|old| old.key != space.key));
         self.commit.altered.extend(renamed.map(|space| (space.id, space.clone())));
-        self.tables.forget_spaces();
+        self.relations.forget_spaces();
         self.emit(Origin::System, CATALOG_BUCKET, Some(&Note::Setup(self.setup.clone())), &[])
     }
 }

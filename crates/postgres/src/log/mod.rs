@@ -6,17 +6,21 @@
 //!
 //! A position is a commit's LSN and a part: one commit gives a transaction for each bucket.
 
+mod alterations;
 mod assemble;
-mod net;
+mod ingest;
+mod label;
+mod net_changes;
 mod old_rows;
 mod pgoutput;
-mod pump;
+mod relations;
+pub mod slot;
 mod stream;
-mod tables;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use bucketry_core::journal::{self, Origin, Position};
+use bucketry_core::journal::{self, Position};
 use bucketry_core::record::Record;
 use bucketry_core::{BucketId, Error, Result};
 use bucketry_engine::{Hold, LogFilter, LogPage, gap};
@@ -26,62 +30,47 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-pub use self::pump::pump;
-use super::alterations::{self, Alterations};
-use super::leader::Term;
-use super::records::Stored;
+use self::alterations::Alterations;
+pub use self::label::Label;
+use crate::database::{Primary, StoredRecord};
+use crate::schema::SchemaCache;
 
 /// A read takes in at most about this much.
 const READ_BYTES: usize = 8 << 20;
-/// How long a reader counts as present after its last call.
-const ATTENTION: Duration = Duration::from_secs(5);
+/// A reader counts as waiting for this long after its last call.
+const READER_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub struct Retention {
-    /// Bytes kept for readers without a hold.
+    /// The log keeps this many bytes for readers without a hold.
     pub unheld: u64,
-    /// Bytes kept at most, whatever the holds.
+    /// The log keeps at most this many bytes, whatever the holds.
     pub limit: u64,
 }
 
-/// A logical message, which says of a transaction what its rows cannot.
-#[derive(Clone, Copy)]
-pub struct Label {
-    pub origin: Origin,
-    pub bucket: BucketId,
-    /// The deletes that follow are a clean-up.
-    pub clearing: bool,
-}
-
-impl Label {
-    pub fn emit(self) -> String {
-        let (origin, bucket, clearing) = (self.origin as u8, self.bucket, self.clearing);
-        format!("SELECT pg_logical_emit_message(true, 'bucketry', '{origin} {bucket} {clearing}')")
-    }
-
-    fn parse(text: &[u8]) -> Option<Self> {
-        let mut words = str::from_utf8(text).ok()?.split(' ');
-        let origins = [Origin::User, Origin::View, Origin::Move, Origin::System];
-        let origin = *origins.get(words.next()?.parse::<usize>().ok()?)?;
-        Some(Self {
-            origin,
-            bucket: words.next()?.parse().ok()?,
-            clearing: words.next()? == "true",
-        })
-    }
-}
-
-/// What readers and the pump know of each other.
-#[derive(Default)]
-pub struct Log {
-    /// How far `bucketry._log` goes. `None` while the slot is being checked or made.
+/// The change log during one term. It serves readers, and `ingest` fills it.
+pub struct ChangeLog {
+    primary: Arc<Primary>,
+    term: i64,
+    retention: Retention,
+    /// `bucketry._log` reaches this position. It is `None` while the slot is checked or made.
     through: watch::Sender<Option<Position>>,
-    /// Until when a reader is taken to be waiting.
-    wanted: Mutex<Option<Instant>>,
-    pub alterations: Alterations,
+    reader_until: Mutex<Option<Instant>>,
+    alterations: Alterations,
 }
 
-impl Log {
+impl ChangeLog {
+    pub fn new(
+        primary: Arc<Primary>,
+        schema: Arc<SchemaCache>,
+        term: i64,
+        retention: Retention,
+    ) -> Self {
+        let alterations = Alterations::new(primary.internal.clone(), schema, term);
+        let (through, reader_until) = Default::default();
+        Self { primary, term, retention, through, reader_until, alterations }
+    }
+
     pub async fn ready(&self) {
         self.reach(Position::default()).await;
     }
@@ -90,17 +79,98 @@ impl Log {
         self.through.subscribe().wait_for(|through| *through >= Some(position)).await.ok();
     }
 
-    fn want(&self, wait: Duration) {
-        let mut wanted = self.wanted.lock();
-        *wanted = (*wanted).max(Some(deadline_in(wait.min(ATTENTION * 12) + ATTENTION)));
+    fn expect_reader(&self, wait: Duration) {
+        let mut reader_until = self.reader_until.lock();
+        *reader_until =
+            (*reader_until).max(Some(deadline_in(wait.min(READER_TIMEOUT * 12) + READER_TIMEOUT)));
     }
 
-    fn is_wanted(&self) -> bool {
-        *self.wanted.lock() > Some(Instant::now())
+    fn has_reader(&self) -> bool {
+        *self.reader_until.lock() > Some(Instant::now())
+    }
+
+    pub async fn end(&self) -> Result<(Position, Vec<(BucketId, Record)>)> {
+        self.ready().await;
+        self.alterations.record().await?;
+        let connection = self.primary.internal.lease().await?;
+        let (position, records) = lock_position(&connection, self.term).await?;
+        connection.commit("COMMIT").await?;
+        connection.release();
+        Ok((position, records.iter().map(|stored| (stored.bucket, stored.record)).collect()))
+    }
+
+    pub async fn read(
+        &self,
+        after: Option<Position>,
+        bytes: usize,
+        wait: Duration,
+        filter: LogFilter,
+    ) -> Result<LogPage> {
+        let (pool, deadline) = (&self.primary.internal, deadline_in(wait));
+        self.expect_reader(wait);
+        if let Some(after) = after.filter(|after| *self.through.borrow() <= Some(*after)) {
+            if *self.through.borrow() < Some(after) {
+                let end = pool.query("SELECT bucketry._position(), 0::bigint", &[]).await?;
+                if end.iter().any(|end| position(end, 0) < after) {
+                    return Err(gap(after, "is not this server's, or a promotion undid it"));
+                }
+            }
+            let next = Position::new(after.entry(), after.transaction().saturating_add(1));
+            if timeout_at(deadline, self.reach(next)).await.is_err() {
+                return Ok(LogPage { page: Vec::new(), through: after });
+            }
+        }
+        let starting = |_| Error::unavailable("the change log is starting; try again");
+        timeout_at(deadline + READER_TIMEOUT, self.ready()).await.map_err(starting)?;
+
+        let sql = "
+            SELECT floor_lsn, floor_part, s.lsn, s.part, l.lsn, l.part, l.offset_after = s.offset_after, page
+            FROM bucketry._log_state s LEFT JOIN (
+                SELECT *, min(offset_after) OVER () AS start FROM (
+                    SELECT * FROM bucketry._log WHERE (lsn, part) > ($1, $2) ORDER BY lsn, part LIMIT 1000
+                ) following
+            ) l ON offset_before < start + $3 ORDER BY l.lsn, l.part";
+        let (lsn, part) = columns(after.unwrap_or_default());
+        let rows = pool.query(sql, &[&lsn, &part, &(bytes.min(READ_BYTES) as i64)]).await?;
+        filter_page(&rows, after, bytes, &filter)
+    }
+
+    pub async fn advance_hold(&self, reader: &str, to: Position) -> Result<()> {
+        let sql = "
+            UPDATE bucketry._hold SET lsn = reached, part = $3
+            FROM (SELECT least($2, bucketry._position()) AS reached) log
+            WHERE reader = $1 AND (lsn, part) < (reached, $3)";
+        let (lsn, part) = columns(to);
+        self.primary.internal.query(sql, &[&reader, &lsn, &part]).await.map(drop)
+    }
+
+    pub async fn holds(&self) -> Result<Vec<Hold>> {
+        let sql = "
+            SELECT reader, h.lsn, h.part, coalesce((h.lsn, h.part) < (floor_lsn, floor_part), false),
+                coalesce(s.offset_after - (
+                    SELECT offset_before FROM bucketry._log l WHERE (l.lsn, l.part) > (h.lsn, h.part)
+                    ORDER BY l.lsn, l.part LIMIT 1), 0)
+            FROM bucketry._hold h LEFT JOIN bucketry._log_state s ON true ORDER BY reader";
+        let hold = |row: &Row| Hold {
+            reader: row.get(0),
+            position: position(row, 1),
+            limit_bytes: self.retention.limit,
+            lost: row.get(3),
+            unread_bytes: row.get::<_, i64>(4).cast_unsigned(),
+        };
+        Ok(self.primary.internal.query(sql, &[]).await?.iter().map(hold).collect())
+    }
+
+    pub async fn handed_over(&self) -> Result<Position> {
+        self.expect_reader(Duration::ZERO);
+        self.reach(self.end().await?.0).await;
+        let sql = "SELECT sent_lsn, sent_part FROM bucketry._log_state";
+        let rows = self.primary.internal.query(sql, &[]).await?;
+        Ok(rows.first().map(|row| position(row, 0)).unwrap_or_default())
     }
 }
 
-/// The position in two columns, from `at` on.
+/// Returns the position in two columns, from `at` on.
 fn position(row: &Row, at: usize) -> Position {
     Position::new(row.get::<_, i64>(at).cast_unsigned(), row.get::<_, i64>(at + 1) as u32)
 }
@@ -110,59 +180,16 @@ fn columns(position: Position) -> (i64, i64) {
 }
 
 /// Opens a transaction in which no record and no setup can change, and gives its position.
-async fn cut(connection: &Connection, term: i64) -> Result<(Position, Vec<Stored>)> {
+async fn lock_position(
+    connection: &Connection,
+    term: i64,
+) -> Result<(Position, Vec<StoredRecord>)> {
     connection.script(&format!("BEGIN; SELECT bucketry._lead({term}), bucketry._tick()")).await?;
     let at = position(&connection.row("SELECT bucketry._position(), 0::bigint", &[]).await?, 0);
-    Ok((at, Stored::load_all(connection).await?))
+    Ok((at, StoredRecord::load_all(connection).await?))
 }
 
-pub async fn end(term: &Term) -> Result<(Position, Vec<(BucketId, Record)>)> {
-    term.log.ready().await;
-    alterations::record(term).await?;
-    let connection = term.session.chores.lease().await?;
-    let (position, records) = cut(&connection, term.number).await?;
-    connection.commit("COMMIT").await?;
-    connection.release();
-    Ok((position, records.iter().map(|stored| (stored.bucket, stored.record)).collect()))
-}
-
-pub async fn read(
-    term: &Term,
-    after: Option<Position>,
-    bytes: usize,
-    wait: Duration,
-    filter: LogFilter,
-) -> Result<LogPage> {
-    let (log, pool, deadline) = (&term.log, &term.session.chores, deadline_in(wait));
-    log.want(wait);
-    if let Some(after) = after.filter(|after| *log.through.borrow() <= Some(*after)) {
-        if *log.through.borrow() < Some(after) {
-            let end = pool.query("SELECT bucketry._position(), 0::bigint", &[]).await?;
-            if end.iter().any(|end| position(end, 0) < after) {
-                return Err(gap(after, "is not this server's, or a promotion undid it"));
-            }
-        }
-        let next = Position::new(after.entry(), after.transaction().saturating_add(1));
-        if timeout_at(deadline, log.reach(next)).await.is_err() {
-            return Ok(LogPage { page: Vec::new(), through: after });
-        }
-    }
-    let starting = |_| Error::unavailable("the change log is starting; try again");
-    timeout_at(deadline + ATTENTION, log.ready()).await.map_err(starting)?;
-
-    let sql = "
-        SELECT floor_lsn, floor_part, s.lsn, s.part, l.lsn, l.part, l.offset_after = s.offset_after, page
-        FROM bucketry._log_state s LEFT JOIN (
-            SELECT *, min(offset_after) OVER () AS start FROM (
-                SELECT * FROM bucketry._log WHERE (lsn, part) > ($1, $2) ORDER BY lsn, part LIMIT 1000
-            ) following
-        ) l ON offset_before < start + $3 ORDER BY l.lsn, l.part";
-    let (lsn, part) = columns(after.unwrap_or_default());
-    let rows = pool.query(sql, &[&lsn, &part, &(bytes.min(READ_BYTES) as i64)]).await?;
-    sift(&rows, after, bytes, &filter)
-}
-
-fn sift(
+fn filter_page(
     rows: &[Row],
     after: Option<Position>,
     bytes: usize,
@@ -190,38 +217,4 @@ fn sift(
         out.through = out.through.max(position(row, if is_last { 2 } else { 4 }));
     }
     Ok(out)
-}
-
-pub async fn advance_hold(term: &Term, reader: &str, to: Position) -> Result<()> {
-    let sql = "
-        UPDATE bucketry._hold SET lsn = reached, part = $3
-        FROM (SELECT least($2, bucketry._position()) AS reached) log
-        WHERE reader = $1 AND (lsn, part) < (reached, $3)";
-    let (lsn, part) = columns(to);
-    term.session.chores.query(sql, &[&reader, &lsn, &part]).await.map(drop)
-}
-
-pub async fn holds(term: &Term) -> Result<Vec<Hold>> {
-    let sql = "
-        SELECT reader, h.lsn, h.part, coalesce((h.lsn, h.part) < (floor_lsn, floor_part), false),
-            coalesce(s.offset_after - (
-                SELECT offset_before FROM bucketry._log l WHERE (l.lsn, l.part) > (h.lsn, h.part)
-                ORDER BY l.lsn, l.part LIMIT 1), 0)
-        FROM bucketry._hold h LEFT JOIN bucketry._log_state s ON true ORDER BY reader";
-    let hold = |row: &Row| Hold {
-        reader: row.get(0),
-        position: position(row, 1),
-        limit_bytes: term.session.member.retention.limit,
-        lost: row.get(3),
-        unread_bytes: row.get::<_, i64>(4).cast_unsigned(),
-    };
-    Ok(term.session.chores.query(sql, &[]).await?.iter().map(hold).collect())
-}
-
-pub async fn handed_over(term: &Term) -> Result<Position> {
-    term.log.want(Duration::ZERO);
-    term.log.reach(end(term).await?.0).await;
-    let sql = "SELECT sent_lsn, sent_part FROM bucketry._log_state";
-    let rows = term.session.chores.query(sql, &[]).await?;
-    Ok(rows.first().map(|row| position(row, 0)).unwrap_or_default())
 }

@@ -8,20 +8,20 @@ use std::borrow::Cow;
 use bucketry_core::BucketId;
 use rustc_hash::FxHashMap;
 
-use super::tables::{Image, Mapping};
-use crate::values::split_row;
+use super::relations::{Mapping, RowImage};
+use crate::rows::split_row;
 
-/// Only the rows of cancelled changes add up.
+/// This bounds memory, which only the rows of cancelled changes can fill.
 const KEPT_BYTES: usize = 64 << 20;
 const ROW_OVERHEAD: usize = 256;
 
-type Values = Vec<Option<String>>;
+type OwnedTuple = Vec<Option<String>>;
 
 #[derive(Default)]
 pub struct OldRows {
-    /// By table. Its description, and so its key, may come only with the change.
+    /// Messages wait here by table, since its key may be described only with the change.
     unread: FxHashMap<u32, Vec<String>>,
-    keyed: FxHashMap<(u32, BucketId, Vec<u8>), (Values, usize)>,
+    keyed: FxHashMap<(u32, BucketId, Vec<u8>), (OwnedTuple, usize)>,
     bytes: usize,
 }
 
@@ -36,25 +36,25 @@ impl OldRows {
         Some(())
     }
 
-    /// The old row with the key of `tuple`, in the table's order of columns.
-    pub fn take(&mut self, table: &Mapping, tuple: &[Option<&str>]) -> Option<Values> {
+    /// Returns the old row with the key of `tuple`, in the table's order of columns.
+    pub fn take(&mut self, table: &Mapping, tuple: &[Option<&str>]) -> Option<OwnedTuple> {
         let oid = table.relation.oid;
         for message in self.unread.remove(&oid).unwrap_or_default() {
             let Some(values) = read(table, &message) else { continue };
-            let Some(Image { bucket, key, .. }) = table.image(&values) else { continue };
+            let Some(RowImage { bucket, key, .. }) = table.image(&values) else { continue };
             self.keyed.insert((oid, bucket, key), (values, message.len() + ROW_OVERHEAD));
         }
         if self.keyed.is_empty() {
             return None;
         }
-        let Image { bucket, key, .. } = table.image(tuple)?;
+        let RowImage { bucket, key, .. } = table.image(tuple)?;
         let (values, size) = self.keyed.remove(&(oid, bucket, key))?;
         self.bytes = self.bytes.saturating_sub(size);
         Some(values)
     }
 }
 
-fn read(table: &Mapping, message: &str) -> Option<Values> {
+fn read(table: &Mapping, message: &str) -> Option<OwnedTuple> {
     let (names, row) = message.split_once('\n')?;
     let names: Vec<String> = serde_json::from_str(names).ok()?;
     let mut values = FxHashMap::from_iter(names.iter().zip(split_row(row)));

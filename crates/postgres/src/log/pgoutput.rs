@@ -3,8 +3,8 @@
 use bucketry_core::Result;
 use bucketry_core::msgpack::Reader;
 
-/// From 1970 to 2000, where PostgreSQL's clock starts.
-const EPOCH_MS: u64 = 946_684_800_000;
+/// PostgreSQL's clock starts in 2000, this long after 1970.
+const CLOCK_OFFSET_MS: u64 = 946_684_800_000;
 
 pub type Tuple<'a> = Vec<Option<&'a str>>;
 
@@ -22,10 +22,10 @@ pub enum Message<'a> {
         oid: u32,
         schema: &'a str,
         name: &'a str,
-        /// Each one's name and type, and whether old rows have it.
+        /// Each column has its name, its type, and whether old rows include it.
         columns: Vec<(&'a str, u32, bool)>,
     },
-    Change(Change<'a>),
+    Change(RowChange<'a>),
     Truncate(Vec<u32>),
     Logical {
         prefix: &'a str,
@@ -35,16 +35,16 @@ pub enum Message<'a> {
 }
 
 #[derive(Default)]
-pub struct Change<'a> {
+pub struct RowChange<'a> {
     pub oid: u32,
     pub old: Option<Tuple<'a>>,
     pub new: Option<Tuple<'a>>,
     /// It is an update or a delete, and has only a key or nothing in place of its old row.
     pub lacks_old: bool,
-    /// The places of large values that an update left alone, and that `old` does not have either.
+    /// The update left these large values alone, and `old` does not have them either.
     pub unchanged: Vec<usize>,
     /// A value has no UTF-8 form.
-    pub garbled: bool,
+    pub not_utf8: bool,
 }
 
 /// Gives stored text as UTF-8, if it has such a form.
@@ -55,7 +55,7 @@ fn name<'a>(reader: &mut Reader<'a>, decode: Decode<'a, '_>) -> Result<&'a str> 
     reader.u8().map(|_| decode(name).unwrap_or_default())
 }
 
-impl<'a> Change<'a> {
+impl<'a> RowChange<'a> {
     fn parse(tag: u8, reader: &mut Reader<'a>, decode: Decode<'a, '_>) -> Result<Self> {
         let (oid, kind) = (reader.u32()?, reader.u8()?);
         let mut change = Self { oid, lacks_old: tag != b'I' && kind != b'O', ..Self::default() };
@@ -82,7 +82,7 @@ impl<'a> Change<'a> {
                 }
                 _ => {
                     let text = decode(reader.long()?);
-                    self.garbled |= text.is_none();
+                    self.not_utf8 |= text.is_none();
                     text
                 }
             })
@@ -95,9 +95,10 @@ impl<'a> Message<'a> {
     pub fn parse(bytes: &'a [u8], decode: Decode<'a, '_>) -> Result<Self> {
         let reader = &mut Reader::new(bytes);
         Ok(match reader.u8()? {
-            b'B' => {
-                Self::Begin { commit_lsn: reader.u64()?, time_ms: reader.u64()? / 1000 + EPOCH_MS }
-            }
+            b'B' => Self::Begin {
+                commit_lsn: reader.u64()?,
+                time_ms: reader.u64()? / 1000 + CLOCK_OFFSET_MS,
+            },
             b'C' => Self::Commit { end_lsn: reader.take(9).and_then(|_| reader.u64())? },
             b'O' => Self::Origin(reader.u64().and_then(|_| name(reader, decode))?),
             b'R' => {
@@ -116,7 +117,7 @@ impl<'a> Message<'a> {
                     columns: columns.collect::<Result<_>>()?,
                 }
             }
-            tag @ (b'I' | b'U' | b'D') => Self::Change(Change::parse(tag, reader, decode)?),
+            tag @ (b'I' | b'U' | b'D') => Self::Change(RowChange::parse(tag, reader, decode)?),
             b'T' => {
                 let (count, _options) = (reader.u32()?, reader.u8()?);
                 Self::Truncate((0..count).map(|_| reader.u32()).collect::<Result<_>>()?)

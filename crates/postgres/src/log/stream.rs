@@ -11,18 +11,18 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const BURST_BYTES: usize = 64 << 10;
 
-pub enum Event {
-    /// One message of `pgoutput`.
+pub enum StreamEvent {
+    /// This is one message of `pgoutput`.
     Data(Bytes),
     /// Every commit before `lsn` has been sent.
     Keepalive { lsn: u64, wants_reply: bool },
 }
 
-pub struct Stream {
+pub struct ReplicationStream {
     socket: Box<dyn PgSocket>,
     received: BytesMut,
-    /// Whether to let messages gather before a read, as many are on their way.
-    pub lingers: bool,
+    /// Many messages are on their way, so a read lets them gather first.
+    pub delays_reads: bool,
     was_drained: bool,
 }
 
@@ -30,7 +30,7 @@ fn broken(cause: impl std::fmt::Display) -> Error {
     Error::unavailable(format!("the replication connection failed: {cause}"))
 }
 
-impl Stream {
+impl ReplicationStream {
     /// Streams the commits from `lsn` on. `login` has the names that the server knows. With
     /// `as_stored`, text comes in the database's own encoding.
     pub async fn open(
@@ -51,7 +51,7 @@ impl Stream {
         ];
         let socket = server.log_in(&parameters).await.map_err(broken)?;
         let mut stream =
-            Self { socket, received: BytesMut::new(), lingers: false, was_drained: false };
+            Self { socket, received: BytesMut::new(), delays_reads: false, was_drained: false };
         stream.expect(b'Z').await?;
         let start = format!(
             "START_REPLICATION SLOT {slot} LOGICAL {:X}/{:X} \
@@ -94,7 +94,7 @@ impl Stream {
 
     async fn receive(&mut self, missing: usize) -> Result<()> {
         // The server sends each row by itself, and waking for each costs both sides more than the row.
-        if self.lingers && std::mem::take(&mut self.was_drained) {
+        if self.delays_reads && std::mem::take(&mut self.was_drained) {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         self.received.reserve(missing.clamp(4 * BURST_BYTES, 16 << 20));
@@ -104,13 +104,13 @@ impl Stream {
     }
 
     /// Dropping the future loses nothing.
-    pub async fn next(&mut self) -> Result<Event> {
+    pub async fn next(&mut self) -> Result<StreamEvent> {
         let body = self.expect(b'd').await?;
         let mut reader = Reader::new(&body);
         let (tag, lsn, _) = (reader.u8()?, reader.u64()?, reader.u64()?);
         match tag {
-            b'w' => reader.u64().map(|_| Event::Data(body.slice_ref(reader.rest()))),
-            _ => Ok(Event::Keepalive { lsn, wants_reply: reader.u8()? != 0 }),
+            b'w' => reader.u64().map(|_| StreamEvent::Data(body.slice_ref(reader.rest()))),
+            _ => Ok(StreamEvent::Keepalive { lsn, wants_reply: reader.u8()? != 0 }),
         }
     }
 

@@ -1,5 +1,6 @@
--- Finds the DDL that changes rows without a row event, by comparing the catalog with what it was.
--- Event triggers would need a superuser.
+-- Some DDL changes rows without a row event, and event triggers would need a superuser. So the
+-- leader compares each attached table's catalog rows with those that it recorded last, and logs an
+-- alteration wherever rows may have changed.
 
 -- `recorded` and `announced` are log positions: of the last look, and of the last alteration.
 CREATE TABLE IF NOT EXISTS bucketry._content (
@@ -10,7 +11,7 @@ CREATE TABLE IF NOT EXISTS bucketry._content (
     announced bigint NOT NULL
 );
 
--- Changes when a stored value of the type may come to print otherwise.
+-- Returns a text that changes when a stored value of the type may come to print otherwise.
 CREATE OR REPLACE FUNCTION bucketry._spelling(type oid)
 RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -33,7 +34,7 @@ BEGIN
         FROM pg_type WHERE oid = type);
 END $$;
 
--- A `Content` of alterations.rs, and what `_is_altered` compares. It locks no table.
+-- Returns a `RecordedTable` of log/alterations.rs, which `_is_altered` compares. It locks no table.
 CREATE OR REPLACE FUNCTION bucketry._content_of(relation oid)
 RETURNS jsonb LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

@@ -1,3 +1,5 @@
+-- What the target of a move needs to store a chunk.
+
 -- Chunks differ in age, so a row may meet an older one that has since given up a unique value.
 -- The older row has changed at the source and will come again, so it can go.
 CREATE OR REPLACE FUNCTION bucketry._make_room(relation regclass, staged regclass, bucket integer)

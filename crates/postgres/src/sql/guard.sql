@@ -1,10 +1,11 @@
--- Which buckets a transaction may write.
+-- Decides which buckets a transaction may write, so that no write lands on a bucket that has left.
 --
 -- A writer holds the advisory lock (1651862388, bucket) shared, and whatever must wait for writers
--- takes it exclusively. The setting `bucketry.named` holds the buckets that a transaction has
--- named, as an array or `all`. Where `bucketry.routed` is on, it can name no others.
+-- takes it exclusively. Negative keys lock other things: -1 the lead, -2 installation, -3 the start
+-- of moves, and -6 `_content`. The setting `bucketry.named` holds the buckets that a transaction
+-- has named, as an array or `all`. Where `bucketry.routed` is on, it can name no others.
 
--- One row, which says whether another database of the cluster may own buckets.
+-- Its one row says whether another database of the cluster may own buckets.
 CREATE TABLE IF NOT EXISTS bucketry._topology (
     one boolean PRIMARY KEY DEFAULT true CHECK (one),
     has_peers boolean NOT NULL
@@ -67,7 +68,7 @@ BEGIN
     RETURN state = 'sending';
 END $$;
 
--- For applications: call it first, and the bucket stays here until the transaction ends.
+-- An application calls this first, and the bucket stays here until the transaction ends.
 CREATE OR REPLACE FUNCTION bucketry.guard(bucket_id integer)
 RETURNS void LANGUAGE plpgsql VOLATILE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -80,7 +81,7 @@ BEGIN
     PERFORM bucketry._admit(bucket_id);
 END $$;
 
--- For maintenance: until the transaction ends, the database holds its own buckets and no others.
+-- Maintenance calls this: until the transaction ends, the database holds only its own buckets.
 CREATE OR REPLACE FUNCTION bucketry.guard_all()
 RETURNS void LANGUAGE plpgsql VOLATILE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -110,8 +111,8 @@ BEGIN
     PERFORM set_config('bucketry.named', 'all', true);
 END $$;
 
--- For routers, which know a database only by its address. The enrolment is MessagePack, and its
--- first field is the cluster's id.
+-- Routers call this, since they know a database only by its address. The column `enrolment` holds
+-- the identity as MessagePack, and its first field is the cluster's id.
 CREATE OR REPLACE FUNCTION bucketry._guard_in(cluster text, bucket_id integer)
 RETURNS void LANGUAGE plpgsql VOLATILE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

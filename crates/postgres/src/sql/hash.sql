@@ -1,5 +1,5 @@
--- `key_part` gives the bytes that are hashed for one value: a string or bytes as they are, and
--- anything else as MessagePack.
+-- Computes a shard key's bucket, exactly as routers do. `key_part` gives the bytes that are hashed
+-- for one value: a string or bytes as they are, and anything else as MessagePack.
 
 CREATE OR REPLACE FUNCTION bucketry.key_part(value bytea)
 RETURNS bytea LANGUAGE sql IMMUTABLE PARALLEL SAFE RETURN value;

@@ -1,6 +1,8 @@
--- What Bucketry needs to know of a table. With this search path, names come out qualified.
+-- Describes an application's table from the catalog, and tells cheaply whether it has changed. The
+-- functions fix their search path, so that names come out qualified.
 
--- The table of each attached space: the one that has its name, or else the one that has its guard.
+-- Returns the table of each attached space: the one that has its name, or else the one that has its
+-- guard.
 CREATE OR REPLACE FUNCTION bucketry._find_tables(names text[], guards text[])
 RETURNS oid[] LANGUAGE sql STABLE SET search_path = pg_catalog AS $$
     SELECT ARRAY(
@@ -12,8 +14,8 @@ RETURNS oid[] LANGUAGE sql STABLE SET search_path = pg_catalog AS $$
         FROM unnest(names, guards) WITH ORDINALITY s (name, guard, place), parse_ident(name) parts ORDER BY place)
 $$;
 
--- A text for each table, which changes with every catalog row that its description is made of.
--- A changed row has a new xmin.
+-- Returns a text for each table, which changes with every catalog row that its description is made
+-- of. A changed row has a new xmin.
 CREATE OR REPLACE FUNCTION bucketry._versions(relations oid[])
 RETURNS text[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog SET enable_nestloop = off AS $$
 BEGIN
@@ -55,7 +57,7 @@ BEGIN
             FROM unnest(relations) WITH ORDINALITY r (root, place) LEFT JOIN own USING (root) ORDER BY place));
 END $$;
 
--- With an empty name for an expression.
+-- Returns the names of these columns, with an empty one for an expression.
 CREATE OR REPLACE FUNCTION bucketry._names(relation oid, numbers smallint[])
 RETURNS text[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -64,7 +66,7 @@ BEGIN
         FROM unnest(numbers) number);
 END $$;
 
--- A type, and all those that its values are made of.
+-- Returns a type, and all those that its values are made of.
 CREATE OR REPLACE FUNCTION bucketry._types_within(type oid)
 RETURNS oid[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
 BEGIN
@@ -76,7 +78,8 @@ BEGIN
         ) i (inner_type) WHERE t.oid = type);
 END $$;
 
--- What would make a move fail or change the rows, beyond the keys. Each is a cause and a remedy.
+-- Returns what would make a move fail or change the rows, beyond the keys. Each is a cause and a
+-- remedy.
 CREATE OR REPLACE FUNCTION bucketry._obstacles(root regclass, parts oid[])
 RETURNS SETOF text LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
 BEGIN
@@ -113,8 +116,8 @@ BEGIN
     FROM pg_rewrite WHERE ev_class = root AND ev_enabled IN ('A', 'R');
 END $$;
 
--- The first constraint that a stored row breaks, as one that is NOT VALID or reads the clock allows.
--- It keeps the role's search path, on which a constraint's functions may rely.
+-- Returns the first constraint that a stored row breaks, as one that is NOT VALID or reads the
+-- clock allows. It keeps the role's search path, on which a constraint's functions may rely.
 CREATE OR REPLACE FUNCTION bucketry._broken_constraint(root regclass)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -137,7 +140,8 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- The `Facts` of facts.rs. A definition is read only where it must be mended, since that takes a lock.
+-- Returns a `TableDescription` as JSON. Reading a definition takes a lock, so it reads only those
+-- that must change.
 CREATE OR REPLACE FUNCTION bucketry._describe(relation regclass)
 RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off AS $$

@@ -1,4 +1,6 @@
--- The places of the first `most` tables that hold rows of a bucket.
+-- Finds the tables that a move or a clean-up must visit.
+
+-- Returns the places of the first `most` tables that hold rows of a bucket.
 CREATE OR REPLACE FUNCTION bucketry._occupied(tables text[], bucket integer, most integer)
 RETURNS SETOF integer LANGUAGE plpgsql SET row_security = off AS $$
 DECLARE

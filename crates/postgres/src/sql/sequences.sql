@@ -1,4 +1,8 @@
--- One `Stride` for each sequence that is divided between databases.
+-- Keeps the application's sequences from colliding between databases. Each database draws only
+-- numbers with its own residue of a common increment, which is called its stride. The coordinator
+-- chooses the strides; these functions report and apply them.
+
+-- This holds a `Stride` for each sequence that is divided between databases.
 CREATE TABLE IF NOT EXISTS bucketry._stride (
     sequence regclass PRIMARY KEY,
     step bigint NOT NULL,
@@ -8,14 +12,14 @@ CREATE TABLE IF NOT EXISTS bucketry._stride (
     is_settled boolean NOT NULL
 );
 
--- One row: which of how many databases this is, for the first stride of a new sequence.
+-- Its one row says which of how many databases this is, for the first stride of a new sequence.
 CREATE TABLE IF NOT EXISTS bucketry._place (
     one boolean PRIMARY KEY DEFAULT true CHECK (one),
     place bigint NOT NULL,
     count bigint NOT NULL
 );
 
--- The columns that draw on sequences. A plain one takes the numbers as they are.
+-- Returns the columns that draw on sequences. A plain one takes the numbers as they are.
 CREATE OR REPLACE FUNCTION bucketry._sequence_uses(tables text[])
 RETURNS TABLE (sequence oid, root regclass, attribute name, plain boolean, is_number boolean)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -56,7 +60,7 @@ BEGIN
     END IF;
 END $$;
 
--- For each range, the furthest number within it that a column holds.
+-- Returns, for each range, the furthest number within it that a column holds.
 CREATE OR REPLACE FUNCTION bucketry._furthest(relation regclass, attribute name, increment bigint, ranges json)
 RETURNS SETOF bigint LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
 BEGIN
@@ -66,9 +70,10 @@ BEGIN
         FROM json_array_elements(ranges) r), relation);
 END $$;
 
--- Each `Sequence`. Nothing tells who uses a free-standing one, so all of those are relevant. One
--- that numbers a table which is not attached is left alone, so that a lookup table which is filled
--- alike on every database gets the same ids, unless a function, a default or a trigger names it.
+-- Lists each `Sequence`. Nothing tells who uses a free-standing one, so all of those are relevant.
+-- One that numbers a table which is not attached is left alone, so that a lookup table which is
+-- filled alike on every database gets the same ids, unless a function, a default or a trigger names
+-- it.
 CREATE OR REPLACE FUNCTION bucketry._sequences(tables text[], newcomer text, only_these text[], ranges json)
 RETURNS text LANGUAGE sql SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
     WITH used AS MATERIALIZED (
@@ -121,8 +126,8 @@ RETURNS text LANGUAGE sql SET search_path = pg_catalog, pg_temp SET lock_timeout
     WHERE only_these IS NULL OR is_relevant OR c.oid::regclass::text = ANY (only_these)
 $$;
 
--- Changes when a sequence, a default or a function is made or altered, and when setval or RESTART
--- takes a sequence out of its stride.
+-- The digest changes when a sequence, a default or a function is made or altered, and when setval
+-- or RESTART takes a sequence out of its stride.
 CREATE OR REPLACE FUNCTION bucketry._sequence_digest()
 RETURNS bigint LANGUAGE sql SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
     SELECT coalesce(sum(hashtext(part)), 0) FROM (
@@ -137,7 +142,7 @@ RETURNS bigint LANGUAGE sql SET search_path = pg_catalog, pg_temp SET lock_timeo
     ) parts (part)
 $$;
 
--- The first number with this residue that lies beyond `past`.
+-- Returns the first number with this residue that lies beyond `past`.
 CREATE OR REPLACE FUNCTION bucketry._next_in_stride(past numeric, increment numeric, residue numeric)
 RETURNS numeric LANGUAGE sql IMMUTABLE AS $$
     SELECT past + increment - mod(mod(past - residue, increment) + increment, increment)

@@ -1,4 +1,7 @@
--- What has received this server's WAL. It is unlogged, so a promoted standby does not find itself here.
+-- Tracks standbys, even while they are disconnected, so that a move can wait for those that commits
+-- do not wait for.
+
+-- This lists who has received the WAL. It is unlogged, so a promoted standby does not find itself.
 CREATE UNLOGGED TABLE IF NOT EXISTS bucketry._standby (
     name text,
     address inet,
@@ -7,7 +10,7 @@ CREATE UNLOGGED TABLE IF NOT EXISTS bucketry._standby (
     seen timestamptz
 );
 
--- Whatever streams now, has a physical slot, or streamed in the last ten minutes. Without
+-- Lists whatever streams now, has a physical slot, or streamed in the last ten minutes. Without
 -- pg_read_all_stats, a role sees no address, and only a slot tells it how far a standby is.
 CREATE OR REPLACE FUNCTION bucketry._receivers() RETURNS SETOF bucketry._standby
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -1,7 +1,10 @@
--- What one replicaset stores. Names that begin with `_` are Bucketry's; a local space has its own.
+-- Creates what one replicaset stores, once. Names that begin with `_` are Bucketry's; a local space
+-- has its own.
+
 CREATE SCHEMA IF NOT EXISTS bucketry;
 
--- One row. Locking it puts changes of records and of the setup in one order.
+-- It has one row, whose lock puts changes of records and of the setup in one order. `enrolment` is
+-- the identity, `founder` the first member, and `heir` the member to which the leader steps down.
 CREATE TABLE bucketry._member (
     one boolean PRIMARY KEY DEFAULT true CHECK (one),
     format integer NOT NULL,
@@ -48,7 +51,8 @@ CREATE UNLOGGED TABLE bucketry._slowed (
     seconds double precision NOT NULL
 );
 
--- Decoded transactions up to (lsn, part). `offset_after` counts the bytes of all pages so far.
+-- Each row holds decoded transactions up to (lsn, part). `offset_after` counts the bytes of all
+-- pages so far.
 CREATE TABLE bucketry._log (
     lsn bigint NOT NULL,
     part bigint NOT NULL,

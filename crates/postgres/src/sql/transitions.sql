@@ -1,4 +1,5 @@
--- How a leader changes bucket records, and waits for the writers that guard.sql admitted.
+-- Changes bucket records for the leader. Each change compares and sets a whole record under the
+-- leader's term, and one that could harm a writer first waits for those that guard.sql admitted.
 
 CREATE OR REPLACE FUNCTION bucketry._check_term(expected bigint)
 RETURNS void LANGUAGE plpgsql STABLE AS $$
@@ -8,7 +9,8 @@ BEGIN
     END IF;
 END $$;
 
--- Take it after every other lock. It also makes the commit wait for synchronous standbys.
+-- Checks the term under a lock, which must come after every other lock. The lock also makes the
+-- commit wait for synchronous standbys.
 CREATE OR REPLACE FUNCTION bucketry._lead(expected bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF (SELECT term FROM bucketry._member FOR UPDATE) <> expected THEN

@@ -1,7 +1,7 @@
--- The triggers that all guarded tables share, and their upkeep. Each table also has a function of
--- its own, which guard.rs writes.
+-- Defines the triggers that all guarded tables share, and restores them after DDL. Each table also
+-- has a function of its own, which schema/guard.rs writes.
 
--- A table and its partitions. Unlike pg_partition_tree, it takes no lock.
+-- Returns a table and its partitions. Unlike pg_partition_tree, it takes no lock.
 CREATE OR REPLACE FUNCTION bucketry._parts(root oid) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
     parts oid[] := '{}';
@@ -64,8 +64,8 @@ BEGIN
     RETURN NEW;
 END $$;
 
--- What a table's guard reads of a row, for the moments after DDL in which its own code is out of
--- date. `numbers` are the columns of the bucket and the shard key.
+-- Returns what a table's guard reads of a row, for the moments after DDL in which its own code is
+-- out of date. `numbers` are the columns of the bucket and the shard key.
 CREATE OR REPLACE FUNCTION bucketry._read_buckets(
     relation oid, numbers smallint[], bucket_count integer, image anyelement,
     OUT name text, OUT given integer, OUT due integer)
@@ -95,7 +95,7 @@ BEGIN
                 WHERE pnpubid = p.oid AND c.oid = root)))));
 END $$;
 
--- Why the table can have no replica identity under which PostgreSQL takes its updates.
+-- Returns why the table can have no replica identity under which PostgreSQL takes its updates.
 CREATE OR REPLACE FUNCTION bucketry._identity_conflict(root regclass)
 RETURNS text LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT format('%s has a deferrable primary key, and a column that a publication leaves out, so PostgreSQL would refuse its updates; make the key NOT DEFERRABLE, or the column STORED and published', root)
@@ -131,7 +131,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- The statements that a guarded table needs, as after it has gained a partition or a column.
+-- Returns the statements that a guarded table needs, as after it has gained a partition or a
+-- column.
 CREATE OR REPLACE FUNCTION bucketry._repairs(root regclass)
 RETURNS SETOF text LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

@@ -1,6 +1,7 @@
--- What Bucketry needs to know of columns' types. With this search path, names come out qualified.
+-- Describes columns' types: how their values map to rows, compare as keys, and pass between
+-- servers. The functions fix their search path, so that names come out qualified.
 
--- How values of a type map to MessagePack.
+-- Returns how values of a type map to MessagePack.
 CREATE OR REPLACE FUNCTION bucketry._field_kind(type oid)
 RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
 DECLARE
@@ -21,7 +22,7 @@ BEGIN
     END;
 END $$;
 
--- Equal on two servers if rows can pass between them. The order of columns does not matter.
+-- Returns a text that is equal on two servers if rows can pass between them, in any column order.
 CREATE OR REPLACE FUNCTION bucketry._shape(relation regclass)
 RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
 BEGIN
@@ -58,7 +59,7 @@ BEGIN
     END, '');
 END $$;
 
--- False if a type has no binary form, or one that means something else on another server.
+-- Returns false if a type has no binary form, or one that means something else on another server.
 CREATE OR REPLACE FUNCTION bucketry._portable(type oid)
 RETURNS boolean LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
 DECLARE
@@ -78,8 +79,8 @@ BEGIN
     END;
 END $$;
 
--- Whether a type rounds or cuts its input in a way that no cast can avoid, as a composite does for
--- an attribute of type `char(3)`.
+-- Says whether a type rounds or cuts its input in a way that no cast can avoid, as a composite does
+-- for an attribute of type `char(3)`.
 CREATE OR REPLACE FUNCTION bucketry._rounds(type oid)
 RETURNS boolean LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
 DECLARE
@@ -99,7 +100,8 @@ BEGIN
     END;
 END $$;
 
--- The collation or the unique index, if any, by which different bytes in a text column are equal.
+-- Returns the collation or the unique index, if any, by which different bytes in a text column are
+-- equal.
 CREATE OR REPLACE FUNCTION bucketry._equated_by(a pg_attribute)
 RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
 BEGIN
@@ -116,7 +118,7 @@ BEGIN
                     AND amoplefttype = opcintype AND amoprighttype = opcintype))));
 END $$;
 
--- One `Column` of table.rs.
+-- Returns a `PgColumn` as JSON.
 CREATE OR REPLACE FUNCTION bucketry._column(a pg_attribute)
 RETURNS json LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
 DECLARE
@@ -151,7 +153,7 @@ BEGIN
         'sequence', pg_get_serial_sequence(a.attrelid::regclass::text, a.attname));
 END $$;
 
--- A value as every member reads it, whatever the caller's settings. A null stays one.
+-- Returns a value as every member reads it, whatever the caller's settings. A null stays one.
 CREATE OR REPLACE FUNCTION bucketry._text(value anyelement)
 RETURNS text LANGUAGE plpgsql STABLE STRICT TEXT_SETTINGS AS $$
 BEGIN

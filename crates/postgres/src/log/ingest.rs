@@ -1,0 +1,330 @@
+//! Copies the replication slot's changes into `bucketry._log`, and trims that table.
+//!
+//! A page and its end position commit together, and only then is the slot told of them, so a crash
+//! repeats changes and never skips one. If the slot is lost or a change cannot be read, the log
+//! restarts at the present and its readers get `Gap`.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bucketry_core::alert::Alert;
+use bucketry_core::journal::Position;
+use bucketry_core::{Error, ErrorKind, Result};
+use bucketry_pg_client::{Connection, ToSql};
+use bucketry_tasks::{Backoff, deadline_in};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::assemble::Assembler;
+use super::pgoutput::Message;
+use super::relations::{Relation, RelationColumn};
+use super::stream::{ReplicationStream, StreamEvent};
+use super::{ChangeLog, columns, lock_position, position};
+use crate::database::{encoding, install};
+use crate::schema::decode_setup;
+
+const PAGE_BYTES: usize = 512 << 10;
+/// Changes gather into a page for this long, by whether a reader waits.
+const DELAY_WITH_READER: Duration = Duration::from_millis(2);
+const DELAY_WITHOUT_READER: Duration = Duration::from_millis(250);
+/// The log is trimmed, and an idle slot advanced, this often.
+const TRIM_INTERVAL: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+const FAILOVER_SLOTS_SINCE: i32 = 170_000;
+
+pub async fn run(log: &ChangeLog) -> Infallible {
+    tokio::join!(keep_ingesting(log), log.alterations.watch()).0
+}
+
+async fn keep_ingesting(log: &ChangeLog) -> Infallible {
+    let (pool, mut backoff) = (log.primary.dedicated_pool(), Backoff::from_millis(20, 2000));
+    let (mut afresh, mut as_stored) = (false, false);
+    loop {
+        let started = Instant::now();
+        let Err(error) = async {
+            let connection = pool.lease().await?;
+            let ingester = Ingester::start(log, &connection, afresh, as_stored).await?;
+            afresh = false;
+            log.primary.alerts.set("log", None);
+            ingester.run().await
+        }
+        .await;
+        afresh |= error.kind() == ErrorKind::Gap;
+        as_stored |= encoding::is_fault(&error);
+        tracing::warn!(%error, afresh, "restarting the change log");
+        if started.elapsed() > CONNECT_TIMEOUT {
+            backoff = Backoff::from_millis(20, 2000);
+        }
+        let pause = backoff.step();
+        if pause > DELAY_WITHOUT_READER {
+            let (cause, remedy) = (error.to_string(), "feeds and views wait until this is mended");
+            log.primary.alerts.set("log", [Alert::new("postgres_log_stalled", cause, remedy)]);
+        }
+        tokio::time::sleep(pause).await;
+    }
+}
+
+struct Ingester<'a> {
+    log: &'a ChangeLog,
+    connection: &'a Connection,
+    stream: ReplicationStream,
+    assembler: Assembler,
+    saved: Position,
+    /// The server cannot get past text that has no UTF-8 form, so each change is converted alone.
+    as_stored: bool,
+}
+
+impl<'a> Ingester<'a> {
+    /// With `afresh`, or if the slot cannot go on where the log ends, the log restarts at the present.
+    async fn start(
+        log: &'a ChangeLog,
+        connection: &'a Connection,
+        afresh: bool,
+        as_stored: bool,
+    ) -> Result<Self> {
+        let sql = "SELECT session_user::text, datname::text, 'bucketry_' || oid
+            FROM pg_database WHERE datname = current_database()";
+        let names = connection.row(sql, &[]).await?;
+        let slot: &str = names.get(2);
+        let sql = "SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots WHERE slot_name = $1";
+        connection.execute(sql, &[&slot]).await?;
+        // Should the log restart, it then does so after the alterations so far.
+        log.alterations.record().await?;
+        // A slot that is asked for what it has passed skips ahead without a word.
+        let sql = "SELECT EXISTS (
+            SELECT FROM pg_replication_slots r, bucketry._log_state s
+            WHERE slot_name = $1 AND wal_status <> 'lost' AND to_jsonb(r) ->> 'invalidation_reason' IS NULL
+                AND confirmed_flush_lsn - '0/1' <= s.lsn)";
+        if afresh || !connection.value(sql, &[&slot]).await? {
+            log.through.send_replace(None);
+            restart(connection, log.term, slot).await?;
+        }
+
+        let state = connection.row("SELECT lsn, part, setup FROM bucketry._log_state", &[]).await?;
+        let epochs = connection.query("SELECT bucket, epoch FROM bucketry._log_epoch", &[]).await?;
+        let epochs =
+            epochs.iter().map(|row| (row.get::<_, i32>(0) as _, row.get::<_, i64>(1) as _));
+        let saved = position(&state, 0);
+        let assembler = Assembler::new(saved, decode_setup(state.get(2))?, epochs.collect());
+        // What was saved before this start may not have reached the standbys yet.
+        connection.commit("SELECT bucketry._tick()").await?;
+        log.through.send_replace(Some(saved));
+        let open = ReplicationStream::open(
+            &log.primary.server,
+            [names.get(0), names.get(1)],
+            slot,
+            saved.entry(),
+            as_stored,
+        );
+        let silent = |_| Error::unavailable("the replication connection timed out");
+        let stream = timeout(CONNECT_TIMEOUT, open).await.map_err(silent)??;
+        Ok(Self { log, connection, stream, assembler, saved, as_stored })
+    }
+
+    async fn run(mut self) -> Result<Infallible> {
+        let (mut next_trim, mut page_began) = (deadline_in(TRIM_INTERVAL), None);
+        let mut timer = std::pin::pin!(sleep_until(next_trim));
+        loop {
+            self.stream.delays_reads = self.assembler.is_in_move();
+            let output = &self.assembler.output;
+            if output.ticked || !output.page.is_empty() {
+                let pause = if output.ticked || self.log.has_reader() {
+                    DELAY_WITH_READER
+                } else {
+                    DELAY_WITHOUT_READER
+                };
+                let due = *page_began.get_or_insert_with(Instant::now) + pause;
+                if due < timer.deadline() {
+                    timer.as_mut().reset(due);
+                }
+            }
+            if output.page.len() < PAGE_BYTES {
+                if self.assembler.is_finishing() {
+                    self.assembler.finish()?;
+                    continue;
+                }
+                tokio::select! {
+                    biased;
+                    () = &mut timer => {}
+                    event = self.stream.next() => {
+                        self.take(event?).await?;
+                        continue;
+                    }
+                }
+            }
+            self.save().await?;
+            if Instant::now() >= next_trim {
+                self.trim().await?;
+                next_trim = deadline_in(TRIM_INTERVAL);
+            }
+            page_began = None;
+            timer.as_mut().reset(next_trim);
+        }
+    }
+
+    async fn take(&mut self, event: StreamEvent) -> Result<()> {
+        let data = match event {
+            StreamEvent::Data(data) => data,
+            StreamEvent::Keepalive { lsn, wants_reply } => {
+                self.assembler.pass(lsn);
+                return if wants_reply {
+                    self.stream.confirm(self.saved.entry()).await
+                } else {
+                    Ok(())
+                };
+            }
+        };
+        let unreadable = |error: Error| error.as_kind(ErrorKind::Gap);
+        let converted = self.convert(&data).await?;
+        let (as_stored, mut converted) = (self.as_stored, converted.iter());
+        let message = Message::parse(&data, &mut |text| match as_stored && !text.is_ascii() {
+            true => converted.next().map(String::as_str),
+            false => str::from_utf8(text).ok(),
+        });
+        let contents = &self.log.alterations.contents;
+        match message.map_err(unreadable)? {
+            Message::Relation { oid, schema, name, columns } => {
+                let relation = self.relation(oid, schema, name, &columns).await?;
+                if !self.assembler.relations.describe(relation) {
+                    self.log.alterations.record().await?;
+                    self.assembler.relations.set_contents(contents.load_full());
+                }
+                return Ok(());
+            }
+            message @ Message::Begin { .. } => {
+                self.assembler.relations.set_contents(contents.load_full());
+                self.assembler.take(message)
+            }
+            // What follows an alteration must be read by the columns that it left.
+            message @ Message::Commit { .. } if self.assembler.is_in_alteration() => {
+                self.log.alterations.record().await?;
+                self.assembler.take(message)
+            }
+            message => self.assembler.take(message),
+        }
+        .map_err(unreadable)
+    }
+
+    /// Converts a message's non-ASCII texts to UTF-8. Returns none if any has no such form.
+    async fn convert(&self, message: &[u8]) -> Result<Vec<String>> {
+        let mut stored = Vec::new();
+        if self.as_stored {
+            let parsed = Message::parse(message, &mut |text| {
+                stored.extend((!text.is_ascii()).then_some(text));
+                None
+            });
+            parsed.map_err(|error| error.as_kind(ErrorKind::Gap))?;
+        }
+        if stored.is_empty() {
+            return Ok(Vec::new());
+        }
+        let sql = "SELECT ARRAY(SELECT convert_from(text, getdatabaseencoding()) FROM unnest($1::bytea[]) text)";
+        match self.connection.value(sql, &[&stored]).await {
+            Err(error) if encoding::is_fault(&error) => Ok(Vec::new()),
+            converted => converted,
+        }
+    }
+
+    async fn relation(
+        &self,
+        oid: u32,
+        schema: &str,
+        name: &str,
+        columns: &[(&str, u32, bool)],
+    ) -> Result<Relation> {
+        let types = Vec::from_iter(columns.iter().map(|column| column.1));
+        let sql = "SELECT format('%I.%I', $1::text, $2::text),
+            ARRAY(SELECT bucketry._field_kind(type) FROM unnest($3::oid[]) type)";
+        let row = self.connection.row(sql, &[&schema, &name, &types]).await?;
+        let columns = columns.iter().zip(row.get::<_, Vec<String>>(1));
+        let columns = columns.map(|(&(name, type_oid, identifies), kind)| RelationColumn {
+            name: name.to_owned(),
+            type_oid,
+            kind: kind.into(),
+            identifies,
+        });
+        let own = schema == "bucketry";
+        let name = if own { name.to_owned() } else { row.get(0) };
+        Ok(Relation { oid, name, own, columns: columns.collect() })
+    }
+
+    /// The slot is told only of what is committed here, so a crash repeats and never skips.
+    async fn save(&mut self) -> Result<()> {
+        let through = self.assembler.through;
+        let output = std::mem::take(&mut self.assembler.output);
+        if through == self.saved {
+            return Ok(());
+        }
+        let sql = "
+            WITH state AS (
+                UPDATE bucketry._log_state
+                SET lsn = $3, part = $4, offset_after = offset_after + length($5::bytea),
+                    sent_lsn = coalesce($6, sent_lsn), sent_part = coalesce($7, sent_part),
+                    setup = coalesce($8, setup)
+                WHERE (lsn, part) = ($1, $2) RETURNING offset_after),
+            page AS (
+                INSERT INTO bucketry._log SELECT $3, $4, offset_after - length($5), offset_after, $5
+                FROM state WHERE length($5) > 0),
+            epochs AS (
+                INSERT INTO bucketry._log_epoch SELECT e.* FROM state, unnest($9::int[], $10::bigint[]) e
+                ON CONFLICT (bucket) DO UPDATE SET epoch = excluded.epoch)
+            SELECT count(*) = 1 FROM state";
+        let (old, new) = (columns(self.saved), columns(through));
+        let (sent_lsn, sent_part) = output.sent.map(columns).unzip();
+        let (buckets, epochs): (Vec<_>, Vec<_>) =
+            output.epochs.iter().map(|(bucket, epoch)| (*bucket as i32, *epoch as i64)).unzip();
+        let (page, setup) = (&output.page, &output.setup);
+        let params: [&(dyn ToSql + Sync); _] =
+            [&old.0, &old.1, &new.0, &new.1, page, &sent_lsn, &sent_part, setup, &buckets, &epochs];
+        if !self.connection.value(sql, &params).await? {
+            return Err(Error::unavailable("another member has written the change log"));
+        }
+        self.saved = through;
+        self.log.through.send_replace(Some(through));
+        self.stream.confirm(through.entry()).await
+    }
+
+    async fn trim(&self) -> Result<()> {
+        let sql = "
+            WITH held AS (
+                SELECT min((SELECT offset_before FROM bucketry._log l
+                    WHERE (l.lsn, l.part) > (h.lsn, h.part) ORDER BY l.lsn, l.part LIMIT 1)) AS start
+                FROM bucketry._hold h, bucketry._log_state WHERE (h.lsn, h.part) >= (floor_lsn, floor_part)),
+            trimmed AS (
+                DELETE FROM bucketry._log WHERE offset_after <= (
+                    SELECT greatest(offset_after - $2, least(offset_after - $1, start))
+                    FROM bucketry._log_state, held)
+                RETURNING lsn, part)
+            UPDATE bucketry._log_state SET floor_lsn = last.lsn, floor_part = last.part
+            FROM (SELECT * FROM trimmed ORDER BY lsn DESC, part DESC LIMIT 1) last";
+        let retention = self.log.retention;
+        let (unheld, limit) = (retention.unheld.cast_signed(), retention.limit.cast_signed());
+        self.connection.execute(sql, &[&unheld, &limit]).await.map(drop)
+    }
+}
+
+/// Makes a new slot, and an empty log that starts at the present. Every reader then meets a gap,
+/// unless the replicaset is new.
+async fn restart(connection: &Connection, term: i64, slot: &str) -> Result<()> {
+    let sql =
+        "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1";
+    connection.execute(sql, &[&slot]).await?;
+    let failover = install::server_version(connection).await? >= FAILOVER_SLOTS_SINCE;
+    let option = if failover { ", failover => true" } else { "" };
+    let create = format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput'{option})");
+    connection.script(&create).await?;
+
+    let (start, records) = lock_position(connection, term).await?;
+    let lsn = start.entry();
+    let reset = format!(
+        "DELETE FROM bucketry._log; DELETE FROM bucketry._log_epoch; DELETE FROM bucketry._log_state;
+        INSERT INTO bucketry._log_state SELECT true, floor, 0, {lsn}, 0, 0, floor, 0, setup
+        FROM (SELECT setup, CASE WHEN revision = 0 THEN 0 ELSE {lsn} END FROM bucketry._setup) s (setup, floor);
+        UPDATE bucketry._hold SET lsn = {lsn} - 1 WHERE lsn >= {lsn}"
+    );
+    connection.script(&reset).await?;
+    let (buckets, epochs): (Vec<_>, Vec<_>) =
+        records.iter().map(|stored| (stored.bucket as i32, stored.record.epoch() as i64)).unzip();
+    let sql = "INSERT INTO bucketry._log_epoch SELECT * FROM unnest($1::int[], $2::bigint[])";
+    connection.execute(sql, &[&buckets, &epochs]).await?;
+    connection.commit("COMMIT").await
+}

@@ -1,0 +1,68 @@
+//! The latest schema that one primary has shown. A leader also installs missing guards through it.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use bucketry_core::Result;
+use bucketry_core::config::Setup;
+use bucketry_pg_client::Pool;
+use tokio::sync::{Mutex, watch};
+
+use super::PgSchema;
+
+pub struct SchemaCache {
+    pub latest: ArcSwap<PgSchema>,
+    pub setup: watch::Sender<Arc<Setup>>,
+    pool: Arc<Pool>,
+    /// The lock puts refreshes in one order.
+    refreshed: Mutex<Arc<PgSchema>>,
+    guarding: Mutex<()>,
+}
+
+impl SchemaCache {
+    pub fn new(pool: Arc<Pool>, setup: watch::Sender<Arc<Setup>>) -> Arc<Self> {
+        let (latest, refreshed, guarding) = Default::default();
+        Arc::new(Self { latest, setup, pool, refreshed, guarding })
+    }
+
+    /// Reads the setup and the tables afresh. A leader gives its `term`, and guards them too.
+    pub async fn reload(&self, term: Option<i64>) -> Result<Arc<PgSchema>> {
+        let schema = self.refresh().await?;
+        let Some(term) = term.filter(|_| !schema.pending.is_empty()) else { return Ok(schema) };
+        let _alone = self.guarding.lock().await;
+        let mut failures = Vec::new();
+        for (space, guard) in &self.refresh().await?.pending {
+            let connection = self.pool.lease().await?;
+            match guard.install(&connection, term).await {
+                Ok(()) => connection.release(),
+                Err(error) => failures.push((*space, error)),
+            }
+        }
+        let schema = self.refresh().await?;
+        for (space, error) in failures {
+            schema.pending.get(&space).into_iter().for_each(|it| it.set_fault(error.clone()));
+        }
+        Ok(schema)
+    }
+
+    /// A refresh under way may have read an older setup, and the next poll then comes here again.
+    pub async fn catch_up(self: Arc<Self>) {
+        if self.refreshed.try_lock().is_ok() {
+            self.refresh().await.ok();
+        }
+    }
+
+    async fn refresh(&self) -> Result<Arc<PgSchema>> {
+        let mut schema = self.refreshed.lock().await;
+        let connection = self.pool.lease().await?;
+        *schema = schema.refresh(&connection).await?;
+        connection.release();
+        self.latest.store(schema.clone());
+        self.setup.send_if_modified(|setup| {
+            let changed = *setup != schema.setup;
+            *setup = schema.setup.clone();
+            changed
+        });
+        Ok(schema.clone())
+    }
+}

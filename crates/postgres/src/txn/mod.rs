@@ -1,0 +1,345 @@
+//! A transaction on one bucket, as one PostgreSQL transaction.
+//!
+//! It reads the bucket's record in its own snapshot. A writer also holds the bucket's advisory lock
+//! shared until it ends, so a freeze or a change of owner waits for it.
+
+mod write_locks;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bucketry_core::journal::{Chunk, Origin, Position};
+use bucketry_core::record::{BucketState, Record};
+use bucketry_core::space::SpaceDef;
+use bucketry_core::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result};
+use bucketry_engine::{Access, Entry, KeyRange, Scan, Txn};
+use bucketry_pg_client::{Sql, Transaction};
+use bytes::Bytes;
+
+pub use self::write_locks::{WriteGuard, WriteLocks};
+use crate::database::{LockWait, Primary, RecordCache, StoredRecord, encoding, records};
+use crate::log::Label;
+use crate::moves::chunk;
+use crate::rows::{BucketRows, PgTable, TABLES_AT_ONCE, occupied};
+use crate::schema::SchemaCache;
+
+const READ: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+/// Moved rows fire no trigger, cascade or foreign key check, and none is hidden.
+const AS_MOVER: &str = "SET LOCAL session_replication_role = replica; SET LOCAL row_security = off";
+const CLEARED_AT_ONCE: u64 = 10_000;
+
+/// Begins transactions on one primary.
+pub struct Transactions {
+    pub primary: Arc<Primary>,
+    pub schema: Arc<SchemaCache>,
+    pub records: RecordCache,
+}
+
+pub struct PgTxn {
+    sql: Transaction,
+    shared: Arc<Transactions>,
+    bucket: BucketId,
+    access: Access,
+    record: Option<Record>,
+    position: Position,
+    /// The log cannot tell its bucket or origin from its rows.
+    needs_label: bool,
+    /// The bucket will have this record once the transaction commits.
+    updated: Option<StoredRecord>,
+    _guard: Option<WriteGuard>,
+}
+
+impl Transactions {
+    pub async fn read_stale(self: Arc<Self>, bucket: BucketId) -> Result<PgTxn> {
+        let sql = Transaction::new(self.primary.calls.lease().await?);
+        let row = sql.script(&format!("{READ}; SELECT {}", records::select(bucket))).await?;
+        PgTxn::new(sql, self, bucket, Access::Read, &row)
+    }
+
+    pub async fn begin(
+        self: &Arc<Self>,
+        term: i64,
+        locks: &WriteLocks,
+        bucket: BucketId,
+        access: Access,
+    ) -> Result<PgTxn> {
+        let check = format!("bucketry._check_term({term})");
+        let Access::Write(origin) = access else {
+            let select = format!(
+                "{READ}; SELECT {}, bucketry._position(), {check}",
+                records::select(bucket)
+            );
+            let (sql, row) = match access {
+                Access::Snapshot => self.between_writers(bucket, &select).await?,
+                _ => {
+                    let sql = Transaction::new(self.primary.calls.lease().await?);
+                    let row = sql.script(&select).await?;
+                    (sql, row)
+                }
+            };
+            return PgTxn::new(sql, self.clone(), bucket, access, &row);
+        };
+        // Moves all update one small table, where serializable ones would see conflicts everywhere.
+        let mover = origin == Origin::Move;
+        // So would a restore, which fills empty tables while calls are refused.
+        let restores = origin == Origin::User
+            && self.schema.setup.borrow().config.check_not_restoring().is_err();
+        let level = if mover || restores { "REPEATABLE READ" } else { "SERIALIZABLE" };
+        let pool = match self.records.get(bucket).map(|record| record.state) {
+            _ if !mover => &self.primary.calls,
+            Some(BucketState::Garbage) => &self.primary.clean_ups,
+            _ => &self.primary.moves,
+        };
+        let named = if mover { "all".into() } else { format!("{{{bucket}}}") };
+        let enter = format!(
+            "BEGIN ISOLATION LEVEL {level}; SET LOCAL bucketry.named = '{named}'; SET LOCAL bucketry.routed = on;
+            SELECT CASE WHEN bucket IS NOT NULL THEN b::text END, NULL, {check}
+            FROM bucketry._enter({bucket}, {mover}) b"
+        );
+        let guard = locks.take(bucket, mover).await;
+        loop {
+            if !mover {
+                self.records.unfrozen(bucket).await;
+            }
+            let sql = Transaction::new(pool.lease().await?);
+            match sql.script(&enter).await {
+                Err(error) if error.kind() == ErrorKind::Busy => {}
+                row => {
+                    let open = PgTxn::new(sql, self.clone(), bucket, access, &row?)?;
+                    return Ok(PgTxn {
+                        _guard: Some(guard),
+                        needs_label: origin != Origin::User,
+                        ..open
+                    });
+                }
+            }
+        }
+    }
+
+    /// Runs `begin` at a moment when no writer of the bucket is between its first write and the end
+    /// of its commit.
+    async fn between_writers(
+        &self,
+        bucket: BucketId,
+        begin: &str,
+    ) -> Result<(Transaction, Vec<Option<String>>)> {
+        let mut lock_wait = LockWait::new(&self.primary, bucket);
+        loop {
+            let lease = self.primary.calls.lease().await?;
+            let lock = "SELECT bucketry._exclude($1, $2, true)";
+            if lease.value(lock, &[&bucket.cast_signed(), &lock_wait.wait_ms]).await? {
+                let row = lease
+                    .script(&format!("{begin}, pg_advisory_unlock(1651862388, {bucket})"))
+                    .await;
+                return Ok((Transaction::new(lease), row?));
+            }
+            // PostgreSQL can grant a session lock and still report the timeout; this lets go of it.
+            drop(lease);
+            lock_wait.await_writers(None).await?;
+        }
+    }
+}
+
+impl PgTxn {
+    /// `row` has the record and then, perhaps, the position.
+    fn new(
+        sql: Transaction,
+        shared: Arc<Transactions>,
+        bucket: BucketId,
+        access: Access,
+        row: &[Option<String>],
+    ) -> Result<Self> {
+        let column = |at: usize| row.get(at).and_then(Option::as_deref);
+        let stored = column(0).map(StoredRecord::parse).transpose()?;
+        let position = Position::new(column(1).and_then(|lsn| lsn.parse().ok()).unwrap_or(0), 0);
+        let (record, needs_label) = (stored.map(|stored| stored.record), false);
+        let (updated, _guard) = (None, None);
+        Ok(Self { sql, shared, bucket, access, record, position, needs_label, updated, _guard })
+    }
+
+    /// Reloads on failure, since a table that could not be used may have been corrected.
+    async fn table(&self, space: &SpaceDef) -> Result<Arc<PgTable>> {
+        let known = self.shared.schema.latest.load().table(space);
+        match known {
+            Ok(table) => Ok(table),
+            Err(_) => self.shared.schema.reload(None).await?.table(space),
+        }
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        self.shared.primary.explain(error)
+    }
+
+    fn rows<'a>(&'a self, table: &'a PgTable) -> BucketRows<'a> {
+        let bucket = if table.space.is_local() { LOCAL_BUCKET } else { self.bucket };
+        BucketRows { connection: &self.sql, table, bucket }
+    }
+
+    /// Turns a failure into `Busy` if it came of columns that have changed.
+    async fn check_outcome<T>(&self, table: &PgTable, outcome: Result<T>) -> Result<T> {
+        let error = match outcome {
+            Ok(value) => return self.sql.check_nothing_hidden(&table.name).await.map(|()| value),
+            Err(error) if encoding::is_fault(&error) => encoding::explain(error, &table.name),
+            Err(error) => self.explain(error),
+        };
+        let Some(old) = &table.attached else { return Err(error) };
+        // `PgTable::changed` is the only `Busy` that does not come from the server.
+        let is_changed = error.kind() == ErrorKind::Busy && error.sql_state().is_none();
+        if is_changed || error.kind() == ErrorKind::SchemaMismatch {
+            let now = self.shared.schema.reload(None).await?.table(&table.space)?;
+            if now.attached.as_ref().is_some_and(|now| now.shape != old.shape) {
+                return Err(table.changed());
+            }
+        }
+        Err(error)
+    }
+
+    async fn clear_tables(&self, spaces: &[Arc<SpaceDef>]) -> Result<()> {
+        let label = Label { origin: Origin::Move, bucket: self.bucket, clearing: true };
+        self.sql.script(&format!("{AS_MOVER}; {}", label.emit())).await?;
+        let mut left = CLEARED_AT_ONCE;
+        for space in spaces {
+            // A ctid repeats across partitions. The `+ 0` keeps the planner off the bucket's index.
+            let sql = format!(
+                "DELETE FROM {0} WHERE bucket_id + 0 = $1::integer AND ctid = ANY (ARRAY(
+                    SELECT ctid FROM {0} WHERE bucket_id = $1::integer LIMIT $2))",
+                self.table(space).await?.name
+            );
+            let params = (self.bucket.cast_signed(), left.cast_signed());
+            left = left.saturating_sub(self.sql.execute(&sql, &[&params.0, &params.1]).await?);
+            if left == 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn store_chunk(&mut self, chunk: Chunk, number: u64) -> Result<()> {
+        let advance = format!(
+            "UPDATE bucketry._bucket b SET last_chunk = {}, version = version + 1
+            WHERE bucket = {} RETURNING b::text",
+            number.cast_signed(),
+            self.bucket
+        );
+        self.sql.script(AS_MOVER).await?;
+        let schema = self.shared.schema.latest.load_full();
+        chunk::store(&self.sql, &schema, self.bucket, &chunk).await?;
+        let row = self.sql.script(&advance).await?;
+        self.updated =
+            row.first().and_then(Option::as_deref).map(StoredRecord::parse).transpose()?;
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Txn for PgTxn {
+    fn record(&self) -> Option<Record> {
+        self.record
+    }
+
+    fn position(&self) -> Position {
+        self.position
+    }
+
+    fn sql(&self) -> Option<Sql> {
+        Some(self.sql.sql())
+    }
+
+    async fn silence_triggers(&mut self) -> Result<()> {
+        // The trigger that records a created space's changed keys would be silent too.
+        if self.record.is_some_and(|record| record.state == BucketState::Sending) {
+            return Err(Error::unavailable(format!("bucket {} is moving; try again", self.bucket)));
+        }
+        self.sql.script(AS_MOVER).await.map(drop).map_err(|error| self.explain(error))
+    }
+
+    async fn get(&mut self, space: &Arc<SpaceDef>, key: &[u8]) -> Result<Option<Bytes>> {
+        let table = self.table(space).await?;
+        self.check_outcome(&table, self.rows(&table).get(key).await).await
+    }
+
+    async fn write(
+        &mut self,
+        space: &Arc<SpaceDef>,
+        key: Vec<u8>,
+        row: Option<Bytes>,
+    ) -> Result<()> {
+        let table = self.table(space).await?;
+        self.needs_label |= space.is_local();
+        self.check_outcome(&table, self.rows(&table).write(&key, row.as_deref()).await).await
+    }
+
+    async fn scan(&mut self, space: &Arc<SpaceDef>, scan: &Scan) -> Result<Vec<Entry>> {
+        let table = self.table(space).await?;
+        self.check_outcome(&table, self.rows(&table).scan(scan).await).await
+    }
+
+    async fn update(
+        &mut self,
+        space: &Arc<SpaceDef>,
+        key: Vec<u8>,
+        row: Bytes,
+        named: &[&str],
+    ) -> Result<()> {
+        let table = self.table(space).await?;
+        self.needs_label |= space.is_local();
+        self.check_outcome(&table, self.rows(&table).update(&key, &row, named).await).await
+    }
+
+    async fn select(
+        &mut self,
+        space: &Arc<SpaceDef>,
+        scan: &Scan,
+        ranges: &[KeyRange],
+    ) -> Result<Vec<Entry>> {
+        let table = self.table(space).await?;
+        self.check_outcome(&table, self.rows(&table).select(scan, ranges).await).await
+    }
+
+    async fn count(&mut self, space: &Arc<SpaceDef>) -> Result<u64> {
+        let table = self.table(space).await?;
+        self.check_outcome(&table, self.rows(&table).count().await).await
+    }
+
+    async fn store(&mut self, chunk: Chunk, number: u64) -> Result<()> {
+        self.store_chunk(chunk, number).await.map_err(|error| self.explain(error))
+    }
+
+    /// Fails while a table cannot be used, since `gone` must mean that no row is left.
+    async fn occupied(&mut self) -> Result<Vec<Arc<SpaceDef>>> {
+        let schema = self.shared.schema.latest.load_full();
+        schema.check_usable()?;
+        let found = occupied(&self.sql, schema.sharded(), self.bucket, TABLES_AT_ONCE).await;
+        let found = found.map_err(|error| self.explain(error))?;
+        Ok(found.into_iter().map(|table| table.space.clone()).collect())
+    }
+
+    async fn clear(&mut self, spaces: &[Arc<SpaceDef>]) -> Result<()> {
+        self.clear_tables(spaces).await.map_err(|error| self.explain(error))
+    }
+
+    async fn commit(self: Box<Self>) -> Result<()> {
+        let Self { sql, shared, bucket, access, needs_label, updated, _guard, .. } = *self;
+        let label = |origin| Label { origin, bucket, clearing: false }.emit();
+        let committed = match access {
+            Access::Read => sql.commit("", "").await.map_err(Error::repeatable),
+            // The position counts only once the standbys have it.
+            Access::Snapshot => {
+                sql.commit("", "SELECT bucketry._tick()").await.map_err(Error::repeatable)
+            }
+            Access::Write(Origin::Move) => {
+                let before = format!("{}; SELECT bucketry._take_origin()", label(Origin::Move));
+                sql.commit(&before, "SELECT pg_replication_origin_session_reset()").await
+            }
+            Access::Write(origin) if needs_label => sql.commit(&label(origin), "").await,
+            Access::Write(_) => sql.commit("", "").await,
+        };
+        committed.map_err(|error| shared.primary.explain(error))?;
+        shared.records.update(updated);
+        Ok(())
+    }
+
+    async fn rollback(self: Box<Self>) -> Result<()> {
+        self.sql.rollback().await.map_err(|error| self.shared.primary.explain(error))
+    }
+}
