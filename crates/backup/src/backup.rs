@@ -7,7 +7,7 @@ use bucketry_core::config::CATALOG_FORMAT;
 use bucketry_core::{Result, limits};
 use bucketry_router::Router;
 
-use crate::files::{Files, Manifest};
+use crate::files::{BackupDir, BackupManifest};
 use crate::missing::Missing;
 use crate::take::write_backup;
 
@@ -15,8 +15,8 @@ use crate::take::write_backup;
 /// of its views.
 #[derive(Clone, Debug)]
 pub struct Backup {
-    pub(crate) files: Files,
-    pub(crate) manifest: Arc<Manifest>,
+    pub(crate) files: BackupDir,
+    pub(crate) manifest: Arc<BackupManifest>,
 }
 
 impl Backup {
@@ -41,7 +41,7 @@ impl Backup {
 
     /// Reads a backup through. One that is incomplete or damaged is `Corrupt`, by file name.
     pub async fn open(dir: impl AsRef<Path>) -> Result<Self> {
-        let files = Files(dir.as_ref().to_owned());
+        let files = BackupDir(dir.as_ref().to_owned());
         let manifest = Arc::new(files.read_manifest().await?);
         limits::check_format("the backup's catalog", manifest.config.format, CATALOG_FORMAT)?;
         for part in Vec::from_iter(manifest.all_parts()) {
@@ -57,7 +57,10 @@ impl Backup {
 
     /// How many rows it has, apart from those of local spaces.
     pub fn rows(&self) -> u64 {
-        self.manifest.tallies.values().fold(0, |rows, tally| rows.saturating_add(tally.rows))
+        self.manifest
+            .checksums
+            .values()
+            .fold(0, |rows, checksum| rows.saturating_add(checksum.rows))
     }
 
     /// The size of the files that hold rows.

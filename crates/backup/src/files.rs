@@ -1,4 +1,4 @@
-//! A backup's files.
+//! A backup's directory: numbered files of rows, and a manifest with the checksum of each.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -21,16 +21,16 @@ use crate::missing::Missing;
 
 const FORMAT: FileFormat = FileFormat { magic: b"BKbk", version: 2 };
 const MANIFEST: &str = "manifest";
-const DRAFT: &str = "manifest.draft";
+const MANIFEST_DRAFT: &str = "manifest.draft";
 
 /// The number of a space's rows and a sum over them, which no order of changes affects.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Tally {
+pub(crate) struct SpaceChecksum {
     pub rows: u64,
     sum: u64,
 }
 
-impl Tally {
+impl SpaceChecksum {
     pub fn count(&mut self, change: &Change) {
         for (image, sign) in [(change.before(), -1), (change.after(), 1)] {
             if let Some(row) = image {
@@ -44,13 +44,13 @@ impl Tally {
 
 /// A file of [`BucketTransactions`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Part {
+pub(crate) struct RowFile {
     number: u32,
     pub bytes: u64,
     checksum: u32,
 }
 
-impl Part {
+impl RowFile {
     fn name(number: u32) -> String {
         format!("rows-{number:06}")
     }
@@ -58,44 +58,45 @@ impl Part {
 
 /// One replicaset's local spaces.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Local {
+pub(crate) struct LocalSpaces {
     pub replicaset: String,
     pub spaces: Vec<Arc<SpaceDef>>,
-    pub parts: Vec<Part>,
+    pub parts: Vec<RowFile>,
 }
 
-/// Written last: without it there is no backup.
+/// The contents of a backup. It is written last, so a directory without it is no backup.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Manifest {
+pub(crate) struct BackupManifest {
     pub id: u64,
     pub config: Arc<Config>,
     /// The spaces that the backup has. Its parts may also have rows of spaces that were dropped.
-    pub tallies: BTreeMap<SpaceId, Tally>,
-    /// To be applied in order.
-    pub parts: Vec<Part>,
-    pub locals: Vec<Local>,
-    /// Version 1 has only whole backups.
+    #[serde(rename = "tallies")]
+    pub checksums: BTreeMap<SpaceId, SpaceChecksum>,
+    /// The files of rows, which must be applied in this order.
+    pub parts: Vec<RowFile>,
+    pub locals: Vec<LocalSpaces>,
+    /// Format version 1 has no partial backups.
     #[serde(default)]
     pub missing: Option<Missing>,
-    /// Every database's, read after the rows. Version 1 has none.
+    /// The sequences of every database, read after the rows. Format version 1 has none.
     #[serde(default)]
     pub sequences: Option<Vec<Sequence>>,
 }
 
-impl Manifest {
-    pub fn all_parts(&self) -> impl Iterator<Item = &Part> {
+impl BackupManifest {
+    pub fn all_parts(&self) -> impl Iterator<Item = &RowFile> {
         self.parts.iter().chain(self.locals.iter().flat_map(|local| &local.parts))
     }
 
     pub fn spaces(&self) -> impl Iterator<Item = &Arc<SpaceDef>> {
-        self.config.spaces.iter().filter(|space| self.tallies.contains_key(&space.id))
+        self.config.spaces.iter().filter(|space| self.checksums.contains_key(&space.id))
     }
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Files(pub PathBuf);
+pub(crate) struct BackupDir(pub PathBuf);
 
-impl Files {
+impl BackupDir {
     pub async fn create(dir: &Path) -> Result<Self> {
         let dir = dir.to_owned();
         blocking(move || {
@@ -110,25 +111,25 @@ impl Files {
         .await
     }
 
-    pub async fn write_part(&self, number: u32, rows: BucketTransactions) -> Result<Part> {
-        let path = self.0.join(Part::name(number));
+    pub async fn write_part(&self, number: u32, rows: BucketTransactions) -> Result<RowFile> {
+        let path = self.0.join(RowFile::name(number));
         let (bytes, checksum) = blocking(move || write(&path, &rows)).await?;
-        Ok(Part { number, bytes, checksum })
+        Ok(RowFile { number, bytes, checksum })
     }
 
-    pub async fn read_part(&self, part: &Part) -> Result<BucketTransactions> {
-        let (path, expected) = (self.0.join(Part::name(part.number)), part.checksum);
+    pub async fn read_part(&self, part: &RowFile) -> Result<BucketTransactions> {
+        let (path, expected) = (self.0.join(RowFile::name(part.number)), part.checksum);
         blocking(move || read(&path, Some(expected))).await
     }
 
     /// Makes the backup complete, durably and in one step.
-    pub async fn write_manifest(&self, manifest: Arc<Manifest>) -> Result<()> {
+    pub async fn write_manifest(&self, manifest: Arc<BackupManifest>) -> Result<()> {
         let dir = self.0.clone();
         blocking(move || {
-            write(&dir.join(DRAFT), &manifest)?;
+            write(&dir.join(MANIFEST_DRAFT), &manifest)?;
             let finish = || {
                 sync_directory(&dir)?;
-                fs::rename(dir.join(DRAFT), dir.join(MANIFEST))?;
+                fs::rename(dir.join(MANIFEST_DRAFT), dir.join(MANIFEST))?;
                 sync_directory(&dir)?;
                 sync_directory(&dir.join(".."))
             };
@@ -137,7 +138,7 @@ impl Files {
         .await
     }
 
-    pub async fn read_manifest(&self) -> Result<Manifest> {
+    pub async fn read_manifest(&self) -> Result<BackupManifest> {
         let path = self.0.join(MANIFEST);
         blocking(move || read(&path, None)).await
     }

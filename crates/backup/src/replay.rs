@@ -1,6 +1,6 @@
-//! Writing a backup's rows to their buckets.
+//! Writes a backup's rows to their buckets.
 //!
-//! A bucket's pages differ in age, and the changes that bring them to one moment come after them.
+//! A bucket's pages differ in age, and the changes that bring them to one position come after them.
 //! So on the way there, two rows can hold a value that a table wants to be unique. Such a bucket is
 //! emptied, and then gets only the last version of each row.
 
@@ -13,21 +13,21 @@ use bucketry_core::space::SpaceDef;
 use bucketry_core::{BucketId, Result, SpaceId};
 use bucketry_router::Router;
 
-use crate::files::{Files, Part};
+use crate::files::{BackupDir, RowFile};
 
 /// From the id of a space in the backup to the space that gets its rows.
 pub(crate) type Targets = BTreeMap<SpaceId, Arc<SpaceDef>>;
 
 pub(crate) struct Replay<'a> {
-    pub files: &'a Files,
+    pub files: &'a BackupDir,
     pub targets: &'a Targets,
 }
 
 impl Replay<'_> {
-    /// What `choose` puts together of a part's puts and deletes.
+    /// Reads a file, and passes each put and delete to `choose`, which may add it to the buffer.
     pub async fn read(
         &self,
-        part: &Part,
+        part: &RowFile,
         mut choose: impl FnMut(&mut WriteBuffer, BucketId, &SpaceDef, &[u8], Option<&[u8]>),
     ) -> Result<WriteBuffer> {
         let mut rows = WriteBuffer::default();
@@ -44,30 +44,31 @@ impl Replay<'_> {
         Ok(rows)
     }
 
-    /// Writes a part's rows, but for those of the `clashing` buckets, to which it may add.
+    /// Writes a file's rows, except those of the `conflicting` buckets, to which it may add.
     pub async fn write(
         &self,
         router: &Router,
-        part: &Part,
-        clashing: &mut BTreeSet<BucketId>,
+        part: &RowFile,
+        conflicting: &mut BTreeSet<BucketId>,
     ) -> Result<()> {
         let rows = self.read(part, |rows, bucket, space, key, row| {
-            if !clashing.contains(&bucket) {
+            if !conflicting.contains(&bucket) {
                 rows.push(bucket, space, key, row);
             }
         });
         for (bucket, error) in rows.await?.write_skipping_conflicts(router).await? {
             tracing::debug!(bucket, %error, "a bucket will be restored from its rows' last versions");
-            clashing.insert(bucket);
+            conflicting.insert(bucket);
         }
         Ok(())
     }
 
-    /// It keeps the keys of these buckets in memory.
+    /// Empties these buckets and writes the last version of each row. Their keys must fit in
+    /// memory.
     pub async fn write_last_versions(
         &self,
         router: &Router,
-        parts: &[Part],
+        parts: &[RowFile],
         buckets: &BTreeSet<BucketId>,
     ) -> Result<()> {
         let mut versions = HashMap::<_, u64>::new();

@@ -1,7 +1,7 @@
-//! Brings a backup up as a new cluster.
+//! Restores a backup as a new cluster.
 //!
-//! While a restore is unfinished, the cluster has a named feed after the backup's id. Only that
-//! mark lets a restore write to a cluster that has rows, so none can overwrite newer data.
+//! While a restore is unfinished, the cluster has a feed that is named after the backup's id. Only
+//! that feed lets a restore write to a cluster that has rows, so none can overwrite newer data.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -23,12 +23,12 @@ use futures::TryStreamExt;
 use serde::Serialize;
 
 use crate::backup::Backup;
-use crate::files::{Local, Tally};
+use crate::files::{LocalSpaces, SpaceChecksum};
 use crate::replay::{Replay, Targets};
 use crate::take::local_spaces;
 
 /// Setting the sequences reads every table that has one.
-const READING_TABLES: Duration = Duration::from_secs(3600);
+const SEQUENCES_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// The outcome of a restore.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -107,15 +107,15 @@ impl RestoreBuilder {
     /// It is safe to repeat: it finishes a restore that was cut short, does nothing to a cluster
     /// that has just these rows, and refuses one that has others.
     pub async fn run(self) -> Result<Restored> {
-        let router = self.form().await?;
-        let mark = Config::restore_mark(self.backup.manifest.id);
-        let mut restore = Restore { backup: &self.backup, router, mark, left_out: Vec::new() };
+        let router = self.create_cluster().await?;
+        let feed = Config::restore_mark(self.backup.manifest.id);
+        let mut restore = Restore { backup: &self.backup, router, feed, left_out: Vec::new() };
         let missing = self.backup.missing();
         restore.left_out.extend(missing.map(|missing| format!("{missing}: the backup is partial")));
         if restore.begin().await? {
             restore.load().await?;
         }
-        // Last and all at once, since the first user shuts a guest out.
+        // Users are added last and all at once, since the first user shuts a guest out.
         let mut users = self.backup.manifest.config.users.clone();
         users.sort_by_key(|user| std::cmp::Reverse(user.role));
         let present = restore.router.inner().config().users.clone();
@@ -129,7 +129,7 @@ impl RestoreBuilder {
         Ok(Restored { rows: self.backup.rows(), left_out: restore.left_out })
     }
 
-    async fn form(&self) -> Result<Router> {
+    async fn create_cluster(&self) -> Result<Router> {
         let old = &self.backup.manifest.config;
         let mut cluster = Cluster::builder(self.replicasets.clone()).bucket_count(old.bucket_count);
         let mut router = Router::builder(self.replicasets.iter().flat_map(|(_, members)| members));
@@ -167,7 +167,7 @@ fn attached<'a>(config: &'a Config, old: &SpaceDef) -> Option<&'a Arc<SpaceDef>>
 struct Restore<'a> {
     backup: &'a Backup,
     router: Router,
-    mark: String,
+    feed: String,
     left_out: Vec<String>,
 }
 
@@ -176,7 +176,7 @@ impl Restore<'_> {
         self.router.inner().edit(edit, self.router.deadline()).await
     }
 
-    /// Marks the cluster, or returns false if it has the backup already.
+    /// Creates the restore's feed, or returns false if the cluster has the backup already.
     async fn begin(&self) -> Result<bool> {
         let config = latest_config(&self.router).await?;
         let manifest = &self.backup.manifest;
@@ -187,11 +187,11 @@ impl Restore<'_> {
         if config.cluster == manifest.config.cluster {
             return refuse("is the one that was backed up");
         }
-        if !config.feeds.contains(&self.mark) {
-            let found = self.tally().await?;
+        if !config.feeds.contains(&self.feed) {
+            let found = self.checksums().await?;
             let name = |old: &SpaceDef| attached(&config, old).map_or(old, |it| it).name.clone();
-            let wanted = manifest.spaces().map(|it| (name(it), manifest.tallies[&it.id]));
-            let wanted = BTreeMap::from_iter(wanted.filter(|(_, tally)| tally.rows > 0));
+            let wanted = manifest.spaces().map(|it| (name(it), manifest.checksums[&it.id]));
+            let wanted = BTreeMap::from_iter(wanted.filter(|(_, checksum)| checksum.rows > 0));
             if !found.is_empty() {
                 return if found == wanted { Ok(false) } else { refuse("has other rows already") };
             }
@@ -199,34 +199,35 @@ impl Restore<'_> {
                 return refuse(&format!("has rows in {table} already"));
             }
         }
-        self.edit(Edit::CreateFeed { name: self.mark.clone() }).await.map(|_| true)
+        self.edit(Edit::CreateFeed { name: self.feed.clone() }).await.map(|_| true)
     }
 
-    /// Only an attached table shows its rows. If one has any, all are let go again, and it is named.
+    /// Attaches the backup's tables, since only then can their rows be seen. If one has rows, it
+    /// detaches them all again and returns that one's name.
     async fn attach_if_empty(&self, config: &Config) -> Result<Option<String>> {
         let is_new = |old: &&Arc<SpaceDef>| old.table.is_some() && attached(config, old).is_none();
         let new = Vec::from_iter(self.backup.manifest.spaces().filter(is_new));
         for space in &new {
             self.create_space(space).await?;
         }
-        let filled = if new.is_empty() { None } else { self.tally().await?.into_keys().next() };
+        let filled = if new.is_empty() { None } else { self.checksums().await?.into_keys().next() };
         for space in if filled.is_some() { &new[..] } else { &[] } {
             self.edit(Edit::DropSpace { name: space.name.clone() }).await?;
         }
         Ok(filled)
     }
 
-    /// By name, the cluster's spaces that have rows.
-    async fn tally(&self) -> Result<BTreeMap<String, Tally>> {
+    /// The checksum of each space of the cluster that has rows, by name.
+    async fn checksums(&self) -> Result<BTreeMap<String, SpaceChecksum>> {
         let mut feed = Feed::builder(&self.router).snapshot().once().start().await?;
-        let mut found = BTreeMap::<_, Tally>::new();
+        let mut found = BTreeMap::<_, SpaceChecksum>::new();
         while let Some(event) = feed.try_next().await? {
             if let Event::Change(change) = event {
                 found.entry(change.shared_space_name().clone()).or_default().count(&change);
             }
         }
-        let found = found.into_iter().filter(|(_, tally)| tally.rows > 0);
-        Ok(found.map(|(name, tally)| (name.to_string(), tally)).collect())
+        let found = found.into_iter().filter(|(_, checksum)| checksum.rows > 0);
+        Ok(found.map(|(name, checksum)| (name.to_string(), checksum)).collect())
     }
 
     async fn load(&mut self) -> Result<()> {
@@ -241,13 +242,13 @@ impl Restore<'_> {
             targets.insert(space.id, target);
         }
         let replay = Replay { files: &self.backup.files, targets: &targets };
-        let mut clashing = BTreeSet::new();
+        let mut conflicting = BTreeSet::new();
         for part in &manifest.parts {
-            replay.write(&self.router, part, &mut clashing).await?;
+            replay.write(&self.router, part, &mut conflicting).await?;
             self.release_logs().await?;
         }
-        if !clashing.is_empty() {
-            replay.write_last_versions(&self.router, &manifest.parts, &clashing).await?;
+        if !conflicting.is_empty() {
+            replay.write_last_versions(&self.router, &manifest.parts, &conflicting).await?;
         }
         for local in &manifest.locals {
             self.load_local(local).await?;
@@ -257,7 +258,7 @@ impl Restore<'_> {
         }
         self.create_views(&manifest.config, &targets).await?;
         self.settings(&manifest.config).await?;
-        self.edit(Edit::DropFeed { name: self.mark.clone() }).await.map(drop)
+        self.edit(Edit::DropFeed { name: self.feed.clone() }).await.map(drop)
     }
 
     async fn create_space(&self, old: &SpaceDef) -> Result<Arc<SpaceDef>> {
@@ -287,24 +288,24 @@ impl Restore<'_> {
             "the positions of sequences: those of serial, identity and plain `nextval` columns are set from the rows; `setval` any other".to_owned()
         }));
         let divide = DivideSequences { restored: Some(old.unwrap_or_default()) };
-        let deadline = self.router.deadline().max(deadline_in(READING_TABLES));
+        let deadline = self.router.deadline().max(deadline_in(SEQUENCES_TIMEOUT));
         self.router.inner().to_owner(CATALOG_BUCKET, &divide, deadline).await
     }
 
-    /// The mark is a feed, which would otherwise keep every row in the logs as well.
+    /// Advances the holds of the restore's feed, which would otherwise keep every row in the logs.
     async fn release_logs(&self) -> Result<()> {
         for (log, to) in end_positions(&self.router).await? {
-            let advance = AdvanceHold { feed: self.mark.clone(), to };
+            let advance = AdvanceHold { feed: self.feed.clone(), to };
             self.router.inner().to_replicaset(log, &advance, self.router.deadline()).await?;
         }
         Ok(())
     }
 
-    async fn load_local(&mut self, local: &Local) -> Result<()> {
+    async fn load_local(&mut self, local: &LocalSpaces) -> Result<()> {
         let (routing, name) = (self.router.inner(), &local.replicaset);
-        let home = routing.config().replicaset_named(name).map(|it| it.id).ok();
-        let declared = match home {
-            Some(home) => local_spaces(&self.router, home).await?,
+        let replicaset = routing.config().replicaset_named(name).map(|it| it.id).ok();
+        let declared = match replicaset {
+            Some(replicaset) => local_spaces(&self.router, replicaset).await?,
             None => Vec::new(),
         };
         let mut targets = Targets::new();
@@ -317,7 +318,7 @@ impl Restore<'_> {
                 )),
             }
         }
-        let Some(home) = home else { return Ok(()) };
+        let Some(replicaset) = replicaset else { return Ok(()) };
         let replay = Replay { files: &self.backup.files, targets: &targets };
         for part in &local.parts {
             for (bucket, transactions) in
@@ -325,7 +326,7 @@ impl Restore<'_> {
             {
                 for ops in transactions {
                     let write = WriteRows { bucket, ops, fence: None };
-                    routing.to_replicaset(home, &write, self.router.deadline()).await?;
+                    routing.to_replicaset(replicaset, &write, self.router.deadline()).await?;
                 }
             }
         }

@@ -16,7 +16,7 @@ use bucketry_router::{BucketRanges, Router};
 use bucketry_rpc::messages::{GetSequences, GetSetup, ReadRows, Sequence};
 use futures::TryStreamExt;
 
-use crate::files::{Files, Local, Manifest, Part, Tally};
+use crate::files::{BackupDir, BackupManifest, LocalSpaces, RowFile, SpaceChecksum};
 use crate::missing::{self, Missing};
 
 const PART_BYTES: usize = 32 << 20;
@@ -26,41 +26,42 @@ pub(crate) async fn write_backup(
     router: &Router,
     dir: &Path,
     partial: bool,
-) -> Result<(Files, Arc<Manifest>)> {
+) -> Result<(BackupDir, Arc<BackupManifest>)> {
     let config = latest_config(router).await?;
     if config.users.iter().any(|user| user.hash.is_empty()) {
         let message = "access denied: a backup needs the role admin; log in as such a user";
         return Err(Error::of(ErrorKind::AccessDenied, message));
     }
-    let files = Files::create(dir).await?;
+    let files = BackupDir::create(dir).await?;
     let lost = missing::leaderless(router, &config, partial).await?;
     let mut writer =
-        Writer { files: &files, rows: WriteBuffer::default(), parts: Vec::new(), written: 0 };
-    let (config, tallies, buckets) = writer.copy_buckets(router, &lost).await?;
+        BackupWriter { files: &files, rows: WriteBuffer::default(), parts: Vec::new(), written: 0 };
+    let (config, checksums, buckets) = writer.copy_buckets(router, &lost).await?;
     let (parts, mut locals) = (writer.finish().await?, Vec::new());
     for id in replicasets_with_logs(&config).filter(|id| !lost.contains(id)) {
         let spaces = writer.copy_local_spaces(router, id).await?;
         let replicaset = config.name_of(id).unwrap_or_default().to_owned();
-        locals.push(Local { replicaset, spaces, parts: writer.finish().await? });
+        locals.push(LocalSpaces { replicaset, spaces, parts: writer.finish().await? });
     }
     let id = u64::from_be_bytes(random()?);
     let replicasets = lost.iter().filter_map(|id| config.name_of(*id)).map(str::to_owned);
     let missing = Missing { replicasets: replicasets.collect(), buckets };
     let missing = (!lost.is_empty()).then_some(missing);
     let sequences = sequences(router, &config, &lost).await?;
-    let manifest = Arc::new(Manifest { id, config, tallies, parts, locals, missing, sequences });
+    let manifest =
+        Arc::new(BackupManifest { id, config, checksums, parts, locals, missing, sequences });
     files.write_manifest(manifest.clone()).await?;
     Ok((files, manifest))
 }
 
-struct Writer<'a> {
-    files: &'a Files,
+struct BackupWriter<'a> {
+    files: &'a BackupDir,
     rows: WriteBuffer,
-    parts: Vec<Part>,
+    parts: Vec<RowFile>,
     written: u32,
 }
 
-impl Writer<'_> {
+impl BackupWriter<'_> {
     async fn push(
         &mut self,
         bucket: BucketId,
@@ -81,35 +82,37 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// The parts since the last call.
-    async fn finish(&mut self) -> Result<Vec<Part>> {
+    /// Writes the buffered rows, and returns the files written since the last call.
+    async fn finish(&mut self) -> Result<Vec<RowFile>> {
         self.flush().await.map(|()| std::mem::take(&mut self.parts))
     }
 
-    /// A snapshot, and the changes that bring all pages of a bucket to one moment. Also gives the
-    /// buckets that are left out with the `lost` replicasets.
+    /// Copies a snapshot, and the changes that bring all pages of a bucket to one position. It also
+    /// returns the buckets that are left out with the `lost` replicasets.
     async fn copy_buckets(
         &mut self,
         router: &Router,
         lost: &BTreeSet<ReplicasetId>,
-    ) -> Result<(Arc<Config>, BTreeMap<SpaceId, Tally>, BucketRanges)> {
+    ) -> Result<(Arc<Config>, BTreeMap<SpaceId, SpaceChecksum>, BucketRanges)> {
         let mut feed =
             Feed::builder(router).without(lost.clone()).snapshot().once().start().await?;
         let config = router.inner().config();
         let mut spaces = BTreeMap::from_iter(
-            config.user_spaces().map(|it| (it.id, (it.clone(), Tally::default()))),
+            config.user_spaces().map(|it| (it.id, (it.clone(), SpaceChecksum::default()))),
         );
         while let Some(event) = feed.try_next().await? {
             match event {
                 Event::Change(change) => {
-                    let Some((space, tally)) = spaces.get_mut(&change.space_id()) else { continue };
-                    tally.count(&change);
+                    let Some((space, checksum)) = spaces.get_mut(&change.space_id()) else {
+                        continue;
+                    };
+                    checksum.count(&change);
                     let row = change.after().map(|row| row.as_msgpack());
                     self.push(change.bucket(), space, change.stored_key(), row).await?;
                 }
                 Event::CreateSpace { space, .. } => {
                     let space = Arc::new(space.into_def());
-                    spaces.insert(space.id, (space, Tally::default()));
+                    spaces.insert(space.id, (space, SpaceChecksum::default()));
                 }
                 Event::AlterSpace { name, .. } => {
                     let message =
@@ -122,9 +125,9 @@ impl Writer<'_> {
         let config = latest_config(router).await?;
         let cursor = feed.cursor();
         spaces.retain(|id, _| cursor.has_space(*id) && config.space(*id).is_some());
-        let tallies = spaces.into_iter().map(|(id, (_, tally))| (id, tally)).collect();
+        let checksums = spaces.into_iter().map(|(id, (_, checksum))| (id, checksum)).collect();
         let left_out = (1..=config.bucket_count).filter(|it| !cursor.has_bucket(*it)).collect();
-        Ok((config, tallies, left_out))
+        Ok((config, checksums, left_out))
     }
 
     async fn copy_local_spaces(
@@ -159,7 +162,7 @@ impl Writer<'_> {
     }
 }
 
-/// `None` if a member of an older release leads, which cannot tell.
+/// Reads every database's sequences, or returns `None` if a leader is of an older release.
 async fn sequences(
     router: &Router,
     config: &Config,
@@ -178,7 +181,7 @@ async fn sequences(
     Ok(Some(all))
 }
 
-/// The application's own; markers are of use only to readers of the old logs.
+/// The application's local spaces. Markers are left out, as only readers of the old logs use them.
 pub(crate) async fn local_spaces(
     router: &Router,
     replicaset: ReplicasetId,

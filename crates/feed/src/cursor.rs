@@ -10,7 +10,7 @@ use bucketry_files::FileFormat;
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::merge::{Positions, State};
+use crate::merge::{MergeState, Positions};
 
 const FORMAT: FileFormat = FileFormat { magic: b"BKcu", version: 1 };
 
@@ -20,7 +20,7 @@ const FORMAT: FileFormat = FileFormat { magic: b"BKcu", version: 1 };
 /// through serde, and pass it to [`resume`](crate::FeedBuilder::resume). It remembers its cluster,
 /// its filters and how far its snapshot has come.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Cursor(pub(crate) State);
+pub struct Cursor(pub(crate) MergeState);
 
 impl Cursor {
     /// The stored form, which has a version and a checksum.

@@ -69,7 +69,7 @@ impl fmt::Display for ChangeKind {
 
 /// A transaction's place in the history of its bucket: the epoch, and the position in the one log
 /// that holds the epoch.
-pub(crate) type Moment = (u64, Position);
+pub(crate) type EpochPosition = (u64, Position);
 
 /// Orders the changes of one bucket, wherever the bucket was when they were made.
 ///
@@ -79,7 +79,7 @@ pub(crate) type Moment = (u64, Position);
 pub struct Stamp([u64; 4]);
 
 impl Stamp {
-    pub(crate) fn new((epoch, position): Moment, index: u64) -> Self {
+    pub(crate) fn new((epoch, position): EpochPosition, index: u64) -> Self {
         Self([epoch, position.entry(), position.transaction().into(), index])
     }
 
@@ -99,7 +99,6 @@ pub struct Change {
     pub(crate) space_id: SpaceId,
     pub(crate) kind: ChangeKind,
     pub(crate) bucket: BucketId,
-    /// In stored form.
     pub(crate) key: Bytes,
     pub(crate) before: Option<Value>,
     pub(crate) after: Option<Value>,

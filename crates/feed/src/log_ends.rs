@@ -18,7 +18,7 @@ use crate::merge::{Positions, replicasets_with_logs};
 /// How long a leader keeps a request waiting for a commit or a config.
 pub(crate) const IDLE_WAIT_MS: u64 = 1000;
 /// A replicaset that has not answered for this long is reported as waited for.
-pub(crate) const FIRST_ATTEMPT: Duration = Duration::from_secs(3);
+pub(crate) const FIRST_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Whether the same request may succeed later.
 pub fn is_retryable(error: &Error) -> bool {
@@ -30,10 +30,10 @@ pub async fn latest_config(router: &Router) -> Result<Arc<Config>> {
     router.inner().refresh(router.deadline()).await
 }
 
-/// The end of every log that any of their replicasets knows of.
-pub(crate) struct Ends(pub BTreeMap<ReplicasetId, LogEnd>);
+/// The end of the log of every replicaset that any of them knows of.
+pub(crate) struct LogEnds(pub BTreeMap<ReplicasetId, LogEnd>);
 
-impl Ends {
+impl LogEnds {
     pub fn positions(&self) -> Positions {
         self.0.iter().map(|(id, end)| (*id, end.position)).collect()
     }
@@ -60,8 +60,12 @@ pub async fn end_positions(router: &Router) -> Result<Positions> {
     Ok(ends_without(router, &BTreeSet::new()).await?.positions())
 }
 
-/// Afterwards, the router's config is at least as new as any of the logs' ends.
-pub(crate) async fn ends_without(router: &Router, closed: &BTreeSet<ReplicasetId>) -> Result<Ends> {
+/// Finds the ends of all logs but the `closed` ones. Afterwards the router's config is at least as
+/// new as that of any end.
+pub(crate) async fn ends_without(
+    router: &Router,
+    closed: &BTreeSet<ReplicasetId>,
+) -> Result<LogEnds> {
     let routing = router.inner();
     let deadline = router.deadline();
     let (mut config, mut logs) = (routing.config(), BTreeMap::<_, LogEnd>::new());
@@ -69,10 +73,10 @@ pub(crate) async fn ends_without(router: &Router, closed: &BTreeSet<ReplicasetId
         let is_missing = |id: &ReplicasetId| !logs.contains_key(id) && !closed.contains(id);
         let missing: Vec<_> = replicasets_with_logs(&config).filter(is_missing).collect();
         if missing.is_empty() {
-            return Ok(Ends(logs));
+            return Ok(LogEnds(logs));
         }
         // Short rounds notice a replicaset that was removed meanwhile.
-        let round = deadline.min(deadline_in(FIRST_ATTEMPT));
+        let round = deadline.min(deadline_in(FIRST_ATTEMPT_TIMEOUT));
         let asked = missing.iter().map(|id| end_of(router, *id, round));
         let mut failure = None;
         for (id, end) in missing.iter().zip(join_all(asked).await) {
@@ -82,7 +86,7 @@ pub(crate) async fn ends_without(router: &Router, closed: &BTreeSet<ReplicasetId
             }
         }
         if failure.is_some() {
-            routing.refresh(deadline_in(FIRST_ATTEMPT)).await.ok();
+            routing.refresh(deadline_in(FIRST_ATTEMPT_TIMEOUT)).await.ok();
         }
         let asked_under = std::mem::replace(&mut config, routing.config());
         // The others' ends may be from before they took over the removed replicaset's buckets.
@@ -101,7 +105,8 @@ pub(crate) async fn ends_without(router: &Router, closed: &BTreeSet<ReplicasetId
     }
 }
 
-/// A replicaset can have a config before the coordinator serves it, so the router gets it here.
+/// Finds the end of one log. A replicaset can have a config before the coordinator serves it, so
+/// this also passes a newer config to the router.
 pub async fn end_of(router: &Router, log: ReplicasetId, by: Instant) -> Result<LogEnd> {
     let routing = router.inner();
     let end = routing.to_replicaset(log, &GetLogEnd {}, by).await?;

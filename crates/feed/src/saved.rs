@@ -1,4 +1,8 @@
-//! A cursor that lives in the catalog, and the holds that keep its history.
+//! Saves a feed's cursor in the catalog, and advances the holds that keep its history.
+//!
+//! Only one consumer may write under a name, and its saves may arrive out of order. So every save
+//! carries a rising fence, and the catalog refuses one below the last. A hold advances only after
+//! the cursor is saved, so the logs always reach back to the saved cursor.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
@@ -17,11 +21,11 @@ use crate::merge::{LogActivity, Positions};
 /// An empty row that every save includes, so that one write shuts out all earlier writers.
 const CLAIM: u32 = 0;
 const CURSOR: u32 = 1;
-/// What the feed's consumer keeps beside the cursor: for the cluster, and for each replicaset.
+/// A row for the consumer's own use, of which the cluster and each replicaset can have one.
 const NOTE: u32 = 2;
 
 const HOLD_TIMEOUT: Duration = Duration::from_secs(2);
-/// How often a cursor is saved that has only passed other people's transactions.
+/// A cursor that has passed only transactions without events is saved this often.
 pub const IDLE_SAVE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A feed's rows in the catalog.
@@ -39,7 +43,7 @@ impl SavedFeed {
     pub async fn find(router: &Router, feed: &str) -> Result<Option<Self>> {
         match Self::load(router, feed).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            kept => kept.map(Some),
+            saved => saved.map(Some),
         }
     }
 
@@ -69,35 +73,35 @@ pub struct CursorWriter {
     router: Router,
     feed: String,
     claim: Fence,
-    /// Raises each save's fence, so that one that arrives late cannot undo the next.
+    /// The number of saves so far. It raises each one's fence, so a late one cannot undo the next.
     saves: AtomicU64,
-    held: Mutex<Positions>,
+    holds: Mutex<Positions>,
     /// The last save has taken effect, in the catalog and in every hold.
-    is_settled: AtomicBool,
+    is_saved: AtomicBool,
 }
 
 impl CursorWriter {
     /// Shuts out earlier writers, and then reads what they left.
     pub async fn claim(router: &Router, feed: &str, claim: Fence) -> Result<(Self, SavedFeed)> {
-        let (saves, held, is_settled) = Default::default();
-        let keeper =
-            Self { router: router.clone(), feed: feed.to_owned(), claim, saves, held, is_settled };
-        keeper.send(&keeper.prepare(None, [])).await?;
-        Ok((keeper, SavedFeed::load(router, feed).await?))
+        let (saves, holds, is_saved) = Default::default();
+        let writer =
+            Self { router: router.clone(), feed: feed.to_owned(), claim, saves, holds, is_saved };
+        writer.send(&writer.prepare(None, [])).await?;
+        Ok((writer, SavedFeed::load(router, feed).await?))
     }
 
-    /// Whether an idle feed should save, given what it had passed when it last did.
+    /// Whether an idle feed should save, given its activity at the last save and now.
     pub fn is_stale(&self, then: LogActivity, now: LogActivity) -> bool {
-        then != now || !self.is_settled.load(Ordering::Relaxed)
+        then != now || !self.is_saved.load(Ordering::Relaxed)
     }
 
-    /// Saves take effect in the order that they were prepared, or are refused.
+    /// Builds a save. Saves take effect in the order in which they were prepared, or are refused.
     pub fn prepare(
         &self,
         cursor: Option<&Cursor>,
         notes: impl IntoIterator<Item = (ReplicasetId, Vec<u8>)>,
     ) -> SaveCursor {
-        self.is_settled.store(false, Ordering::Relaxed);
+        self.is_saved.store(false, Ordering::Relaxed);
         let count = self.claim.2 + self.saves.fetch_add(1, Ordering::Relaxed);
         let fence = Fence(self.claim.0, self.claim.1, count);
         let row = |replicaset, part, data| CursorRow { replicaset, part, fence, data };
@@ -120,19 +124,20 @@ impl CursorWriter {
         })
     }
 
-    /// Lets the logs go up to a saved cursor. One that cannot be reached is left for next time.
+    /// Lets the logs be trimmed up to a saved cursor. A log that cannot be reached is left for the
+    /// next save.
     pub async fn advance_holds(&self, saved: Positions) {
         let (routing, deadline) = (self.router.inner(), deadline_in(HOLD_TIMEOUT));
         let advance = async |(log, to)| {
             let advance = AdvanceHold { feed: self.feed.clone(), to };
-            let is_behind = self.held.lock().get(&log).is_none_or(|held| *held < to);
+            let is_behind = self.holds.lock().get(&log).is_none_or(|hold| *hold < to);
             if is_behind {
                 routing.to_replicaset(log, &advance, deadline).await.ok()?;
-                self.held.lock().insert(log, to);
+                self.holds.lock().insert(log, to);
             }
             Some(())
         };
         let advanced = join_all(saved.into_iter().map(advance)).await;
-        self.is_settled.store(advanced.iter().all(Option::is_some), Ordering::Relaxed);
+        self.is_saved.store(advanced.iter().all(Option::is_some), Ordering::Relaxed);
     }
 }

@@ -20,9 +20,9 @@ use tokio::sync::watch;
 use crate::contents::Transform;
 use crate::copy::LocalCopy;
 #[cfg(feature = "disk")]
-use crate::disk::Directory;
+use crate::disk::CopyDir;
 use crate::store::StoreLocation;
-use crate::updater::{Follower, Published};
+use crate::updater::{CopyStatus, CopyUpdater};
 
 /// Says what a [`LocalCopy`] holds. By default: every bucket, unchanged, in memory.
 #[derive(Clone)]
@@ -104,13 +104,13 @@ impl LocalCopyBuilder {
         let location = StoreLocation::Memory;
         #[cfg(feature = "disk")]
         let location = match self.dir {
-            Some(dir) => StoreLocation::Disk(Directory::open(&dir, &name).await?),
+            Some(dir) => StoreLocation::Disk(CopyDir::open(&dir, &name).await?),
             None => location,
         };
         let buckets = buckets.map(BucketSet::from_iter);
-        let (publisher, published) = watch::channel(Published { served: None, synced: 0 });
+        let (publisher, published) = watch::channel(CopyStatus { served: None, synced: 0 });
         let (requests, tasks) = (watch::Sender::new(1), OwnedTasks::default());
-        let follower = Follower {
+        let updater = CopyUpdater {
             router: router.clone(),
             name: name.clone(),
             buckets: buckets.clone(),
@@ -119,7 +119,7 @@ impl LocalCopyBuilder {
             published: publisher,
             requests: requests.subscribe(),
         };
-        tasks.spawn(follower.run());
+        tasks.spawn(updater.run());
         let copy = LocalCopy { router, name, buckets, published, requests, _tasks: tasks };
         copy.reach(1).await.map(|()| copy)
     }

@@ -8,12 +8,12 @@ use bucketry_rpc::messages::BucketSet;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-/// By bucket and stored key, the last row that a batch of changes leaves.
-pub(crate) type Writes = BTreeMap<(BucketId, Bytes), Option<Box<[u8]>>>;
+/// For each bucket and stored key, the last row that a batch of changes leaves.
+pub(crate) type CopyWrites = BTreeMap<(BucketId, Bytes), Option<Box<[u8]>>>;
 
-/// Rows can be kept only while all of this stays the same.
+/// What a build was made from. Its rows can be kept only while all of this stays the same.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Identity {
+pub(crate) struct CopyDefinition {
     pub cluster: String,
     pub space: SpaceId,
     pub buckets: Option<BucketSet>,

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use crate::updater::{Published, Served};
+use crate::updater::{CopyStatus, ServedBuild};
 
 /// Some or all buckets of a space or a view, kept up inside this process until it is dropped.
 ///
@@ -24,7 +24,7 @@ pub struct LocalCopy {
     pub(crate) router: Router,
     pub(crate) name: SourceName,
     pub(crate) buckets: Option<BucketSet>,
-    pub(crate) published: watch::Receiver<Published>,
+    pub(crate) published: watch::Receiver<CopyStatus>,
     pub(crate) requests: watch::Sender<u64>,
     pub(crate) _tasks: OwnedTasks,
 }
@@ -73,12 +73,14 @@ impl LocalCopy {
     pub(crate) async fn reach(&self, request: u64) -> Result<()> {
         let mut published = self.published.clone();
         // An error from before the request may be over.
-        let mut is_news = request == 1;
+        let mut is_recent = request == 1;
         loop {
             match &*published.borrow_and_update() {
-                Published { served: Some(Ok(_)), synced } if *synced >= request => return Ok(()),
-                Published { served: Some(Err(error)), .. } if is_news => return Err(error.clone()),
-                _ => is_news = true,
+                CopyStatus { served: Some(Ok(_)), synced } if *synced >= request => return Ok(()),
+                CopyStatus { served: Some(Err(error)), .. } if is_recent => {
+                    return Err(error.clone());
+                }
+                _ => is_recent = true,
             }
             published.changed().await.map_err(|_| stopped())?;
         }
@@ -98,12 +100,12 @@ impl LocalCopy {
         })
     }
 
-    fn served(&self, read: impl FnOnce(&Served) -> Result<()>) -> Result<()> {
-        // Cloned, so that a slow read does not hold the lock that the follower needs.
+    fn served(&self, read: impl FnOnce(&ServedBuild) -> Result<()>) -> Result<()> {
+        // Cloned, so that a slow read does not hold the lock that the updater needs.
         let served = self.published.borrow().served.clone();
-        let is_followed = self.published.has_changed().is_ok();
+        let is_updated = self.published.has_changed().is_ok();
         match served {
-            Some(Ok(served)) if is_followed => read(&served),
+            Some(Ok(served)) if is_updated => read(&served),
             Some(Err(error)) => Err(error.within("the local copy is not kept up")),
             _ => Err(stopped().within("the local copy is not kept up")),
         }

@@ -17,18 +17,18 @@ use bucketry_views::SourceName;
 use bytes::Bytes;
 use fjall::{Database, Keyspace, KeyspaceCreateOptions};
 
-use crate::contents::{Identity, Writes};
+use crate::contents::{CopyDefinition, CopyWrites};
 
 const FORMAT: u8 = 1;
 const RECORD_KEY: [u8; 4] = [0; 4];
-/// How long a copy that was just dropped may take to let go of its directory.
-const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+/// A copy that was just dropped may take this long to unlock its directory.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The rows of one build. Every method blocks.
 pub(crate) struct DiskBuild {
     rows: Keyspace,
-    identity: Identity,
-    directory: Arc<Directory>,
+    definition: CopyDefinition,
+    directory: Arc<CopyDir>,
 }
 
 impl DiskBuild {
@@ -45,8 +45,8 @@ impl DiskBuild {
         found.try_for_each(|row| visit(&row.value().map_err(|cause| self.directory.failed(cause))?))
     }
 
-    pub fn write(&self, writes: Writes, cursor: &Cursor) -> Result<()> {
-        let Self { rows, identity, directory } = self;
+    pub fn write(&self, writes: CopyWrites, cursor: &Cursor) -> Result<()> {
+        let Self { rows, definition, directory } = self;
         let mut batch = directory.database()?.batch();
         for ((bucket, key), row) in writes {
             match row {
@@ -55,7 +55,7 @@ impl DiskBuild {
             }
         }
         let mut record = vec![FORMAT];
-        value::encode_into(&mut record, &(identity, Bytes::from(cursor.to_bytes())))?;
+        value::encode_into(&mut record, &(definition, Bytes::from(cursor.to_bytes())))?;
         batch.insert(rows, RECORD_KEY, record);
         batch.commit().map_err(|cause| directory.failed(cause))
     }
@@ -75,7 +75,7 @@ fn disk_key(bucket: BucketId, key: &[u8]) -> Vec<u8> {
     [&bucket.to_be_bytes(), key].concat()
 }
 
-/// Copies of several spaces and views may share the directory above `path`.
+/// Opens the database for its owner alone. Other copies may share the directory above `path`.
 fn open_private(path: &Path) -> fjall::Result<Database> {
     let is_copy = |name: &str| name.starts_with("space-") || name.starts_with("view-");
     if let Some(shared) = path.parent().filter(|shared| !shared.as_os_str().is_empty()) {
@@ -87,19 +87,19 @@ fn open_private(path: &Path) -> fjall::Result<Database> {
 }
 
 /// The builds of one copy.
-pub(crate) struct Directory {
+pub(crate) struct CopyDir {
     path: PathBuf,
-    /// Until it is dropped.
+    /// This is `None` only during `drop`.
     database: Option<Database>,
 }
 
-impl Directory {
+impl CopyDir {
     pub async fn open(parent: &Path, source: &SourceName) -> Result<Arc<Self>> {
         let path = parent.join(match source {
             SourceName::Space(name) => format!("space-{name}"),
             SourceName::View(name) => format!("view-{name}"),
         });
-        let (mut backoff, deadline) = (Backoff::from_millis(5, 100), deadline_in(LOCK_PATIENCE));
+        let (mut backoff, deadline) = (Backoff::from_millis(5, 100), deadline_in(LOCK_TIMEOUT));
         loop {
             let (mut directory, at) = (Self { path: path.clone(), database: None }, path.clone());
             match blocking(move || Ok(open_private(&at))).await? {
@@ -132,23 +132,24 @@ impl Directory {
         build.map_err(|cause| self.failed(cause))
     }
 
-    /// Oldest first.
+    /// Lists the builds, oldest first.
     fn builds(&self) -> Result<Vec<Keyspace>> {
         let mut names = self.database()?.list_keyspace_names();
         names.sort();
         names.iter().map(|name| self.build(name)).collect()
     }
 
-    /// The newest build and its cursor, if it has this identity and `resumes`; or else a new one.
+    /// Opens the newest build with its cursor, if `resumes` is set and it has this definition.
+    /// Otherwise it creates a new one.
     pub fn open_build(
         self: Arc<Self>,
-        identity: Identity,
+        definition: CopyDefinition,
         resumes: bool,
     ) -> Result<(DiskBuild, Option<Cursor>)> {
         let newest = self.builds()?.pop();
         let record = newest.as_ref().map(|build| self.record(build)).transpose()?.flatten();
         let (rows, cursor) = match (newest, record) {
-            (Some(build), Some((found, cursor))) if resumes && found == identity => {
+            (Some(build), Some((found, cursor))) if resumes && found == definition => {
                 (build, Some(cursor))
             }
             (newest, _) => {
@@ -156,10 +157,10 @@ impl Directory {
                 (self.build(&format!("{:020}", number.unwrap_or(0).saturating_add(1)))?, None)
             }
         };
-        Ok((DiskBuild { rows, identity, directory: self }, cursor))
+        Ok((DiskBuild { rows, definition, directory: self }, cursor))
     }
 
-    fn record(&self, build: &Keyspace) -> Result<Option<(Identity, Cursor)>> {
+    fn record(&self, build: &Keyspace) -> Result<Option<(CopyDefinition, Cursor)>> {
         let record = build.get(RECORD_KEY).map_err(|cause| self.failed(cause))?;
         let Some((format, record)) = record.as_deref().and_then(<[u8]>::split_first) else {
             return Ok(None);
@@ -167,13 +168,14 @@ impl Directory {
         let what = format!("the local copy in {}", self.path.display());
         limits::check_format(&what, (*format).into(), FORMAT.into())?;
         let damaged = |_| Error::of(ErrorKind::Corrupt, format!("{what} is damaged; delete it"));
-        let (identity, cursor): (Identity, Bytes) = value::decode(record).map_err(damaged)?;
-        Ok(Some((identity, Cursor::from_bytes(&cursor)?)))
+        let (definition, cursor): (CopyDefinition, Bytes) =
+            value::decode(record).map_err(damaged)?;
+        Ok(Some((definition, Cursor::from_bytes(&cursor)?)))
     }
 }
 
 /// Closing waits for a compaction, which must not hold up the runtime.
-impl Drop for Directory {
+impl Drop for CopyDir {
     fn drop(&mut self) {
         if let (Some(database), Ok(runtime)) =
             (self.database.take(), tokio::runtime::Handle::try_current())

@@ -14,40 +14,40 @@ use bucketry_feed::join::blocking;
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
-use crate::contents::{Identity, Writes};
+use crate::contents::{CopyDefinition, CopyWrites};
 #[cfg(feature = "disk")]
-use crate::disk::{Directory, DiskBuild};
+use crate::disk::{CopyDir, DiskBuild};
 
 type RowsByKey = BTreeMap<Box<[u8]>, Box<[u8]>>;
 
 pub(crate) enum StoreLocation {
     Memory,
     #[cfg(feature = "disk")]
-    Disk(Arc<Directory>),
+    Disk(Arc<CopyDir>),
 }
 
 /// Clones share the rows.
 #[derive(Clone)]
-pub(crate) enum Store {
+pub(crate) enum CopyStore {
     Memory(Arc<RwLock<FxHashMap<BucketId, RowsByKey>>>),
     #[cfg(feature = "disk")]
     Disk(Arc<DiskBuild>),
 }
 
-impl Store {
+impl CopyStore {
     /// Opens an empty store, or one that is on disk already with the cursor to resume from.
     pub async fn open(
         location: &StoreLocation,
-        identity: &Identity,
+        definition: &CopyDefinition,
         resumes: bool,
     ) -> Result<(Self, Option<Cursor>)> {
         match location {
             StoreLocation::Memory => Ok((Self::Memory(Arc::default()), None)),
             #[cfg(feature = "disk")]
             StoreLocation::Disk(directory) => {
-                let (directory, identity) = (directory.clone(), identity.clone());
+                let (directory, definition) = (directory.clone(), definition.clone());
                 let (build, cursor) =
-                    blocking(move || directory.open_build(identity, resumes)).await?;
+                    blocking(move || directory.open_build(definition, resumes)).await?;
                 Ok((Self::Disk(Arc::new(build)), cursor))
             }
         }
@@ -77,7 +77,7 @@ impl Store {
     }
 
     /// Makes the writes, and on disk saves the cursor with them.
-    pub async fn write(&self, writes: Writes, cursor: &Cursor) -> Result<()> {
+    pub async fn write(&self, writes: CopyWrites, cursor: &Cursor) -> Result<()> {
         match self {
             Self::Memory(buckets) => {
                 for ((bucket, key), row) in writes {

@@ -16,45 +16,45 @@ use bucketry_views::{RowSource, SourceName};
 use futures::{FutureExt, StreamExt};
 use tokio::sync::watch;
 
-use crate::contents::{Identity, Transform, Writes};
-use crate::store::{Store, StoreLocation};
+use crate::contents::{CopyDefinition, CopyWrites, Transform};
+use crate::store::{CopyStore, StoreLocation};
 
 const BATCH_ROWS: usize = 2048;
 const BATCH_BYTES: usize = 4 << 20;
 const RETRY: Backoff = Backoff::from_millis(5, 1000);
-/// After a row that the transform refuses. Each try is a new scan.
+/// The pauses after a row on which the transform fails. They grow long, as each try is a new scan.
 const RESCAN: Backoff = Backoff::from_millis(100, 60_000);
 
 /// What readers get.
-pub(crate) struct Served {
+pub(crate) struct ServedBuild {
     pub source: RowSource,
-    pub store: Store,
+    pub store: CopyStore,
 }
 
-pub(crate) struct Published {
-    /// `None` until the first build is complete.
-    pub served: Option<Result<Arc<Served>>>,
+pub(crate) struct CopyStatus {
+    /// This is `None` until the first build is complete.
+    pub served: Option<Result<Arc<ServedBuild>>>,
     /// The highest request to catch up that has been met.
     pub synced: u64,
 }
 
 struct Build {
-    identity: Identity,
-    store: Store,
+    definition: CopyDefinition,
+    store: CopyStore,
     cursor: Option<Cursor>,
 }
 
-pub(crate) struct Follower {
+pub(crate) struct CopyUpdater {
     pub router: Router,
     pub name: SourceName,
     pub buckets: Option<BucketSet>,
     pub transform: Option<Transform>,
     pub location: StoreLocation,
-    pub published: watch::Sender<Published>,
+    pub published: watch::Sender<CopyStatus>,
     pub requests: watch::Receiver<u64>,
 }
 
-impl Follower {
+impl CopyUpdater {
     pub async fn run(mut self) {
         let (mut build, mut resumes, mut retry, mut rescan) = (None, true, RETRY, RESCAN);
         loop {
@@ -90,17 +90,18 @@ impl Follower {
         let request = *self.requests.borrow_and_update();
         let config = latest_config(&self.router).await?;
         let source = RowSource::resolve(&config, &self.name)?;
-        let identity = Identity {
+        let definition = CopyDefinition {
             cluster: config.cluster.clone(),
             space: source.space.id,
             buckets: self.buckets.clone(),
             transform: self.transform.as_ref().map(|transform| transform.version),
         };
-        let build = match kept.take().filter(|build| build.identity == identity) {
+        let build = match kept.take().filter(|build| build.definition == definition) {
             Some(build) => kept.insert(build),
             None => {
-                let (store, cursor) = Store::open(&self.location, &identity, *resumes).await?;
-                kept.insert(Build { identity, store, cursor })
+                let (store, cursor) =
+                    CopyStore::open(&self.location, &definition, *resumes).await?;
+                kept.insert(Build { definition, store, cursor })
             }
         };
         *resumes = true;
@@ -140,14 +141,14 @@ impl Follower {
             let (writes, caught_up) = self.gather(first, &mut feed, source)?;
             let (cursor, is_large) = (feed.cursor(), writes.len() >= BATCH_ROWS / 2);
             build.store.write(writes, &cursor).await?;
-            let is_whole = cursor.has_space(source.space.id);
+            let is_complete = cursor.has_space(source.space.id);
             build.cursor = Some(cursor);
-            if caught_up && !is_whole {
+            if caught_up && !is_complete {
                 return Err(replaced());
             }
             if let Some(request) = pending.take_if(|_| caught_up) {
-                let served = Served { source: source.clone(), store: build.store.clone() };
-                let new = Published { served: Some(Ok(Arc::new(served))), synced: request };
+                let served = ServedBuild { source: source.clone(), store: build.store.clone() };
+                let new = CopyStatus { served: Some(Ok(Arc::new(served))), synced: request };
                 let old = self.published.send_replace(new);
                 if !std::mem::replace(&mut serves, true) {
                     // Freeing a large copy takes a while.
@@ -167,8 +168,8 @@ impl Follower {
         first: Option<Option<Result<Event>>>,
         feed: &mut Feed,
         source: &RowSource,
-    ) -> Result<(Writes, bool)> {
-        let (mut writes, mut bytes) = (Writes::new(), 0);
+    ) -> Result<(CopyWrites, bool)> {
+        let (mut writes, mut bytes) = (CopyWrites::new(), 0);
         let ready = std::iter::from_fn(|| feed.next().now_or_never());
         for event in first.into_iter().chain(ready).take(BATCH_ROWS) {
             match event.ok_or_else(stopped)?? {

@@ -23,17 +23,17 @@ use crate::create::create_version;
 use crate::definition::ViewFunction;
 use crate::mapper::Mapper;
 use crate::pipeline::Pipeline;
-use crate::progress::{Progress, encode_note};
+use crate::progress::{BuildProgress, encode_note};
 
 const RETRY: Backoff = Backoff::from_millis(20, 2000);
-/// A builder that ran for this long did not fail for the same reason as the one before.
-const STEADY: Duration = Duration::from_secs(60);
+/// After an attempt that ran for this long, earlier failures are no longer counted.
+const FAILURE_RESET: Duration = Duration::from_secs(60);
 /// One failure can be an election or the view's own end; this many in a row raise an alert.
-const QUIET_FAILURES: u32 = 4;
+const FAILURES_BEFORE_ALERT: u32 = 4;
 
 const KEEPS_TRYING: &str = "the builder keeps trying; mend the cause, and it goes on by itself";
 
-pub(crate) struct Job {
+pub(crate) struct VersionBuilder {
     pub router: Router,
     pub fence: Fence,
     pub functions: Arc<[ViewFunction]>,
@@ -42,18 +42,18 @@ pub(crate) struct Job {
     pub version: ViewVersion,
 }
 
-impl Job {
+impl VersionBuilder {
     pub async fn run(self) {
         let (mut backoff, mut failures) = (RETRY, 0);
         loop {
             let began = Instant::now();
-            let Err(error) = self.attempt(failures == QUIET_FAILURES).await else { return };
+            let Err(error) = self.attempt(failures == FAILURES_BEFORE_ALERT).await else { return };
             tracing::debug!(view = self.view, %error, "the view's builder starts again");
-            if began.elapsed() >= STEADY {
+            if began.elapsed() >= FAILURE_RESET {
                 (backoff, failures) = (RETRY, 0);
             }
-            failures = QUIET_FAILURES.min(failures + 1);
-            if failures == QUIET_FAILURES {
+            failures = FAILURES_BEFORE_ALERT.min(failures + 1);
+            if failures == FAILURES_BEFORE_ALERT {
                 self.alert.set("view_stalled", Some(&error.to_string()), KEEPS_TRYING);
             }
             backoff.pause().await;
@@ -67,14 +67,15 @@ impl Job {
         let last = SavedFeed::load(&self.router, &space.name).await?.fence();
         let is_own = (last.0, last.1) == (self.fence.0, self.fence.1);
         let fence = Fence(self.fence.0, self.fence.1, if is_own { last.2 + 1 } else { 0 });
-        let (keeper, kept) = CursorWriter::claim(&self.router, &space.name, fence).await?;
-        let mut progress = Progress::of(&kept)?;
+        let (writer, saved) = CursorWriter::claim(&self.router, &space.name, fence).await?;
+        let mut progress = BuildProgress::of(&saved)?;
         let halt = async |code, error: Error, remedy| {
             let cause = error.to_string();
             self.alert.set(code, Some(&cause), remedy);
-            let mut progress = Progress::of(&SavedFeed::load(&self.router, &space.name).await?)?;
+            let mut progress =
+                BuildProgress::of(&SavedFeed::load(&self.router, &space.name).await?)?;
             progress.halt = Some(format!("{cause}; {remedy}"));
-            keeper.send(&keeper.prepare(None, [(0, encode_note(&progress)?)])).await
+            writer.send(&writer.prepare(None, [(0, encode_note(&progress)?)])).await
         };
         let mapper = match Mapper::new(&config, &self.version, &self.functions) {
             Ok(mapper) => mapper,
@@ -85,12 +86,12 @@ impl Job {
         };
         progress.halt = None;
         let feed = Feed::builder(&self.router).spaces([&self.version.recipe.base]);
-        let feed = feed.overlapping_snapshot().resume(kept.cursor()?).start().await?;
+        let feed = feed.overlapping_snapshot().resume(saved.cursor()?).start().await?;
         let Self { router, version, alert, .. } = self;
-        let pipeline = Pipeline { router, version, alert, keeper: &keeper, fence, mapper };
+        let pipeline = Pipeline { router, version, alert, writer: &writer, fence, mapper };
         let Err(error) = pipeline.run(feed, progress).await;
         if error.kind() != ErrorKind::Gap {
-            // So that nobody waits for ever; the next start takes it back.
+            // The halt makes waiters fail rather than wait for ever. The next attempt clears it.
             if keeps_failing && !is_retryable(&error) {
                 halt("view_stalled", error.clone(), KEEPS_TRYING).await?;
             }

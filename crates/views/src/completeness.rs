@@ -1,4 +1,4 @@
-//! Keeps readers from taking a version that lacks rows for a whole one.
+//! Refuses reads of a version that lacks rows, by the progress that its builder has saved.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,34 +13,36 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::mapper::is_on_table;
-use crate::progress::Progress;
+use crate::progress::BuildProgress;
 use crate::source::RowSource;
 use crate::wait::failed;
 
-/// How long reads by key rely on one look at the catalog.
-const TRUSTED_FOR: Duration = Duration::from_secs(1);
-/// How long such a read waits for the catalog, which it does not depend on.
-const CATALOG_PATIENCE: Duration = Duration::from_secs(1);
+/// Reads by key rely on one answer of the catalog for this long.
+const CACHE_TTL: Duration = Duration::from_secs(1);
+/// A read by key waits this long for the catalog, and then goes on without it.
+const CATALOG_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// By version, when a read by key last asked the catalog, and whether it was whole.
+/// For each version, when a read by key last asked the catalog, and whether it was complete.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct CompletenessCache(Arc<Mutex<BTreeMap<SpaceId, (Instant, bool)>>>);
 
 impl CompletenessCache {
-    /// A row that a function fails on could be under any key. One with a bad key is under none.
-    /// A version whose table was altered is read only while its rebuild is getting on.
+    /// Fails if a read by key could miss rows. A row on which a function fails could belong under
+    /// any key, while a row with a bad key belongs under none, so only a view with a function is
+    /// checked for those. A version whose table was altered is readable only while its rebuild
+    /// makes progress.
     pub async fn check_for_get(&self, router: &Router, source: &RowSource) -> Result<()> {
         let (version, Some(recipe)) = (source.space.id, &source.recipe) else { return Ok(()) };
         if recipe.function.is_none() && !is_on_table(&router.inner().config(), recipe) {
             return Ok(());
         }
         let with_timeout = match self.0.lock().get_mut(&version) {
-            Some((at, true)) if at.elapsed() < TRUSTED_FOR => return Ok(()),
+            Some((at, true)) if at.elapsed() < CACHE_TTL => return Ok(()),
             Some((_, false)) => None,
             last => {
                 // Other reads go on while this one asks.
                 last.into_iter().for_each(|(at, _)| *at = Instant::now());
-                Some(router.with_timeout(CATALOG_PATIENCE))
+                Some(router.with_timeout(CATALOG_TIMEOUT))
             }
         };
         let outcome = match recipe.function {
@@ -48,7 +50,7 @@ impl CompletenessCache {
             None => check_rebuild(with_timeout.as_ref().unwrap_or(router), source).await,
         };
         let outcome = match outcome {
-            // Without the catalog no builder runs, so a version that was whole is only behind.
+            // Without the catalog no builder runs, so a complete version is merely behind.
             Err(error) if with_timeout.is_some() && is_retryable(&error) => Ok(()),
             outcome => outcome,
         };
@@ -79,7 +81,10 @@ async fn check_rebuild(router: &Router, source: &RowSource) -> Result<()> {
     problem.map_or(Ok(()), |problem| Err(failed(name, &problem)))
 }
 
-async fn progress(router: &Router, version: &str) -> Result<Progress> {
+async fn progress(router: &Router, version: &str) -> Result<BuildProgress> {
     // A version that is not found has been replaced, which the read itself finds out.
-    SavedFeed::find(router, version).await?.as_ref().map_or(Ok(Progress::default()), Progress::of)
+    SavedFeed::find(router, version)
+        .await?
+        .as_ref()
+        .map_or(Ok(BuildProgress::default()), BuildProgress::of)
 }

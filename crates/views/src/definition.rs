@@ -49,7 +49,7 @@ impl View {
     }
 }
 
-type Map = dyn Fn(&[u8]) -> Result<Vec<Vec<u8>>> + Send + Sync;
+type MapFn = dyn Fn(&[u8]) -> Result<Vec<Vec<u8>>> + Send + Sync;
 
 /// Turns one row of a base space into none, one or many rows of a view.
 ///
@@ -59,7 +59,7 @@ type Map = dyn Fn(&[u8]) -> Result<Vec<Vec<u8>>> + Send + Sync;
 #[derive(Clone)]
 pub struct ViewFunction {
     pub(crate) id: (String, u32),
-    map: Arc<Map>,
+    map: Arc<MapFn>,
 }
 
 impl ViewFunction {

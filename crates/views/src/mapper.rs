@@ -1,8 +1,8 @@
-//! From a base row to the rows of a view's space.
+//! Maps a base row to the rows of a view's space.
 //!
-//! Such a row is an envelope `{k0, k1, .., base, n, row}`: the view key's parts, the base row's
-//! stored key, the place among the rows made from that base row, and what readers get. All but the
-//! last are its key.
+//! Such a row is stored as `{k0, k1, .., base, n, row}`: the view key's parts, the base row's
+//! stored key, its index among the rows made from that base row, and what readers get. All but the
+//! last are its key, so no two base rows ever write the same row.
 
 use std::sync::Arc;
 
@@ -13,15 +13,15 @@ use bucketry_core::space::{Field, FieldType, Purpose, SpaceDef};
 use bucketry_core::{BucketId, Error, ErrorKind, Result, key, limits};
 
 use crate::definition::ViewFunction;
-use crate::source::steady_space;
+use crate::source::followable_space;
 
-/// Keeps the envelope's own size within what a view's row may have above the row limit.
+/// This limit keeps the fields around `row` within what a view's row may exceed the row limit by.
 const KEY_FIELDS: usize = 32;
 
 /// Checks a recipe, and gives the space for its rows.
 pub(crate) fn space_for(config: &Config, name: &str, recipe: &ViewRecipe) -> Result<SpaceDef> {
     limits::check_name("view", name)?;
-    let base = steady_space(config, &recipe.base)?;
+    let base = followable_space(config, &recipe.base)?;
     let refuse = |why: String| Err(Error::invalid(format!("view {name:?} {why}")));
     if !(1..=KEY_FIELDS).contains(&recipe.key.len()) {
         return refuse(format!("needs a key; give it 1 to {KEY_FIELDS} key fields"));
@@ -53,10 +53,10 @@ pub(crate) fn is_on_table(config: &Config, recipe: &ViewRecipe) -> bool {
 
 /// A row of a view's space.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Entry {
+pub(crate) struct ViewRow {
     pub bucket: BucketId,
     pub key: Vec<u8>,
-    pub envelope: Vec<u8>,
+    pub encoded: Vec<u8>,
 }
 
 pub(crate) struct Mapper {
@@ -69,7 +69,7 @@ pub(crate) struct Mapper {
 }
 
 impl Mapper {
-    /// `NoSuchProcedure` if the recipe's function is not among `functions`.
+    /// Fails with `NoSuchProcedure` if the recipe's function is not among `functions`.
     pub fn new(config: &Config, version: &ViewVersion, functions: &[ViewFunction]) -> Result<Self> {
         let find = |id: &(String, u32)| {
             functions.iter().find(|function| function.id == *id).cloned().ok_or_else(|| {
@@ -87,8 +87,8 @@ impl Mapper {
         })
     }
 
-    /// All of a base row's entries, or else an error and none.
-    pub fn map(&self, base_key: &[u8], row: &[u8]) -> Result<Vec<Entry>> {
+    /// Returns all the rows that a base row makes, or else an error and none.
+    pub fn map(&self, base_key: &[u8], row: &[u8]) -> Result<Vec<ViewRow>> {
         let Some(function) = &self.function else {
             return Ok(self.entry(base_key, 0, row)?.into_iter().collect());
         };
@@ -101,11 +101,11 @@ impl Mapper {
         Ok(entries)
     }
 
-    fn entry(&self, base_key: &[u8], n: u64, row: &[u8]) -> Result<Option<Entry>> {
-        let mut envelope = Vec::with_capacity(row.len() + base_key.len() + 64);
+    fn entry(&self, base_key: &[u8], n: u64, row: &[u8]) -> Result<Option<ViewRow>> {
+        let mut encoded = Vec::with_capacity(row.len() + base_key.len() + 64);
         let mut key = Vec::with_capacity(base_key.len() + 32);
         let (mut hasher, mut size) = (Hasher::new(BucketHash::Mpcrc32), 0);
-        envelope.map(self.space.key.len() + 1);
+        encoded.map(self.space.key.len() + 1);
         for (field, stored) in self.recipe.key.iter().zip(&self.space.key) {
             let value = match msgpack::field(row, &field.name)? {
                 None if self.has_columns => {
@@ -126,16 +126,16 @@ impl Mapper {
             limits::check_size("key", size, limits::KEY_BYTES)?;
             hasher.add(part)?;
             key::push(&mut key, part);
-            envelope.str(&stored.name).token(part);
+            encoded.str(&stored.name).token(part);
         }
         key::push(&mut key, Token::Bin(base_key));
         key::push(&mut key, Token::Int(n.into()));
-        envelope.str("base").token(Token::Bin(base_key)).str("n").int(n).str("row");
+        encoded.str("base").token(Token::Bin(base_key)).str("n").int(n).str("row");
         match &self.recipe.fields {
-            None => envelope.extend_from_slice(row),
-            Some(fields) => project(&mut envelope, row, fields)?,
+            None => encoded.extend_from_slice(row),
+            Some(fields) => project(&mut encoded, row, fields)?,
         }
-        Ok(Some(Entry { bucket: hasher.bucket(self.bucket_count), key, envelope }))
+        Ok(Some(ViewRow { bucket: hasher.bucket(self.bucket_count), key, encoded }))
     }
 }
 
@@ -177,10 +177,10 @@ mod tests {
     /// What readers get, having checked that a member would file each entry as the mapper does.
     fn rows(mapper: &Mapper, row: Json) -> Result<Vec<Json>> {
         let entries = mapper.map(&[0; 2 * limits::KEY_BYTES], &value::encode(&row)?)?;
-        let read = |entry: Entry| {
-            let key = mapper.space.check_row(&entry.envelope).unwrap();
+        let read = |entry: ViewRow| {
+            let key = mapper.space.check_row(&entry.encoded).unwrap();
             assert_eq!((key.stored(), key.bucket(3000).unwrap()), (entry.key, entry.bucket));
-            value::decode(unwrap_row(&entry.envelope)?)
+            value::decode(unwrap_row(&entry.encoded)?)
         };
         entries.into_iter().map(read).collect()
     }

@@ -1,6 +1,9 @@
-//! A builder's three stages, which run side by side: one window of changes is gathered while the
-//! one before is written and an earlier one's cursor is saved. Under load, windows grow by
-//! themselves.
+//! The stages of a running builder: gather, write, save the cursor, advance the holds.
+//!
+//! A window is the writes of a run of changes, with the cursor after them. One window is gathered
+//! while the one before is written and an earlier one's cursor is saved, so under load windows grow
+//! by themselves. Windows are written one at a time, which keeps each key's order. A cursor is
+//! saved only after its window is written, and the holds advance only after that.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -21,21 +24,21 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::alerts::VersionAlert;
-use crate::mapper::{Entry, Mapper};
-use crate::progress::{Lag, Progress, encode_note};
+use crate::mapper::{Mapper, ViewRow};
+use crate::progress::{BuildProgress, LagNote, encode_note};
 
 const WINDOW_BYTES: usize = 16 << 20;
-/// How long a scan's window is gathered, and how often an idle builder looks at its cursor.
+/// A scan's window is gathered for this long, and an idle builder looks at its cursor this often.
 const TICK: Duration = Duration::from_millis(250);
-const SAVE_REST: Duration = Duration::from_millis(25);
-/// How many events are mapped before other tasks get a turn.
-const BURST: usize = 512;
+const SAVE_INTERVAL: Duration = Duration::from_millis(25);
+/// Other tasks get a turn after this many events have been mapped.
+const EVENTS_PER_YIELD: usize = 512;
 
-/// What holds once a window has been written.
+/// The builder's state once a window has been written.
 #[derive(Clone)]
-struct Checkpoint {
+struct ViewCheckpoint {
     cursor: Cursor,
-    progress: Progress,
+    progress: BuildProgress,
     caught_up: bool,
     change_times: BTreeMap<ReplicasetId, u64>,
     written_ms: u64,
@@ -44,7 +47,7 @@ struct Checkpoint {
 #[derive(Default)]
 struct Window {
     writes: WriteBuffer,
-    progress: Progress,
+    progress: BuildProgress,
     caught_up: bool,
 }
 
@@ -52,16 +55,17 @@ pub(crate) struct Pipeline<'a> {
     pub router: &'a Router,
     pub version: &'a ViewVersion,
     pub alert: &'a VersionAlert,
-    pub keeper: &'a CursorWriter,
+    pub writer: &'a CursorWriter,
     pub fence: Fence,
     pub mapper: Mapper,
 }
 
 impl Pipeline<'_> {
-    /// `Gap` means that only a new build can make the view right.
-    pub async fn run(&self, feed: Feed, progress: Progress) -> Result<Infallible> {
+    /// Runs until it fails. A `Gap` means that only a new build can make the view right.
+    pub async fn run(&self, feed: Feed, progress: BuildProgress) -> Result<Infallible> {
         let window = Window { progress, ..Window::default() };
-        // The start must be saved before any row is written, or a restart would leave ghosts.
+        // The start is saved before any row is written. Otherwise a restart would begin later, and
+        // never delete the rows made from base rows that changed in between.
         let start = window.checkpoint(&feed);
         self.save(&start, &BTreeMap::new()).await?;
         let (written, saved) = (watch::Sender::new(start.clone()), watch::Sender::new(start));
@@ -69,20 +73,20 @@ impl Pipeline<'_> {
         let (windows, gathered) = mpsc::channel(1);
         tokio::select! {
             biased;
-            ended = self.keep_saving(written.subscribe(), &saved) => ended,
-            ended = self.keep_holding(saved.subscribe()) => ended,
-            ended = self.keep_writing(ask, gathered, &written) => ended,
-            ended = self.keep_gathering(feed, window, asked, windows) => ended,
+            ended = self.save_cursors(written.subscribe(), &saved) => ended,
+            ended = self.advance_holds(saved.subscribe()) => ended,
+            ended = self.write_windows(ask, gathered, &written) => ended,
+            ended = self.gather_windows(feed, window, asked, windows) => ended,
         }
     }
 
     /// Hands a window over when the writer has asked for one, and one is due.
-    async fn keep_gathering(
+    async fn gather_windows(
         &self,
         mut feed: Feed,
         mut window: Window,
         mut asked: mpsc::Receiver<()>,
-        windows: mpsc::Sender<(WriteBuffer, Checkpoint)>,
+        windows: mpsc::Sender<(WriteBuffer, ViewCheckpoint)>,
     ) -> Result<Infallible> {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -101,7 +105,7 @@ impl Pipeline<'_> {
                 }
                 _ = ticks.tick() => {
                     let passed = feed.activity();
-                    let is_stale = reported_lag || self.keeper.is_stale(last.1, passed);
+                    let is_stale = reported_lag || self.writer.is_stale(last.1, passed);
                     due |= feed.is_scanning()
                         || window.writes.bytes() > 0
                         || passed.records != last.1.records
@@ -112,7 +116,7 @@ impl Pipeline<'_> {
                     let taken = window.take(&self.mapper, std::iter::once(event).chain(ready))?;
                     due |= !feed.is_scanning();
                     has_events = true;
-                    if taken == BURST {
+                    if taken == EVENTS_PER_YIELD {
                         tokio::task::yield_now().await;
                     }
                 }
@@ -120,11 +124,11 @@ impl Pipeline<'_> {
         }
     }
 
-    async fn keep_writing(
+    async fn write_windows(
         &self,
         ask: mpsc::Sender<()>,
-        mut gathered: mpsc::Receiver<(WriteBuffer, Checkpoint)>,
-        written: &watch::Sender<Checkpoint>,
+        mut gathered: mpsc::Receiver<(WriteBuffer, ViewCheckpoint)>,
+        written: &watch::Sender<ViewCheckpoint>,
     ) -> Result<Infallible> {
         // A task of its own lets the writes have another core than the mapping.
         let tasks = OwnedTasks::default();
@@ -133,30 +137,30 @@ impl Pipeline<'_> {
             let (writes, checkpoint) = gathered.recv().await.ok_or_else(stopped)?;
             let (router, fence) = (self.router.clone(), self.fence);
             outcome(tasks.spawn(async move { writes.write(&router, Some(fence)).await }).await)?;
-            written.send_replace(Checkpoint { written_ms: now_ms(), ..checkpoint });
+            written.send_replace(ViewCheckpoint { written_ms: now_ms(), ..checkpoint });
         }
     }
 
-    async fn keep_saving(
+    async fn save_cursors(
         &self,
-        mut written: watch::Receiver<Checkpoint>,
-        saved: &watch::Sender<Checkpoint>,
+        mut written: watch::Receiver<ViewCheckpoint>,
+        saved: &watch::Sender<ViewCheckpoint>,
     ) -> Result<Infallible> {
         loop {
             written.changed().await.map_err(|_| stopped())?;
             let checkpoint = written.borrow_and_update().clone();
             let reported = saved.borrow().change_times.clone();
             self.save(&checkpoint, &reported).await?;
-            let Checkpoint { progress, caught_up, .. } = &checkpoint;
+            let ViewCheckpoint { progress, caught_up, .. } = &checkpoint;
             if progress.needs_rescan() {
                 return Err(Error::of(ErrorKind::Gap, "it failed on more rows than it could list"));
             }
-            if *caught_up && progress.is_whole() && self.is_building() {
+            if *caught_up && progress.is_complete() && self.is_building() {
                 let publish = Edit::PublishView { space: self.mapper.space.id };
                 self.router.inner().edit(publish, self.router.deadline()).await?;
             }
             saved.send_replace(checkpoint);
-            tokio::time::sleep(SAVE_REST).await;
+            tokio::time::sleep(SAVE_INTERVAL).await;
         }
     }
 
@@ -166,26 +170,33 @@ impl Pipeline<'_> {
     }
 
     /// `reported` has the times of the changes whose lag has been saved already.
-    async fn save(&self, at: &Checkpoint, reported: &BTreeMap<ReplicasetId, u64>) -> Result<()> {
+    async fn save(
+        &self,
+        at: &ViewCheckpoint,
+        reported: &BTreeMap<ReplicasetId, u64>,
+    ) -> Result<()> {
         let mut notes = vec![(0, encode_note(&at.progress)?)];
         for (log, position) in at.cursor.positions() {
             let made = at.change_times.get(&log).filter(|made| **made > 0);
             let made = made.filter(|made| reported.get(&log) != Some(made));
             let lag_ms = made.map_or(0, |made| at.written_ms.saturating_sub(*made));
-            notes.push((log, encode_note(&Lag { position, lag_ms })?));
+            notes.push((log, encode_note(&LagNote { position, lag_ms })?));
         }
         let failure = at.progress.failure(&self.version.recipe.base);
         let remedy = "mend or delete the row, or change the view";
         self.alert.set("view_row_failed", failure.as_deref(), remedy);
-        self.keeper.send(&self.keeper.prepare(Some(&at.cursor), notes)).await
+        self.writer.send(&self.writer.prepare(Some(&at.cursor), notes)).await
     }
 
-    /// Apart from the saves, so that a replicaset that is down does not hold those up.
-    async fn keep_holding(&self, mut saved: watch::Receiver<Checkpoint>) -> Result<Infallible> {
+    /// This runs apart from the saves, so that a replicaset that is down does not delay them.
+    async fn advance_holds(
+        &self,
+        mut saved: watch::Receiver<ViewCheckpoint>,
+    ) -> Result<Infallible> {
         loop {
             saved.changed().await.map_err(|_| stopped())?;
             let positions = saved.borrow_and_update().cursor.positions();
-            self.keeper.advance_holds(positions).await;
+            self.writer.advance_holds(positions).await;
             tokio::time::sleep(TICK).await;
         }
     }
@@ -199,7 +210,7 @@ impl Window {
         events: impl Iterator<Item = Option<Result<Event>>>,
     ) -> Result<usize> {
         let mut taken = 0;
-        for event in events.take(BURST) {
+        for event in events.take(EVENTS_PER_YIELD) {
             match event.ok_or_else(stopped)?? {
                 Event::Change(change) => self.apply(mapper, &change),
                 Event::AlterSpace { .. } => {
@@ -221,11 +232,11 @@ impl Window {
             row.map_or(Ok(Vec::new()), |row| mapper.map(change.stored_key(), row.as_msgpack()))
         };
         let (mut old, new) = (map(change.before()).unwrap_or_default(), map(change.after()));
-        self.progress.note_row(change.stored_key(), new.as_ref().err().cloned());
+        self.progress.record_row(change.stored_key(), new.as_ref().err().cloned());
         let mut new = new.unwrap_or_default();
         old.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         new.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-        let find = |entries: &[Entry], key: &[u8]| {
+        let find = |entries: &[ViewRow], key: &[u8]| {
             entries.binary_search_by(|entry| entry.key[..].cmp(key)).ok()
         };
         for gone in old.iter().filter(|entry| find(&new, &entry.key).is_none()) {
@@ -235,13 +246,13 @@ impl Window {
         for put in
             new.iter().filter(|entry| find(&old, &entry.key).is_none_or(|at| old[at] != **entry))
         {
-            self.writes.push(put.bucket, &mapper.space, &put.key, Some(&put.envelope));
+            self.writes.push(put.bucket, &mapper.space, &put.key, Some(&put.encoded));
             self.progress.rows_written += 1;
         }
     }
 
-    fn checkpoint(&self, feed: &Feed) -> Checkpoint {
-        Checkpoint {
+    fn checkpoint(&self, feed: &Feed) -> ViewCheckpoint {
+        ViewCheckpoint {
             cursor: feed.cursor(),
             progress: self.progress.clone(),
             caught_up: self.caught_up,

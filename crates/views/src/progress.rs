@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::callback::display_key;
 
-/// Of the notes, and of the envelopes in the view's space.
+/// The format version of the notes, and of the rows in the view's space.
 const FORMAT: u8 = 1;
 const FAILURES: usize = 64;
 const CAUSE_CHARS: usize = 300;
@@ -24,10 +24,10 @@ pub(crate) fn encode_note(note: &impl Serialize) -> Result<Vec<u8>> {
 }
 
 fn read_note<T: DeserializeOwned + Default>(
-    kept: &SavedFeed,
+    saved: &SavedFeed,
     replicaset: ReplicasetId,
 ) -> Result<T> {
-    let Some((format, note)) = kept.note(replicaset).and_then(<[u8]>::split_first) else {
+    let Some((format, note)) = saved.note(replicaset).and_then(<[u8]>::split_first) else {
         return Ok(T::default());
     };
     limits::check_format("the view", (*format).into(), FORMAT.into())?;
@@ -35,9 +35,9 @@ fn read_note<T: DeserializeOwned + Default>(
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Progress {
+pub(crate) struct BuildProgress {
     pub rows_written: u64,
-    /// By stored key, why base rows have no rows in the view.
+    /// The base rows that could not be mapped, by stored key, each with the cause.
     failures: BTreeMap<Bytes, String>,
     /// There were more failures than are listed.
     overflowed: bool,
@@ -45,13 +45,13 @@ pub(crate) struct Progress {
     pub halt: Option<String>,
 }
 
-impl Progress {
-    pub fn of(kept: &SavedFeed) -> Result<Self> {
-        read_note(kept, 0)
+impl BuildProgress {
+    pub fn of(saved: &SavedFeed) -> Result<Self> {
+        read_note(saved, 0)
     }
 
-    /// Notes how the newest version of a base row fared.
-    pub fn note_row(&mut self, key: &[u8], failure: Option<Error>) {
+    /// Records whether the newest version of a base row could be mapped.
+    pub fn record_row(&mut self, key: &[u8], failure: Option<Error>) {
         self.failures.remove(key);
         let Some(failure) = failure else { return };
         if self.failures.len() >= FAILURES {
@@ -67,7 +67,7 @@ impl Progress {
         self.overflowed && self.failures.is_empty()
     }
 
-    pub fn is_whole(&self) -> bool {
+    pub fn is_complete(&self) -> bool {
         !self.overflowed && self.failures.is_empty()
     }
 
@@ -97,7 +97,7 @@ impl Progress {
 
 /// The note for one replicaset.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Lag {
+pub(crate) struct LagNote {
     pub position: Position,
     pub lag_ms: u64,
 }
@@ -163,13 +163,13 @@ pub(crate) fn status(
     config: &Config,
     view: &ViewDef,
     version: &ViewVersion,
-    kept: &SavedFeed,
+    saved: &SavedFeed,
 ) -> Result<ViewStatus> {
-    let (progress, serving) = (Progress::of(kept)?, view.serving.as_ref() == Some(version));
+    let (progress, serving) = (BuildProgress::of(saved)?, view.serving.as_ref() == Some(version));
     let problem = progress.halt.clone().or_else(|| progress.failure(&version.recipe.base));
     let mut replicasets = Vec::new();
-    for replicaset in config.replicasets.iter().filter(|it| kept.note(it.id).is_some()) {
-        let Lag { position, lag_ms } = read_note(kept, replicaset.id)?;
+    for replicaset in config.replicasets.iter().filter(|it| saved.note(it.id).is_some()) {
+        let LagNote { position, lag_ms } = read_note(saved, replicaset.id)?;
         replicasets.push(ViewLag { name: replicaset.name.clone(), position, lag_ms });
     }
     Ok(ViewStatus {
@@ -182,7 +182,7 @@ pub(crate) fn status(
             (None, true) => ViewState::Ready,
             (None, false) => ViewState::Building,
         },
-        buckets_scanned: kept.cursor()?.map_or(0, |cursor| cursor.buckets_scanned()),
+        buckets_scanned: saved.cursor()?.map_or(0, |cursor| cursor.buckets_scanned()),
         bucket_count: config.bucket_count,
         rows_written: progress.rows_written,
         problem,
@@ -195,12 +195,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_view_that_lost_count_of_its_failures_is_not_whole_once_the_listed_are_mended() {
-        let mut progress = Progress::default();
+    fn a_view_that_lost_count_of_its_failures_is_incomplete_once_the_listed_are_mended() {
+        let mut progress = BuildProgress::default();
         let keys = || (0..=FAILURES as u8).map(|n| [0x19, n]);
-        keys().for_each(|key| progress.note_row(&key, Some(Error::invalid("bad"))));
+        keys().for_each(|key| progress.record_row(&key, Some(Error::invalid("bad"))));
         assert!(progress.failure("kv").unwrap().ends_with("key [0] (and on many more): bad"));
-        keys().take(FAILURES).for_each(|key| progress.note_row(&key, None));
-        assert!(progress.needs_rescan() && !progress.is_whole());
+        keys().take(FAILURES).for_each(|key| progress.record_row(&key, None));
+        assert!(progress.needs_rescan() && !progress.is_complete());
     }
 }

@@ -39,7 +39,7 @@ pub struct RowSource {
     pub(crate) name: SourceName,
     /// For a view, this is the space of the version that serves.
     pub space: Arc<SpaceDef>,
-    /// The key that readers know, with which stored keys begin.
+    /// The key fields that readers use. Stored keys begin with them.
     pub(crate) key: Vec<Field>,
     /// Only a view has one.
     pub(crate) recipe: Option<ViewRecipe>,
@@ -50,7 +50,7 @@ impl RowSource {
     /// Fails with `Blocked` for a view whose first build is not complete.
     pub fn resolve(config: &Config, name: &SourceName) -> Result<Self> {
         let (space, recipe) = match name {
-            SourceName::Space(name) => (steady_space(config, name)?, None),
+            SourceName::Space(name) => (followable_space(config, name)?, None),
             SourceName::View(view) => {
                 let serving = config.view_named(view)?.serving.as_ref();
                 let found =
@@ -67,14 +67,15 @@ impl RowSource {
         Ok(Self { name: name.clone(), space: space.clone(), key, recipe, bucket_count })
     }
 
-    /// A stored row as readers know it.
+    /// Extracts what readers get from a stored row.
     pub fn row<'a>(&self, stored: &'a [u8]) -> Result<&'a [u8]> {
         if self.space.purpose == Purpose::View { unwrap_row(stored) } else { Ok(stored) }
     }
 
-    /// The bucket and stored form of an encoded key, or unless `whole`, of its first few parts.
-    pub fn locate(&self, encoded: &[u8], whole: bool) -> Result<(BucketId, Vec<u8>)> {
-        let least = match whole {
+    /// Returns the bucket and the stored form of an encoded key. Unless `is_full_key` is set, the
+    /// key may be a prefix that includes the shard key.
+    pub fn locate(&self, encoded: &[u8], is_full_key: bool) -> Result<(BucketId, Vec<u8>)> {
+        let least = match is_full_key {
             true => self.key.len(),
             false => self.space.shard_parts().max().map_or(0, |last| last + 1),
         };
@@ -89,8 +90,8 @@ impl RowSource {
     }
 }
 
-/// A user's space whose rows change only in ways that the feed reports.
-pub(crate) fn steady_space<'a>(config: &'a Config, name: &str) -> Result<&'a Arc<SpaceDef>> {
+/// Finds a user's space, and refuses one whose rows can change without the feed reporting it.
+pub(crate) fn followable_space<'a>(config: &'a Config, name: &str) -> Result<&'a Arc<SpaceDef>> {
     let space = config.space_named(name)?;
     let why = match space.purpose {
         Purpose::Sharded if !space.rewritable => return Ok(space),
@@ -102,8 +103,8 @@ pub(crate) fn steady_space<'a>(config: &'a Config, name: &str) -> Result<&'a Arc
     Err(Error::of(ErrorKind::InvalidInput, message))
 }
 
-pub(crate) fn unwrap_row(envelope: &[u8]) -> Result<&[u8]> {
-    msgpack::field(envelope, "row")?.ok_or_else(|| {
+pub(crate) fn unwrap_row(encoded: &[u8]) -> Result<&[u8]> {
+    msgpack::field(encoded, "row")?.ok_or_else(|| {
         Error::of(
             ErrorKind::Corrupt,
             "a view's row is damaged; run `bucketry view verify --repair`",

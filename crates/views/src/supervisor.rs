@@ -11,7 +11,7 @@ use bucketry_tasks::OwnedTasks;
 use tokio::sync::watch;
 
 use crate::alerts::VersionAlert;
-use crate::builder::Job;
+use crate::builder::VersionBuilder;
 use crate::definition::ViewFunction;
 
 /// Builds the views and keeps them up, until it is dropped. `fence` is the generation of bucket 0
@@ -48,7 +48,9 @@ pub async fn run_view_builders(
                         space: version.space,
                     };
                     let tasks = OwnedTasks::default();
-                    tasks.spawn(Job { router, fence, functions, alert, view, version }.run());
+                    tasks.spawn(
+                        VersionBuilder { router, fence, functions, alert, view, version }.run(),
+                    );
                     tasks
                 });
                 running.insert(version.space, tasks);

@@ -18,7 +18,7 @@ use serde::Serialize;
 
 use crate::callback::display_key;
 use crate::definition::ViewFunction;
-use crate::mapper::{Entry, Mapper, is_on_table};
+use crate::mapper::{Mapper, ViewRow, is_on_table};
 use crate::source::{RowSource, SourceName};
 use crate::wait::wait;
 
@@ -48,16 +48,16 @@ impl Verification {
     }
 }
 
-/// By bucket and key, the digests of the row that should be there and of the row that is.
-type Ledger = BTreeMap<(BucketId, Vec<u8>), (Option<u64>, Option<u64>)>;
+/// For each bucket and key, the digests of the row that should be there and of the row that is.
+type Digests = BTreeMap<(BucketId, Vec<u8>), (Option<u64>, Option<u64>)>;
 
-fn digest(envelope: &[u8]) -> u64 {
+fn digest(encoded: &[u8]) -> u64 {
     let mut hasher = DefaultHasher::new();
-    hasher.write(envelope);
+    hasher.write(encoded);
     hasher.finish()
 }
 
-struct Verifier<'a> {
+struct ViewVerifier<'a> {
     router: &'a Router,
     name: &'a str,
     base: &'a str,
@@ -84,7 +84,7 @@ pub(crate) async fn verify(
         let remedy = "verify it from Rust, with `Views::with_function`";
         Error::of(error.kind(), format!("cannot verify view {name:?}: {error}; {remedy}"))
     })?;
-    let verifier = Verifier { router, name, base: &version.recipe.base, mapper, pass_bytes };
+    let verifier = ViewVerifier { router, name, base: &version.recipe.base, mapper, pass_bytes };
     let (mut found, mut first) = (Verification::default(), 1);
     while first <= config.bucket_count {
         first = verifier.pass(first..=config.bucket_count, &mut found).await? + 1;
@@ -96,7 +96,7 @@ fn replaced(name: &str) -> Error {
     Error::blocked(format!("view {name:?} or its base was replaced meanwhile; verify it again"))
 }
 
-impl Verifier<'_> {
+impl ViewVerifier<'_> {
     /// Compares the first few of these buckets of the view, and returns the last of those.
     async fn pass(
         &self,
@@ -104,34 +104,34 @@ impl Verifier<'_> {
         found: &mut Verification,
     ) -> Result<BucketId> {
         let mut base = Feed::builder(self.router).spaces([self.base]).snapshot().start().await?;
-        let (mut ledger, mut bytes) = (Ledger::new(), 0);
+        let (mut table, mut bytes) = (Digests::new(), 0);
         while let Some(change) = self.next_change(&mut base).await? {
             for entry in self.entries(&change, change.before(), &buckets) {
-                ledger.remove(&(entry.bucket, entry.key));
+                table.remove(&(entry.bucket, entry.key));
             }
             for entry in self.entries(&change, change.after(), &buckets) {
                 bytes += entry.key.len() + BYTES_PER_ENTRY;
-                ledger.insert((entry.bucket, entry.key), (Some(digest(&entry.envelope)), None));
+                table.insert((entry.bucket, entry.key), (Some(digest(&entry.encoded)), None));
             }
             if bytes > self.pass_bytes && buckets.start() < buckets.end() {
                 buckets = *buckets.start()..=buckets.start().midpoint(*buckets.end());
-                ledger.split_off(&(buckets.end() + 1, Vec::new()));
-                bytes = ledger.keys().map(|(_, key)| key.len() + BYTES_PER_ENTRY).sum();
+                table.split_off(&(buckets.end() + 1, Vec::new()));
+                bytes = table.keys().map(|(_, key)| key.len() + BYTES_PER_ENTRY).sum();
             }
         }
         wait(self.router, self.name, |view| view.serving.as_ref()).await?;
         self.check_serving().await?;
-        found.rows += self.scan_view(&buckets, &mut ledger).await?;
+        found.rows += self.scan_view(&buckets, &mut table).await?;
         base.catch_up();
         while let Some(change) = self.next_change(&mut base).await? {
             for image in [change.before(), change.after()] {
                 for entry in self.entries(&change, image, &buckets) {
-                    ledger.remove(&(entry.bucket, entry.key));
+                    table.remove(&(entry.bucket, entry.key));
                 }
             }
         }
         self.check_serving().await?;
-        ledger.into_iter().try_for_each(|((_, key), digests)| self.judge(&key, digests, found))?;
+        table.into_iter().try_for_each(|((_, key), digests)| self.compare(&key, digests, found))?;
         Ok(*buckets.end())
     }
 
@@ -154,7 +154,7 @@ impl Verifier<'_> {
         change: &Change,
         row: Option<&Value>,
         buckets: &RangeInclusive<BucketId>,
-    ) -> Vec<Entry> {
+    ) -> Vec<ViewRow> {
         let entries =
             row.and_then(|row| self.mapper.map(change.stored_key(), row.as_msgpack()).ok());
         entries.into_iter().flatten().filter(|entry| buckets.contains(&entry.bucket)).collect()
@@ -163,7 +163,7 @@ impl Verifier<'_> {
     async fn scan_view(
         &self,
         buckets: &RangeInclusive<BucketId>,
-        ledger: &mut Ledger,
+        table: &mut Digests,
     ) -> Result<u64> {
         let view = Feed::builder(self.router).spaces([&self.mapper.space.name]);
         let mut view = view.buckets(buckets.clone()).snapshot().start().await?;
@@ -171,14 +171,13 @@ impl Verifier<'_> {
         while let Some(change) = self.next_change(&mut view).await? {
             rows = (rows + u64::from(change.after().is_some()))
                 .saturating_sub(change.before().is_some().into());
-            let digests =
-                ledger.entry((change.bucket(), change.stored_key().to_vec())).or_default();
+            let digests = table.entry((change.bucket(), change.stored_key().to_vec())).or_default();
             digests.1 = change.after().map(|row| digest(row.as_msgpack()));
         }
         Ok(rows)
     }
 
-    fn judge(
+    fn compare(
         &self,
         key: &[u8],
         digests: (Option<u64>, Option<u64>),

@@ -21,8 +21,9 @@ use crate::source::{RowSource, SourceName};
 use crate::verify::{self, Verification};
 use crate::wait;
 
-/// A scan holds back this much, so that it can start again unseen if its version is replaced.
-const HELD_BACK_BYTES: usize = 32 << 20;
+/// A scan buffers this much before it yields a row, so that it can start again unnoticed if its
+/// version is replaced.
+const SCAN_BUFFER_BYTES: usize = 32 << 20;
 const VERIFY_BYTES: usize = 256 << 20;
 const PAGE_ROWS: usize = 10_000;
 
@@ -89,8 +90,8 @@ impl Views {
         for view in &config.views {
             for version in view.versions() {
                 let Some(space) = config.space(version.space) else { continue };
-                if let Some(kept) = SavedFeed::find(&self.router, &space.name).await? {
-                    all.push(progress::status(&config, view, version, &kept)?);
+                if let Some(saved) = SavedFeed::find(&self.router, &space.name).await? {
+                    all.push(progress::status(&config, view, version, &saved)?);
                 }
             }
         }
@@ -183,14 +184,14 @@ impl Views {
     ) -> Result<impl Stream<Item = Result<Value>> + use<>> {
         check_complete(&self.router, source).await?;
         let mut rest = self.router.space(&source.space.name).scan::<Value>().fuse();
-        let (mut held, mut bytes) = (Vec::new(), 0);
-        while bytes <= HELD_BACK_BYTES
+        let (mut buffered, mut bytes) = (Vec::new(), 0);
+        while bytes <= SCAN_BUFFER_BYTES
             && let Some(row) = rest.try_next().await?
         {
             bytes += row.as_msgpack().len();
-            held.push(Ok(row));
+            buffered.push(Ok(row));
         }
-        Ok(stream::iter(held).chain(rest))
+        Ok(stream::iter(buffered).chain(rest))
     }
 
     /// Compares the view with a recomputation from its base, while writes and moves go on. It is

@@ -13,7 +13,7 @@ use bucketry_router::Router;
 use bucketry_tasks::Backoff;
 use futures::StreamExt;
 
-use crate::progress::Progress;
+use crate::progress::BuildProgress;
 
 /// Waits until the version that readers get, or else the first build, reflects every earlier write.
 pub async fn wait_for_serving(router: &Router, name: &str) -> Result<()> {
@@ -35,13 +35,13 @@ pub(crate) async fn wait(
         let view = config.view_named(name)?;
         let found = pick(view).and_then(|it| Some((it, config.space(it.space)?)));
         let (version, space) = found.ok_or_else(|| failed(name, "it has no version to read"))?;
-        let kept = SavedFeed::find(router, &space.name).await?;
-        let progress = kept.as_ref().map(Progress::of).transpose()?.unwrap_or_default();
+        let saved = SavedFeed::find(router, &space.name).await?;
+        let progress = saved.as_ref().map(BuildProgress::of).transpose()?.unwrap_or_default();
         if progress.halt.is_some() && rebuild_of(view, version).is_some() {
             pick = |view| view.versions().next_back();
             continue;
         }
-        let cursor = kept.as_ref().map(SavedFeed::cursor).transpose()?.flatten();
+        let cursor = saved.as_ref().map(SavedFeed::cursor).transpose()?.flatten();
         if cursor != probed {
             reflects = match &cursor {
                 Some(cursor) => has_no_change_before(router, cursor, &ends).await?,
@@ -53,10 +53,12 @@ pub(crate) async fn wait(
             Some(halt) => Some(halt.clone()),
             // A rescan begins with a new version.
             None if !reflects || progress.needs_rescan() => None,
-            None if progress.is_whole() && view.serving.as_ref() == Some(version) => return Ok(()),
+            None if progress.is_complete() && view.serving.as_ref() == Some(version) => {
+                return Ok(());
+            }
             None => progress.problem(&version.recipe.base),
         };
-        // A version that has just been replaced has nothing to say any more.
+        // If the config has changed, the version may have been replaced, and its problem with it.
         if let Some(problem) = problem
             && latest_config(router).await?.version == config.version
         {

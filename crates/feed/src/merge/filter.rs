@@ -23,7 +23,8 @@ impl Filter {
         }
     }
 
-    /// The same, for a space that a transaction of this origin changed, even if it is gone since.
+    /// Whether a change to this space is wanted. It goes by the name and by the transaction's
+    /// origin, since the space may have been dropped.
     pub fn has_change(&self, origin: Origin, space: &str) -> bool {
         self.spaces.as_ref().map_or(origin == Origin::User, |names| names.contains(space))
     }

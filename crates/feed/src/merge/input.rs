@@ -8,17 +8,17 @@ use bucketry_core::{BucketId, ReplicasetId};
 use bucketry_rpc::messages::LogSlice;
 use bytes::Bytes;
 
-use crate::event::Moment;
+use crate::event::EpochPosition;
 use crate::{Change, Event};
 
-/// What is left of a log's slice.
+/// The unread part of a log's slice.
 #[derive(Default)]
-pub(super) struct Input {
+pub(super) struct LogInput {
     pub page: Bytes,
     pub through: Option<Position>,
     pub has_traffic: bool,
-    /// The hand-over at which the log last had to wait.
-    pub hold: Option<(BucketId, Record)>,
+    /// The `active` record at which the log last had to wait for the source's `sent`.
+    pub hand_over: Option<(BucketId, Record)>,
     /// The version of the config at which the log last had to wait.
     pub awaited_version: u64,
     /// The page is a removed replicaset's summary, whose changes have no keys and no rows.
@@ -26,7 +26,7 @@ pub(super) struct Input {
     pub changed_ms: u64,
 }
 
-impl Input {
+impl LogInput {
     pub fn is_empty(&self) -> bool {
         self.through.is_none()
     }
@@ -41,16 +41,16 @@ impl Input {
     }
 }
 
-/// The changes that a transaction has yet to give, with their places among its operations.
+/// A transaction's undelivered changes, each with its index among the transaction's operations.
 #[derive(Default)]
-pub(super) struct Open {
+pub(super) struct OpenTransaction {
     pub log: ReplicasetId,
-    pub at: Moment,
+    pub at: EpochPosition,
     pub changes: VecDeque<(u32, Change)>,
 }
 
-pub(super) enum Step {
-    Gave(Event),
-    Moved,
-    Stuck,
+pub(super) enum MergeStep {
+    Delivered(Event),
+    Advanced,
+    Paused,
 }

@@ -1,12 +1,16 @@
-//! The merge's steps through the logs.
+//! Advances the merge through the logs, one transaction at a time.
+//!
+//! A log pauses in three cases: at a hand-over whose source has not been read, at a change to a
+//! bucket that is being scanned, and at a config that reuses the name of a space whose changes
+//! other logs may still have. A step that pauses consumes nothing, so it is simply tried again.
 
 use bucketry_core::journal::{self, Note, Op, Ops, Origin, Position, Txn};
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result, Value, key};
 use bytes::{Buf, Bytes};
 
-use super::input::Step;
-use super::machine::{Goal, Merge};
+use super::input::MergeStep;
+use super::machine::{CatchUpTarget, Merge};
 use super::state::replicasets_with_logs;
 use crate::{Change, ChangeKind, Event, Stamp};
 
@@ -26,7 +30,7 @@ fn removed_unread(bucket: BucketId) -> Error {
     Error::of(ErrorKind::Gap, message)
 }
 
-fn out_of_reach(bucket: BucketId) -> Error {
+fn on_unread_log(bucket: BucketId) -> Error {
     let message = format!(
         "the feed has a gap: bucket {bucket} has been on a replicaset whose log it does not read; \
          {GAP_REMEDY}"
@@ -38,19 +42,19 @@ impl Merge {
     pub(super) fn next_of_transaction(&mut self) -> Option<Change> {
         let (index, mut change) = self.open.changes.pop_front()?;
         if let Some(snapshot) = &mut self.state.snapshot {
-            change.stamp = snapshot.give_change(change.bucket, self.open.at, index.into());
+            change.stamp = snapshot.stamp_change(change.bucket, self.open.at, index.into());
         }
         change.ends_transaction = self.open.changes.is_empty();
         match change.ends_transaction {
-            true => self.pass(self.open.log, self.open.at.1),
+            true => self.advance_to(self.open.log, self.open.at.1),
             false => self.state.partial = Some((self.open.log, index + 1)),
         }
         Some(change)
     }
 
-    fn pass(&mut self, log: ReplicasetId, position: Position) {
-        let place = self.state.logs.entry(log).or_default();
-        place.position = place.position.max(position);
+    fn advance_to(&mut self, log: ReplicasetId, position: Position) {
+        let progress = self.state.logs.entry(log).or_default();
+        progress.position = progress.position.max(position);
         self.state.partial = None;
     }
 
@@ -59,54 +63,59 @@ impl Merge {
         !(overlaps && self.state.is_scanning())
     }
 
-    /// Where a merge that does not follow stops in this log, unless another log waits for it.
+    /// The position at which a merge that does not follow stops in this log. There is none while a
+    /// transaction of the log is partly delivered, or another log waits for its `sent`.
     pub(super) fn limit(&self, log: ReplicasetId) -> Option<Position> {
-        let Goal::Set { last: true, ends: Some(ends), .. } = &self.goal else { return None };
-        let mut holds = self.inputs.values().filter_map(|input| input.hold);
+        let CatchUpTarget::Set { last: true, ends: Some(ends), .. } = &self.target else {
+            return None;
+        };
+        let mut awaited = self.inputs.values().filter_map(|input| input.hand_over);
         let needed = self.follows
             || self.state.partial.is_some_and(|(partial, _)| partial == log)
-            || holds.any(|(bucket, record)| record.peer == log && self.is_held(bucket, record));
+            || awaited
+                .any(|(bucket, record)| record.peer == log && self.awaits_source(bucket, record));
         (!needed).then(|| ends.get(&log).copied().unwrap_or_default())
     }
 
-    fn is_held(&self, bucket: BucketId, activated: Record) -> bool {
+    fn awaits_source(&self, bucket: BucketId, activated: Record) -> bool {
         activated.generation > self.state.floors.of(bucket)
     }
 
     /// Takes one step in the first log that can.
-    pub(super) fn step(&mut self) -> Result<Step> {
+    pub(super) fn step(&mut self) -> Result<MergeStep> {
         if let Some((log, _)) = self.state.partial {
-            self.turn = log;
+            self.current_log = log;
             return self.step_in(log);
         }
         for _ in 0..=self.inputs.len() {
-            match self.step_in(self.turn)? {
-                Step::Stuck => {}
+            match self.step_in(self.current_log)? {
+                MergeStep::Paused => {}
                 step => return Ok(step),
             }
             let logs = self.inputs.keys().copied();
-            self.turn =
-                logs.clone().find(|log| *log > self.turn).or(logs.min()).unwrap_or_default();
+            self.current_log =
+                logs.clone().find(|log| *log > self.current_log).or(logs.min()).unwrap_or_default();
         }
-        Ok(Step::Stuck)
+        Ok(MergeStep::Paused)
     }
 
-    fn step_in(&mut self, log: ReplicasetId) -> Result<Step> {
-        let Some(input) = self.inputs.get_mut(&log) else { return Ok(Step::Stuck) };
-        let Some(through) = input.through else { return Ok(Step::Stuck) };
+    fn step_in(&mut self, log: ReplicasetId) -> Result<MergeStep> {
+        let Some(input) = self.inputs.get_mut(&log) else { return Ok(MergeStep::Paused) };
+        let Some(through) = input.through else { return Ok(MergeStep::Paused) };
         let (page, is_summary) = (input.page.clone(), input.is_summary);
         let Some((position, encoded)) = journal::read_page(&page).next().transpose()? else {
             input.through = None;
             input.page = Bytes::new();
-            self.passed.traffic += u64::from(input.has_traffic);
-            let place = self.state.logs.entry(log).or_default();
-            place.position = place.position.max(through);
-            return Ok(Step::Moved);
+            self.activity.traffic += u64::from(input.has_traffic);
+            let progress = self.state.logs.entry(log).or_default();
+            progress.position = progress.position.max(through);
+            return Ok(MergeStep::Advanced);
         };
         if let Some(limit) = self.limit(log).filter(|limit| position > *limit) {
-            let reached = self.state.logs.get(&log).is_some_and(|place| place.position >= limit);
-            self.pass(log, limit);
-            return Ok(if reached { Step::Stuck } else { Step::Moved });
+            let reached =
+                self.state.logs.get(&log).is_some_and(|progress| progress.position >= limit);
+            self.advance_to(log, limit);
+            return Ok(if reached { MergeStep::Paused } else { MergeStep::Advanced });
         }
         let txn = Txn::parse(encoded)?;
         if is_summary && self.state.partial.is_some() {
@@ -122,64 +131,67 @@ impl Merge {
         let input = self.inputs.entry(log).or_default();
         input.page.advance(encoded.as_ptr_range().end.addr() - page.as_ptr().addr());
         match self.open.changes.is_empty() {
-            true => self.pass(log, position),
+            true => self.advance_to(log, position),
             false => input.changed_ms = txn.head.time_ms,
         }
         Ok(match txn.altered().and_then(|space| self.state.schema.name(space.id)) {
-            Some(name) => Step::Gave(Event::AlterSpace { name: name.to_string() }),
-            None => Step::Moved,
+            Some(name) => MergeStep::Delivered(Event::AlterSpace { name: name.to_string() }),
+            None => MergeStep::Advanced,
         })
     }
 
-    /// `None` once the note is done with. Until then it is read again.
+    /// Returns `None` once the note is consumed. Otherwise the next step reads it again.
     fn read_note(
         &mut self,
         log: ReplicasetId,
         bucket: BucketId,
         note: Note,
-    ) -> Result<Option<Step>> {
+    ) -> Result<Option<MergeStep>> {
         match note {
             Note::Record(old, record) if self.state.filter.has_bucket(bucket) => {
                 self.read_record(log, bucket, old, record)
             }
             Note::Setup(setup) => {
                 replicasets_with_logs(&setup.config)
-                    .for_each(|replicaset| self.state.meet(replicaset));
+                    .for_each(|replicaset| self.state.add_log(replicaset));
                 if let Some(dropped) = self.state.schema.replaced_by(&setup.config) {
                     let (input, version) =
                         (self.inputs.entry(log).or_default(), setup.config.version);
-                    // This may be what another log waits for.
+                    // Reaching this config may unblock another log, so all are tried again.
                     if std::mem::replace(&mut input.awaited_version, version) != version {
-                        return Ok(Some(Step::Moved));
+                        return Ok(Some(MergeStep::Advanced));
                     }
                     if self.state.logs.keys().any(|other| self.will_reach(*other, dropped)) {
-                        return Ok(Some(Step::Stuck));
+                        return Ok(Some(MergeStep::Paused));
                     }
                 }
-                if let Some(event) = self.state.schema.learn(&setup.config, &self.state.filter) {
-                    return Ok(Some(Step::Gave(event)));
+                if let Some(event) =
+                    self.state.schema.apply_config(&setup.config, &self.state.filter)
+                {
+                    return Ok(Some(MergeStep::Delivered(event)));
                 }
-                let place = self.state.logs.entry(log).or_default();
-                place.version = place.version.max(setup.config.version);
+                let progress = self.state.logs.entry(log).or_default();
+                progress.version = progress.version.max(setup.config.version);
                 Ok(None)
             }
             _ => Ok(None),
         }
     }
 
-    /// Whether a log is before the config of this version, and can come to it while other logs
-    /// wait at theirs. A space's changes in all logs must come before a new space of its name.
+    /// Whether a log has yet to reach the config of this version, and can do so while other logs
+    /// wait at theirs. A space's changes in all logs must come before a new space of its name, but
+    /// waiting for a log that itself waits for a paused one would deadlock.
     fn will_reach(&self, log: ReplicasetId, version: u64) -> bool {
-        let place = |log| self.state.logs.get(&log).copied().unwrap_or_default();
+        let progress = |log| self.state.logs.get(&log).copied().unwrap_or_default();
         let awaited = |log| self.inputs.get(&log).map_or(0, |input| input.awaited_version);
-        let holder = |log: &ReplicasetId| {
-            let (bucket, record) = self.inputs.get(log)?.hold?;
-            self.is_held(bucket, record).then_some(record.peer)
+        let source_of = |log: &ReplicasetId| {
+            let (bucket, record) = self.inputs.get(log)?.hand_over?;
+            self.awaits_source(bucket, record).then_some(record.peer)
         };
-        let mut holders = std::iter::successors(holder(&log), holder).take(self.inputs.len());
-        place(log).version.max(awaited(log)) < version
-            && self.limit(log).is_none_or(|limit| place(log).position < limit)
-            && holders.all(|holder| awaited(holder) <= place(holder).version)
+        let mut sources = std::iter::successors(source_of(&log), source_of).take(self.inputs.len());
+        progress(log).version.max(awaited(log)) < version
+            && self.limit(log).is_none_or(|limit| progress(log).position < limit)
+            && sources.all(|source| awaited(source) <= progress(source).version)
     }
 
     fn read_record(
@@ -188,28 +200,34 @@ impl Merge {
         bucket: BucketId,
         old: Option<BucketState>,
         record: Record,
-    ) -> Result<Option<Step>> {
+    ) -> Result<Option<MergeStep>> {
         use BucketState::{Active, Receiving, Sending};
         let activates = record.state == Active && !matches!(old, Some(Active | Sending));
-        if activates && self.is_held(bucket, record) && old != Some(Receiving) {
+        if activates && self.awaits_source(bucket, record) && old != Some(Receiving) {
             return Err(repaired(bucket));
         }
         let changes_owner = activates || record.state == BucketState::Sent;
-        if changes_owner && self.is_held(bucket, record) && self.state.is_closed(record.peer) {
-            return Err(out_of_reach(bucket));
+        if changes_owner && self.awaits_source(bucket, record) && self.state.is_closed(record.peer)
+        {
+            return Err(on_unread_log(bucket));
         }
-        if activates && self.is_held(bucket, record) {
-            self.state.meet(record.peer);
-            let hold = Some((bucket, record));
-            // A new hold may wake the source's log, if that had reached its limit.
-            let was = std::mem::replace(&mut self.inputs.entry(log).or_default().hold, hold);
-            return Ok(Some(if was == hold { Step::Stuck } else { Step::Moved }));
+        if activates && self.awaits_source(bucket, record) {
+            self.state.add_log(record.peer);
+            let hand_over = Some((bucket, record));
+            // A new wait may lift the limit of the source's log, so all are tried again.
+            let was =
+                std::mem::replace(&mut self.inputs.entry(log).or_default().hand_over, hand_over);
+            return Ok(Some(if was == hand_over {
+                MergeStep::Paused
+            } else {
+                MergeStep::Advanced
+            }));
         }
         if record.state == BucketState::Sent {
-            self.state.meet(record.peer);
+            self.state.add_log(record.peer);
             self.state.floors.raise(bucket, record.generation);
         }
-        self.passed.records += 1;
+        self.activity.records += 1;
         Ok(None)
     }
 
@@ -221,7 +239,7 @@ impl Merge {
         txn: &Txn<'_>,
         page: &Bytes,
         is_summary: bool,
-    ) -> Result<Option<Step>> {
+    ) -> Result<Option<MergeStep>> {
         let (state, bucket, at) = (&self.state, txn.head.bucket, (txn.head.epoch, position));
         if !matches!(txn.head.origin, Origin::User | Origin::View)
             || !state.filter.has_bucket(bucket)
@@ -231,7 +249,7 @@ impl Merge {
         }
         let snapshot = state.snapshot.as_ref();
         if snapshot.is_some_and(|snapshot| snapshot.delays(bucket, at)) {
-            return Ok(Some(Step::Stuck));
+            return Ok(Some(MergeStep::Paused));
         }
         if is_summary {
             for op in Ops::new(txn.ops) {
@@ -246,7 +264,7 @@ impl Merge {
             }
             return Ok(None);
         }
-        let given = state.partial.map_or(0, |(_, given)| given);
+        let delivered = state.partial.map_or(0, |(_, delivered)| delivered);
         let image = |row: Option<&[u8]>| row.map(|row| Value::trusted(page.slice_ref(row)));
         (self.open.log, self.open.at) = (log, at);
         for (index, op) in (0..).zip(Ops::new(txn.ops)) {
@@ -259,7 +277,7 @@ impl Merge {
                 (Some(_), Some(_)) => ChangeKind::Update,
                 (Some(_), None) => ChangeKind::Delete,
             };
-            if index < given
+            if index < delivered
                 || key == key::RESERVED
                 || snapshot.is_some_and(|snapshot| snapshot.reflects(bucket, at, tag.id, key))
             {

@@ -7,25 +7,27 @@ use bucketry_core::{BucketId, ReplicasetId, Result, SpaceId, Value};
 use bucketry_rpc::messages::{LogSlice, RowPage};
 use bytes::Bytes;
 
-use super::input::{Input, Open, Step};
+use super::input::{LogInput, MergeStep, OpenTransaction};
 use super::snapshot::PageRequest;
-use super::state::{Positions, State};
-use crate::event::Moment;
+use super::state::{MergeState, Positions};
+use crate::event::EpochPosition;
 use crate::{Change, ChangeKind, Event};
 
-/// How many buckets are scanned at a time.
-const SCANS: usize = 16;
-/// How many scanned buckets a cursor remembers before the merge checks if the logs passed them.
-const SCANS_AHEAD: usize = 128;
-/// How much saving of cursors is worth a save, so that the log can be trimmed.
+/// This many buckets are scanned at a time.
+const SCANS_AT_ONCE: usize = 16;
+/// Once a cursor holds this many finished scans, the merge sets a target in order to forget them.
+const FINISHED_SCANS: usize = 128;
+/// Saving a cursor writes to a log too. That counts as traffic only once it reaches this size, or
+/// an idle feed would save for ever.
 const BOOKKEEPING_BYTES: u64 = 1 << 20;
 
-/// Log ends that the merge wants to pass.
+/// The log ends that the merge is to reach. A page that was read before the ends were fetched is
+/// older than every change beyond them, so its scan can be forgotten there.
 #[derive(Debug)]
-pub(super) enum Goal {
+pub(super) enum CatchUpTarget {
     Unset,
-    /// The ends were asked for after the buckets below `scanned` were scanned. The last goal is
-    /// asked for after all of them.
+    /// The ends were requested after the buckets below `scanned` had been scanned. The `last`
+    /// target is requested after all scans, and reaching it yields `CaughtUp`.
     Set {
         scanned: BucketId,
         last: bool,
@@ -34,70 +36,71 @@ pub(super) enum Goal {
     Reached,
 }
 
-/// A page of the snapshot that is being given.
-struct Rows {
+/// The undelivered rows of a page of the snapshot.
+struct SnapshotPage {
     bucket: BucketId,
-    at: Moment,
+    at: EpochPosition,
     time_ms: u64,
     rows: VecDeque<(SpaceId, Bytes, Bytes)>,
     next: Option<(SpaceId, Bytes)>,
 }
 
-/// Counts what a merge has passed without an event, which can make its cursor worth saving.
+/// Counts what a merge has read besides events, which can make its cursor worth saving.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LogActivity {
-    /// Grows as buckets move. A replicaset's removal waits for saved cursors to pass its moves.
+    /// The number of bucket records read. A replicaset is removed only once saved cursors have
+    /// passed its moves, so a change here calls for a prompt save.
     pub records: u64,
-    /// Grows as the logs do, but by the saving of cursors only once that adds up.
+    /// The number of log slices that had traffic. A save lets the logs be trimmed past them.
     pub traffic: u64,
 }
 
 pub(crate) struct Merge {
-    pub(super) state: State,
-    /// Whether logs are read beyond the last goal.
+    pub(super) state: MergeState,
+    /// Whether logs are read beyond the last target.
     pub(super) follows: bool,
-    pub(super) goal: Goal,
-    pub(super) inputs: BTreeMap<ReplicasetId, Input>,
+    pub(super) target: CatchUpTarget,
+    pub(super) inputs: BTreeMap<ReplicasetId, LogInput>,
     /// The log that is read until it has to wait.
-    pub(super) turn: ReplicasetId,
-    pub(super) open: Open,
+    pub(super) current_log: ReplicasetId,
+    pub(super) open: OpenTransaction,
     requested: BTreeSet<BucketId>,
-    pages: VecDeque<Rows>,
-    pub(super) passed: LogActivity,
-    /// Since it last counted as traffic.
+    pages: VecDeque<SnapshotPage>,
+    pub(super) activity: LogActivity,
+    /// The bytes of cursor saves in the logs that have not yet counted as traffic.
     bookkeeping_bytes: u64,
 }
 
 impl Merge {
-    pub fn new(state: State, follows: bool) -> Self {
+    pub fn new(state: MergeState, follows: bool) -> Self {
         Self {
             state,
             follows,
-            goal: Goal::Unset,
+            target: CatchUpTarget::Unset,
             inputs: BTreeMap::new(),
-            turn: 0,
-            open: Open::default(),
+            current_log: 0,
+            open: OpenTransaction::default(),
             requested: BTreeSet::new(),
             pages: VecDeque::new(),
-            passed: LogActivity::default(),
+            activity: LogActivity::default(),
             bookkeeping_bytes: 0,
         }
     }
 
-    /// As of the last event that was given.
-    pub fn state(&self) -> &State {
+    /// The state just after the last event that was delivered.
+    pub fn state(&self) -> &MergeState {
         &self.state
     }
 
-    pub fn name_last_event(&mut self, name: u64) {
+    pub fn set_last_event(&mut self, name: u64) {
         self.state.last_event = name;
     }
 
-    pub fn passed(&self) -> LogActivity {
-        self.passed
+    pub fn activity(&self) -> LogActivity {
+        self.activity
     }
 
-    /// By log, when the last change that it gave was made.
+    /// For each log, when the last change that came from it was made.
     pub fn change_times(&self) -> BTreeMap<ReplicasetId, u64> {
         self.inputs.iter().map(|(id, input)| (*id, input.changed_ms)).collect()
     }
@@ -114,18 +117,18 @@ impl Merge {
                 return Ok(Some(event));
             }
             match self.step()? {
-                Step::Gave(event) => return Ok(Some(event)),
-                Step::Moved => {}
-                Step::Stuck => return Ok(None),
+                MergeStep::Delivered(event) => return Ok(Some(event)),
+                MergeStep::Advanced => {}
+                MergeStep::Paused => return Ok(None),
             }
         }
     }
 
     fn next_between_transactions(&mut self) -> Option<Event> {
-        let passed = self.state.logs.values().map(|place| place.version).min();
-        (self.state.schema.settle(passed.unwrap_or_default()))
+        let version = self.state.logs.values().map(|progress| progress.version).min();
+        (self.state.schema.next_drop(version.unwrap_or_default()))
             .or_else(|| self.next_row().map(Event::Change))
-            .or_else(|| self.reach_goal())
+            .or_else(|| self.reach_target())
     }
 
     fn next_row(&mut self) -> Option<Change> {
@@ -144,7 +147,7 @@ impl Merge {
                 space_id,
                 kind: ChangeKind::Snapshot,
                 bucket: page.bucket,
-                stamp: snapshot.give_row(page.bucket, page.at, (space_id, key.clone())),
+                stamp: snapshot.stamp_row(page.bucket, page.at, (space_id, key.clone())),
                 key,
                 before: None,
                 after: Some(Value::trusted(row)),
@@ -154,56 +157,61 @@ impl Merge {
         }
     }
 
-    fn reach_goal(&mut self) -> Option<Event> {
-        let Goal::Set { scanned, last, ends: Some(ends) } = &self.goal else { return None };
+    fn reach_target(&mut self) -> Option<Event> {
+        let CatchUpTarget::Set { scanned, last, ends: Some(ends) } = &self.target else {
+            return None;
+        };
         if !self.state.has_passed(ends) {
             return None;
         }
         if *last {
-            (self.goal, self.state.snapshot) = (Goal::Reached, None);
+            (self.target, self.state.snapshot) = (CatchUpTarget::Reached, None);
             return Some(Event::CaughtUp);
         }
-        self.state.snapshot.as_mut()?.pass(*scanned);
-        self.goal = Goal::Unset;
+        self.state.snapshot.as_mut()?.forget_scans_below(*scanned);
+        self.target = CatchUpTarget::Unset;
         None
     }
 
     /// True when the logs' ends should be fetched from now on, and given to [`Self::offer_ends`].
     pub fn ask_for_ends(&mut self) -> bool {
         let last = !self.state.is_scanning();
-        let ahead = self.state.snapshot.as_ref().map_or(0, |snapshot| snapshot.buckets_ahead());
-        let asks = matches!(self.goal, Goal::Unset) && (last || ahead >= SCANS_AHEAD);
+        let finished = self.state.snapshot.as_ref().map_or(0, |snapshot| snapshot.finished_scans());
+        let asks =
+            matches!(self.target, CatchUpTarget::Unset) && (last || finished >= FINISHED_SCANS);
         if asks {
-            self.goal = Goal::Set { scanned: self.state.buckets_scanned() + 1, last, ends: None };
+            self.target =
+                CatchUpTarget::Set { scanned: self.state.buckets_scanned() + 1, last, ends: None };
         }
         asks
     }
 
     pub fn offer_ends(&mut self, offered: Positions) {
-        offered.keys().for_each(|id| self.state.meet(*id));
-        if let Goal::Set { ends, .. } = &mut self.goal {
+        offered.keys().for_each(|id| self.state.add_log(*id));
+        if let CatchUpTarget::Set { ends, .. } = &mut self.target {
             *ends = Some(offered);
         }
     }
 
-    /// The ends that the merge has yet to pass.
+    /// The ends of the current target, once they are known.
     pub fn ends(&self) -> Option<&Positions> {
-        let Goal::Set { ends, .. } = &self.goal else { return None };
+        let CatchUpTarget::Set { ends, .. } = &self.target else { return None };
         ends.as_ref()
     }
 
-    /// Makes the merge ask for ends again, and give `CaughtUp` when it has passed those.
-    pub fn forget_goal(&mut self) {
-        self.goal = Goal::Unset;
+    /// Makes the merge ask for ends again, and yield `CaughtUp` when it has reached those.
+    pub fn reset_target(&mut self) {
+        self.target = CatchUpTarget::Unset;
     }
 
-    /// The pages to fetch for [`Self::offer_rows`]. Each is named once.
+    /// The pages to fetch for [`Self::offer_rows`]. Each is requested only once.
     pub fn ask_for_rows(&mut self) -> Vec<PageRequest> {
-        let State { snapshot: Some(snapshot), partial: None, floors, filter, .. } = &mut self.state
+        let MergeState { snapshot: Some(snapshot), partial: None, floors, filter, .. } =
+            &mut self.state
         else {
             return Vec::new();
         };
-        snapshot.widen(SCANS, floors.bucket_count(), filter);
+        snapshot.open_scans(SCANS_AT_ONCE, floors.bucket_count(), filter);
         let requests = snapshot.requests(|bucket| floors.of(bucket));
         requests.filter(|request| self.requested.insert(request.read.bucket)).collect()
     }
@@ -217,22 +225,22 @@ impl Merge {
                 rows.push_back((space.id, page.ops.slice_ref(key), page.ops.slice_ref(row)));
             }
         }
-        let at = snapshot.moment_of(&page);
-        self.pages.push_back(Rows { bucket, at, time_ms, rows, next: page.next });
+        let at = snapshot.position_of(&page);
+        self.pages.push_back(SnapshotPage { bucket, at, time_ms, rows, next: page.next });
         Ok(())
     }
 
-    /// The logs of which the merge can take a slice, and the position to read after.
-    pub fn hungry(&self) -> Vec<(ReplicasetId, Position)> {
-        let is_empty = |id| self.inputs.get(id).is_none_or(Input::is_empty);
-        let logs = self.state.logs.iter().map(|(id, place)| (id, place.position));
+    /// The logs whose next slice the merge needs, each with the position to read after.
+    pub fn logs_to_read(&self) -> Vec<(ReplicasetId, Position)> {
+        let is_empty = |id| self.inputs.get(id).is_none_or(LogInput::is_empty);
+        let logs = self.state.logs.iter().map(|(id, progress)| (id, progress.position));
         let logs =
             logs.filter(|(id, at)| is_empty(*id) && self.limit(**id).is_none_or(|end| *at < end));
         logs.filter(|_| self.reads_logs()).map(|(id, position)| (*id, position)).collect()
     }
 
     pub fn era_of(&self, log: ReplicasetId) -> u64 {
-        self.state.logs.get(&log).map_or(0, |place| place.era)
+        self.state.logs.get(&log).map_or(0, |progress| progress.era)
     }
 
     pub fn offer_slice(&mut self, log: ReplicasetId, mut slice: LogSlice) {
@@ -240,7 +248,7 @@ impl Merge {
         self.bookkeeping_bytes = bytes % BOOKKEEPING_BYTES;
         // A new leader may have lost the last save to a power cut.
         slice.has_traffic |= bytes >= BOOKKEEPING_BYTES || slice.era != self.era_of(log);
-        self.state.logs.entry(log).and_modify(|place| place.era = slice.era);
+        self.state.logs.entry(log).and_modify(|progress| progress.era = slice.era);
         self.inputs.entry(log).or_default().fill(slice);
     }
 
@@ -249,7 +257,7 @@ impl Merge {
         self.inputs.entry(log).or_default().fill_with_summary(page, through);
     }
 
-    /// A [hungry](Self::hungry) log's replicaset has been removed, and all it handed over was read.
+    /// Stops reading the log of a removed replicaset, once all of its hand-overs have been read.
     pub fn close(&mut self, log: ReplicasetId) {
         self.state.logs.remove(&log);
         self.inputs.remove(&log);

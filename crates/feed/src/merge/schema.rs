@@ -1,4 +1,8 @@
-//! Which spaces exist, when every log tells of them at its own pace.
+//! Decides when the feed reports that a space was created or dropped.
+//!
+//! Every log has its own copy of each config, and the logs are read at different speeds. A space is
+//! reported created when the first log shows it, and dropped only when all logs have passed a
+//! config without it. So its changes lie between the two events.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,15 +16,15 @@ use super::filter::Filter;
 use crate::Event;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Known {
+struct KnownSpace {
     name: Arc<str>,
-    /// The version of a config that has it.
+    /// The version of a config that has the space.
     seen: u64,
     /// The lowest version of a later config that lacks it.
     dropped: Option<u64>,
 }
 
-impl Known {
+impl KnownSpace {
     fn entry(space: &SpaceDef, seen: u64) -> (SpaceId, Self) {
         (space.id, Self { name: space.name.as_str().into(), seen, dropped: None })
     }
@@ -28,17 +32,18 @@ impl Known {
 
 /// The spaces that the consumer knows of. Changes to any other are dropped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Schema {
-    spaces: BTreeMap<SpaceId, Known>,
-    /// Configs up to this version have nothing new to tell.
-    settled: u64,
+pub(crate) struct KnownSpaces {
+    spaces: BTreeMap<SpaceId, KnownSpace>,
+    /// Every event that configs up to this version call for has been delivered.
+    #[serde(rename = "settled")]
+    reported_version: u64,
 }
 
-impl Schema {
+impl KnownSpaces {
     pub fn at(config: &Config, filter: &Filter) -> Self {
         let spaces = config.spaces.iter().filter(|space| filter.has_space(space));
-        let spaces = spaces.map(|space| Known::entry(space, config.version)).collect();
-        Self { spaces, settled: config.version }
+        let spaces = spaces.map(|space| KnownSpace::entry(space, config.version)).collect();
+        Self { spaces, reported_version: config.version }
     }
 
     pub fn ids(&self) -> impl Iterator<Item = SpaceId> {
@@ -53,10 +58,10 @@ impl Schema {
         self.spaces.get(&space).is_some_and(|known| known.dropped.is_none())
     }
 
-    /// If the config has a new space under a known one's name: the version from which on the old
-    /// one is known to be gone.
+    /// If the config has a new space under a known one's name, returns the version from which on
+    /// the old one is known to be gone.
     pub fn replaced_by(&self, config: &Config) -> Option<u64> {
-        let is_replaced = |(id, known): &(&SpaceId, &Known)| {
+        let is_replaced = |(id, known): &(&SpaceId, &KnownSpace)| {
             config.spaces.iter().any(|space| *space.name == *known.name && space.id > **id)
         };
         let replaced = self.spaces.iter().filter(is_replaced);
@@ -64,9 +69,9 @@ impl Schema {
     }
 
     /// The next event that a log's config calls for. Repeat until there is none.
-    pub fn learn(&mut self, config: &Config, filter: &Filter) -> Option<Event> {
+    pub fn apply_config(&mut self, config: &Config, filter: &Filter) -> Option<Event> {
         let version = config.version;
-        if version <= self.settled {
+        if version <= self.reported_version {
             return None;
         }
         for (id, known) in &mut self.spaces {
@@ -75,12 +80,12 @@ impl Schema {
             }
         }
         for space in config.spaces.iter().filter(|space| filter.has_space(space)) {
-            let namesake = self.spaces.iter().find(|(_, known)| *known.name == *space.name);
-            match namesake.map(|(id, _)| *id) {
+            let same_name = self.spaces.iter().find(|(_, known)| *known.name == *space.name);
+            match same_name.map(|(id, _)| *id) {
                 Some(id) if id >= space.id => {}
                 Some(older) => return self.forget(older),
                 None => {
-                    self.spaces.extend([Known::entry(space, version)]);
+                    self.spaces.extend([KnownSpace::entry(space, version)]);
                     return Some(Event::CreateSpace {
                         space: Space::from_def(SpaceDef::clone(space)),
                     });
@@ -90,15 +95,15 @@ impl Schema {
         None
     }
 
-    /// The next event that is due once every log has passed the config of this version.
-    pub fn settle(&mut self, version: u64) -> Option<Event> {
-        if version <= self.settled {
+    /// The next `DropSpace` that is due once every log has passed the config of this version.
+    pub fn next_drop(&mut self, version: u64) -> Option<Event> {
+        if version <= self.reported_version {
             return None;
         }
-        let is_due = |known: &Known| known.dropped.is_some_and(|at| at <= version);
+        let is_due = |known: &KnownSpace| known.dropped.is_some_and(|at| at <= version);
         let due = self.spaces.iter().find(|(_, known)| is_due(known)).map(|(id, _)| *id);
         if due.is_none() {
-            self.settled = version;
+            self.reported_version = version;
         }
         self.forget(due?)
     }

@@ -10,13 +10,14 @@ use bucketry_rpc::messages::LogEnd;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::filter::Filter;
-use super::schema::Schema;
-use super::snapshot::{Scanning, Snapshot};
+use super::schema::KnownSpaces;
+use super::snapshot::{SnapshotMode, SnapshotProgress};
 
 /// A position in the log of each replicaset.
 pub type Positions = BTreeMap<ReplicasetId, Position>;
 
-/// By bucket, the epoch below which nothing is left to give. Cursors share it until it changes.
+/// Each bucket's floor: the lowest epoch that is still delivered. Clones share the vector until a
+/// floor rises, so taking a cursor is cheap.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Floors(Arc<Vec<u64>>);
 
@@ -38,7 +39,7 @@ impl Floors {
     }
 }
 
-/// Neighbours mostly move together, so floors are stored as runs.
+/// Adjacent buckets mostly move together, so floors are stored as runs.
 impl Serialize for Floors {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let runs = self.0.chunk_by(|a, b| a == b).map(|run| (run.len(), run[0]));
@@ -62,51 +63,56 @@ impl<'de> Deserialize<'de> for Floors {
 
 /// How far one log has been merged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Place {
+pub(super) struct LogProgress {
     pub position: Position,
-    /// Of the leader that last served the log.
+    /// The era of the leader that last served the log, by which the next can detect a rollback.
     pub era: u64,
-    /// Of the newest config that the log has passed.
+    /// The version of the newest config that has been read in the log.
     pub version: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct State {
+pub(crate) struct MergeState {
     pub cluster: String,
     pub filter: Filter,
-    /// A random name of the last event. States that share it differ only in what made no event.
+    /// A random id of the last event. States that share it differ only in what made no event.
     pub last_event: u64,
-    pub(super) logs: BTreeMap<ReplicasetId, Place>,
-    /// Replicasets whose logs are not read: removed ones with no more to give, and those left out.
+    pub(super) logs: BTreeMap<ReplicasetId, LogProgress>,
+    /// The replicasets whose logs are not read: those removed and read to the end, and those that a
+    /// partial backup leaves out.
     pub closed: BTreeSet<ReplicasetId>,
     pub(super) floors: Floors,
-    pub schema: Schema,
-    /// The log whose next transaction has been given in part, and how many of its operations.
+    pub schema: KnownSpaces,
+    /// The log whose next transaction is partly delivered, and how many of its operations are.
     pub(super) partial: Option<(ReplicasetId, u32)>,
-    pub(super) snapshot: Option<Snapshot>,
+    pub(super) snapshot: Option<SnapshotProgress>,
 }
 
-impl State {
-    /// The present. `config` was read after the `ends`.
+impl MergeState {
+    /// The state of a new feed that starts at `ends`. `config` must have been read after them.
     pub fn at(
         config: &Config,
         ends: &BTreeMap<ReplicasetId, LogEnd>,
         filter: Filter,
-        scanning: Option<Scanning>,
+        scanning: Option<SnapshotMode>,
     ) -> Self {
         let mut floors = Floors(Arc::new(vec![0; config.bucket_count as usize + 1]));
         let records = ends.values().flat_map(|end| &end.records);
         for (bucket, record) in records.filter(|(bucket, _)| filter.has_bucket(*bucket)) {
             floors.raise(*bucket, record.epoch());
         }
-        let place =
-            |end: &LogEnd| Place { position: end.position, era: end.era, version: config.version };
-        let schema = Schema::at(config, &filter);
+        let progress = |end: &LogEnd| LogProgress {
+            position: end.position,
+            era: end.era,
+            version: config.version,
+        };
+        let schema = KnownSpaces::at(config, &filter);
         Self {
             cluster: config.cluster.clone(),
-            logs: ends.iter().map(|(id, end)| (*id, place(end))).collect(),
+            logs: ends.iter().map(|(id, end)| (*id, progress(end))).collect(),
             closed: config.removed.iter().map(|removed| removed.id).collect(),
-            snapshot: scanning.map(|scanning| Snapshot::new(scanning, schema.ids().collect())),
+            snapshot: scanning
+                .map(|scanning| SnapshotProgress::new(scanning, schema.ids().collect())),
             partial: None,
             last_event: 0,
             filter,
@@ -116,10 +122,10 @@ impl State {
     }
 
     pub fn positions(&self) -> Positions {
-        self.logs.iter().map(|(id, place)| (*id, place.position)).collect()
+        self.logs.iter().map(|(id, progress)| (*id, progress.position)).collect()
     }
 
-    /// The buckets whose rows have all been given, counting those outside the filter.
+    /// How many buckets, from the first on, are completely delivered or are outside the filter.
     pub fn buckets_scanned(&self) -> BucketId {
         let all = self.floors.bucket_count();
         self.snapshot.as_ref().map_or(all, |snapshot| snapshot.first_unscanned() - 1).min(all)
@@ -129,8 +135,8 @@ impl State {
         self.buckets_scanned() < self.floors.bucket_count()
     }
 
-    /// A replicaset that the cursor has not met is read from the start of its log.
-    pub(super) fn meet(&mut self, replicaset: ReplicasetId) {
+    /// Adds a replicaset that is new to the cursor, to be read from the start of its log.
+    pub(super) fn add_log(&mut self, replicaset: ReplicasetId) {
         if replicaset != 0 && !self.closed.contains(&replicaset) {
             self.logs.entry(replicaset).or_default();
         }
@@ -142,13 +148,14 @@ impl State {
     }
 
     pub(super) fn has_passed(&self, ends: &Positions) -> bool {
-        ends.iter().all(|(id, end)| self.logs.get(id).is_none_or(|place| place.position >= *end))
+        ends.iter()
+            .all(|(id, end)| self.logs.get(id).is_none_or(|progress| progress.position >= *end))
     }
 }
 
-/// The replicasets whose logs can have changes. One that `init` is forming takes writes as soon as
-/// it has its buckets, which is before the catalog says that it serves.
+/// The replicasets whose logs can have changes. During `init`, one takes writes as soon as it has
+/// its buckets, which is before the catalog says that it serves.
 pub fn replicasets_with_logs(config: &Config) -> impl Iterator<Item = ReplicasetId> {
-    let is_empty = |phase: &Phase| matches!(phase, Phase::Joining(dealt) if dealt.is_empty());
+    let is_empty = |phase: &Phase| matches!(phase, Phase::Joining(buckets) if buckets.is_empty());
     config.replicasets.iter().filter(move |it| !is_empty(&it.phase)).map(|it| it.id)
 }

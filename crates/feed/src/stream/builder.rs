@@ -1,4 +1,4 @@
-//! Where a feed starts.
+//! Finds where a feed starts: at a cursor, at the cursor saved under its name, or at the present.
 
 use std::collections::BTreeSet;
 
@@ -8,10 +8,10 @@ use bucketry_router::Router;
 use bucketry_tasks::Backoff;
 
 use super::feed::Feed;
-use super::named::Named;
+use super::named::NamedFeed;
 use crate::Cursor;
 use crate::log_ends::{end_positions, ends_without, latest_config};
-use crate::merge::{Filter, GAP_REMEDY, Merge, Positions, Scanning, State};
+use crate::merge::{Filter, GAP_REMEDY, Merge, MergeState, Positions, SnapshotMode};
 use crate::saved::SavedFeed;
 
 /// Says what a [`Feed`] should give. By default: every change from now on, for ever.
@@ -23,9 +23,9 @@ pub struct FeedBuilder {
     buckets: Option<Vec<BucketId>>,
     name: Option<String>,
     cursor: Option<Cursor>,
-    scanning: Option<Scanning>,
+    scanning: Option<SnapshotMode>,
     follows: bool,
-    /// Where a feed that does not follow ends, if not at the moment of its start.
+    /// A feed that does not follow ends at these positions, or else at the logs' ends as it starts.
     until: Option<Positions>,
     /// Replicasets that a new feed leaves out, with their buckets.
     without: BTreeSet<ReplicasetId>,
@@ -64,7 +64,7 @@ impl FeedBuilder {
 
     /// Begins with every existing row. A feed that resumes goes on as it first began.
     pub fn snapshot(mut self) -> Self {
-        self.scanning = Some(Scanning::Exact);
+        self.scanning = Some(SnapshotMode::Exact);
         self
     }
 
@@ -101,10 +101,10 @@ impl FeedBuilder {
             // A start that is refused must neither leave holds nor shut out a consumer.
             limits::check_name("feed", name)?;
             let found = SavedFeed::find(&self.router, name).await?;
-            let stored = found.as_ref().map(|kept| kept.cursor()).transpose()?.flatten();
+            let stored = found.as_ref().map(|saved| saved.cursor()).transpose()?.flatten();
             check(&config, &filter, cursor.as_ref().or(stored.as_ref()))?;
             await_init(&self.router).await?;
-            let (claimed, stored) = Named::claim(&self.router, name, found).await?;
+            let (claimed, stored) = NamedFeed::claim(&self.router, name, found).await?;
             (named, cursor) = (Some(claimed), choose(cursor, stored));
         }
         check(&config, &filter, cursor.as_ref())?;
@@ -124,7 +124,7 @@ impl FeedBuilder {
                 // Changes below the floors are dropped, so every space that they can be in must
                 // be part of the snapshot.
                 let newest = latest_config(&self.router).await?;
-                let mut state = State::at(&newest, &logs.0, filter, self.scanning);
+                let mut state = MergeState::at(&newest, &logs.0, filter, self.scanning);
                 state.closed.extend(self.without);
                 state.last_event = fastrand::u64(..);
                 let positions = state.positions();
@@ -152,7 +152,7 @@ impl FeedBuilder {
 #[doc(hidden)]
 impl FeedBuilder {
     pub fn overlapping_snapshot(mut self) -> Self {
-        self.scanning = Some(Scanning::Overlapping);
+        self.scanning = Some(SnapshotMode::Overlapping);
         self
     }
 
@@ -167,11 +167,12 @@ impl FeedBuilder {
     }
 }
 
-/// A replicaset gets no new hold while `init` is forming it, although it takes writes.
+/// Waits for the end of `init`, during which a replicaset takes writes but gets no new hold.
 async fn await_init(router: &Router) -> Result<()> {
-    let is_dealing = |phase: &Phase| matches!(phase, Phase::Joining(dealt) if !dealt.is_empty());
+    let is_initializing =
+        |phase: &Phase| matches!(phase, Phase::Joining(buckets) if !buckets.is_empty());
     let (deadline, mut backoff) = (router.deadline(), Backoff::from_millis(5, 200));
-    while router.inner().config().replicasets.iter().any(|it| is_dealing(&it.phase)) {
+    while router.inner().config().replicasets.iter().any(|it| is_initializing(&it.phase)) {
         if !backoff.pause_before(deadline).await {
             return Err(Error::unavailable("the cluster is being initialized; try again"));
         }
@@ -180,8 +181,9 @@ async fn await_init(router: &Router) -> Result<()> {
     Ok(())
 }
 
-/// A name's cursor and holds move past traffic that makes no event, and the consumer's own cursor
-/// then lacks its history. The name's gives the same events.
+/// Picks the consumer's cursor, unless the saved one is at the same event. The saved cursor and the
+/// holds advance past traffic that makes no event, so the logs may no longer reach back to the
+/// consumer's.
 fn choose(own: Option<Cursor>, stored: Option<Cursor>) -> Option<Cursor> {
     match (own, stored) {
         (Some(own), Some(stored)) if own.0.last_event == stored.0.last_event => Some(stored),
@@ -189,7 +191,8 @@ fn choose(own: Option<Cursor>, stored: Option<Cursor>) -> Option<Cursor> {
     }
 }
 
-/// A feed that does not follow would never ask a log that ends before its cursor.
+/// Refuses a cursor that is beyond the end of a log. A feed that does not follow would never read
+/// that log, and so would not notice the rollback.
 fn check_within(config: &Config, cursor: &Positions, ends: &Positions) -> Result<()> {
     let Some((log, _)) = ends.iter().find(|(log, end)| cursor.get(log) > Some(end)) else {
         return Ok(());

@@ -15,14 +15,14 @@ use futures::{FutureExt, Stream, StreamExt};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use super::fetch::{Fetcher, Piece};
-use super::named::Named;
+use super::fetch::{Fetched, Fetcher};
+use super::named::NamedFeed;
 use crate::join::{outcome, stopped};
-use crate::log_ends::{Ends, latest_config};
+use crate::log_ends::{LogEnds, latest_config};
 use crate::merge::{LogActivity, Merge};
 use crate::{Cursor, Event};
 
-type Fetching<T> = JoinHandle<Option<Result<T>>>;
+type FetchTask<T> = JoinHandle<Option<Result<T>>>;
 
 /// The cluster's changes as a [`Stream`]: each once, and in order for each bucket, however
 /// buckets move. Moves, clean-up, local spaces and the catalog never appear.
@@ -34,12 +34,12 @@ pub struct Feed {
     merge: Merge,
     follows: bool,
     ended: bool,
-    named: Option<Named>,
+    named: Option<NamedFeed>,
     fetcher: Fetcher,
     tasks: OwnedTasks,
-    logs: BTreeMap<ReplicasetId, mpsc::Receiver<Result<Piece>>>,
-    pages: FuturesUnordered<Fetching<(BucketId, RowPage)>>,
-    ends: Option<Fetching<Ends>>,
+    logs: BTreeMap<ReplicasetId, mpsc::Receiver<Result<Fetched>>>,
+    pages: FuturesUnordered<FetchTask<(BucketId, RowPage)>>,
+    ends: Option<FetchTask<LogEnds>>,
 }
 
 impl Feed {
@@ -59,7 +59,12 @@ impl Feed {
             .map(drop)
     }
 
-    pub(super) fn new(router: &Router, merge: Merge, follows: bool, named: Option<Named>) -> Self {
+    pub(super) fn new(
+        router: &Router,
+        merge: Merge,
+        follows: bool,
+        named: Option<NamedFeed>,
+    ) -> Self {
         let fetcher = Fetcher::new(router, follows);
         fetcher.expect(merge.ends());
         Self {
@@ -94,7 +99,7 @@ impl Feed {
     /// The replicasets that do not answer. The feed keeps trying them, and meanwhile gives what
     /// the others have, up to the first bucket that they took over from one of these.
     pub fn waiting_for(&self) -> Vec<String> {
-        self.fetcher.silent()
+        self.fetcher.unreachable()
     }
 
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<Event>> {
@@ -103,7 +108,7 @@ impl Feed {
                 return Poll::Ready(Ok(event));
             }
             if let Some(named) = &mut self.named {
-                named.keep_up(cx, &self.merge, &self.tasks)?;
+                named.save_if_idle(cx, &self.merge, &self.tasks)?;
             }
             if !(self.poll_rows(cx)? | self.poll_ends(cx)? | self.poll_logs(cx)?) {
                 return Poll::Pending;
@@ -111,20 +116,20 @@ impl Feed {
         }
     }
 
-    /// Like its two siblings, says whether the merge got any input.
+    /// Like `poll_ends` and `poll_logs`, returns whether the merge got any input.
     fn poll_rows(&mut self, cx: &mut Context<'_>) -> Result<bool> {
         for request in self.merge.ask_for_rows() {
             let fetcher = self.fetcher.clone();
             let fetch = async move { Ok((request.read.bucket, fetcher.rows(&request).await?)) };
             self.pages.push(self.tasks.spawn(fetch));
         }
-        let mut fed = false;
+        let mut has_input = false;
         while let Poll::Ready(Some(page)) = self.pages.poll_next_unpin(cx) {
             let (bucket, page) = outcome(page)?;
             self.merge.offer_rows(bucket, page, now_ms())?;
-            fed = true;
+            has_input = true;
         }
-        Ok(fed)
+        Ok(has_input)
     }
 
     fn poll_ends(&mut self, cx: &mut Context<'_>) -> Result<bool> {
@@ -142,8 +147,8 @@ impl Feed {
     }
 
     fn poll_logs(&mut self, cx: &mut Context<'_>) -> Result<bool> {
-        let mut fed = false;
-        for (log, after) in self.merge.hungry() {
+        let mut has_input = false;
+        for (log, after) in self.merge.logs_to_read() {
             let slices = self.logs.entry(log).or_insert_with(|| {
                 let (sender, slices) = mpsc::channel(1);
                 let selection = self.merge.state().filter.selection();
@@ -153,13 +158,13 @@ impl Feed {
             });
             let Poll::Ready(slice) = slices.poll_recv(cx) else { continue };
             match slice.ok_or_else(stopped)?? {
-                Piece::Slice(slice) => self.merge.offer_slice(log, slice),
-                Piece::Summary(page, through) => self.merge.offer_summary(log, page, through),
-                Piece::End => self.merge.close(log),
+                Fetched::Slice(slice) => self.merge.offer_slice(log, slice),
+                Fetched::Summary(page, through) => self.merge.offer_summary(log, page, through),
+                Fetched::End => self.merge.close(log),
             }
-            fed = true;
+            has_input = true;
         }
-        Ok(fed)
+        Ok(has_input)
     }
 }
 
@@ -171,7 +176,7 @@ impl Feed {
     }
 
     pub fn activity(&self) -> LogActivity {
-        self.merge.passed()
+        self.merge.activity()
     }
 
     /// For each log, when the last change that came from it was made.
@@ -184,7 +189,7 @@ impl Feed {
         if let Some(earlier) = self.ends.take() {
             earlier.abort();
         }
-        self.merge.forget_goal();
+        self.merge.reset_target();
     }
 }
 
@@ -203,7 +208,7 @@ impl Stream for Feed {
             return Poll::Ready(event.err().map(Err));
         }
         if !caught_up {
-            self.merge.name_last_event(fastrand::u64(..));
+            self.merge.set_last_event(fastrand::u64(..));
             self.named.iter_mut().for_each(|named| named.unacknowledged = true);
         }
         Poll::Ready(Some(event))

@@ -1,4 +1,4 @@
-//! The saving of a named feed's cursor.
+//! Saves a named feed's cursor: when the consumer acknowledges, and by itself while it is idle.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -18,26 +18,26 @@ use crate::merge::{LogActivity, Merge};
 use crate::saved::{CursorWriter, IDLE_SAVE_INTERVAL, SavedFeed};
 
 /// The least time between two saves that the consumer did not ask for.
-const REST: Duration = Duration::from_millis(100);
+const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 
-pub(super) struct Named {
-    keeper: Arc<CursorWriter>,
-    /// An event has been given since the last acknowledgement.
+pub(super) struct NamedFeed {
+    writer: Arc<CursorWriter>,
+    /// An event has been delivered since the last acknowledgement.
     pub unacknowledged: bool,
-    /// As of the last save.
+    /// The merge's activity as of the last save.
     saved: LogActivity,
     timer: Interval,
     saving: Option<JoinHandle<Option<Result<()>>>>,
 }
 
-impl Named {
+impl NamedFeed {
     /// Takes the feed over from any other consumer. A new one gets its holds first.
     pub async fn claim(
         router: &Router,
         name: &str,
         found: Option<SavedFeed>,
     ) -> Result<(Self, Option<Cursor>)> {
-        let last = found.map(|kept| kept.fence()).unwrap_or_default();
+        let last = found.map(|saved| saved.fence()).unwrap_or_default();
         if last == Fence::default() {
             router
                 .inner()
@@ -45,29 +45,29 @@ impl Named {
                 .await?;
         }
         let fence = Fence(last.0.saturating_add(1), fastrand::u64(..), 0);
-        let (keeper, kept) = CursorWriter::claim(router, name, fence).await?;
+        let (writer, stored) = CursorWriter::claim(router, name, fence).await?;
         let mut timer =
             tokio::time::interval_at(Instant::now() + IDLE_SAVE_INTERVAL, IDLE_SAVE_INTERVAL);
         timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (keeper, saved) = (Arc::new(keeper), LogActivity::default());
-        Ok((Self { keeper, unacknowledged: false, saved, timer, saving: None }, kept.cursor()?))
+        let (writer, saved) = (Arc::new(writer), LogActivity::default());
+        Ok((Self { writer, unacknowledged: false, saved, timer, saving: None }, stored.cursor()?))
     }
 
     fn save(&mut self, merge: &Merge) -> impl Future<Output = Result<()>> + use<> {
         let positions = merge.state().positions();
-        self.saved = merge.passed();
-        let keeper = self.keeper.clone();
-        let save = keeper.prepare(Some(&Cursor(merge.state().clone())), []);
+        self.saved = merge.activity();
+        let writer = self.writer.clone();
+        let save = writer.prepare(Some(&Cursor(merge.state().clone())), []);
         async move {
-            keeper.send(&save).await?;
-            keeper.advance_holds(positions).await;
+            writer.send(&save).await?;
+            writer.advance_holds(positions).await;
             Ok(())
         }
     }
 
     pub async fn acknowledge(&mut self, merge: &Merge) -> Result<()> {
-        if let Some(overtaken) = self.saving.take() {
-            overtaken.abort();
+        if let Some(earlier) = self.saving.take() {
+            earlier.abort();
         }
         self.unacknowledged = false;
         self.save(merge).await
@@ -75,7 +75,12 @@ impl Named {
 
     /// While the consumer has acknowledged all that it got, saves the cursor as it passes moves
     /// and other transactions that make no event, so that logs can be trimmed and removed.
-    pub fn keep_up(&mut self, cx: &mut Context<'_>, merge: &Merge, tasks: &Tasks) -> Result<()> {
+    pub fn save_if_idle(
+        &mut self,
+        cx: &mut Context<'_>,
+        merge: &Merge,
+        tasks: &Tasks,
+    ) -> Result<()> {
         loop {
             if let Some(saving) = &mut self.saving {
                 let Poll::Ready(outcome) = saving.poll_unpin(cx) else { return Ok(()) };
@@ -90,14 +95,14 @@ impl Named {
             while self.timer.poll_tick(cx).is_ready() {
                 ticked = true;
             }
-            let is_due = merge.passed().records != self.saved.records
-                || ticked && self.keeper.is_stale(self.saved, merge.passed());
+            let is_due = merge.activity().records != self.saved.records
+                || ticked && self.writer.is_stale(self.saved, merge.activity());
             if self.unacknowledged || !is_due {
                 return Ok(());
             }
             let save = self.save(merge);
             self.saving = Some(tasks.spawn(async move {
-                let (saved, ()) = tokio::join!(save, tokio::time::sleep(REST));
+                let (saved, ()) = tokio::join!(save, tokio::time::sleep(SAVE_INTERVAL));
                 saved
             }));
         }

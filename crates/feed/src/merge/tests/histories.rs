@@ -7,8 +7,8 @@ use bucketry_core::journal::Position;
 use bucketry_rpc::messages::RowPage;
 use fastrand::Rng;
 
-use super::world::{RowId, Rows, World};
-use crate::merge::{Filter, Merge, PageRequest, Scanning, State};
+use super::model::{ClusterModel, RowId, Rows};
+use crate::merge::{Filter, Merge, MergeState, PageRequest, SnapshotMode};
 use crate::{Change, ChangeKind, Cursor, Event, Stamp};
 
 const SEEDS: u64 = 120;
@@ -17,7 +17,7 @@ const SEEDS: u64 = 120;
 struct Run {
     seed: u64,
     rng: Rng,
-    world: World,
+    model: ClusterModel,
     changes_schema: bool,
     follows: bool,
     merge: Merge,
@@ -30,28 +30,34 @@ struct Run {
 }
 
 impl Run {
-    fn start(seed: u64, scanning: Option<Scanning>, changes_schema: bool, follows: bool) -> Self {
+    fn start(
+        seed: u64,
+        scanning: Option<SnapshotMode>,
+        changes_schema: bool,
+        follows: bool,
+    ) -> Self {
         let mut rng = Rng::with_seed(seed);
         let buckets =
             if seed.is_multiple_of(30) { 200 } else { rng.choice([1, 2, 3, 5, 20]).unwrap() };
-        let mut world = World::new(buckets);
-        let mut steps = |world: &mut World, most| {
-            (0..rng.u32(..most)).for_each(|_| world.step(&mut rng, changes_schema))
+        let mut model = ClusterModel::new(buckets);
+        let mut steps = |model: &mut ClusterModel, most| {
+            (0..rng.u32(..most)).for_each(|_| model.step(&mut rng, changes_schema))
         };
-        steps(&mut world, 200);
+        steps(&mut model, 200);
         let mut ends = BTreeMap::new();
-        while let Some(id) = world.ids().into_iter().find(|id| !ends.contains_key(id)) {
-            steps(&mut world, 30);
-            ends.insert(id, world.log_end(id));
+        while let Some(id) = model.ids().into_iter().find(|id| !ends.contains_key(id)) {
+            steps(&mut model, 30);
+            ends.insert(id, model.log_end(id));
         }
         let buckets = (seed % 4 == 1).then(|| (1..=buckets).step_by(2).collect());
-        let state = State::at(&world.config, &ends, Filter { spaces: None, buckets }, scanning);
+        let state =
+            MergeState::at(&model.config, &ends, Filter { spaces: None, buckets }, scanning);
         Self {
-            start: (world.space_names(), world.history.len()),
+            start: (model.space_names(), model.history.len()),
             merge: Merge::new(state, follows),
             seed,
             rng,
-            world,
+            model,
             changes_schema,
             follows,
             requests: Vec::new(),
@@ -81,7 +87,7 @@ impl Run {
         match self.rng.u8(..4) {
             0 if !self.requests.is_empty() => {
                 let request = self.requests.swap_remove(self.rng.usize(..self.requests.len()));
-                let page = self.world.page(&request.read, self.rng.usize(1..4));
+                let page = self.model.page(&request.read, self.rng.usize(1..4));
                 match page.filter(|page| request.accepts(page)) {
                     Some(page) => self.replies.push((request.read.bucket, page)),
                     None => self.requests.push(request),
@@ -92,7 +98,7 @@ impl Run {
                 self.merge.offer_rows(bucket, page, 1).unwrap();
             }
             2 if std::mem::take(&mut self.owes_ends) => {
-                let ends = self.world.log_ends().into_iter().map(|(id, end)| (id, end.position));
+                let ends = self.model.log_ends().into_iter().map(|(id, end)| (id, end.position));
                 self.merge.offer_ends(ends.collect());
             }
             _ => self.read_a_log(),
@@ -101,9 +107,9 @@ impl Run {
     }
 
     fn read_a_log(&mut self) {
-        let Some((log, after)) = self.rng.choice(self.merge.hungry()) else { return };
+        let Some((log, after)) = self.rng.choice(self.merge.logs_to_read()) else { return };
         let is_late = u64::from(log) == self.seed % 5 && self.rng.u8(..20) > 0;
-        if !is_late && let Some(slice) = self.world.slice(log, after, self.rng.usize(1..12)) {
+        if !is_late && let Some(slice) = self.model.slice(log, after, self.rng.usize(1..12)) {
             self.merge.offer_slice(log, slice);
         }
     }
@@ -112,7 +118,7 @@ impl Run {
     fn read_under_change(&mut self, lags: bool) {
         let (pace, mut saved) = (self.rng.u8(1..6), self.cursor());
         for _ in 0..600 {
-            self.world.step(&mut self.rng, self.changes_schema);
+            self.model.step(&mut self.rng, self.changes_schema);
             for _ in 0..self.rng.u8(..=pace) {
                 self.turn();
                 match self.rng.u8(..60) {
@@ -126,7 +132,7 @@ impl Run {
     }
 
     fn read_the_rest(&mut self) {
-        self.world.settle(&mut self.rng);
+        self.model.finish_moves(&mut self.rng);
         self.restart_from(&self.cursor());
         assert!((0..1_000_000).any(|_| self.turn()), "seed {}: the merge is stuck", self.seed);
     }
@@ -139,11 +145,11 @@ impl Run {
     }
 
     fn is_wanted(&self, row: &RowId) -> bool {
-        self.merge.state().filter.has_bucket(row.0) && self.world.config.space(row.1).is_some()
+        self.merge.state().filter.has_bucket(row.0) && self.model.config.space(row.1).is_some()
     }
 
     fn wanted_rows(&self) -> Rows {
-        self.world.rows.clone().into_iter().filter(|(id, _)| self.is_wanted(id)).collect()
+        self.model.rows.clone().into_iter().filter(|(id, _)| self.is_wanted(id)).collect()
     }
 
     /// Replays the events into a sink that takes no duplicate, no gap and no disorder.
@@ -184,16 +190,16 @@ impl Run {
 
     /// What each bucket gave is a run of its history, with all from `from` up to `to`.
     fn assert_gave_history(&self, from: usize, to: usize) {
-        for bucket in 1..=self.world.config.bucket_count {
+        for bucket in 1..=self.model.config.bucket_count {
             let given = self.changes().filter(|change| change.bucket == bucket);
             let given: Vec<_> = given.map(|change| (id_of(change), image(&change.after))).collect();
             let of_bucket = |range: std::ops::Range<usize>| {
-                let history = self.world.history[range].iter();
+                let history = self.model.history[range].iter();
                 Vec::from_iter(
                     history.filter(|(id, _)| id.0 == bucket && self.is_wanted(id)).cloned(),
                 )
             };
-            let (all, early) = (of_bucket(0..self.world.history.len()), of_bucket(0..from).len());
+            let (all, early) = (of_bucket(0..self.model.history.len()), of_bucket(0..from).len());
             let needed = of_bucket(from..to).len();
             let fits = |first: usize| {
                 all[first..].starts_with(&given)
@@ -218,7 +224,7 @@ fn every_change_after_the_start_comes_once_and_in_order() {
         let mut run = Run::start(seed, None, false, true);
         run.read_under_change(false);
         run.read_the_rest();
-        run.assert_gave_history(run.start.1, run.world.history.len());
+        run.assert_gave_history(run.start.1, run.model.history.len());
     }
 }
 
@@ -226,10 +232,10 @@ fn every_change_after_the_start_comes_once_and_in_order() {
 fn a_strict_sink_fed_by_a_snapshot_equals_the_cluster() {
     let mut kinds = BTreeSet::new();
     for seed in 0..2 * SEEDS {
-        let mut run = Run::start(seed, Some(Scanning::Exact), seed >= SEEDS, true);
+        let mut run = Run::start(seed, Some(SnapshotMode::Exact), seed >= SEEDS, true);
         run.read_under_change(false);
         run.read_the_rest();
-        assert_eq!(run.strict_sink(), (run.world.space_names(), run.wanted_rows()), "seed {seed}");
+        assert_eq!(run.strict_sink(), (run.model.space_names(), run.wanted_rows()), "seed {seed}");
         assert!(run.merge.state().snapshot.is_none(), "a passed snapshot leaves the cursor");
         kinds.extend(run.changes().map(|change| change.kind.to_string()));
     }
@@ -240,9 +246,9 @@ fn a_strict_sink_fed_by_a_snapshot_equals_the_cluster() {
 fn a_consumer_that_sleeps_until_all_is_over_misses_nothing() {
     for seed in 0..SEEDS {
         let mut run = Run::start(seed, None, false, false);
-        (0..600).for_each(|_| run.world.step(&mut run.rng, false));
+        (0..600).for_each(|_| run.model.step(&mut run.rng, false));
         run.read_the_rest();
-        run.assert_gave_history(run.start.1, run.world.history.len());
+        run.assert_gave_history(run.start.1, run.model.history.len());
     }
 }
 
@@ -250,12 +256,12 @@ fn a_consumer_that_sleeps_until_all_is_over_misses_nothing() {
 fn a_feed_that_does_not_follow_ends_while_the_cluster_goes_on() {
     for seed in 0..SEEDS {
         let mut run = Run::start(seed, None, false, false);
-        (0..200).for_each(|_| run.world.step(&mut run.rng, false));
-        let made = run.world.history.len();
+        (0..200).for_each(|_| run.model.step(&mut run.rng, false));
+        let made = run.model.history.len();
         let mut ends = BTreeMap::<_, Position>::new();
-        for id in run.world.ids() {
-            ends.insert(id, run.world.log_end(id).position);
-            (0..30).for_each(|_| run.world.step(&mut run.rng, false));
+        for id in run.model.ids() {
+            ends.insert(id, run.model.log_end(id).position);
+            (0..30).for_each(|_| run.model.step(&mut run.rng, false));
         }
         assert!(run.merge.ask_for_ends());
         run.merge.offer_ends(ends);
@@ -269,7 +275,7 @@ fn a_feed_that_does_not_follow_ends_while_the_cluster_goes_on() {
 #[test]
 fn an_overlapping_scan_that_restarts_from_old_cursors_leaves_no_ghost() {
     for seed in 0..SEEDS {
-        let mut run = Run::start(seed, Some(Scanning::Overlapping), false, true);
+        let mut run = Run::start(seed, Some(SnapshotMode::Overlapping), false, true);
         run.read_under_change(true);
         run.read_the_rest();
         let mut versions = BTreeSet::new();
@@ -284,7 +290,7 @@ fn an_overlapping_scan_that_restarts_from_old_cursors_leaves_no_ghost() {
 
 #[test]
 fn a_damaged_cursor_is_refused_or_harmless() {
-    let mut run = Run::start(30, Some(Scanning::Exact), true, true);
+    let mut run = Run::start(30, Some(SnapshotMode::Exact), true, true);
     run.read_under_change(false);
     let (bytes, mut accepted) = (run.cursor().to_bytes(), 0);
     for _ in 0..3000 {
@@ -299,7 +305,7 @@ fn a_damaged_cursor_is_refused_or_harmless() {
             let mut merge = Merge::new(cursor.0, true);
             merge.ask_for_rows();
             merge.ask_for_ends();
-            merge.offer_slice(1, run.world.slice(1, Position::default(), 20).unwrap());
+            merge.offer_slice(1, run.model.slice(1, Position::default(), 20).unwrap());
             // A floor that is out of step with the log is a gap.
             while let Ok(Some(_)) = merge.next() {}
             accepted += 1;

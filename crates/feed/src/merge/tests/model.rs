@@ -17,35 +17,35 @@ pub type RowId = (BucketId, SpaceId, Vec<u8>);
 pub type Rows = BTreeMap<RowId, Vec<u8>>;
 
 #[derive(Default)]
-struct Member {
+struct ReplicasetModel {
     log: Vec<(Position, Vec<u8>)>,
     records: BTreeMap<BucketId, Record>,
     config: Arc<Config>,
 }
 
 #[derive(Default)]
-pub struct World {
+pub struct ClusterModel {
     pub config: Arc<Config>,
-    members: BTreeMap<ReplicasetId, Member>,
+    members: BTreeMap<ReplicasetId, ReplicasetModel>,
     pub rows: Rows,
     /// Every user's change with the row that it left, oldest first.
     pub history: Vec<(RowId, Option<Vec<u8>>)>,
 }
 
-impl World {
+impl ClusterModel {
     /// Two replicasets that have every other bucket, and the spaces `a` and `b`.
     pub fn new(bucket_count: u32) -> Self {
         let config = Config { cluster: "test".into(), bucket_count, ..Config::default() };
-        let mut world = Self { config: Arc::new(config), ..Self::default() };
-        world.toggle_space("a");
-        world.toggle_space("b");
-        world.add_replicaset();
-        world.add_replicaset();
-        world.configure(1);
+        let mut model = Self { config: Arc::new(config), ..Self::default() };
+        model.toggle_space("a");
+        model.toggle_space("b");
+        model.add_replicaset();
+        model.add_replicaset();
+        model.configure(1);
         for bucket in 1..=bucket_count {
-            world.set(2 - bucket % 2, bucket, Record::new(Active, 1, 0));
+            model.set(2 - bucket % 2, bucket, Record::new(Active, 1, 0));
         }
-        world
+        model
     }
 
     pub fn ids(&self) -> Vec<ReplicasetId> {
@@ -69,7 +69,7 @@ impl World {
             locked: false,
             phase,
         });
-        self.members.insert(id, Member::default());
+        self.members.insert(id, ReplicasetModel::default());
         self.configure(id);
     }
 
@@ -228,7 +228,7 @@ impl World {
     }
 
     /// Ends every move, and tells every replicaset the config.
-    pub fn settle(&mut self, rng: &mut Rng) {
+    pub fn finish_moves(&mut self, rng: &mut Rng) {
         self.ids().into_iter().for_each(|id| self.configure(id));
         loop {
             let records = self.members.iter().flat_map(|(id, member)| {
