@@ -51,7 +51,7 @@ impl VshardCluster {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Source {
+pub(crate) enum ConnectTarget {
     Members(Vec<String>),
     Vshard(Box<VshardCluster>),
 }
@@ -60,15 +60,15 @@ pub(crate) enum Source {
 #[derive(Clone)]
 #[must_use]
 pub struct RouterBuilder {
-    source: Source,
+    target: ConnectTarget,
     link: Link,
     credentials: Option<Credentials>,
     timeout: Duration,
 }
 
 impl RouterBuilder {
-    pub(crate) fn new(source: Source) -> Self {
-        Self { source, link: Link::default(), credentials: None, timeout: DEFAULT_TIMEOUT }
+    pub(crate) fn new(target: ConnectTarget) -> Self {
+        Self { target, link: Link::default(), credentials: None, timeout: DEFAULT_TIMEOUT }
     }
 
     /// Logs in as a user; by default the router is a guest.
@@ -106,9 +106,11 @@ impl RouterBuilder {
     /// that are starting and for a cluster that is being formed.
     pub async fn connect(self) -> Result<Router> {
         let dialer = Dialer::new(self.link, self.credentials);
-        let routing = match self.source {
-            Source::Members(addresses) => Routing::connect(dialer, &addresses, self.timeout).await,
-            Source::Vshard(cluster) => {
+        let routing = match self.target {
+            ConnectTarget::Members(addresses) => {
+                Routing::connect(dialer, &addresses, self.timeout).await
+            }
+            ConnectTarget::Vshard(cluster) => {
                 let VshardCluster { config, hash } = *cluster;
                 if let Some(empty) = config.replicasets.iter().find(|r| r.members.is_empty()) {
                     let name = &empty.name;
@@ -123,6 +125,6 @@ impl RouterBuilder {
 
 impl fmt::Debug for RouterBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RouterBuilder").field("cluster", &self.source).finish_non_exhaustive()
+        f.debug_struct("RouterBuilder").field("cluster", &self.target).finish_non_exhaustive()
     }
 }

@@ -21,7 +21,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use crate::builder::Source;
+use crate::builder::ConnectTarget;
 use crate::decode::{decode, decode_after};
 use crate::{Admin, LogBuilder, RouterBuilder, Routing, SpaceHandle, VshardCluster, map};
 
@@ -59,13 +59,13 @@ impl Router {
 
     /// Connects with credentials, TLS or another timeout.
     pub fn builder(addresses: impl IntoIterator<Item = impl Into<String>>) -> RouterBuilder {
-        RouterBuilder::new(Source::Members(strings(addresses)))
+        RouterBuilder::new(ConnectTarget::Members(strings(addresses)))
     }
 
     /// Connects to Lua storages. Such a router offers [`bucket_id`](Self::bucket_id),
     /// [`call`](Self::call), [`call_ro`](Self::call_ro) and [`call_rw`](Self::call_rw).
     pub fn vshard(cluster: VshardCluster) -> RouterBuilder {
-        RouterBuilder::new(Source::Vshard(Box::new(cluster)))
+        RouterBuilder::new(ConnectTarget::Vshard(Box::new(cluster)))
     }
 
     #[doc(hidden)]

@@ -56,11 +56,11 @@ pub(crate) fn of(
     alerts
 }
 
-fn of_members(surveyed: &ReplicasetSurvey) -> Vec<Alert> {
-    let name = &surveyed.replicaset.name;
+fn of_members(survey: &ReplicasetSurvey) -> Vec<Alert> {
+    let name = &survey.replicaset.name;
     let mut alerts = Vec::new();
-    if surveyed.leader_report().is_none() {
-        let (up, all) = (surveyed.answers().count(), surveyed.replicaset.members.len());
+    if survey.leader_report().is_none() {
+        let (up, all) = (survey.answers().count(), survey.replicaset.members.len());
         alerts.push(Alert::new(
             "no_leader",
             format!(
@@ -69,7 +69,7 @@ fn of_members(surveyed: &ReplicasetSurvey) -> Vec<Alert> {
             format!("start a majority of its members, or on PostgreSQL one and the primary; if the majority is gone for good, run `bucketry replicaset recover {name} ADDR`"),
         ));
     }
-    for (address, report) in &surveyed.reports {
+    for (address, report) in &survey.reports {
         match report {
             Err(error) if error.kind() == ErrorKind::Blocked => alerts.push(Alert::new(
                 "wrong_member",
@@ -86,7 +86,7 @@ fn of_members(surveyed: &ReplicasetSurvey) -> Vec<Alert> {
                     let cause = format!("{address} of {name}: {}", alert.cause);
                     Alert::new(&alert.code, cause, &alert.remedy)
                 }));
-                if surveyed.votes(address) == Some(false) {
+                if survey.votes(address) == Some(false) {
                     alerts.push(Alert::new(
                         "member_joining",
                         format!("{address} of {name} does not vote yet"),
@@ -142,7 +142,7 @@ fn stuck_moves(
 
 fn pending_upgrade(survey: &ClusterSurvey) -> Option<Alert> {
     let (now, newest) = (survey.config.format, survey.answers().map(|(_, r)| r.format).max()?);
-    let reports = survey.replicasets.iter().flat_map(|surveyed| &surveyed.reports);
+    let reports = survey.replicasets.iter().flat_map(|each| &each.reports);
     let behind = reports.filter(|(_, report)| !report.as_ref().is_ok_and(|r| r.format == newest));
     let behind: Vec<_> = behind.map(|(address, _)| address.as_str()).collect();
     (now < newest && !behind.is_empty()).then(|| {

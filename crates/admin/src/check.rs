@@ -48,8 +48,7 @@ impl Admin {
             confirmed(&self.routing, &survey, &mut records, Sizes::Exact, self.survey_timeout())
                 .await?;
         let mut problems: Vec<_> = problems(&survey.config, &findings).collect();
-        let silent: Vec<_> =
-            survey.leaderless().map(|surveyed| &*surveyed.replicaset.name).collect();
+        let silent: Vec<_> = survey.leaderless().map(|each| &*each.replicaset.name).collect();
         let (mut reachable, mut unclaimed) = (BTreeSet::new(), Vec::new());
         for (bucket, records) in (0..).zip(&records).skip(1) {
             match placement::owner(records) {

@@ -28,17 +28,14 @@ fn still_going(what: String) -> Error {
 }
 
 /// Whether more than half of these members answer, and have the replicaset's data.
-fn has_majority<'a>(
-    surveyed: &ReplicasetSurvey,
-    members: impl Iterator<Item = &'a String>,
-) -> bool {
-    let has_data = |at: &String| surveyed.report_of(at).is_some_and(|report| report.version > 0);
+fn has_majority<'a>(survey: &ReplicasetSurvey, members: impl Iterator<Item = &'a String>) -> bool {
+    let has_data = |at: &String| survey.report_of(at).is_some_and(|report| report.version > 0);
     members.map(|at| if has_data(at) { 1 } else { -1 }).sum::<i32>() > 0
 }
 
 /// A leader alone proves nothing, since it goes on for a moment after it has lost its majority.
-fn can_commit(surveyed: &ReplicasetSurvey) -> bool {
-    surveyed.leader_report().is_some_and(|leader| has_majority(surveyed, leader.voters.iter()))
+fn can_commit(survey: &ReplicasetSurvey) -> bool {
+    survey.leader_report().is_some_and(|leader| has_majority(survey, leader.voters.iter()))
 }
 
 impl Admin {
@@ -47,9 +44,9 @@ impl Admin {
         let deadline = self.deadline().min(deadline_in(ELECTION));
         let mut backoff = Backoff::from_millis(5, 250);
         loop {
-            let surveyed = ReplicasetSurvey::take(&self.routing, replicaset).await;
-            if can_commit(&surveyed) || !backoff.pause_before(deadline).await {
-                return surveyed;
+            let survey = ReplicasetSurvey::take(&self.routing, replicaset).await;
+            if can_commit(&survey) || !backoff.pause_before(deadline).await {
+                return survey;
             }
         }
     }
@@ -60,15 +57,15 @@ impl Admin {
         if self.routing.config().spaces.iter().any(|space| space.engine == Engine::Postgres) {
             return Ok(());
         }
-        let (surveyed, name) = (self.await_election(replicaset).await, &replicaset.name);
-        if !can_commit(&surveyed) {
+        let (survey, name) = (self.await_election(replicaset).await, &replicaset.name);
+        if !can_commit(&survey) {
             return Err(Error::blocked(format!(
                 "{name} has no majority, so it cannot commit a change of members; start its members, or if they are gone for good, run `bucketry replicaset recover {name} ADDR` for one that is left"
             )));
         }
         let staying = || replicaset.members.iter().filter(|at| Some(at.as_str()) != leaving);
         match leaving {
-            Some(leaving) if staying().count() > 0 && !has_majority(&surveyed, staying()) => {
+            Some(leaving) if staying().count() > 0 && !has_majority(&survey, staying()) => {
                 Err(Error::blocked(format!(
                     "without {leaving}, {name} would have no majority; start or remove the members that are down first"
                 )))
@@ -88,11 +85,11 @@ impl Admin {
         let (mut deadline, last_deadline) = (self.deadline(), deadline_in(CATCH_UP));
         let mut backoff = Backoff::from_millis(5, 250);
         loop {
-            let surveyed = ReplicasetSurvey::take(&self.routing, replicaset).await;
-            if surveyed.votes(address) == Some(true) {
+            let survey = ReplicasetSurvey::take(&self.routing, replicaset).await;
+            if survey.votes(address) == Some(true) {
                 return Ok(());
             }
-            if surveyed.leader_report().is_some() && surveyed.report_of(address).is_some() {
+            if survey.leader_report().is_some() && survey.report_of(address).is_some() {
                 deadline = last_deadline.min(self.deadline());
             }
             if !backoff.pause_before(deadline).await {

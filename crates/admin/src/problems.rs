@@ -175,7 +175,7 @@ pub(crate) async fn confirmed(
         }
         let again =
             ClusterSurvey::take(routing, SurveyScope { sizes, everyone: false }, timeout).await?;
-        let silent = |id| again.leaderless().any(|surveyed| surveyed.replicaset.id == id);
+        let silent = |id| again.leaderless().any(|each| each.replicaset.id == id);
         if rows && survey.leader_reports().any(|(replicaset, _)| silent(replicaset.id)) {
             return Err(Error::unavailable("a leader was lost during the check; run it again"));
         }

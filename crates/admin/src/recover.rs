@@ -36,14 +36,14 @@ fn has_data(report: &Report) -> bool {
 }
 
 /// Refuses a recovery that is not needed, or that another member would lose less by.
-fn check_needed(surveyed: &ReplicasetSurvey, address: &str, own: &Report) -> Result<()> {
-    let name = &surveyed.replicaset.name;
-    let others = || surveyed.answers().filter(|(at, report)| *at != address && has_data(report));
+fn check_needed(survey: &ReplicasetSurvey, address: &str, own: &Report) -> Result<()> {
+    let name = &survey.replicaset.name;
+    let others = || survey.answers().filter(|(at, report)| *at != address && has_data(report));
     let last_entry = |report: &Report| report.replica.as_ref()?.last_entry;
     let is_alone = own.replica.as_ref().is_some_and(|own| own.is_sole_voter);
     let is_rival =
         |(at, report): &(&str, &Report)| report.leader.is_some() && (*at != address || !is_alone);
-    if let Some((leader, _)) = surveyed.answers().find(is_rival) {
+    if let Some((leader, _)) = survey.answers().find(is_rival) {
         return Err(Error::blocked(format!(
             "{name} has a leader, {leader}, and needs no recovery; use `bucketry member remove`, or to keep only the data of {address}, stop the other members first"
         )));
@@ -70,11 +70,11 @@ impl Admin {
         let removed =
             Vec::from_iter(replicaset.members.iter().filter(|at| *at != address).cloned());
         let members = removed.iter().cloned().chain([address.to_owned()]).collect();
-        let surveyed = self.await_election(&Replicaset { members, ..replicaset.clone() }).await;
-        let own = surveyed.reports.iter().find(|(at, _)| at == address).map(|(_, own)| own.clone());
+        let survey = self.await_election(&Replicaset { members, ..replicaset.clone() }).await;
+        let own = survey.reports.iter().find(|(at, _)| at == address).map(|(_, own)| own.clone());
         let own = own.unwrap_or_else(|| Err(Error::unavailable("it does not answer")));
         let own = own.map_err(|error| error.within(format!("cannot recover from {address}")))?;
-        check_needed(&surveyed, address, &own)?;
+        check_needed(&survey, address, &own)?;
 
         let (deadline, peer) = (self.deadline(), self.routing.dialer().peer(address));
         let loss = if has_data(&own) {

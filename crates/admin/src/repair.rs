@@ -206,10 +206,10 @@ impl Admin {
 
     async fn plan_steps(&self) -> Result<RepairPlan> {
         let survey = self.survey_leaders(Sizes::Omit).await?;
-        if let Some(surveyed) = survey.leaderless().next() {
+        if let Some(silent) = survey.leaderless().next() {
             return Err(Error::blocked(format!(
                 "no leader of {} answers, and it may hold the newest copies; bring it back first",
-                surveyed.replicaset.name
+                silent.replicaset.name
             )));
         }
         let mut records = survey.records();

@@ -197,10 +197,7 @@ fn assemble(
         alerts,
         unknown_buckets: take(None).into_iter().collect(),
         replicasets: Vec::from_iter(
-            survey
-                .replicasets
-                .iter()
-                .map(|surveyed| replicaset(surveyed, &take(Some(surveyed.replicaset.id)))),
+            survey.replicasets.iter().map(|each| replicaset(each, &take(Some(each.replicaset.id)))),
         ),
         catalog: records.first().and_then(placement::owner).map(|id| name_of(config, id)),
         rebalancer: RebalancerStatus {
@@ -217,38 +214,34 @@ fn assemble(
 }
 
 /// `held` must be sorted.
-fn replicaset(surveyed: &ReplicasetSurvey, held: &[BucketId]) -> ReplicasetStatus {
+fn replicaset(survey: &ReplicasetSurvey, held: &[BucketId]) -> ReplicasetStatus {
     let holds = |bucket: &BucketId| held.binary_search(bucket).is_ok();
     let sizes = || {
-        surveyed
-            .leader_report()
-            .into_iter()
-            .flat_map(|leader| &leader.sizes)
-            .filter(|s| holds(&s.0))
+        survey.leader_report().into_iter().flat_map(|leader| &leader.sizes).filter(|s| holds(&s.0))
     };
-    let records = surveyed.leader_report().into_iter().flat_map(|leader| &leader.records);
+    let records = survey.leader_report().into_iter().flat_map(|leader| &leader.records);
     let member = |address: &String| {
-        let report = surveyed.report_of(address);
+        let report = survey.report_of(address);
         MemberStatus {
             address: address.clone(),
             up: report.is_some(),
-            leader: surveyed.leader() == Some(address),
-            voter: surveyed.votes(address) == Some(true),
+            leader: survey.leader() == Some(address),
+            voter: survey.votes(address) == Some(true),
             triggers: report.map(|report| report.triggers.clone()).unwrap_or_default(),
             counters: report.map(|report| report.counters.clone()).unwrap_or_default(),
         }
     };
     ReplicasetStatus {
-        name: surveyed.replicaset.name.clone(),
-        weight: surveyed.replicaset.weight,
-        locked: surveyed.replicaset.locked,
+        name: survey.replicaset.name.clone(),
+        weight: survey.replicaset.weight,
+        locked: survey.replicaset.locked,
         buckets: held.len() as u32,
         ranges: held.iter().copied().collect(),
         pinned: records.filter(|(id, r)| r.pinned && holds(id)).map(|(id, _)| *id).collect(),
         rows: sizes().map(|size| size.1).fold(0, u64::saturating_add),
         bytes: sizes().map(|size| size.2).fold(0, u64::saturating_add),
-        leader: surveyed.leader().map(str::to_owned),
-        members: surveyed.replicaset.members.iter().map(member).collect(),
+        leader: survey.leader().map(str::to_owned),
+        members: survey.replicaset.members.iter().map(member).collect(),
     }
 }
 

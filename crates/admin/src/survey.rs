@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bucketry_core::config::{Config, Replicaset};
 use bucketry_core::placement::{self, BucketRecords};
+use bucketry_core::ranges::BucketRanges;
 use bucketry_core::{BucketId, Error, ErrorKind, Result};
 use bucketry_routing::Routing;
 use bucketry_rpc::messages::{GetReport, GetSetup, LeaderReport, Report, Sizes};
@@ -56,7 +57,7 @@ impl ReplicasetSurvey {
     ) -> Self {
         let cluster = &routing.config().cluster;
         let request = GetReport { sizes: scope.sizes };
-        let mut surveyed = Self { replicaset: replicaset.clone(), reports: Vec::new() };
+        let mut survey = Self { replicaset: replicaset.clone(), reports: Vec::new() };
         ask_members(routing.dialer(), &replicaset.members, &request, by, |address, report| {
             let report = report.and_then(|report| match &report.cluster {
                 Some(other) if other != cluster => {
@@ -68,8 +69,8 @@ impl ReplicasetSurvey {
                 ))),
                 _ => Ok(report),
             });
-            surveyed.reports.push((address, report));
-            if scope.everyone || surveyed.leader_report().is_none() {
+            survey.reports.push((address, report));
+            if scope.everyone || survey.leader_report().is_none() {
                 Next::Wait
             } else {
                 Next::Finish(())
@@ -77,8 +78,8 @@ impl ReplicasetSurvey {
         })
         .await;
         let members = &replicaset.members;
-        surveyed.reports.sort_by_key(|(address, _)| members.iter().position(|m| m == address));
-        surveyed
+        survey.reports.sort_by_key(|(address, _)| members.iter().position(|m| m == address));
+        survey
     }
 
     pub(crate) fn answers(&self) -> impl Iterator<Item = (&str, &Report)> {
@@ -126,7 +127,7 @@ impl ClusterSurvey {
         routing.require_native()?;
         let survey = Self::of_known_members(routing, scope, timeout).await;
         if survey.answers().next().is_none() {
-            let reports = survey.replicasets.iter().flat_map(|surveyed| &surveyed.reports);
+            let reports = survey.replicasets.iter().flat_map(|each| &each.reports);
             let mut errors = reports.filter_map(|(_, report)| report.as_ref().err());
             if let Some(denied) = errors.find(|error| error.kind() == ErrorKind::AccessDenied) {
                 return Err(denied.clone());
@@ -161,13 +162,11 @@ impl ClusterSurvey {
     }
 
     pub(crate) fn leader_reports(&self) -> impl Iterator<Item = (&Replicaset, &LeaderReport)> {
-        self.replicasets
-            .iter()
-            .filter_map(|surveyed| Some((&surveyed.replicaset, surveyed.leader_report()?)))
+        self.replicasets.iter().filter_map(|each| Some((&each.replicaset, each.leader_report()?)))
     }
 
     pub(crate) fn leaderless(&self) -> impl Iterator<Item = &ReplicasetSurvey> {
-        self.replicasets.iter().filter(|surveyed| surveyed.leader_report().is_none())
+        self.replicasets.iter().filter(|each| each.leader_report().is_none())
     }
 
     /// Every bucket's records, the catalog's first.
@@ -201,7 +200,7 @@ impl Admin {
 /// Sorts buckets into groups, so that a thousand of one kind make one line.
 pub(crate) fn group<K: Ord>(
     buckets: impl IntoIterator<Item = (K, BucketId)>,
-) -> impl Iterator<Item = (K, bucketry_core::ranges::BucketRanges)> {
+) -> impl Iterator<Item = (K, BucketRanges)> {
     let mut groups: BTreeMap<K, Vec<BucketId>> = BTreeMap::new();
     buckets.into_iter().for_each(|(key, bucket)| groups.entry(key).or_default().push(bucket));
     groups.into_iter().map(|(key, buckets)| (key, buckets.into_iter().collect()))

@@ -166,18 +166,17 @@ impl Routing {
 async fn first_answer<T>(
     attempts: &mut FuturesUnordered<impl Future<Output = Result<T>>>,
 ) -> Result<T> {
-    let mut informative: Option<Error> = None;
+    let mut failure: Option<Error> = None;
     while let Some(attempt) = attempts.next().await {
         match attempt {
             Err(error) if error.kind() != ErrorKind::AccessDenied => {
-                let kept = informative.filter(|kept| kept.kind() != ErrorKind::Unavailable);
-                informative = kept.or(Some(error));
+                let kept = failure.filter(|kept| kept.kind() != ErrorKind::Unavailable);
+                failure = kept.or(Some(error));
             }
             outcome => return outcome,
         }
     }
-    Err(informative
-        .unwrap_or_else(|| Error::invalid("no address was given; name at least one member")))
+    Err(failure.unwrap_or_else(|| Error::invalid("no address was given; name at least one member")))
 }
 
 /// Decides which cluster the addresses stand for. A member of another may have taken one of them,

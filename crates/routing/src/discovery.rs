@@ -8,8 +8,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bucketry_core::config::Config;
-use bucketry_core::msgpack::{self, Reader, Token, Write};
-use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result, value};
+use bucketry_core::msgpack::Write;
+use bucketry_core::{BucketId, CATALOG_BUCKET, ErrorKind, Result, value};
 use bucketry_rpc::call::read_result;
 use bucketry_rpc::messages::GetSetup;
 use bucketry_tasks::{Backoff, deadline_in};
@@ -56,7 +56,7 @@ impl DiscoveryTask {
 
     async fn round(&self, list_buckets: bool) -> Result<()> {
         // Without a leader, any member can still say what the replicaset holds.
-        let _ = find_leader(&self.handle, deadline_in(CALL_TIMEOUT)).await;
+        let _ = self.handle.client.find_leader(deadline_in(CALL_TIMEOUT)).await;
         if self.native {
             let known = self.routing.upgrade().map_or(0, |routing| routing.config().version);
             let newer = newer_config(&self.handle, known, deadline_in(CALL_TIMEOUT)).await?;
@@ -119,19 +119,6 @@ pub(crate) async fn discover(
     arguments.array(1).map(2).str("from").int(from).str("limit").int(PAGE_BUCKETS);
     let read = |reply: bytes::Bytes| value::decode(read_result(&reply)?);
     handle.client.call_leader("vshard.storage.buckets_discovery", &arguments, true, by, read).await
-}
-
-/// Points the client at the leader, so that calls which any member answers go there too.
-pub(crate) async fn find_leader(handle: &ReplicasetHandle, deadline: Instant) -> Result<()> {
-    let read = |reply: bytes::Bytes| {
-        let leads = msgpack::field(read_result(&reply)?, "is_master")?;
-        match leads.map(|leads| Reader::new(leads).token()).transpose()? {
-            Some(Token::Bool(true)) => Ok(()),
-            _ => Err(Error::not_leader(None)),
-        }
-    };
-    let arguments = value::encode(&["info"])?;
-    handle.client.call_leader("vshard.storage._call", &arguments, true, deadline, read).await
 }
 
 pub(crate) async fn newer_config(

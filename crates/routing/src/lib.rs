@@ -34,7 +34,7 @@ pub use retry::{Retry, RetryStep, exhausted, member_timeout, retry_transient};
 pub use route::Target;
 use tokio::sync::{Notify, watch};
 
-/// How long connecting, and each call with all its retries, may take unless the user says otherwise.
+/// How long connecting, and each call with all its retries, may take by default.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const UNKNOWN: ReplicasetId = 0;
 

@@ -22,9 +22,9 @@ use crate::wire::message::ENVELOPE_BYTES;
 
 /// A pool of peers. Its connections close once it, its clones and its peers are dropped.
 #[derive(Clone)]
-pub struct Dialer(Arc<Peers>);
+pub struct Dialer(Arc<PeerDirectory>);
 
-struct Peers {
+struct PeerDirectory {
     settings: Arc<DialSettings>,
     peers: Mutex<BTreeMap<String, Arc<Peer>>>,
 }
@@ -37,7 +37,7 @@ struct DialSettings {
 impl Dialer {
     pub fn new(link: Link, credentials: Option<Credentials>) -> Self {
         let settings = Arc::new(DialSettings { link, credentials: Mutex::new(credentials) });
-        Self(Arc::new(Peers { settings, peers: Mutex::default() }))
+        Self(Arc::new(PeerDirectory { settings, peers: Mutex::default() }))
     }
 
     pub fn link(&self) -> &Link {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
-use bucketry_core::msgpack::{self, Write};
+use bucketry_core::msgpack::{self, Reader, Token};
 use bucketry_core::{Error, ErrorKind, Result, value};
 use bytes::Bytes;
 use futures::StreamExt;
@@ -24,6 +24,10 @@ use crate::messages::Rpc;
 
 /// After this long without an answer, the other members are asked who leads.
 const OVERDUE: Duration = Duration::from_millis(500);
+/// vshard's way to ask a member whether it leads, which Lua storages understand too.
+const SERVICE_CALL: &str = "vshard.storage._call";
+/// The arguments `["info"]`, encoded.
+const INFO: &[u8] = b"\x91\xa4info";
 
 pub struct ReplicasetClient {
     dialer: Dialer,
@@ -85,6 +89,11 @@ impl ReplicasetClient {
     pub async fn rpc<R: Rpc>(&self, request: &R, deadline: Instant) -> Result<R::Reply> {
         let arguments = value::encode(&(request,))?;
         self.call_leader(R::FUNCTION, &arguments, R::REPEATABLE, deadline, read_rpc::<R>).await
+    }
+
+    /// Points the client at the leader, so that calls which any member answers go there too.
+    pub async fn find_leader(&self, deadline: Instant) -> Result<()> {
+        self.call_leader(SERVICE_CALL, INFO, true, deadline, require_leader).await
     }
 
     /// Follows `NotLeader` without a pause, and tries each member at most once.
@@ -206,15 +215,18 @@ impl ReplicasetClient {
         None
     }
 
-    /// Asks in vshard's way, which Lua storages understand too.
     async fn leads(&self, peer: Arc<Peer>) -> Option<Arc<Peer>> {
-        let mut arguments = Vec::new();
-        arguments.array(1).str("info");
         let deadline = Instant::now() + 2 * OVERDUE;
-        let reply =
-            self.call_member(&peer, "vshard.storage._call", &arguments, deadline).await.ok()?;
-        let flag = msgpack::field(call::read_result(&reply).ok()?, "is_master").ok()??;
-        value::decode::<bool>(flag).ok()?.then_some(peer)
+        let reply = self.call_member(&peer, SERVICE_CALL, INFO, deadline).await;
+        reply.and_then(require_leader).ok().map(|()| peer)
+    }
+}
+
+fn require_leader(info: Bytes) -> Result<()> {
+    let leads = msgpack::field(call::read_result(&info)?, "is_master")?;
+    match leads.map(|leads| Reader::new(leads).token()).transpose()? {
+        Some(Token::Bool(true)) => Ok(()),
+        _ => Err(Error::not_leader(None)),
     }
 }
 
