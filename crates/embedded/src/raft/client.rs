@@ -7,13 +7,13 @@ use bucketry_core::{Error, Result};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
-    AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderRequest,
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 use serde::de::DeserializeOwned;
 
-use super::message::{AppendAnswer, RaftRequest};
+use super::message::RaftRequest;
 use super::snapshot::{RaftSnapshot, SnapshotPiece};
 use super::transport::{CALL_TIMEOUT, RaftTransport};
 use crate::log::entry::{NodeId, Types, Vote};
@@ -110,18 +110,8 @@ impl RaftNetworkV2<Types> for RaftClient {
         &mut self,
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> RpcResult<AppendResult<Types>> {
-        let (previous, last) = (request.prev_log_id, request.last_log_id());
-        match (self.rpc(RaftRequest::Append(request)).await?, previous) {
-            (AppendAnswer::Success, _) => Ok(Ok(last)),
-            (AppendAnswer::HigherVote(vote), _) => Ok(Err(AppendError::HigherVote(vote))),
-            (AppendAnswer::Conflict, Some(log_id)) => {
-                Ok(Err(AppendError::Conflict { log_id, hint: None }))
-            }
-            (AppendAnswer::Conflict, None) => Err(unreachable(Error::protocol(
-                "a member reports a conflict before the first entry",
-            ))),
-        }
+    ) -> RpcResult<AppendEntriesResponse<Types>> {
+        self.rpc(RaftRequest::Append(request)).await
     }
 
     async fn vote(
@@ -129,7 +119,6 @@ impl RaftNetworkV2<Types> for RaftClient {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> RpcResult<VoteResponse<Types>> {
-        let request = request.into();
         self.transport.check_may_vote(&request).map_err(unreachable)?;
         self.rpc(RaftRequest::Vote(request)).await
     }
@@ -139,7 +128,6 @@ impl RaftNetworkV2<Types> for RaftClient {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> RpcResult<VoteResponse<Types>> {
-        let request = request.into();
         self.transport.check_may_vote(&request).map_err(unreachable)?;
         self.rpc(RaftRequest::PreVote(request)).await
     }
