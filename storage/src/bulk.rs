@@ -15,7 +15,8 @@ use tokio::time::timeout;
 
 use crate::calls::rerun;
 use crate::logs::{LONGEST_WAIT, PAGE_BYTES};
-use crate::term::Term;
+use crate::member::LocalMember;
+use crate::records::BucketRecords;
 
 const AUDIT_BYTES: usize = 1 << 20;
 
@@ -26,7 +27,7 @@ struct FenceRow {
 }
 
 /// Rows in key order behind `after`, which by default passes a view's fence row.
-pub(crate) fn scan_after(space: &SpaceDef, after: Option<&[u8]>, bytes: usize) -> Scan {
+fn scan_after(space: &SpaceDef, after: Option<&[u8]>, bytes: usize) -> Scan {
     let after = after.or((space.purpose == Purpose::View).then_some(key::RESERVED));
     let lower = after.map_or(Bound::Unbounded, |after| Bound::Excluded(after.to_vec()));
     Scan { index: None, lower, upper: Bound::Unbounded, descending: false, rows: usize::MAX, bytes }
@@ -36,7 +37,12 @@ fn check_bucket_or_local(setup: &Setup, bucket: BucketId) -> Result<()> {
     if bucket == LOCAL_BUCKET { Ok(()) } else { setup.config.check_bucket(bucket) }
 }
 
-impl Term {
+pub(crate) struct BulkRows {
+    pub member: LocalMember,
+    pub records: Arc<BucketRecords>,
+}
+
+impl BulkRows {
     pub(crate) async fn read_rows(&self, mut read: ReadRows, role: Role) -> Result<RowPage> {
         let local = read.bucket == LOCAL_BUCKET;
         if local {
@@ -44,7 +50,7 @@ impl Term {
         }
         check_bucket_or_local(&self.member.setup(), read.bucket)?;
         let access = if read.stamped { Access::Snapshot } else { Access::Read };
-        let admitted = timeout(LONGEST_WAIT, self.admit(read.bucket, access)).await;
+        let admitted = timeout(LONGEST_WAIT, self.records.admit(read.bucket, access)).await;
         let mut txn =
             admitted.map_err(|_| Error::unavailable("the bucket is busy; try again"))??;
         let setup = self.member.setup();
@@ -85,7 +91,7 @@ impl Term {
         check_bucket_or_local(&self.member.setup(), write.bucket)?;
         let origin = if write.fence.is_some() { Origin::View } else { Origin::User };
         let attempt = || async {
-            let mut txn = self.admit(write.bucket, Access::Write(origin)).await?;
+            let mut txn = self.records.admit(write.bucket, Access::Write(origin)).await?;
             put_rows(&mut *txn, &self.member.setup(), &write).await?;
             txn.commit().await
         };
@@ -98,7 +104,7 @@ impl Term {
     pub(crate) async fn audit(&self, bucket: BucketId) -> Result<Vec<(String, u64)>> {
         let setup = self.member.setup();
         setup.config.check_bucket(bucket)?;
-        let mut txn = self.admit(bucket, Access::Read).await?;
+        let mut txn = self.records.admit(bucket, Access::Read).await?;
         let mut findings = Vec::new();
         for space in setup.config.spaces.iter().filter(|space| space.purpose != Purpose::Catalog) {
             let (mut after, mut misplaced) = (None, 0);

@@ -1,4 +1,5 @@
-//! Serving the log to raw readers and feeds.
+//! Serves the log to raw readers and feeds. Transactions are filtered here, so that a reader gets
+//! only what it asked for, and never the catalog's rows or users' password hashes.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,14 +12,20 @@ use bucketry_core::config::{Config, Setup};
 use bucketry_core::journal::{Note, Op, OpWriter, Ops, Origin, Position, Txn, push_to_page};
 use bucketry_core::record::BucketState;
 use bucketry_core::{CATALOG_BUCKET, LOCAL_BUCKET, Result, key};
+use bucketry_engine::Leader;
 use bucketry_rpc::messages::{AdvanceHold, BucketSet, LogEnd, LogSelection, LogSlice, ReadLog};
 
-use crate::term::Term;
+use crate::member::LocalMember;
 
 pub(crate) const PAGE_BYTES: usize = 8 << 20;
 pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
-impl Term {
+pub(crate) struct LogServer {
+    pub member: LocalMember,
+    pub leader: Arc<dyn Leader>,
+}
+
+impl LogServer {
     pub(crate) async fn log_end(&self) -> Result<LogEnd> {
         let (position, mut records) = self.leader.log_end().await?;
         records.retain(|(bucket, _)| *bucket != CATALOG_BUCKET);
@@ -35,13 +42,13 @@ impl Term {
         if let Some(after) = after.filter(|_| era != 0) {
             self.leader.check_era(era, after).await?;
         }
-        let tally = Arc::new(Tally::default());
-        let counting = tally.clone();
+        let stats = Arc::new(FilterStats::default());
+        let counting = stats.clone();
         let filter = Arc::new(move |page: &mut Vec<u8>, position, txn: &[u8]| match &selection {
-            LogSelection::Raw { markers } => sift_raw(page, position, txn, markers),
-            LogSelection::Outline => sift_outline(page, position, txn),
+            LogSelection::Raw { markers } => filter_raw(page, position, txn, markers),
+            LogSelection::Outline => filter_outline(page, position, txn),
             LogSelection::Changes { spaces, buckets } => {
-                sift_changes(page, position, txn, spaces.as_deref(), buckets.as_ref(), &counting)
+                filter_changes(page, position, txn, spaces.as_deref(), buckets.as_ref(), &counting)
             }
         });
         let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
@@ -50,8 +57,8 @@ impl Term {
             page: read.page.into(),
             through: read.through,
             era: self.leader.era(),
-            has_traffic: tally.has_traffic.load(Relaxed),
-            bookkeeping_bytes: tally.bookkeeping_bytes.load(Relaxed),
+            has_traffic: stats.has_traffic.load(Relaxed),
+            bookkeeping_bytes: stats.bookkeeping_bytes.load(Relaxed),
         })
     }
 
@@ -63,9 +70,9 @@ impl Term {
     }
 }
 
-/// Keeps apart what saving a cursor writes, which alone must be no reason to save one.
+/// Counts what saving a cursor writes apart, or each save would give the feed cause for another.
 #[derive(Default)]
-struct Tally {
+struct FilterStats {
     has_traffic: AtomicBool,
     bookkeeping_bytes: AtomicU64,
 }
@@ -75,7 +82,7 @@ fn without_users(config: &Config) -> Arc<Config> {
 }
 
 /// Decodes only the first operation.
-fn sift_raw(
+fn filter_raw(
     page: &mut Vec<u8>,
     position: Position,
     bytes: &[u8],
@@ -92,21 +99,21 @@ fn sift_raw(
     Ok(())
 }
 
-fn sift_changes(
+fn filter_changes(
     page: &mut Vec<u8>,
     position: Position,
     bytes: &[u8],
     spaces: Option<&[String]>,
     buckets: Option<&BucketSet>,
-    tally: &Tally,
+    stats: &FilterStats,
 ) -> Result<()> {
     let txn = Txn::parse(bytes)?;
     let note = txn.note()?;
     if let (Some(Note::Hold(..)), _) | (None, CATALOG_BUCKET) = (&note, txn.head.bucket) {
-        tally.bookkeeping_bytes.fetch_add(bytes.len() as u64, Relaxed);
+        stats.bookkeeping_bytes.fetch_add(bytes.len() as u64, Relaxed);
         return Ok(());
     }
-    tally.has_traffic.store(true, Relaxed);
+    stats.has_traffic.store(true, Relaxed);
     if txn.altered().is_some() {
         push_to_page(page, position, bytes);
         return Ok(());
@@ -132,7 +139,7 @@ fn sift_changes(
 }
 
 /// Passes on a change of owner as it is, and a change of rows without its keys and rows.
-fn sift_outline(page: &mut Vec<u8>, position: Position, bytes: &[u8]) -> Result<()> {
+fn filter_outline(page: &mut Vec<u8>, position: Position, bytes: &[u8]) -> Result<()> {
     use BucketState::{Active, Sending, Sent};
     let txn = Txn::parse(bytes)?;
     if [CATALOG_BUCKET, LOCAL_BUCKET].contains(&txn.head.bucket) {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bucketry_core::access::{Secret, random};
@@ -14,19 +15,23 @@ use bucketry_rpc::wire::{Dialer, Limits, Link, Listener, Server};
 use bucketry_tasks::Tasks;
 use futures::future::BoxFuture;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
-use crate::calls::Procedures;
-use crate::catalog::check_declared;
-use crate::door::Door;
+use crate::calls::{CallRunner, Procedures};
+use crate::catalog::{check_declared, declare_spaces};
+use crate::cluster::{Bootstrap, JoinChecks};
 use crate::events::{Triggers, marker_spaces, marker_trigger};
-use crate::member::Member;
-use crate::neighbours::Neighbours;
+use crate::leadership::TermRunner;
+use crate::member::{Authenticator, LocalMember, PeerClients, check_listen};
+use crate::parts::{MemberParts, part};
+use crate::service::MemberService;
+use crate::term::ServingTerm;
 use crate::{Handler, Trigger};
 
-/// How long a start waits for declared spaces to be created, before it leaves that to go on behind.
-const DECLARING: Duration = Duration::from_secs(5);
+/// How long a start waits for declared spaces to be created, which then goes on in the background.
+const DECLARE_WAIT: Duration = Duration::from_secs(5);
 
-/// Opens the engine, given the way to its peers and the member's own address.
+/// Opens the engine, given the client for its peers and the member's own address.
 pub type OpenEngine =
     Box<dyn FnOnce(Arc<dyn Peers>, String) -> BoxFuture<'static, Result<Arc<dyn Engine>>> + Send>;
 
@@ -40,7 +45,7 @@ pub struct Options {
     pub allow_open_access: bool,
     pub spaces: Vec<SpaceDef>,
     pub procedures: Vec<Handler>,
-    /// By name and version. The member only reports them.
+    /// The member only reports these names and versions.
     pub view_functions: Vec<(String, u32)>,
     pub triggers: Vec<Trigger>,
     pub trigger_timeout: Duration,
@@ -69,7 +74,8 @@ impl Options {
 
 /// A running member. Dropping it is a crash.
 pub struct Node {
-    member: Arc<Member>,
+    parts: Arc<MemberParts>,
+    closing: CancellationToken,
     server: Option<Server>,
 }
 
@@ -80,120 +86,129 @@ impl Node {
         let procedures = Procedures::new(options.procedures)?;
         let own = procedures.names().map(|name| format!("procedure {name:?}"));
         let of_view = |(name, version): &_| format!("view function {name:?} version {version}");
-        let functions = own.chain(options.view_functions.iter().map(of_view)).collect();
+        let functions: BTreeSet<_> =
+            own.chain(options.view_functions.iter().map(of_view)).collect();
         let marker = options.markers.then(marker_trigger);
         let triggers = marker.into_iter().chain(options.triggers);
-        let triggers = Triggers::new(triggers, options.trigger_timeout)?;
-        let door =
-            Door::new(&options.link, &options.listen, options.secret, options.allow_open_access)
-                .await?;
+        let triggers = Arc::new(Triggers::new(triggers, options.trigger_timeout)?);
+        let (secret, allow_open) = (options.secret, options.allow_open_access);
+        check_listen(&options.link, &options.listen, secret.as_ref(), allow_open).await?;
 
         let listener = Listener::bind(&options.listen, &options.link).await?;
         let listener = listener.advertising(options.advertise);
         let address = listener.address().to_owned();
-        let neighbours = Arc::new(Neighbours::new(options.link, door.secret().cloned()));
-        let engine = open(neighbours.clone(), address.clone()).await?;
-        neighbours.attach(&engine);
+        let peers = Arc::new(PeerClients::new(options.link, secret.clone()));
+        let engine = open(peers.clone(), address.clone()).await?;
+        peers.attach(&engine);
         let mut declared = options.spaces;
         declared.extend(marker_spaces(engine.kinds()).filter(|_| options.markers));
-        let declared = check_declared(&options.replicaset, &*engine, declared)?;
+        let declared: Arc<[_]> = check_declared(&options.replicaset, &*engine, declared)?.into();
 
-        let member = Arc::new(Member {
-            name: options.replicaset,
-            address,
-            instance: u64::from_be_bytes(random()?),
-            engine,
-            door,
-            neighbours,
-            procedures,
-            functions,
-            triggers,
-            declared,
-            state: Default::default(),
-            counters: Default::default(),
-            tasks: Tasks::default(),
+        let member = LocalMember { replicaset: options.replicaset, address, engine };
+        let (serving, checks) =
+            (part!(ServingTerm: member; current), part!(JoinChecks: member, peers));
+        let parts =
+            Arc::new(part!(MemberParts: member, peers, serving, triggers, declared, functions;
+            tasks, ownership, counters, alerts, pacer));
+        let (instance, closing) = (u64::from_be_bytes(random()?), CancellationToken::new());
+        let service = Arc::new(MemberService {
+            parts: parts.clone(),
+            auth: part!(Authenticator: member, secret, allow_open),
+            calls: CallRunner {
+                member: member.clone(),
+                serving: serving.clone(),
+                procedures,
+                counters: parts.counters.clone(),
+                has_declared: Default::default(),
+            },
+            bootstrap: part!(Bootstrap: member, peers, serving, checks, declared, secret, instance;
+                founding),
+            terms: part!(TermRunner: parts; latest),
+            closing: closing.clone(),
         });
-        let server = Some(listener.serve(member.clone(), options.limits));
-        let node = Self { member: member.clone(), server };
-        member.spawn(|member| async move { member.triggers.deliver_changes().await });
-        member.spawn(Member::follow_role);
-        let declaring = member.spawn(Member::declare_spaces);
+        let server = Some(listener.serve(service.clone(), options.limits));
+        let node = Self { parts: parts.clone(), closing, server };
+        let (tasks, leading) = (node.tasks(), service.clone());
+        tasks.spawn(async move { triggers.deliver_changes().await });
+        tasks.spawn(async move { leading.terms.follow_role().await });
+        let declaring = tasks.spawn(async move {
+            if let Some(alerts) = declare_spaces(&parts.member, &peers, &declared).await {
+                parts.alerts.set("declared", alerts);
+                service.calls.has_declared.store(true, Relaxed);
+            }
+        });
         if member.setup().is_initialized() {
             member.warn_if_unlisted();
-            tokio::time::timeout(DECLARING, declaring).await.ok();
+            tokio::time::timeout(DECLARE_WAIT, declaring).await.ok();
         }
         Ok(node)
     }
 
     pub fn replicaset(&self) -> &str {
-        &self.member.name
+        &self.parts.member.replicaset
     }
 
     pub fn address(&self) -> &str {
-        &self.member.address
+        &self.parts.member.address
     }
 
-    /// 0 until the member is part of a cluster.
+    /// This is 0 until the member is part of a cluster.
     pub fn catalog_format(&self) -> u32 {
-        self.member.setup().config.format
+        self.parts.member.setup().config.format
     }
 
     /// Logs in as the cluster's own user, once this member knows the secret.
     pub fn dialer(&self) -> Dialer {
-        self.member.neighbours.dialer().clone()
+        self.parts.peers.dialer().clone()
     }
 
     pub fn add_trigger(&self, trigger: Trigger) -> Result<()> {
-        self.member.triggers.add(trigger)
+        self.parts.triggers.add(trigger)
     }
 
     pub fn remove_trigger(&self, name: &str) -> bool {
-        self.member.triggers.remove(name)
+        self.parts.triggers.remove(name)
     }
 
     pub fn triggers(&self) -> Vec<String> {
-        self.member.triggers.names()
+        self.parts.triggers.names()
     }
 
     /// The user buckets that this member serves as leader.
     pub fn owned_buckets(&self) -> watch::Receiver<BTreeSet<BucketId>> {
-        self.member.state.owned.subscribe()
+        self.parts.ownership.buckets.subscribe()
     }
 
     /// Holds a fence while this member leads bucket 0. Each later one is higher.
     pub fn catalog_lead(&self) -> watch::Receiver<Option<Fence>> {
-        self.member.state.catalog_lead.subscribe()
+        self.parts.ownership.catalog.subscribe()
     }
 
     /// A function that replaces the alerts of `source` in this member's reports.
     pub fn alerter(&self, source: &'static str) -> impl Fn(Vec<Alert>) + Clone + use<> {
-        let member = Arc::downgrade(&self.member);
-        move |alerts| {
-            if let Some(member) = member.upgrade() {
-                member.set_alerts(source, alerts);
-            }
-        }
+        let all = self.parts.alerts.clone();
+        move |alerts| all.set(source, alerts)
     }
 
     /// Tasks that end with the member.
     pub fn tasks(&self) -> &Tasks {
-        &self.member.tasks
+        &self.parts.tasks
     }
 
     /// Lets the calls under way finish, then stops the background work and the engine.
     pub async fn shutdown(mut self) -> Result<()> {
-        self.member.state.closing.cancel();
+        self.closing.cancel();
         if let Some(server) = self.server.take() {
             server.shutdown().await;
         }
-        self.member.tasks.stop().await;
-        self.member.engine.shutdown().await
+        self.parts.tasks.stop().await;
+        self.parts.member.engine.shutdown().await
     }
 }
 
 impl Drop for Node {
     fn drop(&mut self) {
-        self.member.state.closing.cancel();
-        self.member.tasks.cancel();
+        self.closing.cancel();
+        self.parts.tasks.cancel();
     }
 }

@@ -1,35 +1,50 @@
-//! Every function that a member answers on the wire.
+//! Every function that a member answers on the wire, and the part that answers it.
 
 use std::sync::Arc;
 
 use bucketry_core::access::{Identity, Login, Role, require};
 use bucketry_core::msgpack::{Reader, Write};
-use bucketry_core::{Error, ErrorKind, Result, value};
+use bucketry_core::{Error, Result, value};
 use bucketry_rpc::call::{self, Call, ErrorContext, STORAGE_CALL};
 use bucketry_rpc::messages::{self, Rpc};
 use bucketry_rpc::wire::{Request, Service};
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
 
-use crate::calls::Builtin;
-use crate::member::Member;
-use crate::{catalog, moves, neighbours, rollback, sequences};
+use crate::calls::{Builtin, CallRunner};
+use crate::cluster::Bootstrap;
+use crate::leadership::TermRunner;
+use crate::member::Authenticator;
+use crate::parts::{MemberParts, TermParts};
+use crate::vshard::{VshardFunctions, no_such_function};
+use crate::{cluster, member, moves, report, rollback, sequences};
 
 /// The largest arguments of a call that counts as brief.
 const BRIEF_BYTES: usize = 16 << 10;
 
-impl Service for Member {
+pub(crate) struct MemberService {
+    pub parts: Arc<MemberParts>,
+    pub auth: Authenticator,
+    pub calls: CallRunner,
+    pub bootstrap: Bootstrap,
+    pub terms: TermRunner,
+    /// Ends the requests that only wait, so that a shutdown need not wait for them.
+    pub closing: CancellationToken,
+}
+
+impl Service for MemberService {
     fn login(self: Arc<Self>, login: Login) -> BoxFuture<'static, Result<Identity>> {
-        std::future::ready(self.log_in(&login)).boxed()
+        std::future::ready(self.auth.log_in(&login)).boxed()
     }
 
     fn admits(&self, identity: &Identity) -> bool {
-        self.role_of(identity).is_some()
+        self.auth.role_of(identity).is_some()
     }
 
     /// A guest of an open cluster has an admin's rights, but so has every other client.
     fn has_priority(&self, identity: &Identity) -> bool {
-        *identity != Identity::Guest && self.role_of(identity) >= Some(Role::Admin)
+        *identity != Identity::Guest && self.auth.role_of(identity) >= Some(Role::Admin)
     }
 
     fn call(self: Arc<Self>, request: Request) -> BoxFuture<'static, Result<Vec<u8>>> {
@@ -39,7 +54,11 @@ impl Service for Member {
         if request.function.starts_with(b"bucketry._") {
             return self.dispatch(request);
         }
-        self.vshard_function(request).boxed()
+        async move {
+            let (role, refs) = (self.auth.role(&request.caller), || Ok(self.term()?.refs.clone()));
+            self.vshard().call(request, role, refs).await
+        }
+        .boxed()
     }
 
     fn is_brief(&self, arguments: &[u8]) -> bool {
@@ -48,12 +67,12 @@ impl Service for Member {
     }
 }
 
-/// `Request => |request| handler` for each function, with `$member` and the caller's `$role`.
+/// `Request => |request| handler` for each function, with `$this` and the caller's `$role`.
 macro_rules! handlers {
-    ($member:ident, $role:ident, $wire:ident; $($kind:ty => |$request:pat_param| $handler:expr,)*) => {
+    ($this:ident, $role:ident, $wire:ident; $($kind:ty => |$request:pat_param| $handler:expr,)*) => {
         $(if $wire.function == <$kind>::FUNCTION {
             return async move {
-                let $role = require($member.role(&$wire.caller), <$kind>::ROLE, <$kind>::FUNCTION)?;
+                let $role = require($this.auth.role(&$wire.caller), <$kind>::ROLE, <$kind>::FUNCTION)?;
                 let _ = $role;
                 let reply = async {
                     let $request = argument::<$kind>(&$wire.arguments)?;
@@ -66,81 +85,88 @@ macro_rules! handlers {
     };
 }
 
-impl Member {
+impl MemberService {
     async fn storage_call(self: Arc<Self>, request: Request) -> Result<Vec<u8>> {
-        let role = self.role(&request.caller);
+        let role = self.auth.role(&request.caller);
         require(role, Role::Read, STORAGE_CALL)?;
         let call = Call::parse(&request.arguments)?;
-        self.state.courtesy.note_call();
-        let outcome = Member::run_call(&self, call, role).await;
-        self.call_reply(&call, outcome)
+        self.parts.pacer.note_call();
+        let outcome = self.calls.run_call(call, role).await;
+        self.vshard().call_reply(&call, outcome)
     }
 
     fn dispatch(self: Arc<Self>, wire: Request) -> BoxFuture<'static, Result<Vec<u8>>> {
-        let member = self;
-        handlers! { member, role, wire;
-            neighbours::PeerMessage => |message| member.peer_message(message).await,
-            rollback::GetRecords => |get| member.records_for(&get),
+        let this = self;
+        handlers! { this, role, wire;
+            member::PeerMessage => |message| this.parts.member.peer_message(message).await,
+            rollback::GetRecords => |get| rollback::records_for(&this.parts.member, &get),
 
-            moves::Greet => |greet| member.term()?.greeted(greet).await,
-            moves::Begin => |begin| member.serving_term()?.begin_receiving(begin).await,
-            moves::Store => |store| member.serving_term()?.store(store).await,
-            moves::Expect => |expect| member.serving_term()?.expect_hand_over(expect).await,
-            moves::Compare => |compare| member.serving_term()?.compared(compare).await,
-            moves::SendBuckets => |lot| member.unless_closing(member.serving_term()?.send_lot(lot)).await,
-            messages::MoveBucket => |order| member.unless_closing(member.serving_term()?.move_bucket(order)).await,
-            messages::CancelMove => |cancel| member.serving_term()?.cancel_move(cancel.bucket).await,
-            messages::PinBucket => |pin| member.serving_term()?.pin(pin).await,
-            messages::GetBucket => |get| member.serving_term()?.describe_bucket(get.bucket).await,
-            messages::RepairBucket => |repair| member.serving_term()?.repair(repair).await,
+            moves::Handshake => |handshake| this.terms.term()?.receiver.handshake(handshake).await,
+            moves::Begin => |begin| this.term()?.receiver.begin_receiving(begin).await,
+            moves::Store => |store| this.term()?.receiver.store(store).await,
+            moves::Expect => |expect| this.term()?.receiver.expect_hand_over(expect).await,
+            moves::Compare => |compare| this.term()?.recovery.answer_compare(compare).await,
+            moves::SendBuckets => |batch| this.unless_closing(this.term()?.sender.send_batch(batch)).await,
+            messages::MoveBucket => |request| this.unless_closing(this.term()?.sender.move_bucket(request)).await,
+            messages::CancelMove => |cancel| this.term()?.sender.cancel_move(cancel.bucket).await,
+            messages::PinBucket => |pin| this.term()?.records.pin(pin).await,
+            messages::GetBucket => |get| this.term()?.records.describe_bucket(get.bucket).await,
+            messages::RepairBucket => |repair| this.term()?.records.repair(repair).await,
 
-            messages::GetLogEnd => |_| member.serving_term()?.log_end().await,
-            messages::ReadLog => |read| member.unless_closing(member.serving_term()?.read_log(read)).await,
-            messages::AdvanceHold => |hold| member.serving_term()?.advance_hold(hold, role).await,
-            messages::ReadRows => |read| member.serving_term()?.read_rows(read, role).await,
-            messages::WriteRows => |write| member.serving_term()?.write_rows(write).await,
-            messages::CallEach => |each| member.call_each(each, role).await,
-            messages::AuditBucket => |audit| member.serving_term()?.audit(audit.bucket).await,
-            messages::CompareReplicas => |compare| member.serving_term()?.compare_replicas(&compare.buckets).await,
+            messages::GetLogEnd => |_| this.term()?.logs.log_end().await,
+            messages::ReadLog => |read| this.unless_closing(this.term()?.logs.read_log(read)).await,
+            messages::AdvanceHold => |hold| this.term()?.logs.advance_hold(hold, role).await,
+            messages::ReadRows => |read| this.term()?.bulk.read_rows(read, role).await,
+            messages::WriteRows => |write| this.term()?.bulk.write_rows(write).await,
+            messages::CallEach => |each| this.calls.call_each(each, role).await,
+            messages::AuditBucket => |audit| this.term()?.bulk.audit(audit.bucket).await,
+            messages::CompareReplicas => |compare| report::compare_replicas(&this.parts.member, &*this.term()?.leader, &compare.buckets).await,
 
-            messages::GetSequences => |get| member.serving_term()?.list_sequences(get).await,
-            messages::DivideSequences => |divide| member.unless_closing(member.serving_term()?.divide_on_request(divide)).await,
-            sequences::GetSequenceDigest => |_| member.serving_term()?.leader.sequence_digest().await,
-            sequences::SetStrides => |set| member.serving_term()?.set_strides(set).await,
+            messages::GetSequences => |get| this.term()?.sequences.list_sequences(get).await,
+            messages::DivideSequences => |divide| this.unless_closing(this.term()?.sequences.divide_on_request(divide)).await,
+            sequences::GetSequenceDigest => |_| this.term()?.leader.sequence_digest().await,
+            sequences::SetStrides => |set| this.term()?.sequences.set_strides(set).await,
 
-            messages::GetSetup => |get| member.unless_closing(member.await_setup(get, role)).await,
-            messages::VerifyLogin => |login| member.ready_setup().and_then(|_| member.log_in(&login.0)),
-            messages::GetDatabase => |_| Ok(member.engine.location()),
-            messages::Identify => |_| Ok(member.identify()),
-            messages::GetReport => |get| member.report(get.sizes).await,
-            messages::Promote => |promote| member.serving_term()?.promote(&promote.address).await,
-            messages::Recover => |recover| member.recover(recover).await,
-            messages::ListSoleMember => |list| member.serving_term()?.list_alone(list).await,
-            messages::Init => |init| member.unless_closing(member.init(init)).await,
-            messages::Edit => |edit| member.serving_term()?.edit(edit, role).await,
-            messages::SaveCursor => |save| member.serving_term()?.save_cursor(save, role).await,
-            messages::LoadCursor => |load| member.serving_term()?.load_cursor(&load.feed).await,
-            messages::GetRebalanceStatus => |get| member.serving_term()?.outlook(get).await,
-            catalog::Describe => |ask| member.serving_term()?.describe(&ask).await,
-            catalog::Hello => |_| Ok(member.introduce()),
-            catalog::Join => |join| member.join(join).await,
-            catalog::Push => |push| member.any_term()?.pushed(push).await,
-            catalog::HandedOver => |_| member.serving_term()?.leader.handed_over().await,
+            messages::GetSetup => |get| this.unless_closing(report::await_setup(&this.parts.member, get, role)).await,
+            messages::VerifyLogin => |login| this.parts.member.ready_setup().and_then(|_| this.auth.log_in(&login.0)),
+            messages::GetDatabase => |_| Ok(this.parts.member.engine.location()),
+            messages::Identify => |_| Ok(this.parts.member.identify()),
+            messages::GetReport => |get| report::report(&this.parts, this.terms.term(), get.sizes).await,
+            messages::Promote => |promote| this.term()?.editor.promote(&promote.address).await,
+            messages::Recover => |recover| this.bootstrap.recover(recover).await,
+            messages::ListSoleMember => |list| this.term()?.editor.list_sole_member(list).await,
+            messages::Init => |init| this.unless_closing(this.bootstrap.init(init)).await,
+            messages::Edit => |edit| this.term()?.editor.edit(edit, role).await,
+            messages::SaveCursor => |save| this.term()?.catalog.save_cursor(save, role).await,
+            messages::LoadCursor => |load| this.term()?.catalog.load_cursor(&load.feed).await,
+            messages::GetRebalanceStatus => |get| this.term()?.rebalancer.status(get).await,
+            cluster::Describe => |ask| this.term()?.editor.describe(&ask).await,
+            cluster::GetProfile => |_| Ok(this.bootstrap.profile()),
+            member::Join => |join| this.bootstrap.join(join).await,
+            member::Push => |push| this.terms.any_term()?.installer.pushed(push).await,
+            cluster::HandedOver => |_| this.term()?.leader.handed_over().await,
         }
         std::future::ready(Err(no_such_function(&wire.function))).boxed()
     }
 
-    /// For requests that may wait long, and that a caller can repeat elsewhere.
+    /// Returns the term of a leader whose replicaset is part of a cluster.
+    fn term(&self) -> Result<Arc<TermParts>> {
+        self.parts.member.ready_setup().and_then(|_| self.terms.term())
+    }
+
+    fn vshard(&self) -> VshardFunctions<'_> {
+        VshardFunctions {
+            member: &self.parts.member,
+            serving: &self.parts.serving,
+            calls: &self.calls,
+        }
+    }
+
+    /// Wraps requests that may wait long, and that a caller can repeat elsewhere.
     async fn unless_closing<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let closing = || Err(Error::unavailable("the member is shutting down; try again"));
-        self.state.closing.run_until_cancelled(work).await.unwrap_or_else(closing)
+        self.closing.run_until_cancelled(work).await.unwrap_or_else(closing)
     }
-}
-
-pub(crate) fn no_such_function(name: &[u8]) -> Error {
-    let name = String::from_utf8_lossy(&name[..name.len().min(100)]);
-    let message = format!("Procedure '{name}' is not defined; on a storage, use {STORAGE_CALL}");
-    Error::of(ErrorKind::NoSuchProcedure, message)
 }
 
 fn argument<R: Rpc>(arguments: &[u8]) -> Result<R> {

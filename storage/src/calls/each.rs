@@ -12,14 +12,15 @@ use bytes::Bytes;
 use futures::StreamExt;
 use tokio::time::Instant;
 
+use super::CallRunner;
 use crate::logs::PAGE_BYTES;
-use crate::member::Member;
 
 const CALLS_AT_ONCE: usize = 64;
 
-impl Member {
+impl CallRunner {
     pub(crate) async fn call_each(&self, each: CallEach, role: Role) -> Result<Vec<Result<Bytes>>> {
-        self.serving_term()?;
+        self.member.ready_setup()?;
+        self.serving.records()?;
         limits::check_size("list of buckets", each.buckets.len(), limits::BUCKETS as usize)?;
         let arguments = arguments_or_none(&each.arguments)?;
         let deadline = deadline_in(Duration::from_millis(each.timeout_ms));
@@ -42,9 +43,9 @@ impl Member {
             Ok(result)
         };
         let mut results = Vec::with_capacity(each.buckets.len());
-        for lot in each.buckets.chunks(4 * CALLS_AT_ONCE) {
+        for batch in each.buckets.chunks(4 * CALLS_AT_ONCE) {
             tokio::task::yield_now().await;
-            let calls = futures::stream::iter(lot.iter().copied()).map(run);
+            let calls = futures::stream::iter(batch.iter().copied()).map(run);
             results.extend(calls.buffered(CALLS_AT_ONCE).collect::<Vec<_>>().await);
         }
         Ok(results)

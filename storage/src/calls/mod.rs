@@ -1,4 +1,9 @@
-//! A call's way: admission, the procedure in its transaction, and the commit.
+//! Runs a procedure in one transaction on one bucket.
+//!
+//! [`CallRunner`] checks the caller's role, has the bucket's record admit a transaction, runs the
+//! procedure in a [`Scope`] that checks rights, rows and keys, and commits. A transaction that
+//! loses a conflict runs again. No reply leaves before all that the call read or wrote is
+//! committed, and only `UnknownOutcome` leaves open whether the call had an effect.
 
 mod abort;
 mod builtins;
@@ -9,14 +14,16 @@ mod select;
 mod txn;
 mod update;
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use abort::Abort;
 pub(crate) use abort::panic_text;
 use bucketry_core::access::{Role, require};
 use bucketry_core::journal::Origin;
-use bucketry_core::record::{BucketState, Record};
-use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, LOCAL_BUCKET, Result, limits};
+use bucketry_core::{CATALOG_BUCKET, Error, ErrorKind, Result, limits};
 use bucketry_engine::Access;
 use bucketry_rpc::call::{Call, Mode};
 use bucketry_tasks::{Backoff, deadline_in};
@@ -28,19 +35,17 @@ pub(crate) use scope::{Rights, Scope};
 use tokio::time::{Instant, timeout_at};
 pub use txn::Txn;
 
-use crate::member::Member;
-use crate::term::Term;
+use crate::member::{Counters, LocalMember};
+use crate::records::ADMISSION_WAIT;
+use crate::term::ServingTerm;
 
-/// For a caller that names no timeout.
+/// This applies to a caller that names no timeout.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long a call waits for a bucket that is about to become active, or for a leader. A stock
-/// router gives up after 500 ms, and must hear before then that the call did not run.
-const PARKING: Duration = Duration::from_millis(250);
 /// Leaves room for the frame around a result.
 const RESULT_BYTES: usize = limits::FRAME_BYTES - (1 << 10);
 
-/// Somewhat before the caller's own, so that it learns that the call had no effect.
-pub(crate) fn deadline(timeout: Option<Duration>) -> Instant {
+/// The deadline is somewhat before the caller's own, so that it learns that the call had no effect.
+fn deadline(timeout: Option<Duration>) -> Instant {
     let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT);
     deadline_in(timeout - (timeout / 10).min(Duration::from_millis(200)))
 }
@@ -49,16 +54,25 @@ fn names_no_leader(refusal: &Error) -> bool {
     refusal.kind() == ErrorKind::NotLeader && refusal.redirect().is_none()
 }
 
-impl Member {
+pub(crate) struct CallRunner {
+    pub member: LocalMember,
+    pub serving: ServingTerm,
+    pub procedures: Procedures,
+    pub counters: Arc<Counters>,
+    /// Set once the spaces that the application declares have been created, or refused.
+    pub has_declared: AtomicBool,
+}
+
+impl CallRunner {
     /// Runs a procedure and returns its encoded result.
     pub(crate) async fn run_call(&self, call: Call<'_>, role: Option<Role>) -> Result<Bytes> {
         // A stock router that is told of no leader may not come back, so its call waits for one.
-        let mut parked_until = call.extras.timeout.is_none().then(|| deadline_in(PARKING));
+        let mut wait_until = call.extras.timeout.is_none().then(|| deadline_in(ADMISSION_WAIT));
         let outcome = loop {
             let outcome = self.try_call(call, role).await;
-            match parked_until.take() {
+            match wait_until.take() {
                 Some(until) if outcome.as_ref().is_err_and(names_no_leader) => {
-                    self.next_leader(until).await;
+                    self.serving.next_leader(until).await;
                 }
                 _ => break outcome,
             }
@@ -69,7 +83,7 @@ impl Member {
 
     async fn try_call(&self, call: Call<'_>, role: Option<Role>) -> Result<Bytes> {
         let role = role.map(|role| role.min(call.extras.role.unwrap_or(role)));
-        let setup = self.ready_setup()?;
+        let setup = self.member.ready_setup()?;
         let rights = match call.mode {
             Mode::Read => Rights::Read(require(role, Role::Read, "a read call")?),
             Mode::Write => Rights::Write(require(role, Role::Write, "a write call")?),
@@ -80,14 +94,15 @@ impl Member {
             setup.config.check_bucket(call.bucket)?;
             setup.config.check_not_restoring()?;
         }
-        let procedure = self.procedures.find(call.procedure, &self.address)?;
+        let procedure = self.procedures.find(call.procedure, &self.member.address)?;
         let deadline = deadline(call.extras.timeout);
         let mut backoff = Backoff::from_millis(1, 50);
         loop {
             let attempt = async {
                 let txn = self.open(&call).await?;
-                let scope = Scope::new(txn, self.setup(), call.bucket, rights);
-                Ok::<_, Error>(procedure.run(scope, self.default_kind(), call.arguments).await)
+                let scope = Scope::new(txn, self.member.setup(), call.bucket, rights);
+                let engine = self.member.default_kind();
+                Ok::<_, Error>(procedure.run(scope, engine, call.arguments).await)
             };
             let (scope, result) =
                 timeout_at(deadline, attempt).await.map_err(|_| late(&call))??;
@@ -103,41 +118,25 @@ impl Member {
     }
 
     async fn open(&self, call: &Call<'_>) -> Result<Box<dyn bucketry_engine::Txn>> {
-        let term = match self.term() {
-            Ok(term) => term,
+        let records = match self.serving.records() {
+            Ok(records) => records,
             Err(_) if call.mode == Mode::Read && !call.extras.leader => {
-                self.check_not_rolled_back()?;
-                let txn = self.engine.read_stale(call.bucket).await?;
-                return self.check_owned(call.bucket, txn.record()).map(|()| txn);
+                self.serving.check_not_rolled_back()?;
+                let txn = self.member.engine.read_stale(call.bucket).await?;
+                return self.member.check_owned(call.bucket, txn.record()).map(|()| txn);
             }
             Err(error) => return Err(error),
         };
         let access =
             if call.mode == Mode::Read { Access::Read } else { Access::Write(Origin::User) };
-        term.admit(call.bucket, access).await
+        records.admit(call.bucket, access).await
     }
 
-    /// Says where to go instead, unless the record lets this replicaset serve the bucket.
-    pub(crate) fn check_owned(&self, bucket: BucketId, record: Option<Record>) -> Result<()> {
-        use BucketState::*;
-        let (state, peer) = match record.map(|record| (record.state, record.peer)) {
-            Some((Active | Sending, _)) => return Ok(()),
-            Some((Receiving, _)) => {
-                let message = format!("bucket {bucket} is on its way to {}; try again", self.name);
-                return Err(Error::unavailable(message));
-            }
-            Some((Sent | Garbage | Gone, peer)) => ("has left", peer),
-            Some((Stale, _)) => ("is a stale copy on", 0),
-            _ => ("is not on", 0),
+    /// Makes `NoSuchSpace` transient while this member may have yet to learn of the space.
+    fn unless_behind(&self, error: Error, callers_version: u64) -> Error {
+        let behind = || {
+            self.member.setup().config.version < callers_version || !self.has_declared.load(Relaxed)
         };
-        let destination = self.setup().config.replicaset(peer).map(|peer| peer.name.clone());
-        let message = format!("bucket {bucket} {state} replicaset {}", self.name);
-        Err(Error::of(ErrorKind::WrongBucket, message).redirected(destination))
-    }
-
-    /// A space that the caller knows of, and this member does not yet, is worth another try.
-    pub(crate) fn unless_behind(&self, error: Error, callers_version: u64) -> Error {
-        let behind = || self.setup().config.version < callers_version || self.is_declaring();
         match error.kind() {
             ErrorKind::NoSuchSpace if behind() => error.as_kind(ErrorKind::Unavailable),
             _ => error,
@@ -145,34 +144,7 @@ impl Member {
     }
 }
 
-impl Term {
-    /// Begins a transaction whose own view of the record says that the bucket is served here.
-    pub(crate) async fn admit(
-        &self,
-        bucket: BucketId,
-        access: Access,
-    ) -> Result<Box<dyn bucketry_engine::Txn>> {
-        let mut parked_until = None;
-        loop {
-            let txn = self.leader.begin(bucket, access).await.map_err(Error::repeatable)?;
-            let record = txn.record();
-            let refusal = match self.member.check_owned(bucket, record) {
-                Err(refusal) if bucket != LOCAL_BUCKET => refusal,
-                _ => return Ok(txn),
-            };
-            drop(txn);
-            let arriving = |record: Option<Record>| {
-                record.is_some_and(|record| record.state == BucketState::Receiving)
-            };
-            let until = *parked_until.get_or_insert_with(|| deadline_in(PARKING));
-            if !arriving(record) || !self.await_record(bucket, until, |now| !arriving(now)).await {
-                return Err(refusal);
-            }
-        }
-    }
-}
-
-/// Commits on success and rolls back on failure. Either way nothing uncommitted is told.
+/// Commits on success and rolls back on failure. Either way it waits for what was read to commit.
 async fn finish(scope: Scope, result: Result<Bytes>, deadline: Instant) -> Result<Bytes> {
     let txn = scope.into_txn();
     let (ending, kind) = match result {

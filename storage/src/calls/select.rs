@@ -17,7 +17,7 @@ pub(super) struct Selection<'a> {
     txn: &'a mut dyn Txn,
     space: &'a Arc<SpaceDef>,
     limit: Option<usize>,
-    /// Of the only rows that are wanted, where the scan's bounds cannot say so.
+    /// The shard key of the wanted rows, where the scan's bounds cannot say so.
     shard_key: Option<Vec<u8>>,
     /// What this selection's continuations begin with, and those of no other.
     identity: String,

@@ -6,7 +6,7 @@ use bucketry_core::decimal::{self, Decimal};
 use bucketry_core::msgpack::{self, Reader, Token, Write};
 use bucketry_core::{Error, Result};
 
-enum Change<'a> {
+enum FieldChange<'a> {
     Set(&'a [u8]),
     Add(&'a [u8]),
     Remove,
@@ -31,7 +31,7 @@ pub(super) fn apply<'a>(row: &[u8], changes: &'a [u8]) -> Result<(Vec<u8>, Vec<&
         }
     }
     for (name, change) in changes {
-        if let Change::Add(_) = change {
+        if let FieldChange::Add(_) = change {
             return Err(Error::invalid(format!(
                 "the row has no field {name:?} to add to; correct the name, or set the field first"
             )));
@@ -43,7 +43,7 @@ pub(super) fn apply<'a>(row: &[u8], changes: &'a [u8]) -> Result<(Vec<u8>, Vec<&
     Ok((new, named))
 }
 
-fn parse(changes: &[u8]) -> Result<BTreeMap<&str, Change<'_>>> {
+fn parse(changes: &[u8]) -> Result<BTreeMap<&str, FieldChange<'_>>> {
     let mut by_field = BTreeMap::new();
     let mut reader = Reader::new(changes);
     for _ in 0..reader.map()? {
@@ -56,9 +56,9 @@ fn parse(changes: &[u8]) -> Result<BTreeMap<&str, Change<'_>>> {
         for _ in 0..count {
             let field = reader.str()?;
             let change = match verb {
-                "set" => Change::Set(reader.value()?),
-                "add" => Change::Add(reader.value()?),
-                _ => Change::Remove,
+                "set" => FieldChange::Set(reader.value()?),
+                "add" => FieldChange::Add(reader.value()?),
+                _ => FieldChange::Remove,
             };
             if by_field.insert(field, change).is_some() {
                 return Err(Error::invalid(format!("field {field:?} is named twice")));
@@ -69,15 +69,15 @@ fn parse(changes: &[u8]) -> Result<BTreeMap<&str, Change<'_>>> {
 }
 
 /// Returns how many fields it wrote.
-fn write(out: &mut Vec<u8>, name: &str, change: Change<'_>, old: &[u8]) -> Result<usize> {
+fn write(out: &mut Vec<u8>, name: &str, change: FieldChange<'_>, old: &[u8]) -> Result<usize> {
     match change {
-        Change::Set(value) => out.str(name).raw(value),
-        Change::Add(amount) => {
+        FieldChange::Set(value) => out.str(name).raw(value),
+        FieldChange::Add(amount) => {
             let sum = sum(old, amount);
             out.str(name)
                 .raw(&sum.map_err(|it| it.within(format!("cannot add to field {name:?}")))?)
         }
-        Change::Remove => return Ok(0),
+        FieldChange::Remove => return Ok(0),
     };
     Ok(1)
 }

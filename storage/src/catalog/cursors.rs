@@ -12,11 +12,14 @@ use bucketry_rpc::messages::{CursorRow, Fence, LogSummary, SaveCursor};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::store::in_time;
-use crate::term::Term;
+use super::Catalog;
+use super::store::with_time_limit;
+
+/// How many removed replicasets keep their summaries.
+const SUMMARIES_KEPT: usize = 32;
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredCursor {
     feed: String,
     replicaset: ReplicasetId,
     part: u32,
@@ -53,7 +56,7 @@ pub(super) async fn remove_orphans(txn: &mut dyn Txn, old: &Config, new: &Config
             continue;
         }
         for entry in entries_of(txn, old, feed).await? {
-            if dropped || !is_current(new, value::decode::<Stored>(&entry.row)?.replicaset) {
+            if dropped || !is_current(new, value::decode::<StoredCursor>(&entry.row)?.replicaset) {
                 txn.write(old.space_named(CURSORS_SPACE)?, entry.key.to_vec(), None).await?;
             }
         }
@@ -62,7 +65,7 @@ pub(super) async fn remove_orphans(txn: &mut dyn Txn, old: &Config, new: &Config
 }
 
 /// Stores or deletes the summary of a replicaset's log.
-pub(super) async fn put_summary(
+async fn put_summary(
     txn: &mut dyn Txn,
     config: &Config,
     of: ReplicasetId,
@@ -70,31 +73,39 @@ pub(super) async fn put_summary(
 ) -> Result<()> {
     let (feed, fence) = (LogSummary::name(of), Fence::default());
     let key = key::of(&[Token::Str(feed.as_bytes()), Token::Int(0), Token::Int(0)]);
-    let row = data.map(|data| value::encode(&Stored { feed, replicaset: 0, part: 0, fence, data }));
+    let row =
+        data.map(|data| value::encode(&StoredCursor { feed, replicaset: 0, part: 0, fence, data }));
     txn.write(config.space_named(CURSORS_SPACE)?, key, row.transpose()?.map(Bytes::from)).await
 }
 
-impl Term {
+impl Catalog {
+    pub(crate) async fn save_log_summary(&self, of: ReplicasetId, data: Bytes) -> Result<()> {
+        with_time_limit(|| async {
+            let (mut txn, config) = self.open(true).await?;
+            put_summary(&mut *txn, &config, of, Some(data.clone())).await?;
+            if let Some(oldest) = config.removed.iter().nth_back(SUMMARIES_KEPT - 1) {
+                put_summary(&mut *txn, &config, oldest.id, None).await?;
+            }
+            txn.commit().await
+        })
+        .await
+    }
+
     pub(crate) async fn save_cursor(&self, save: SaveCursor, role: Role) -> Result<()> {
         if save.feed.starts_with('_') {
             require(Some(role), Role::Admin, "a view's feed")?;
         }
-        in_time(|| async {
-            let (mut txn, config) = self.open_catalog(true).await?;
+        with_time_limit(|| async {
+            let (mut txn, config) = self.open(true).await?;
             check_feed(&config, &save.feed)?;
             let space = config.space_named(CURSORS_SPACE)?;
             for row in save.rows.iter().filter(|row| is_current(&config, row.replicaset)) {
                 let CursorRow { replicaset, part, fence, data } = row.clone();
-                let row = value::encode(&Stored {
-                    feed: save.feed.clone(),
-                    replicaset,
-                    part,
-                    fence,
-                    data,
-                })?;
+                let feed = save.feed.clone();
+                let row = value::encode(&StoredCursor { feed, replicaset, part, fence, data })?;
                 let key = space.check_row(&row)?.stored();
                 if let Some(old) = txn.get(space, &key).await?
-                    && value::decode::<Stored>(&old)?.fence > fence
+                    && value::decode::<StoredCursor>(&old)?.fence > fence
                 {
                     let feed = &save.feed;
                     return Err(Error::blocked(format!(
@@ -109,15 +120,15 @@ impl Term {
     }
 
     pub(crate) async fn load_cursor(&self, feed: &str) -> Result<Vec<CursorRow>> {
-        in_time(|| async {
-            let (mut txn, config) = self.open_catalog(false).await?;
+        with_time_limit(|| async {
+            let (mut txn, config) = self.open(false).await?;
             if !config.removed.iter().any(|removed| LogSummary::name(removed.id) == feed) {
                 check_feed(&config, feed)?;
             }
             let entries = entries_of(&mut *txn, &config, feed).await?;
             txn.commit().await?;
             let read = |entry: &Entry| {
-                let Stored { replicaset, part, fence, data, .. } = value::decode(&entry.row)?;
+                let StoredCursor { replicaset, part, fence, data, .. } = value::decode(&entry.row)?;
                 Ok(CursorRow { replicaset, part, fence, data })
             };
             entries.iter().map(read).collect()

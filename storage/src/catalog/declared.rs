@@ -1,7 +1,6 @@
 //! The spaces that an application declares in its code.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bucketry_core::alert::Alert;
@@ -13,9 +12,9 @@ use bucketry_rpc::messages::Edit;
 use bucketry_tasks::Backoff;
 
 use super::edit::{check_alike, on_engine};
-use crate::member::Member;
+use crate::member::{LocalMember, PeerClients};
 
-const EDIT_PATIENCE: Duration = Duration::from_secs(10);
+const EDIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Checks a starting member against what it has stored, and fits its spaces to its engine.
 pub(crate) fn check_declared(
@@ -40,7 +39,7 @@ pub(crate) fn check_declared(
     Ok(spaces)
 }
 
-pub(super) fn check_not_local(setup: &Setup, space: &SpaceDef) -> Result<()> {
+pub(crate) fn check_not_local(setup: &Setup, space: &SpaceDef) -> Result<()> {
     let local = setup.local_spaces.iter().find(|local| local.name == space.name);
     local.map_or(Ok(()), |local| check_alike(space, local))
 }
@@ -55,47 +54,42 @@ pub(super) fn add_local_spaces(setup: &mut Setup, declared: &[SpaceDef]) {
     }
 }
 
-impl Member {
-    pub(crate) fn is_declaring(&self) -> bool {
-        !self.state.has_declared.load(Relaxed)
+/// Creates the sharded spaces that are absent, and returns an alert for each that it cannot.
+pub(crate) async fn declare_spaces(
+    member: &LocalMember,
+    peers: &PeerClients,
+    declared: &[SpaceDef],
+) -> Option<Vec<Alert>> {
+    let mut setups = member.engine.setup().clone();
+    setups.wait_for(|setup| setup.is_initialized()).await.ok()?;
+    let mut alerts = Vec::new();
+    for space in declared {
+        if let Err(error) = declare(member, peers, space).await {
+            let remedy = "restart the member with a declaration that matches";
+            alerts.push(Alert::new("schema_mismatch", error.to_string(), remedy));
+        }
     }
+    Some(alerts)
+}
 
-    /// Creates the sharded spaces that are absent, once in the life of the process.
-    pub(crate) async fn declare_spaces(self: Arc<Self>) {
-        let mut setups = self.engine.setup().clone();
-        if setups.wait_for(|setup| setup.is_initialized()).await.is_err() {
-            return;
+async fn declare(member: &LocalMember, peers: &PeerClients, space: &SpaceDef) -> Result<()> {
+    let mut backoff = Backoff::from_millis(10, 1000);
+    let edit = Edit::CreateSpace(space.clone());
+    loop {
+        let setup = member.setup();
+        match setup.space_named(&space.name) {
+            Ok(known) => return check_alike(space, known),
+            // The leader adds these before it serves.
+            Err(_) if space.is_local() => return Ok(()),
+            Err(_) => {}
         }
-        let mut alerts = Vec::new();
-        for space in &self.declared {
-            if let Err(error) = self.declare(space).await {
-                let remedy = "restart the member with a declaration that matches";
-                alerts.push(Alert::new("schema_mismatch", error.to_string(), remedy));
+        for replicaset in &setup.config.replicasets {
+            match peers.try_ask(replicaset, &edit, EDIT_TIMEOUT).await {
+                Ok(_) => break,
+                Err(error) if error.clone().repeatable().is_transient() => {}
+                Err(error) => return Err(error),
             }
         }
-        self.set_alerts("declared", alerts);
-        self.state.has_declared.store(true, Relaxed);
-    }
-
-    async fn declare(&self, space: &SpaceDef) -> Result<()> {
-        let mut backoff = Backoff::from_millis(10, 1000);
-        let edit = Edit::CreateSpace(space.clone());
-        loop {
-            let setup = self.setup();
-            match setup.space_named(&space.name) {
-                Ok(known) => return check_alike(space, known),
-                // The leader adds these before it serves.
-                Err(_) if space.is_local() => return Ok(()),
-                Err(_) => {}
-            }
-            for replicaset in &setup.config.replicasets {
-                match self.neighbours.try_ask(replicaset, &edit, EDIT_PATIENCE).await {
-                    Ok(_) => break,
-                    Err(error) if error.clone().repeatable().is_transient() => {}
-                    Err(error) => return Err(error),
-                }
-            }
-            backoff.pause().await;
-        }
+        backoff.pause().await;
     }
 }

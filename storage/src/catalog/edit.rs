@@ -15,7 +15,7 @@ const MOST_MEMBERS: usize = 9;
 const MOST_MOVES: u32 = 4096;
 const MOST_FEEDS: usize = 1024;
 
-pub(super) fn apply(config: &mut Config, edit: &Edit, kinds: &[Engine]) -> Result<()> {
+pub(crate) fn apply(config: &mut Config, edit: &Edit, kinds: &[Engine]) -> Result<()> {
     match edit {
         Edit::AddReplicaset { name, members, weight } => {
             add_replicaset(config, name, members, *weight)?
@@ -73,12 +73,12 @@ pub(super) fn apply(config: &mut Config, edit: &Edit, kinds: &[Engine]) -> Resul
 }
 
 /// Also lets the rebalancer have the buckets that operators placed.
-pub(super) fn change_layout<'a>(config: &'a mut Config, name: &str) -> Result<&'a mut Replicaset> {
+pub(crate) fn change_layout<'a>(config: &'a mut Config, name: &str) -> Result<&'a mut Replicaset> {
     config.layout = config.version;
     replicaset_mut(config, name)
 }
 
-pub(super) fn replicaset_mut<'a>(config: &'a mut Config, name: &str) -> Result<&'a mut Replicaset> {
+pub(crate) fn replicaset_mut<'a>(config: &'a mut Config, name: &str) -> Result<&'a mut Replicaset> {
     config.replicaset_named(name)?;
     let found = config.replicasets.iter_mut().find(|replicaset| replicaset.name == name);
     found.ok_or_else(|| not_found("replicaset", name, std::iter::empty()))
@@ -95,7 +95,7 @@ fn taken(message: String) -> Error {
     Error::of(ErrorKind::AlreadyExists, message)
 }
 
-pub(super) fn add_replicaset(
+pub(crate) fn add_replicaset(
     config: &mut Config,
     name: &str,
     members: &[String],
@@ -146,7 +146,7 @@ fn add_member(config: &mut Config, name: &str, address: &str) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn list_alone(config: &mut Config, name: &str, address: &str) -> Result<()> {
+pub(crate) fn list_sole_member(config: &mut Config, name: &str, address: &str) -> Result<()> {
     replicaset_mut(config, name)?.members.clear();
     add_member(config, name, address)
 }
@@ -205,7 +205,7 @@ pub(super) fn check_alike(declared: &SpaceDef, known: &SpaceDef) -> Result<()> {
     Err(Error::of(ErrorKind::SchemaMismatch, message))
 }
 
-pub(super) fn create_space(config: &mut Config, space: &SpaceDef, kinds: &[Engine]) -> Result<()> {
+pub(crate) fn create_space(config: &mut Config, space: &SpaceDef, kinds: &[Engine]) -> Result<()> {
     if space.purpose != Purpose::Sharded {
         return Err(Error::invalid("a local space is declared in the code that starts a member"));
     }
@@ -220,7 +220,7 @@ pub(super) fn create_space(config: &mut Config, space: &SpaceDef, kinds: &[Engin
     }
 }
 
-pub(super) fn add_space(config: &mut Config, space: SpaceDef) {
+pub(crate) fn add_space(config: &mut Config, space: SpaceDef) {
     config.spaces.push(Arc::new(SpaceDef { id: config.next_space, ..space }));
     config.next_space += 1;
 }

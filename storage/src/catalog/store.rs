@@ -10,10 +10,12 @@ use bucketry_core::space::{Engine, Field, FieldType, Purpose, SpaceDef};
 use bucketry_core::{CATALOG_BUCKET, Error, ErrorKind, Result, key, limits, value};
 use bucketry_engine::{Access, Txn};
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 
 use super::cursors;
 use crate::calls::rerun;
-use crate::term::Term;
+use crate::member::LocalMember;
+use crate::records::BucketRecords;
 
 const CONFIG_ID: u8 = 1;
 const TIME_LIMIT: Duration = Duration::from_secs(20);
@@ -26,7 +28,7 @@ struct ConfigRow {
 }
 
 /// The catalog's own spaces, yet to be numbered.
-pub(super) fn system_spaces(engine: Engine) -> [SpaceDef; 2] {
+pub(crate) fn system_spaces(engine: Engine) -> [SpaceDef; 2] {
     use FieldType::{Int, String};
     let space = |name, key: &[(&str, FieldType)]| SpaceDef {
         key: key.iter().map(|(name, kind)| Field::new(*name, *kind)).collect(),
@@ -43,7 +45,7 @@ fn config_key() -> Vec<u8> {
 }
 
 /// Bounds a transaction on the catalog, and runs it again while it loses conflicts.
-pub(super) async fn in_time<T, F: Future<Output = Result<T>>>(
+pub(super) async fn with_time_limit<T, F: Future<Output = Result<T>>>(
     attempt: impl Fn() -> F,
 ) -> Result<T> {
     tokio::time::timeout(TIME_LIMIT, rerun(attempt)).await.unwrap_or_else(|_| {
@@ -52,11 +54,18 @@ pub(super) async fn in_time<T, F: Future<Output = Result<T>>>(
     })
 }
 
-impl Term {
+pub(crate) struct Catalog {
+    pub member: LocalMember,
+    pub records: Arc<BucketRecords>,
+    /// Wakes the coordinator after a change.
+    pub wakeup: Arc<Notify>,
+}
+
+impl Catalog {
     /// Opens bucket 0 and reads the config in it.
-    pub(super) async fn open_catalog(&self, write: bool) -> Result<(Box<dyn Txn>, Arc<Config>)> {
+    pub(super) async fn open(&self, write: bool) -> Result<(Box<dyn Txn>, Arc<Config>)> {
         let access = if write { Access::Write(Origin::System) } else { Access::Read };
-        let mut txn = self.admit(CATALOG_BUCKET, access).await?;
+        let mut txn = self.records.admit(CATALOG_BUCKET, access).await?;
         let own = self.member.setup().config.clone();
         let Some(row) = txn.get(own.space_named(CLUSTER_SPACE)?, &config_key()).await? else {
             return Ok((txn, own));
@@ -69,22 +78,22 @@ impl Term {
         Ok((txn, if own.version >= stored.version { own } else { stored }))
     }
 
-    pub(crate) async fn catalog(&self) -> Result<Arc<Config>> {
+    pub(crate) async fn read(&self) -> Result<Arc<Config>> {
         let read = || async {
-            let (txn, config) = self.open_catalog(false).await?;
+            let (txn, config) = self.open(false).await?;
             txn.commit().await.map(|()| config)
         };
-        in_time(read).await.map_err(Error::repeatable)
+        with_time_limit(read).await.map_err(Error::repeatable)
     }
 
     /// Commits the next version, unless `change` changes nothing. The cursor rows of feeds and
     /// replicasets that it removes go in the same transaction.
-    pub(crate) async fn change_catalog(
+    pub(crate) async fn change(
         &self,
         change: impl Fn(&mut Config) -> Result<()>,
     ) -> Result<Arc<Config>> {
-        let config = in_time(|| async {
-            let (mut txn, old) = self.open_catalog(true).await?;
+        let config = with_time_limit(|| async {
+            let (mut txn, old) = self.open(true).await?;
             let mut new = Config { version: old.version + 1, ..Config::clone(&old) };
             let changed = change(&mut new);
             if changed.is_err() || (Config { version: old.version, ..new.clone() }) == *old {
@@ -99,7 +108,7 @@ impl Term {
             txn.commit().await.map(|()| new)
         })
         .await?;
-        self.coordinator.wake();
+        self.wakeup.notify_one();
         Ok(config)
     }
 }

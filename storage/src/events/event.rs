@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bucketry_core::config::Setup;
 use bucketry_core::journal::{Op, OpWriter, Ops};
-use bucketry_core::record::BucketState;
+use bucketry_core::record::{BucketState, Record};
 use bucketry_core::space::SpaceDef;
 use bucketry_core::{BucketId, Error, Result, value};
 use bytes::Bytes;
@@ -62,6 +62,13 @@ pub(crate) struct Subject {
     pub bucket: BucketId,
     pub generation: u64,
     pub peer: Option<String>,
+}
+
+impl Subject {
+    pub(crate) fn new(setup: &Setup, bucket: BucketId, record: &Record) -> Self {
+        let peer = setup.config.name_of(record.peer).map(str::to_owned);
+        Self { bucket, generation: record.generation, peer }
+    }
 }
 
 #[derive(Clone)]

@@ -8,7 +8,7 @@ use super::Trigger;
 use crate::{Abort, BucketEvent};
 
 #[derive(Serialize)]
-struct Mark<'a> {
+struct MarkerRow<'a> {
     bucket: BucketId,
     event: &'a str,
     generation: u64,
@@ -18,7 +18,7 @@ struct Mark<'a> {
 /// Uses nothing that an application's own trigger could not.
 async fn mark(event: BucketEvent) -> Result<(), Abort> {
     let Some(tx) = event.txn() else { return Ok(()) };
-    let mark = Mark {
+    let mark = MarkerRow {
         bucket: event.bucket(),
         event: event.name(),
         generation: event.generation(),

@@ -1,4 +1,4 @@
-//! The registry of triggers, and the guard rails that they run in.
+//! The registry of triggers, which contains their panics and limits their time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,8 +6,9 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use bucketry_core::alert::Alert;
 use bucketry_core::config::Setup;
+use bucketry_core::record::{BucketState, Record};
 use bucketry_core::space::{Engine, SpaceDef};
-use bucketry_core::{CATALOG_BUCKET, Error, ErrorKind, Result};
+use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result};
 use bucketry_engine::Txn as EngineTxn;
 use bytes::Bytes;
 use futures::FutureExt;
@@ -45,13 +46,13 @@ impl Trigger {
         Self { is_built_in: true, ..self }
     }
 
-    fn hears(&self, kind: BucketEventKind) -> bool {
+    fn runs_on(&self, kind: BucketEventKind) -> bool {
         !self.is_built_in
             || !matches!(kind, BucketEventKind::SendPrepare | BucketEventKind::StateChange)
     }
 
-    /// An application's runs as a task of its own, so that neither a panic nor a blocked thread
-    /// reaches the caller.
+    /// An application's trigger runs as a task of its own, so that neither a panic nor a blocked
+    /// thread reaches the caller.
     async fn run(&self, event: &BucketEvent, limit: Duration) -> Result<()> {
         let (body, copy) = (self.body.clone(), event.clone());
         let task = match self.is_built_in {
@@ -133,9 +134,9 @@ impl Triggers {
         self.list.load().iter().map(|trigger| trigger.name.clone()).collect()
     }
 
-    /// The catalog moves unseen.
-    pub(crate) fn hear_of(&self, kind: BucketEventKind, subject: &Subject) -> bool {
-        subject.bucket != CATALOG_BUCKET && self.list.load().iter().any(|each| each.hears(kind))
+    /// Whether any trigger runs on this event. None does for the catalog.
+    pub(crate) fn any_runs_on(&self, kind: BucketEventKind, subject: &Subject) -> bool {
+        subject.bucket != CATALOG_BUCKET && self.list.load().iter().any(|each| each.runs_on(kind))
     }
 
     /// Runs the triggers in order, up to the first that fails.
@@ -145,7 +146,7 @@ impl Triggers {
         subject: &Subject,
         detail: Detail,
     ) -> Result<()> {
-        if self.hear_of(kind, subject) {
+        if self.any_runs_on(kind, subject) {
             let event = BucketEvent { kind, subject: subject.clone(), detail };
             for trigger in self.list.load_full().iter() {
                 trigger.run(&event, self.limit).await?;
@@ -168,8 +169,19 @@ impl Triggers {
     }
 
     /// Queues a state change for [`deliver_changes`](Self::deliver_changes).
-    pub(crate) fn announce(&self, subject: Subject, detail: Detail) {
-        if self.hear_of(BucketEventKind::StateChange, &subject) {
+    pub(crate) fn announce(
+        &self,
+        setup: &Setup,
+        bucket: BucketId,
+        old: Option<Record>,
+        new: Record,
+    ) {
+        // The record of an aborted move no longer names the peer.
+        let aborted = old.filter(|old| new.peer == 0 && old.state == BucketState::Sending);
+        let subject =
+            Subject::new(setup, bucket, &Record { peer: aborted.unwrap_or(new).peer, ..new });
+        let detail = Detail::States { old: old.map(|old| old.state), new: new.state };
+        if self.any_runs_on(BucketEventKind::StateChange, &subject) {
             let event = BucketEvent { kind: BucketEventKind::StateChange, subject, detail };
             self.changes.lock().push_back(event);
             self.changed.notify_one();
@@ -185,7 +197,7 @@ impl Triggers {
         Err(Error::of(ErrorKind::Busy, message))
     }
 
-    /// The change is committed already, so every trigger hears of it whatever the others do.
+    /// The change is committed already, so every trigger runs_on of it whatever the others do.
     pub(crate) async fn deliver_changes(&self) {
         loop {
             let Some(event) = self.changes.lock().pop_front() else {

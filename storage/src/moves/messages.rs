@@ -20,14 +20,14 @@ pub(crate) struct SendBuckets {
 }
 rpc!(SendBuckets => usize, "send_buckets", Cluster, false);
 
-/// Before a source changes anything: the target gets its config, and compares schemas.
+/// Comes before a source changes anything. The target takes its config, and compares schemas.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Greet {
+pub(crate) struct Handshake {
     pub config: Arc<Config>,
     pub to: ReplicasetId,
     pub shapes: BTreeMap<String, String>,
 }
-rpc!(Greet => (), "greet", Cluster, true);
+rpc!(Handshake => (), "greet", Cluster, true);
 
 /// One attempt to move one bucket.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -38,6 +38,7 @@ pub(crate) struct Attempt {
     pub to: ReplicasetId,
 }
 
+/// Succeeds once the target has committed `receiving`.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Begin {
     pub attempt: Attempt,
@@ -50,13 +51,13 @@ rpc!(Begin => (), "begin", Cluster, true);
 pub(crate) struct Store {
     pub attempt: Attempt,
     pub number: u64,
-    /// Of a config that knows the chunk's spaces.
+    /// The version of a config that knows the chunk's spaces.
     pub version: u64,
     pub chunk: Chunk,
 }
 rpc!(Store => (), "store", Cluster, true);
 
-/// The hand-over is next. Returns false while cluster-wide calls hold the target's buckets.
+/// The hand-over is next. Returns false while the target has refs of cluster-wide calls.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Expect(pub Attempt);
 rpc!(Expect => bool, "expect", Cluster, true);
@@ -69,7 +70,7 @@ pub(crate) struct Compare {
     pub from: ReplicasetId,
     pub to: ReplicasetId,
     pub record: Record,
-    /// Of the sender's config. A bucket never arrives under an older schema than it left.
+    /// The sender's config version, so that no bucket arrives under an older schema than it left.
     pub version: u64,
 }
 rpc!(Compare => Option<Record>, "compare", Cluster, true);

@@ -1,26 +1,30 @@
-//! Moving buckets between replicasets. `docs/moves.md` has the protocol.
+//! Moves a bucket between replicasets while it takes calls. `docs/moves.md` has the protocol.
+//!
+//! The source's [`MoveSender`] commits `sending`, streams the rows and then their changes to the
+//! target's [`MoveReceiver`], freezes writes for the last few, and commits `sent`. That is the
+//! commit point: before it a failure aborts the move, and after it the move always completes. Then
+//! the two sides compare records, on which the target activates the bucket and the source deletes
+//! its rows. [`MoveRecovery`] makes that comparison, and repeats it after a crash or a lost
+//! message.
+//!
+//! At most one replicaset owns a bucket at any time. All that must survive a leader is in the
+//! records, and messages report only committed ones.
 
-mod board;
-mod copy;
-mod courtesy;
-mod gate;
-mod janitor;
+mod active;
+mod chunks;
+mod commands;
 mod messages;
-mod orders;
+mod pacing;
 mod receive;
-pub(crate) mod rules;
+mod recovery;
+mod ref_lock;
 mod send;
 mod throttle;
 
-pub(crate) use courtesy::Courtesy;
-pub(crate) use gate::{Pass, Side};
+pub(crate) use active::ActiveMoves;
 pub(crate) use messages::*;
-
-/// What a leader keeps in memory about moves. The records hold all that must survive it.
-#[derive(Default)]
-pub(crate) struct Moves {
-    pub board: board::Board,
-    pub gate: gate::Gate,
-    pub janitor: janitor::Janitor,
-    throttle: throttle::Throttle,
-}
+pub(crate) use pacing::Pacer;
+pub(crate) use receive::MoveReceiver;
+pub(crate) use recovery::MoveRecovery;
+pub(crate) use ref_lock::{RefLock, RefLockGuard, Side};
+pub(crate) use send::MoveSender;

@@ -1,4 +1,8 @@
-//! A move as its target answers it.
+//! The target's side of a move: it answers the handshake, commits `receiving`, and stores chunks.
+//!
+//! Chunks are pipelined and may be repeated. The record counts them, and a chunk is stored only in
+//! a transaction that sees it to be the next one of the right generation. The bucket becomes active
+//! in [`MoveRecovery::answer_compare`](super::MoveRecovery::answer_compare).
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,21 +10,23 @@ use std::time::Duration;
 use bucketry_core::config::Phase;
 use bucketry_core::journal::Origin;
 use bucketry_core::record::{BucketState, Record};
-use bucketry_core::{Error, ErrorKind, ReplicasetId, Result};
-use bucketry_engine::Access;
+use bucketry_core::{Error, ErrorKind, Result};
+use bucketry_engine::{Access, Leader};
 use bucketry_tasks::deadline_in;
 
-use super::rules::{self, Reception};
-use super::{Attempt, Begin, Expect, Greet, Side, Store};
+use super::{Attempt, Begin, Expect, Handshake, RefLock, Side, Store};
 use crate::BucketEventKind;
 use crate::calls::rerun;
-use crate::events::TxnEvent;
-use crate::term::Term;
+use crate::catalog::ConfigInstaller;
+use crate::events::{Subject, Triggers, TxnEvent};
+use crate::member::LocalMember;
+use crate::records::rules::Reception;
+use crate::records::{BucketRecords, rules};
 
-/// How long a hand-over keeps new holds waiting, while it waits for the old ones.
-pub(super) const GATE_TURN: Duration = Duration::from_millis(100);
+/// How long a hand-over keeps new refs waiting, while it waits for the old ones.
+pub(super) const REF_LOCK_WAIT: Duration = Duration::from_millis(100);
 /// How long a message waits for what must come before it; then the source sends it again.
-const TURN: Duration = Duration::from_secs(2);
+const PREDECESSOR_WAIT: Duration = Duration::from_secs(2);
 
 impl Attempt {
     fn is_received_by(&self, record: &Record) -> bool {
@@ -36,26 +42,25 @@ impl Attempt {
     }
 }
 
-impl Term {
-    pub(super) fn check_addressee(&self, to: ReplicasetId) -> Result<()> {
-        if self.member.setup().replicaset == to {
-            return Ok(());
-        }
-        let (address, name) = (&self.member.address, &self.member.name);
-        Err(Error::blocked(format!(
-            "another replicaset, {name}, answers at {address}; check the members"
-        )))
-    }
+pub(crate) struct MoveReceiver {
+    pub member: LocalMember,
+    pub leader: Arc<dyn Leader>,
+    pub records: Arc<BucketRecords>,
+    pub triggers: Arc<Triggers>,
+    pub installer: Arc<ConfigInstaller>,
+    pub ref_lock: Arc<RefLock>,
+}
 
-    pub(crate) async fn greeted(self: &Arc<Self>, greet: Greet) -> Result<()> {
+impl MoveReceiver {
+    pub(crate) async fn handshake(&self, handshake: Handshake) -> Result<()> {
         self.member.ready_setup()?;
-        self.adopt(Some(greet.config)).await?;
-        self.check_addressee(greet.to)?;
+        self.installer.install(Some(handshake.config)).await?;
+        self.member.check_addressee(handshake.to)?;
         let own = self.leader.shapes().await?;
         let differs = |(space, theirs)| {
             own.get(space).filter(|own| *own != theirs).map(|own| (space, theirs, own))
         };
-        match greet.shapes.iter().find_map(differs) {
+        match handshake.shapes.iter().find_map(differs) {
             None => Ok(()),
             Some((space, theirs, own)) => Err(Error::of(
                 ErrorKind::SchemaMismatch,
@@ -66,10 +71,10 @@ impl Term {
         }
     }
 
-    pub(crate) async fn begin_receiving(self: &Arc<Self>, begin: Begin) -> Result<()> {
+    pub(crate) async fn begin_receiving(&self, begin: Begin) -> Result<()> {
         let Attempt { bucket, generation, from, to } = begin.attempt;
-        self.check_addressee(to)?;
-        self.member.triggers.check_backlog()?;
+        self.member.check_addressee(to)?;
+        self.triggers.check_backlog()?;
         let setup = self.member.setup();
         if setup.config.replicaset(to).is_none_or(|own| own.phase != Phase::Serving) {
             return Err(Error::blocked("the target is leaving the cluster"));
@@ -78,13 +83,18 @@ impl Term {
             setup.config.check_bucket(bucket)?;
         }
         let new = Record::new(BucketState::Receiving, generation, from);
-        let (receiving, until) = (Record { placed: begin.placed, ..new }, deadline_in(TURN));
+        let (receiving, until) =
+            (Record { placed: begin.placed, ..new }, deadline_in(PREDECESSOR_WAIT));
         loop {
             let own = self.member.engine.record(bucket);
             match rules::reception(own, generation, from) {
-                Reception::Start if self.transition(bucket, own, receiving).await? => return Ok(()),
-                Reception::Started if self.confirm(bucket, own).await? => return Ok(()),
-                Reception::Discard(garbage) => drop(self.transition(bucket, own, garbage).await?),
+                Reception::Start if self.records.transition(bucket, own, receiving).await? => {
+                    return Ok(());
+                }
+                Reception::Started if self.records.confirm(bucket, own).await? => return Ok(()),
+                Reception::Discard(garbage) => {
+                    self.records.transition(bucket, own, garbage).await?;
+                }
                 Reception::Refuse => {
                     return Err(Error::blocked(format!(
                         "the target cannot take generation {generation} of bucket {bucket} over its record {own:?}; run `bucketry check`"
@@ -92,7 +102,7 @@ impl Term {
                 }
                 Reception::Start | Reception::Started | Reception::Wait => {}
             }
-            if !self.await_record(bucket, until, |now| now != own).await {
+            if !self.records.await_record(bucket, until, |now| now != own).await {
                 let message =
                     format!("an earlier copy of bucket {bucket} is still being cleaned up");
                 return Err(Error::of(ErrorKind::Busy, message));
@@ -100,18 +110,18 @@ impl Term {
         }
     }
 
-    pub(crate) async fn store(self: &Arc<Self>, store: Store) -> Result<()> {
-        self.check_addressee(store.attempt.to)?;
+    pub(crate) async fn store(&self, store: Store) -> Result<()> {
+        self.member.check_addressee(store.attempt.to)?;
         self.member.check_version(store.version)?;
         // A late chunk of a move that is over must not queue with the bucket's writers.
         let record = self.member.engine.record(store.attempt.bucket);
         if record.is_some_and(|record| record.generation > store.attempt.generation) {
             return Err(store.attempt.over());
         }
-        let until = deadline_in(TURN);
+        let until = deadline_in(PREDECESSOR_WAIT);
         loop {
-            let stored = self.changed.notified();
-            if rerun(|| self.store_in_turn(&store)).await? {
+            let stored = self.records.changed.notified();
+            if rerun(|| self.store_if_next(&store)).await? {
                 return Ok(());
             }
             let early = |_| Error::of(ErrorKind::Busy, "an earlier chunk is missing");
@@ -120,7 +130,7 @@ impl Term {
     }
 
     /// Returns false if an earlier chunk has yet to come.
-    async fn store_in_turn(self: &Arc<Self>, store: &Store) -> Result<bool> {
+    async fn store_if_next(&self, store: &Store) -> Result<bool> {
         let Store { attempt, number, chunk, .. } = store;
         let mut txn = self.leader.begin(attempt.bucket, Access::Write(Origin::Move)).await?;
         let record = txn.record().filter(|record| attempt.is_received_by(record));
@@ -131,32 +141,33 @@ impl Term {
         if record.last_chunk >= *number {
             drop(txn);
             let unconfirmed = || Error::of(ErrorKind::Busy, "the chunk is not committed yet");
-            let confirmed = self.confirm(attempt.bucket, Some(record)).await?;
+            let confirmed = self.records.confirm(attempt.bucket, Some(record)).await?;
             return confirmed.then_some(true).ok_or_else(unconfirmed);
         }
-        let (setup, subject) = (self.member.setup(), self.subject(attempt.bucket, &record));
+        let setup = self.member.setup();
+        let subject = Subject::new(&setup, attempt.bucket, &record);
         let spaces: Vec<_> =
             chunk.spaces.iter().filter_map(|id| setup.space(*id).cloned()).collect();
         if !spaces.is_empty() {
             let (kind, engine) = (BucketEventKind::DataRecv, chunk.engine);
             let event = TxnEvent { kind, subject: &subject, setup, engine, spaces, outgoing: None };
-            txn = self.member.triggers.fire_in(txn, event).await?;
+            txn = self.triggers.fire_in(txn, event).await?;
         }
         txn.store(chunk.clone(), *number).await?;
         txn.commit().await?;
-        self.changed.notify_waiters();
+        self.records.changed.notify_waiters();
         Ok(true)
     }
 
     pub(crate) async fn expect_hand_over(&self, Expect(attempt): Expect) -> Result<bool> {
-        self.check_addressee(attempt.to)?;
-        let gate = &self.moves.gate;
-        let Ok(pass) = tokio::time::timeout(GATE_TURN, gate.enter(Side::HandOver)).await else {
+        self.member.check_addressee(attempt.to)?;
+        let acquiring = self.ref_lock.acquire(Side::HandOver);
+        let Ok(guard) = tokio::time::timeout(REF_LOCK_WAIT, acquiring).await else {
             return Ok(false);
         };
         let record = self.member.engine.record(attempt.bucket);
         record.filter(|record| attempt.is_received_by(record)).ok_or_else(|| attempt.over())?;
-        gate.expect(attempt.bucket, pass);
+        self.ref_lock.expect(attempt.bucket, guard);
         Ok(true)
     }
 }

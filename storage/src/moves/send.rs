@@ -1,4 +1,8 @@
-//! A move as its source runs it, from top to bottom.
+//! The source's side of a move. [`Move::run`] has its steps in order.
+//!
+//! The bucket takes writes while its rows are copied. It freezes only once the backlog of changes
+//! is small, standbys are prompt and neither side has a ref, so that callers wait for milliseconds.
+//! Only a committed `sent` or a committed abort ends the freeze.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,28 +10,35 @@ use std::time::Duration;
 use bucketry_core::config::{Phase, Replicaset};
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
+use bucketry_engine::Leader;
 use bucketry_rpc::messages::Rpc;
-use bucketry_tasks::{Backoff, deadline_in};
+use bucketry_tasks::{Backoff, Tasks, deadline_in};
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
-use super::board::{Running, moving};
-use super::copy::Copy;
-use super::courtesy::Step;
-use super::janitor::UNFLUSHED;
-use super::receive::GATE_TURN;
-use super::{Attempt, Begin, Expect, Greet, Pass, Side, rules};
+use super::active::ActiveMove;
+use super::chunks::ChunkStream;
+use super::pacing::PacedStep;
+use super::receive::REF_LOCK_WAIT;
+use super::recovery::UNFLUSHED;
+use super::throttle::Throttle;
+use super::{
+    ActiveMoves, Attempt, Begin, Expect, Handshake, MoveRecovery, Pacer, RefLock, RefLockGuard,
+    Side,
+};
 use crate::BucketEventKind;
-use crate::events::Detail;
-use crate::term::Term;
+use crate::events::{Detail, Subject, Triggers};
+use crate::member::{Counters, LocalMember, PeerClients};
+use crate::records::{BucketRecords, moving, rules};
+use crate::term::ServingTerm;
 
-/// How long a move bears a target that does not answer, as during an election.
-pub(super) const PATIENCE: Duration = Duration::from_secs(15);
+/// How long a move waits for a target that does not answer, as during an election.
+pub(super) const TARGET_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long one attempt to freeze waits for the transactions under way.
 const FREEZE_WAIT: Duration = Duration::from_secs(1);
 /// How long writers can be kept waiting for a target, before the move is aborted.
 const FROZEN_LIMIT: Duration = Duration::from_secs(3);
-/// How long a hand-over waits for long transactions and holds.
+/// How long a hand-over waits for long transactions and refs.
 const HAND_OVER_LIMIT: Duration = Duration::from_secs(600);
 
 /// How long one wait for standbys lasts. A bucket freezes only if the source's are this prompt.
@@ -35,38 +46,50 @@ pub(super) const STANDBY_WAIT: Duration = Duration::from_secs(1);
 /// How long a move waits for standbys that are behind, while its bucket takes calls.
 const STANDBY_LIMIT: Duration = Duration::from_secs(20);
 
-/// A target that has been greeted.
-pub(super) struct Route {
-    pub term: Arc<Term>,
-    pub target: Replicaset,
+/// A replicaset that has accepted the handshake.
+pub(super) struct MoveTarget {
+    replicaset: Replicaset,
     /// Goes into the record of each bucket that arrives.
-    pub placed: u64,
+    placed: u64,
 }
 
-impl Route {
-    pub(super) async fn open(term: Arc<Term>, to: ReplicasetId, placed: u64) -> Result<Self> {
-        let config = term.member.setup().config.clone();
+pub(crate) struct MoveSender {
+    pub member: LocalMember,
+    pub peers: Arc<PeerClients>,
+    pub leader: Arc<dyn Leader>,
+    pub tasks: Tasks,
+    pub serving: ServingTerm,
+    pub records: Arc<BucketRecords>,
+    pub triggers: Arc<Triggers>,
+    pub counters: Arc<Counters>,
+    pub pacer: Arc<Pacer>,
+    pub throttle: Throttle,
+    pub active: Arc<ActiveMoves>,
+    pub ref_lock: Arc<RefLock>,
+    pub recovery: Arc<MoveRecovery>,
+}
+
+impl MoveSender {
+    pub(super) async fn handshake(&self, to: ReplicasetId, placed: u64) -> Result<Arc<MoveTarget>> {
+        let config = self.member.setup().config.clone();
         let target = config.replicaset(to).filter(|target| target.phase == Phase::Serving).cloned();
         let unready = || Error::unavailable("the target is joining or leaving; try again");
-        let route = Self { target: target.ok_or_else(unready)?, term, placed };
-        let greet = Greet { config, to, shapes: route.term.leader.shapes().await? };
-        route.term.member.neighbours.ask(&route.target, &greet, PATIENCE / 5).await?;
-        Ok(route)
-    }
-
-    pub(super) async fn ask<R: Rpc>(&self, request: &R) -> Result<R::Reply> {
-        // The members may have changed since the greeting.
-        let setup = self.term.member.setup();
-        let target = setup.config.replicaset(self.target.id).unwrap_or(&self.target);
-        self.term.member.neighbours.ask(target, request, PATIENCE).await
+        let replicaset = target.ok_or_else(unready)?;
+        let handshake = Handshake { config, to, shapes: self.leader.shapes().await? };
+        self.peers.ask(&replicaset, &handshake, TARGET_TIMEOUT / 5).await?;
+        Ok(Arc::new(MoveTarget { replicaset, placed }))
     }
 
     /// Returns once the bucket is active at the target.
-    pub(super) async fn send(self: Arc<Self>, bucket: BucketId) -> Result<()> {
-        let Term { member, moves, .. } = &*self.term;
-        member.triggers.check_backlog()?;
-        let ticket = moves.board.enter(bucket, self.target.id)?;
-        member.state.courtesy.give_way(Step::Start).await;
+    pub(super) async fn send(
+        self: Arc<Self>,
+        target: Arc<MoveTarget>,
+        bucket: BucketId,
+    ) -> Result<()> {
+        let (member, to) = (&self.member, target.replicaset.id);
+        self.triggers.check_backlog()?;
+        let guard = self.active.register(bucket, to)?;
+        self.pacer.pace(PacedStep::Start).await;
         let active = member.engine.record(bucket);
         member.check_owned(bucket, active)?;
         let active = active.filter(|record| record.state == BucketState::Active);
@@ -74,74 +97,76 @@ impl Route {
         if active.pinned {
             return Err(Error::blocked(format!("bucket {bucket} is pinned; unpin it first")));
         }
-        let sending = rules::sending(active, self.target.id);
-        let (from, to) = (member.setup().replicaset, self.target.id);
+        let sending = rules::sending(active, to);
+        let from = member.setup().replicaset;
         let attempt = Attempt { bucket, generation: sending.generation, from, to };
-        let this = Move { route: self.clone(), running: ticket.running.clone(), attempt, sending };
-        let span = tracing::info_span!("move", bucket, sending.generation, to = self.target.name);
+        let span =
+            tracing::info_span!("move", bucket, sending.generation, to = target.replicaset.name);
+        let running = guard.running.clone();
+        let this = Move { sender: self.clone(), target, running, attempt, sending };
         this.run(active).instrument(span).await
     }
 }
 
 #[derive(Clone)]
 pub(super) struct Move {
-    pub route: Arc<Route>,
-    pub running: Arc<Running>,
+    pub sender: Arc<MoveSender>,
+    target: Arc<MoveTarget>,
+    pub running: Arc<ActiveMove>,
     pub attempt: Attempt,
     pub sending: Record,
 }
 
 impl Move {
     async fn run(&self, active: Record) -> Result<()> {
-        let (term, bucket) = (&self.route.term, self.attempt.bucket);
-        let subject = term.subject(bucket, &self.sending);
-        let prepared =
-            term.member.triggers.fire(BucketEventKind::SendPrepare, &subject, Detail::None);
-        prepared.await.map_err(|veto| self.setback(veto, true))?;
-        self.await_prompt_standbys().await.map_err(|error| self.setback(error, false))?;
-        if !term.transition(bucket, Some(active), self.sending).await? {
+        let (sender, bucket) = (&self.sender, self.attempt.bucket);
+        let subject = Subject::new(&sender.member.setup(), bucket, &self.sending);
+        let prepared = sender.triggers.fire(BucketEventKind::SendPrepare, &subject, Detail::None);
+        prepared.await.map_err(|veto| self.fail(veto, true))?;
+        self.await_prompt_standbys().await.map_err(|error| self.fail(error, false))?;
+        if !sender.records.transition(bucket, Some(active), self.sending).await? {
             return Err(moving(bucket));
         }
         let sent = match self.hand_over().await {
             Ok(sent) => sent,
             Err(error) => {
                 self.abort().await;
-                return Err(self.setback(error, false));
+                return Err(self.fail(error, false));
             }
         };
-        term.member.counters.buckets_sent.add(1);
-        term.member.counters.move_progress.add(1);
-        term.moves.board.succeeded(bucket, self.attempt.to);
+        sender.counters.buckets_sent.add(1);
+        sender.counters.move_progress.add(1);
+        sender.active.succeeded(bucket, self.attempt.to);
         self.activate(sent).await
     }
 
     /// Copies the bucket and commits `sent`.
     async fn hand_over(&self) -> Result<Record> {
-        let (term, bucket) = (&self.route.term, self.attempt.bucket);
+        let (sender, bucket) = (&self.sender, self.attempt.bucket);
         let cancelled = || Error::blocked("an operator cancelled the move");
         let copied = self.running.cancel.run_until_cancelled(self.copy_until_frozen()).await;
-        let (last_chunk, _pass) = copied.ok_or_else(cancelled)??;
+        let (last_chunk, _ref_guard) = copied.ok_or_else(cancelled)??;
         let sent = Record { last_chunk, ..self.sending.becoming(BucketState::Sent) };
-        let made = term.transition(bucket, Some(self.sending), sent).await?;
+        let made = sender.records.transition(bucket, Some(self.sending), sent).await?;
         made.then_some(sent).ok_or_else(|| Error::unavailable("the record changed under the move"))
     }
 
     /// Ends with the bucket frozen and the target's acknowledgement of the last chunk's number.
-    async fn copy_until_frozen(&self) -> Result<(u64, Pass)> {
-        self.route.ask(&Begin { attempt: self.attempt, placed: self.route.placed }).await?;
-        let mut copy = Copy::start(self.clone()).await?;
+    async fn copy_until_frozen(&self) -> Result<(u64, RefLockGuard)> {
+        self.ask(&Begin { attempt: self.attempt, placed: self.target.placed }).await?;
+        let mut chunks = ChunkStream::start(self.clone()).await?;
         self.running.set_phase("copying");
-        copy.send_stored_rows().await?;
+        chunks.send_stored_rows().await?;
 
         let (deadline, mut backoff) = (deadline_in(HAND_OVER_LIMIT), Backoff::from_millis(10, 100));
-        let pass = loop {
+        let ref_guard = loop {
             self.running.set_phase("catching_up");
-            copy.catch_up().await?;
+            chunks.catch_up().await?;
             if self.await_prompt_standbys().await? {
-                copy.catch_up().await?;
+                chunks.catch_up().await?;
             }
             self.running.set_phase("handing_over");
-            match self.try_freeze(&mut copy).await {
+            match self.try_freeze(&mut chunks).await {
                 Err(delay) if delay.kind() == ErrorKind::Timeout => {
                     self.running.held_up(&delay);
                     if !backoff.pause_before(deadline).await {
@@ -152,7 +177,7 @@ impl Move {
             }
         };
         let slow = |_| Error::unavailable("the target was too slow with the last changes");
-        Ok((timeout(FROZEN_LIMIT, copy.send_rest()).await.map_err(slow)??, pass))
+        Ok((timeout(FROZEN_LIMIT, chunks.send_rest()).await.map_err(slow)??, ref_guard))
     }
 
     /// A standby that missed the hand-over would own the bucket too once promoted, and callers
@@ -160,7 +185,7 @@ impl Move {
     async fn await_prompt_standbys(&self) -> Result<bool> {
         let (deadline, mut was_held_up) = (deadline_in(STANDBY_LIMIT), false);
         loop {
-            match self.route.term.leader.await_standbys(None, STANDBY_WAIT).await {
+            match self.sender.leader.await_standbys(None, STANDBY_WAIT).await {
                 Err(delay) if delay.kind() == ErrorKind::Timeout => {
                     self.running.held_up(&delay);
                     if Instant::now() >= deadline || self.running.cancel.is_cancelled() {
@@ -173,21 +198,21 @@ impl Move {
         }
     }
 
-    /// Waits for holds on both sides first, and gives way to those that it does not outlast.
-    async fn try_freeze(&self, copy: &mut Copy) -> Result<Pass> {
+    /// Takes the ref lock on both sides first. While refs last, it fails with `Timeout`.
+    async fn try_freeze(&self, chunks: &mut ChunkStream) -> Result<RefLockGuard> {
         let held = || Error::of(ErrorKind::Timeout, "a cluster-wide call holds the buckets");
-        let entering = self.route.term.moves.gate.enter(Side::HandOver);
-        let pass = timeout(GATE_TURN, entering).await.map_err(|_| held())?;
-        if !self.route.ask(&Expect(self.attempt)).await? {
+        let acquiring = self.sender.ref_lock.acquire(Side::HandOver);
+        let ref_guard = timeout(REF_LOCK_WAIT, acquiring).await.map_err(|_| held())?;
+        if !self.ask(&Expect(self.attempt)).await? {
             return Err(held());
         }
-        copy.outgoing.freeze(deadline_in(FREEZE_WAIT)).await.map(|()| pass)
+        chunks.outgoing.freeze(deadline_in(FREEZE_WAIT)).await.map(|()| ref_guard)
     }
 
-    /// If this fails, the janitor finishes the move.
+    /// If this fails, recovery finishes the move.
     async fn activate(&self, sent: Record) -> Result<()> {
-        let (term, bucket) = (&self.route.term, self.attempt.bucket);
-        match term.compare(bucket, sent, PATIENCE).await {
+        let (sender, bucket) = (&self.sender, self.attempt.bucket);
+        match sender.recovery.compare(bucket, sent, TARGET_TIMEOUT).await {
             Ok(true) => Ok(()),
             Err(error) if error.code() == Some(UNFLUSHED) => Ok(()),
             outcome => {
@@ -199,24 +224,33 @@ impl Move {
         }
     }
 
-    /// Ends the freeze, unless `sent` was committed after all. If this fails, the janitor aborts.
+    /// Ends the freeze, unless `sent` was committed after all. If this fails, recovery aborts.
     async fn abort(&self) {
-        let (term, bucket) = (self.route.term.clone(), self.attempt.bucket);
+        let (sender, bucket) = (self.sender.clone(), self.attempt.bucket);
         let active = rules::aborted(self.sending);
-        if let Ok(true) = term.transition(bucket, Some(self.sending), active).await {
-            term.member.counters.moves_aborted.add(1);
-            let (to, tasks) = (self.attempt.to, term.tasks.clone());
-            tasks.spawn(async move { term.report_to(to, bucket, active, PATIENCE / 5).await });
+        if let Ok(true) = sender.records.transition(bucket, Some(self.sending), active).await {
+            sender.counters.moves_aborted.add(1);
+            let (to, tasks) = (self.attempt.to, sender.tasks.clone());
+            tasks.spawn(async move {
+                sender.recovery.report_to(to, bucket, active, TARGET_TIMEOUT / 5).await
+            });
         }
     }
 
-    fn setback(&self, error: Error, vetoed: bool) -> Error {
-        if error.kind() == ErrorKind::NotLeader && self.route.term.member.term().is_err() {
+    pub(super) async fn ask<R: Rpc>(&self, request: &R) -> Result<R::Reply> {
+        // The members may have changed since the handshake.
+        let setup = self.sender.member.setup();
+        let target = setup.config.replicaset(self.attempt.to).unwrap_or(&self.target.replicaset);
+        self.sender.peers.ask(target, request, TARGET_TIMEOUT).await
+    }
+
+    fn fail(&self, error: Error, vetoed: bool) -> Error {
+        if error.kind() == ErrorKind::NotLeader && self.sender.serving.records().is_err() {
             return error;
         }
         tracing::warn!(%error, "the bucket stays");
-        self.route.term.moves.board.failed(&self.running, &error, vetoed);
-        let (bucket, target) = (self.attempt.bucket, &self.route.target.name);
+        self.sender.active.failed(&self.running, &error, vetoed);
+        let (bucket, target) = (self.attempt.bucket, &self.target.replicaset.name);
         Error::blocked(format!("bucket {bucket} was not moved to {target}: {error}"))
     }
 }

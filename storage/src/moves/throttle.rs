@@ -1,4 +1,4 @@
-//! Limits what all the moves of one source take from its callers.
+//! Limits the bytes in flight, and the bytes per second, of all the moves of one source.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ const PARTS: usize = 1024;
 /// A changed rate takes effect within this time.
 const SLICE: Duration = Duration::from_millis(100);
 
-pub(super) struct Throttle {
+pub(crate) struct Throttle {
     room: Arc<Semaphore>,
     free_at: Mutex<Option<Instant>>,
 }
@@ -27,7 +27,7 @@ impl Default for Throttle {
     }
 }
 
-/// Smaller under a low rate, so that progress stays smooth.
+/// Chunks are smaller under a low rate, so that progress stays smooth.
 pub(super) fn chunk_bytes(full: usize, bytes_per_second: u64) -> usize {
     match usize::try_from(bytes_per_second / 10) {
         Ok(tenth) if bytes_per_second > 0 => tenth.max(4 << 10).min(full),
@@ -48,20 +48,20 @@ impl Throttle {
 
     /// Waits until the rate, which is read afresh as it goes, allows `bytes`.
     pub(super) async fn pace(&self, bytes: usize, bytes_per_second: impl Fn() -> u64) {
-        let mut owed = bytes as f64;
+        let mut left = bytes as f64;
         if bytes_per_second() == 0 {
             return;
         }
         let mut free_at = self.free_at.lock().await;
         while let rate @ 1.0.. = bytes_per_second() as f64
-            && owed > 0.0
+            && left > 0.0
         {
-            let paid = owed.min(rate * SLICE.as_secs_f64());
+            let step = left.min(rate * SLICE.as_secs_f64());
             let now = Instant::now();
             let from = free_at.filter(|free_at| now < *free_at + SLICE).unwrap_or(now);
-            let until = *free_at.insert(from + Duration::from_secs_f64(paid / rate));
+            let until = *free_at.insert(from + Duration::from_secs_f64(step / rate));
             tokio::time::sleep_until(until).await;
-            owed -= paid;
+            left -= step;
         }
     }
 }

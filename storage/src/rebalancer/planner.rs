@@ -1,4 +1,8 @@
-//! Which buckets should move where: a pure function of the layout.
+//! Which buckets should move where, as a plain function of the layout.
+//!
+//! Each replicaset's share follows from its weight. Those above their share give their largest
+//! buckets that fit to whichever has the most room, in rounds until nothing fits. Fixed buckets
+//! never move, and no bucket moves twice.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};

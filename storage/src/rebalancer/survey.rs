@@ -2,74 +2,33 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use bucketry_core::config::{BalanceBy, Config, Phase, Replicaset};
 use bucketry_core::placement::latest_records;
 use bucketry_core::record::{BucketState, Record};
-use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ReplicasetId, Result};
+use bucketry_core::{BucketId, CATALOG_BUCKET, ReplicasetId, Result};
 use bucketry_rpc::messages::{GetReport, LeaderReport, Report, Sizes};
-use bucketry_rpc::survey::{Next, ask_members};
-use bucketry_tasks::deadline_in;
 use futures::future::join_all;
 
-use super::planner::{self, Bucket, Goal, Holder, Mobility, Plan};
-use crate::member::Member;
-
-const REPORT_PATIENCE: Duration = Duration::from_secs(2);
+use super::planner;
+use super::planner::{Bucket, Goal, Holder, Mobility, Plan};
+use crate::member::PeerClients;
 
 /// Reports are taken at slightly different moments, so a bucket can show on both sides of a move.
-pub(super) struct Survey {
+pub(crate) struct LayoutSurvey {
     pub config: Arc<Config>,
-    /// Of each leader, or why there is none.
+    /// Each leader's report, or why there is none.
     pub reports: BTreeMap<ReplicasetId, Result<Report>>,
     /// By bucket, the record that tells most about where it is, and who has that record.
     latest: Vec<Option<(ReplicasetId, Record)>>,
 }
 
-impl Member {
-    /// The report of a replicaset's leader.
-    pub(crate) async fn survey_one(
-        &self,
-        replicaset: &Replicaset,
-        get: &GetReport,
-    ) -> Result<Report> {
-        let (dialer, deadline) = (self.neighbours.dialer(), deadline_in(REPORT_PATIENCE));
-        let cluster = self.engine.identity().map(|own| own.cluster.clone());
-        let mut has_followed = false;
-        let mut failure = Error::unavailable("it has no leader");
-        let report = ask_members(dialer, &replicaset.members, get, deadline, |_, answer| {
-            match answer {
-                Ok(report)
-                    if (&report.cluster, &report.replicaset) != (&cluster, &replicaset.name) =>
-                {
-                    failure = Error::unavailable(
-                        "a member has lost its data, or another answers at its address",
-                    );
-                }
-                Ok(report) if report.leader.is_some() => return Next::Finish(report),
-                // A member that was removed leads on until it hears of that.
-                Ok(Report { follows: Some(leader), .. })
-                    if !has_followed && !replicaset.members.contains(&leader) =>
-                {
-                    has_followed = true;
-                    return Next::AlsoAsk(leader);
-                }
-                Ok(_) => {}
-                Err(error) => failure = error,
-            }
-            Next::Wait
-        });
-        report.await.ok_or(failure)
-    }
-}
-
-impl Survey {
-    pub(super) async fn take(member: &Member, config: Arc<Config>, with_sizes: bool) -> Self {
+impl LayoutSurvey {
+    pub(crate) async fn take(peers: &PeerClients, config: Arc<Config>, with_sizes: bool) -> Self {
         let sized = with_sizes || config.rebalancer.balance_by == BalanceBy::Bytes;
         let get = GetReport { sizes: if sized { Sizes::Estimate } else { Sizes::Omit } };
         let reports =
-            join_all(config.replicasets.iter().map(|each| member.survey_one(each, &get))).await;
+            join_all(config.replicasets.iter().map(|each| peers.leader_report(each, &get))).await;
         let reports =
             config.replicasets.iter().map(|replicaset| replicaset.id).zip(reports).collect();
         let mut survey = Self { config, reports, latest: Vec::new() };
@@ -77,7 +36,7 @@ impl Survey {
         survey
     }
 
-    pub(super) fn leads(&self) -> impl Iterator<Item = (ReplicasetId, &LeaderReport)> {
+    pub(crate) fn leads(&self) -> impl Iterator<Item = (ReplicasetId, &LeaderReport)> {
         self.reports
             .iter()
             .filter_map(|(id, report)| Some((*id, report.as_ref().ok()?.leader.as_ref()?)))
@@ -90,7 +49,7 @@ impl Survey {
     }
 
     /// The owners whose bucket has a newer record elsewhere: stale, or merely reported earlier.
-    pub(super) fn superseded(&self) -> impl Iterator<Item = (ReplicasetId, BucketId, Record)> {
+    pub(crate) fn superseded(&self) -> impl Iterator<Item = (ReplicasetId, BucketId, Record)> {
         self.records().filter(|(_, bucket, record)| {
             let latest = self.latest.get(*bucket as usize).copied().flatten();
             latest.is_some_and(|(_, latest)| record.is_superseded_by(&latest))
@@ -98,7 +57,7 @@ impl Survey {
     }
 
     /// The buckets that nobody owns or is moving.
-    pub(super) fn homeless(&self) -> BTreeSet<BucketId> {
+    pub(super) fn unowned(&self) -> BTreeSet<BucketId> {
         use BucketState::*;
         let is_home =
             |(_, record): (_, Record)| matches!(record.state, Active | Sending | Receiving | Sent);
@@ -121,7 +80,7 @@ impl Survey {
             (each.id, Holder { id: each.id, weight: each.weight, buckets: Vec::new() })
         };
         let mut holders: BTreeMap<_, _> = available.map(holder).collect();
-        let (mut bytes, mut resting) = (vec![0; self.latest.len()], BTreeSet::new());
+        let (mut bytes, mut delayed) = (vec![0; self.latest.len()], BTreeSet::new());
         for (id, lead) in self.leads() {
             for (bucket, _, size) in &lead.sizes {
                 bytes
@@ -129,10 +88,9 @@ impl Survey {
                     .into_iter()
                     .for_each(|most| *most = *size.max(most));
             }
-            resting.extend(
-                lead.failed_moves.iter().filter(|s| s.is_backing_off).map(|s| (id, s.bucket)),
-            );
-            resting.extend(lead.moves.iter().map(|running| (id, running.bucket)));
+            let backing_off = lead.failed_moves.iter().filter(|s| s.is_backing_off);
+            delayed.extend(backing_off.map(|s| (id, s.bucket)));
+            delayed.extend(lead.moves.iter().map(|running| (id, running.bucket)));
         }
         for (id, latest) in (0..).zip(&self.latest).skip(1) {
             let Some((at, record)) = *latest else { continue };
@@ -140,7 +98,7 @@ impl Survey {
                 BucketState::Active if record.pinned || record.placed == self.config.layout => {
                     (at, Mobility::Fixed)
                 }
-                BucketState::Active if resting.contains(&(at, id)) => (at, Mobility::Delayed),
+                BucketState::Active if delayed.contains(&(at, id)) => (at, Mobility::Delayed),
                 BucketState::Active => (at, Mobility::Free),
                 BucketState::Receiving => (at, Mobility::Fixed),
                 _ => (record.peer, Mobility::Fixed),
@@ -152,7 +110,7 @@ impl Survey {
         planner::plan(&holders.into_values().collect::<Vec<_>>(), Goal { by_bytes, threshold })
     }
 
-    /// The catalog leaves a replicaset of weight 0, for the weightiest that can take it.
+    /// The catalog leaves a replicaset of weight 0, for the heaviest that can take it.
     pub(super) fn catalog_route(&self) -> Option<(ReplicasetId, ReplicasetId)> {
         let (from, record) = self.latest[CATALOG_BUCKET as usize]?;
         let available =

@@ -13,26 +13,29 @@ use std::time::Duration;
 use bucketry_core::alert::Alert;
 use bucketry_core::config::{Config, Phase, Replicaset};
 use bucketry_core::{Error, ErrorKind, ReplicasetId, Result};
+use bucketry_engine::Leader;
 use bucketry_rpc::messages::{DivideSequences, GetSequences, Sequence, SequenceList, StrideChange};
 use bucketry_rpc::rpc;
-use bucketry_tasks::{Backoff, deadline_in};
+use bucketry_tasks::{Backoff, Tasks, deadline_in};
 use futures::future::join_all;
 use plan::Stage;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
-use crate::term::Term;
+use crate::catalog::Catalog;
+use crate::member::{LocalMember, MemberAlerts, PeerClients};
+use crate::term::detach;
 
 /// How often the coordinator looks for sequences that were made or altered.
 const INTERVAL: Duration = Duration::from_millis(500);
-const GLANCING: Duration = Duration::from_secs(2);
-const ASKING: Duration = Duration::from_secs(20);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 /// After a restore, every numbered table is read.
-const READING_ROWS: Duration = Duration::from_secs(3600);
-/// How long a command bears sequences that are in use, before its caller has to try again.
-const PATIENCE: Duration = Duration::from_secs(3);
-/// Four are enough, unless the application keeps setting a sequence.
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(3600);
+/// How long a command waits for sequences that are in use, before its caller has to try again.
+const IN_USE_TIMEOUT: Duration = Duration::from_secs(3);
+/// Four stages are enough, unless the application keeps setting a sequence.
 const MOST_STAGES: usize = 16;
 
 /// To a leader.
@@ -49,22 +52,14 @@ pub(crate) struct SetStrides {
 }
 rpc!(SetStrides => Vec<Result<()>>, "set_strides", Cluster, true);
 
-#[derive(Default)]
-pub(crate) struct Sequences {
-    /// Counts the lists given out. It is held while a list is read or changes are made.
-    listed: Mutex<u64>,
-    /// On the coordinator: what the routine check last found in order.
-    checked: Mutex<Checked>,
-}
-
 /// Each replicaset's digest, if it answers.
-type Checked = Vec<Option<i64>>;
+type Digests = Vec<Option<i64>>;
 
 /// Keeps other divisions out until the change that this one prepared is in the catalog.
-pub(crate) type Divided<'a> = MutexGuard<'a, Checked>;
+pub(crate) type DivisionGuard<'a> = MutexGuard<'a, Digests>;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Occasion<'a> {
+pub(crate) enum Division<'a> {
     Routine,
     /// This table is about to be attached.
     Attach(&'a str),
@@ -76,10 +71,10 @@ pub(crate) enum Occasion<'a> {
     Restore(&'a [Sequence]),
 }
 
-type Lists<'a> = Vec<(&'a Replicaset, SequenceList)>;
+type SequenceLists<'a> = Vec<(&'a Replicaset, SequenceList)>;
 
 /// Adds the sequences that only some of the lists have, since a plan must know every database's.
-fn name_uneven(lists: &Lists<'_>, names: &mut Vec<String>) -> bool {
+fn name_uneven(lists: &SequenceLists<'_>, names: &mut Vec<String>) -> bool {
     let mut counts = BTreeMap::<_, usize>::new();
     for sequence in lists.iter().flat_map(|(_, list)| &list.sequences) {
         *counts.entry(&sequence.name).or_default() += 1;
@@ -89,9 +84,31 @@ fn name_uneven(lists: &Lists<'_>, names: &mut Vec<String>) -> bool {
     !counts.is_empty()
 }
 
-impl Term {
+/// Has the coordinator take up the latest DDL. A move goes on even if that fails.
+pub(crate) async fn prompt_division(peers: &PeerClients, config: &Config) {
+    let request = DivideSequences { restored: None };
+    if config.attached_tables().next().is_some() {
+        let prompt = |each| peers.try_ask(each, &request, PROBE_TIMEOUT);
+        let prompts = Vec::from_iter(config.replicasets.iter().map(prompt).map(Box::pin));
+        futures::future::select_ok(prompts).await.ok();
+    }
+}
+
+pub(crate) struct Sequences {
+    pub member: LocalMember,
+    pub peers: Arc<PeerClients>,
+    pub leader: Arc<dyn Leader>,
+    pub tasks: Tasks,
+    pub catalog: Arc<Catalog>,
+    /// Counts the lists given out. It is held while a list is read or changes are made.
+    pub listed: Mutex<u64>,
+    /// What the coordinator's routine check last found in order.
+    pub checked: Mutex<Digests>,
+}
+
+impl Sequences {
     pub(crate) async fn list_sequences(&self, get: GetSequences) -> Result<SequenceList> {
-        let mut listed = self.sequences.listed.lock().await;
+        let mut listed = self.listed.lock().await;
         *listed += 1;
         let sequences = self.leader.sequences(&get).await?;
         Ok(SequenceList { token: (self.leader.term(), *listed), sequences })
@@ -99,37 +116,28 @@ impl Term {
 
     /// The token keeps a late request from undoing what a later plan relies on.
     pub(crate) async fn set_strides(self: &Arc<Self>, set: SetStrides) -> Result<Vec<Result<()>>> {
-        self.detach(|term| async move {
-            let listed = term.sequences.listed.lock().await;
-            if set.token != (term.leader.term(), *listed) {
+        let this = self.clone();
+        detach(&self.tasks, async move {
+            let listed = this.listed.lock().await;
+            if set.token != (this.leader.term(), *listed) {
                 return Err(Error::of(ErrorKind::Busy, "the sequences have been listed since"));
             }
-            term.leader.set_strides(&set.changes).await
+            this.leader.set_strides(&set.changes).await
         })
         .await
     }
 
     pub(crate) async fn divide_on_request(&self, request: DivideSequences) -> Result<()> {
         match &request.restored {
-            Some(old) => self.divide_sequences(Occasion::Restore(old)).await.map(drop),
+            Some(old) => self.divide_sequences(Division::Restore(old)).await.map(drop),
             None => {
-                self.catalog().await?;
+                self.catalog.read().await?;
                 self.check_sequences().await
             }
         }
     }
 
-    /// Has the coordinator take up the latest DDL. A move goes on without it, as moves always do.
-    pub(crate) async fn prompt_division(&self, config: &Config) {
-        let (neighbours, request) = (&self.member.neighbours, DivideSequences { restored: None });
-        if config.attached_tables().next().is_some() {
-            let prompt = |each| neighbours.try_ask(each, &request, GLANCING);
-            let prompts = Vec::from_iter(config.replicasets.iter().map(prompt).map(Box::pin));
-            futures::future::select_ok(prompts).await.ok();
-        }
-    }
-
-    pub(crate) async fn watch_sequences(&self) -> Infallible {
+    pub(crate) async fn watch_sequences(&self, alerts: &MemberAlerts) -> Infallible {
         let mut backoff = Backoff::from_millis(500, 5000);
         loop {
             let fault = self.check_sequences().await.err();
@@ -138,7 +146,7 @@ impl Term {
             }
             let pause = if fault.is_some() { backoff.step() } else { INTERVAL };
             // A replicaset that is down, or of an older release, has an alert of its own.
-            let is_told = |fault: &Error| {
+            let needs_alert = |fault: &Error| {
                 matches!(
                     fault.kind(),
                     ErrorKind::SchemaMismatch | ErrorKind::Blocked | ErrorKind::Busy
@@ -146,7 +154,7 @@ impl Term {
             };
             let remedy = "mend it; until then two databases may give out the same number";
             let alert = |fault: Error| Alert::new("sequence_undivided", fault.to_string(), remedy);
-            self.member.set_alerts("sequences", Vec::from_iter(fault.filter(is_told).map(alert)));
+            alerts.set("sequences", Vec::from_iter(fault.filter(needs_alert).map(alert)));
             tokio::time::sleep(pause).await;
         }
     }
@@ -157,22 +165,25 @@ impl Term {
         if config.attached_tables().next().is_none() {
             return Ok(());
         }
-        let digest = |each| self.member.neighbours.try_ask(each, &GetSequenceDigest {}, GLANCING);
+        let digest = |each| self.peers.try_ask(each, &GetSequenceDigest {}, PROBE_TIMEOUT);
         let digests = join_all(config.replicasets.iter().map(digest)).await;
         let found = Vec::from_iter(digests.into_iter().map(Result::ok));
-        let mut checked = self.sequences.checked.lock().await;
+        let mut checked = self.checked.lock().await;
         if *checked != found {
-            self.divide(Occasion::Routine, &mut None).await?;
+            self.divide(Division::Routine, &mut None).await?;
             *checked = found;
         }
         Ok(())
     }
 
     /// Returns once no two databases can give out the same number.
-    pub(crate) async fn divide_sequences(&self, occasion: Occasion<'_>) -> Result<Divided<'_>> {
-        let (divided, mut earlier) = (self.sequences.checked.lock().await, None);
+    pub(crate) async fn divide_sequences(
+        &self,
+        division: Division<'_>,
+    ) -> Result<DivisionGuard<'_>> {
+        let (divided, mut earlier) = (self.checked.lock().await, None);
         let (mut backoff, mut deadline) = (Backoff::from_millis(10, 500), None::<Instant>);
-        while let Err(error) = self.divide(occasion, &mut earlier).await {
+        while let Err(error) = self.divide(division, &mut earlier).await {
             let error = error.repeatable();
             if error.kind() == ErrorKind::NoSuchProcedure {
                 let message = "a member of an older release cannot keep sequences apart; upgrade every member first";
@@ -181,7 +192,10 @@ impl Term {
             if !error.is_transient() || error.kind() == ErrorKind::WrongBucket {
                 return Err(error);
             }
-            if !backoff.pause_before(*deadline.get_or_insert_with(|| deadline_in(PATIENCE))).await {
+            if !backoff
+                .pause_before(*deadline.get_or_insert_with(|| deadline_in(IN_USE_TIMEOUT)))
+                .await
+            {
                 return Err(Error::unavailable(error.to_string()));
             }
         }
@@ -191,26 +205,26 @@ impl Term {
     /// `earlier` keeps what the sequences must go past, from one attempt to the next.
     async fn divide(
         &self,
-        occasion: Occasion<'_>,
+        division: Division<'_>,
         earlier: &mut Option<Vec<Sequence>>,
     ) -> Result<()> {
-        let config = self.catalog().await?;
+        let config = self.catalog.read().await?;
         let mut get = GetSequences::default();
-        match occasion {
+        match division {
             // The other tables may be many, and the routine check sees to them.
-            Occasion::Attach(table) => {
+            Division::Attach(table) => {
                 (get.table, get.only) = (Some(table.into()), Some(Vec::new()))
             }
             _ if config.attached_tables().next().is_none() => return Ok(()),
             _ => get.tables.extend(config.attached_tables().map(str::to_owned)),
         }
         if earlier.is_none() {
-            *earlier = Some(self.earlier_numbers(&config, &get, occasion).await?);
+            *earlier = Some(self.earlier_numbers(&config, &get, division).await?);
         }
         let (earlier, mut failure) = (earlier.as_deref().unwrap_or_default(), Ok(()));
         let mut failed = BTreeSet::new();
         for _ in 0..MOST_STAGES {
-            let lists = self.list_everywhere(&config, &get, occasion).await?;
+            let lists = self.list_everywhere(&config, &get, division).await?;
             if let Some(only) = &mut get.only
                 && name_uneven(&lists, only)
             {
@@ -252,23 +266,23 @@ impl Term {
         &self,
         config: &Config,
         get: &GetSequences,
-        occasion: Occasion<'_>,
+        division: Division<'_>,
     ) -> Result<Vec<Sequence>> {
-        let all = |lists: Lists<'_>| {
+        let all = |lists: SequenceLists<'_>| {
             Vec::from_iter(lists.into_iter().flat_map(|(_, list)| list.sequences))
         };
-        match occasion {
-            Occasion::Leave(id) => {
-                let mut lists = self.list_everywhere(config, get, occasion).await?;
+        match division {
+            Division::Leave(id) => {
+                let mut lists = self.list_everywhere(config, get, division).await?;
                 lists.retain(|(each, _)| each.id == id);
                 Ok(all(lists))
             }
-            Occasion::Restore(old) => {
-                let now = all(self.list_everywhere(config, get, occasion).await?);
+            Division::Restore(old) => {
+                let now = all(self.list_everywhere(config, get, division).await?);
                 let numbering = now.iter().filter(|it| !it.columns.is_empty());
                 let ranges = BTreeSet::from_iter(numbering.map(|it| (it.min, it.max)));
                 let get = GetSequences { ranges: Vec::from_iter(ranges), ..get.clone() };
-                let now = all(self.list_everywhere(config, &get, occasion).await?);
+                let now = all(self.list_everywhere(config, &get, division).await?);
                 let held = now.into_iter().filter(|it| !it.in_rows.is_empty());
                 let held = held.map(|it| Sequence { stride: None, ..it });
                 Ok(old.iter().cloned().chain(held).collect())
@@ -282,20 +296,15 @@ impl Term {
         &self,
         config: &'a Config,
         get: &GetSequences,
-        occasion: Occasion<'_>,
-    ) -> Result<Lists<'a>> {
+        division: Division<'_>,
+    ) -> Result<SequenceLists<'a>> {
         let is_needed = |each: &Replicaset| {
             !matches!(each.phase, Phase::Joining(_))
-                || matches!(occasion, Occasion::Join(joining) if joining.contains(&each.id))
+                || matches!(division, Division::Join(joining) if joining.contains(&each.id))
         };
-        let limit = if get.ranges.is_empty() { ASKING } else { READING_ROWS };
-        let list = |each| {
-            self.member.neighbours.try_ask(
-                each,
-                get,
-                if is_needed(each) { limit } else { GLANCING },
-            )
-        };
+        let limit = if get.ranges.is_empty() { REQUEST_TIMEOUT } else { RESTORE_TIMEOUT };
+        let limit = |each| if is_needed(each) { limit } else { PROBE_TIMEOUT };
+        let list = |each| self.peers.try_ask(each, get, limit(each));
         let answers = join_all(config.replicasets.iter().map(list)).await;
         let (mut lists, mut failure) = (Vec::new(), None);
         for (each, answer) in config.replicasets.iter().zip(answers) {
@@ -315,7 +324,7 @@ impl Term {
     /// Returns the changes that failed, by their sequence's name.
     async fn carry_out_stages(
         &self,
-        lists: &Lists<'_>,
+        lists: &SequenceLists<'_>,
         stages: &[Stage],
         is_settled: bool,
     ) -> Result<Vec<(String, Error)>> {
@@ -324,15 +333,15 @@ impl Term {
             change.stride.is_settled = is_settled;
             by_database.entry(index).or_default().push(change);
         }
-        let orders = Vec::from_iter(by_database.into_iter().map(|(index, changes)| {
+        let requests = Vec::from_iter(by_database.into_iter().map(|(index, changes)| {
             let (replicaset, list) = &lists[index];
             (*replicaset, SetStrides { token: list.token, changes })
         }));
-        let neighbours = &self.member.neighbours;
-        let sent =
-            Vec::from_iter(orders.iter().map(|(to, set)| neighbours.try_ask(to, set, ASKING)));
+        let sent = Vec::from_iter(
+            requests.iter().map(|(to, set)| self.peers.try_ask(to, set, REQUEST_TIMEOUT)),
+        );
         let mut failures = Vec::new();
-        for ((to, set), outcomes) in orders.iter().zip(join_all(sent).await) {
+        for ((to, set), outcomes) in requests.iter().zip(join_all(sent).await) {
             let outcomes = outcomes.map_err(|error| error.within(&to.name))?;
             for (StrideChange { name, .. }, outcome) in set.changes.iter().zip(outcomes) {
                 let explain =

@@ -101,7 +101,7 @@ fn overlapping(mut instances: Vec<Instance<'_>>) -> Vec<Vec<Instance<'_>>> {
 
 /// The application's increment, and where it has the sequence start over if that cycles.
 ///
-/// Its own last ALTER SEQUENCE comes first, and then a change under way. A sequence without a
+/// Its own last ALTER SEQUENCE comes first, and then a change under sign. A sequence without a
 /// stride comes last, since a dump of the schema brings another database's increment along.
 fn intent(group: &[Instance<'_>], earlier: &[&Sequence]) -> Option<(i64, i64)> {
     let start = |it: &Sequence| if it.increment > 0 { range(it).0 } else { range(it).1 };
@@ -139,19 +139,19 @@ fn gcd(a: i128, b: i128) -> i128 {
 
 /// The fewest places among which each class finds one of its own that it has steps in. Every class
 /// has steps in all places of a count that is coprime to its own, so the search ends.
-fn deal(classes: &[Class], least: usize) -> (i128, Vec<i128>) {
+fn assign_places(classes: &[Class], least: usize) -> (i128, Vec<i128>) {
     let mut count = least as i128;
     loop {
-        let mut choosiest_first = Vec::from_iter(classes.iter().enumerate());
-        choosiest_first.sort_by_key(|(_, class)| -gcd(class.count, count));
+        let mut fewest_options_first = Vec::from_iter(classes.iter().enumerate());
+        fewest_options_first.sort_by_key(|(_, class)| -gcd(class.count, count));
         let (mut free, mut places) = (BTreeSet::from_iter(0..count), vec![0; classes.len()]);
-        let dealt = choosiest_first.into_iter().all(|(at, class)| {
+        let assigned = fewest_options_first.into_iter().all(|(at, class)| {
             let meets = |place: &i128| (place - class.place) % gcd(class.count, count) == 0;
             let place = free.iter().copied().find(meets);
             places[at] = place.unwrap_or_default();
             place.is_some_and(|place| free.remove(&place))
         });
-        if dealt {
+        if assigned {
             return (count, places);
         }
         count += 1;
@@ -178,7 +178,7 @@ fn next_stage(
     earlier: &[&Sequence],
 ) -> Result<Option<Stage>> {
     let Some((step, wrap)) = intent(group, earlier) else { return Ok(None) };
-    let (way, size) = (i128::from(step.signum()), i128::from(step).abs());
+    let (sign, size) = (i128::from(step.signum()), i128::from(step).abs());
     let strides = Vec::from_iter(group.iter().map(|it| kept_stride(it.sequence, step)));
     let class = |stride: Stride| Class {
         count: i128::from(stride.increment) / i128::from(step),
@@ -186,12 +186,12 @@ fn next_stage(
     };
     let everywhere = Class { count: 1, place: 0 };
     let classes = Vec::from_iter(strides.iter().map(|stride| stride.map_or(everywhere, class)));
-    let (count, places) = deal(&classes, least);
+    let (count, places) = assign_places(&classes, least);
     let offset = |it: &Instance<'_>| i128::from(it.sequence.last).rem_euclid(size);
 
     // An application may take a whole step of numbers for each that it draws.
     let furthest = |numbers: &mut dyn Iterator<Item = i128>| {
-        numbers.map(|number| number * way + size - 1).max()
+        numbers.map(|number| number * sign + size - 1).max()
     };
     let is_in_range = |number: &i128| {
         let mut ranges = group.iter().map(|it| range(it.sequence));
@@ -204,8 +204,8 @@ fn next_stage(
         let (sequence, end) =
             (it.sequence, if step > 0 { it.sequence.max } else { it.sequence.min });
         let next = given(sequence, sequence.increment) + i128::from(sequence.increment);
-        let wraps = |mark: i128| sequence.cycles && mark + count * size > i128::from(end) * way;
-        before.is_some_and(|mark| next * way <= mark && !wraps(mark))
+        let wraps = |mark: i128| sequence.cycles && mark + count * size > i128::from(end) * sign;
+        before.is_some_and(|mark| next * sign <= mark && !wraps(mark))
     };
     let is_done = |(it, stride): (&Instance<'_>, &Option<Stride>)| match stride {
         _ if is_behind(it) => false,
@@ -221,8 +221,8 @@ fn next_stage(
     let is_used = |it: &&Sequence| !it.cycles || it.is_called || it.stride.is_some();
     let now =
         furthest(&mut group.iter().map(|it| it.sequence).filter(is_used).map(|it| given(it, step)));
-    let unused = (i128::from(group[0].sequence.last) * way) - 1;
-    let past = now.max(before).unwrap_or(unused) * way;
+    let unused = (i128::from(group[0].sequence.last) * sign) - 1;
+    let past = now.max(before).unwrap_or(unused) * sign;
     let past = past.clamp(i64::MIN.into(), i64::MAX.into()) as i64;
     let is_narrow =
         |at: usize| count == 1 || strides[at].is_some() && classes[at].count % count == 0;

@@ -11,13 +11,13 @@ use bucketry_rpc::call::{Call, Extras, Mode};
 use futures::StreamExt;
 use tokio::time::Instant;
 
+use super::VshardFunctions;
 use super::refs::Ref;
-use crate::member::Member;
 
 /// Enough for their commits to share a sync of the log.
 const CALLS_AT_ONCE: usize = 64;
 
-impl Member {
+impl VshardFunctions<'_> {
     /// Answers `[true, {bucket: result}]`. After a failure, no further bucket is started.
     pub(super) async fn map(
         &self,
@@ -35,7 +35,7 @@ impl Member {
             let own = split.map(|split| split.arguments(bucket));
             let arguments = own.as_deref().unwrap_or(arguments);
             let call = Call { bucket, mode, procedure, arguments, extras };
-            (bucket, self.run_call(call, Some(role)).await)
+            (bucket, self.calls.run_call(call, Some(role)).await)
         };
         let buckets = held.buckets.iter().copied().take_while(|_| !failed.load(Relaxed));
         let mut outcomes = futures::stream::iter(buckets).map(run).buffered(CALLS_AT_ONCE);

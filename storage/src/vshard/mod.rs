@@ -1,4 +1,4 @@
-//! The functions beside `call` that vshard's routers expect of a storage. Ours use them too.
+//! The functions beside `call` that vshard's routers expect of a storage. Our routers use them too.
 
 mod map;
 mod refs;
@@ -8,13 +8,14 @@ use std::sync::Arc;
 use bucketry_core::access::{Role, require};
 use bucketry_core::msgpack::{self, NIL, Reader, Write};
 use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result};
-use bucketry_rpc::call::{self, Call, ErrorContext, Mode};
+use bucketry_rpc::call::{self, Call, ErrorContext, Mode, STORAGE_CALL};
 use bucketry_rpc::wire::Request;
 use bytes::Bytes;
 pub(crate) use refs::Refs;
 
-use crate::member::Member;
-use crate::service::no_such_function;
+use crate::calls::CallRunner;
+use crate::member::LocalMember;
+use crate::term::ServingTerm;
 
 const TRUE: &[u8] = &[0xc3];
 const DISCOVERY_PAGE: u32 = 1000;
@@ -43,33 +44,51 @@ fn option<'a>(options: Reader<'a>, name: &str) -> Option<Reader<'a>> {
     value.filter(|value| *value != [NIL]).map(Reader::new)
 }
 
-impl Member {
-    pub(crate) async fn vshard_function(self: Arc<Self>, request: Request) -> Result<Vec<u8>> {
+pub(crate) fn no_such_function(name: &[u8]) -> Error {
+    let name = String::from_utf8_lossy(&name[..name.len().min(100)]);
+    let message = format!("Procedure '{name}' is not defined; on a storage, use {STORAGE_CALL}");
+    Error::of(ErrorKind::NoSuchProcedure, message)
+}
+
+pub(crate) struct VshardFunctions<'a> {
+    pub member: &'a LocalMember,
+    pub serving: &'a ServingTerm,
+    pub calls: &'a CallRunner,
+}
+
+impl VshardFunctions<'_> {
+    /// `refs` gives those of the term that serves.
+    pub(crate) async fn call(
+        &self,
+        request: Request,
+        role: Option<Role>,
+        refs: impl FnOnce() -> Result<Arc<Refs>>,
+    ) -> Result<Vec<u8>> {
         let function = String::from_utf8_lossy(&request.function);
-        let role = require(self.role(&request.caller), Role::Read, "a storage's function")?;
+        let role = require(role, Role::Read, "a storage's function")?;
         let mut arguments = Arguments::of(&request.arguments)?;
         let mut out = Vec::new();
         match function.strip_prefix("vshard.storage.") {
             Some("_call") => match arguments.next()?.str()? {
                 "info" => self.write_info(out.array(1), arguments.next()?),
                 service => {
-                    return self.ref_service(service, arguments, &request.caller, role).await;
+                    return self
+                        .ref_service(service, arguments, &request.caller, role, refs())
+                        .await;
                 }
             },
             Some("buckets_discovery") => self.write_discovery(out.array(1), arguments.next()?)?,
             Some("bucket_stat") => return self.bucket_stat(arguments.next()?.uint()?),
-            Some("buckets_count") => drop(out.array(1).int(self.owned_buckets()?.len() as u64)),
+            Some("buckets_count") => {
+                out.array(1).int(owned_buckets(self.member)?.len() as u64);
+            }
             Some("bucket_force_create") => {
                 require(Some(role), Role::Admin, "creating buckets")?;
                 return self.confirm_buckets(arguments.next()?.uint()?, arguments.next()?);
             }
             None if function == "box.info" => {
-                out.array(1)
-                    .map(2)
-                    .str("status")
-                    .str("running")
-                    .str("ro")
-                    .bool(self.term().is_err());
+                out.array(1).map(2).str("status").str("running");
+                out.str("ro").bool(self.serving.records().is_err());
             }
             _ => return Err(no_such_function(&request.function)),
         }
@@ -85,22 +104,22 @@ impl Member {
             Err(error) if error.kind() == ErrorKind::NotLeader && any_member => {
                 Err(error.as_kind(ErrorKind::Unavailable))
             }
-            _ => Ok(call::write_outcome(outcome.as_deref(), self.place(Some(call.bucket)))),
+            _ => Ok(call::write_outcome(outcome.as_deref(), self.context(Some(call.bucket)))),
         }
     }
 
-    fn place(&self, bucket: Option<BucketId>) -> ErrorContext<'_> {
-        ErrorContext { bucket, replicaset: &self.name, member: &self.address }
+    fn context(&self, bucket: Option<BucketId>) -> ErrorContext<'_> {
+        ErrorContext { bucket, replicaset: &self.member.replicaset, member: &self.member.address }
     }
 
     fn owns(&self, bucket: BucketId) -> bool {
-        self.engine.record(bucket).is_some_and(|record| record.is_owned())
+        self.member.engine.record(bucket).is_some_and(|record| record.is_owned())
     }
 
     /// Only `init` creates buckets, so this succeeds only where there is nothing to do.
     fn confirm_buckets(&self, first: BucketId, mut count: Reader<'_>) -> Result<Vec<u8>> {
         let count = if count.rest() == [NIL] { 1 } else { count.uint()? };
-        let config = &self.ready_setup()?.config;
+        let config = &self.member.ready_setup()?.config;
         let is_here = |bucket| config.check_bucket(bucket).is_ok() && self.owns(bucket);
         let result = match (first..first.saturating_add(count)).all(is_here) {
             true => Ok(TRUE),
@@ -108,33 +127,25 @@ impl Member {
                 Err(&Error::blocked("buckets are dealt out by `bucketry init`; move them instead"))
             }
         };
-        Ok(call::write_result(result, self.place(None)))
-    }
-
-    fn owned_buckets(&self) -> Result<Vec<BucketId>> {
-        self.ready_setup()?;
-        let records = self.engine.records().into_iter();
-        let owned =
-            records.filter(|(bucket, record)| *bucket != CATALOG_BUCKET && record.is_owned());
-        Ok(owned.map(|(bucket, _)| bucket).collect())
+        Ok(call::write_result(result, self.context(None)))
     }
 
     /// A member's name is its address. Replicas do not measure their lag.
     fn write_info(&self, out: &mut Vec<u8>, options: Reader<'_>) {
         let with_health = option(options, "with_health").is_some_and(|value| value.rest() == TRUE);
-        let term = self.term();
+        let term = self.serving.records();
         out.map(3 + usize::from(with_health)).str("is_master").bool(term.is_ok());
-        out.str("name").str(&self.address).str("bucketry").str(env!("CARGO_PKG_VERSION"));
+        out.str("name").str(&self.member.address).str("bucketry").str(env!("CARGO_PKG_VERSION"));
         if with_health {
-            let adrift = term.is_err_and(|refusal| refusal.redirect().is_none());
+            let is_leaderless = term.is_err_and(|refusal| refusal.redirect().is_none());
             out.str("health").map(1).str("master_upstream").map(3);
-            out.str("status").str(if adrift { "disconnected" } else { "follow" });
+            out.str("status").str(if is_leaderless { "disconnected" } else { "follow" });
             out.str("lag").int(0).str("idle").int(0);
         }
     }
 
     fn write_discovery(&self, out: &mut Vec<u8>, options: Reader<'_>) -> Result<()> {
-        self.check_not_rolled_back()?;
+        self.serving.check_not_rolled_back()?;
         let write_ids = |out: &mut Vec<u8>, ids: &[BucketId]| {
             out.array(ids.len());
             for id in ids {
@@ -142,13 +153,13 @@ impl Member {
             }
         };
         if options.rest() == [NIL] {
-            write_ids(out, &self.owned_buckets()?);
+            write_ids(out, &owned_buckets(self.member)?);
             return Ok(());
         }
         let number =
             |name, default| option(options, name).map_or(Ok(default), |mut value| value.uint());
         let (from, limit) = (number("from", 1)?.max(1), number("limit", DISCOVERY_PAGE)?.max(1));
-        let end = self.ready_setup()?.config.bucket_count + 1;
+        let end = self.member.ready_setup()?.config.bucket_count + 1;
         let mut ids = from..end.min(from.saturating_add(DISCOVERY_SPAN));
         let page: Vec<_> = ids.by_ref().filter(|id| self.owns(*id)).take(limit as usize).collect();
         let more = ids.start < end;
@@ -160,14 +171,21 @@ impl Member {
     }
 
     fn bucket_stat(&self, bucket: BucketId) -> Result<Vec<u8>> {
-        let known = bucket <= self.ready_setup()?.config.bucket_count;
-        let record = known.then(|| self.engine.record(bucket)).flatten();
+        let known = bucket <= self.member.ready_setup()?.config.bucket_count;
+        let record = known.then(|| self.member.engine.record(bucket)).flatten();
         let mut stat = Vec::new();
         if let Some(record) = record {
             let status = if record.pinned { "pinned".to_owned() } else { record.state.to_string() };
             stat.map(2).str("id").int(bucket).str("status").str(&status);
         }
-        let owned = self.check_owned(bucket, record);
-        Ok(call::write_result(owned.as_ref().map(|()| &stat[..]), self.place(Some(bucket))))
+        let owned = self.member.check_owned(bucket, record);
+        Ok(call::write_result(owned.as_ref().map(|()| &stat[..]), self.context(Some(bucket))))
     }
+}
+
+fn owned_buckets(member: &LocalMember) -> Result<Vec<BucketId>> {
+    member.ready_setup()?;
+    let records = member.engine.records().into_iter();
+    let owned = records.filter(|(bucket, record)| *bucket != CATALOG_BUCKET && record.is_owned());
+    Ok(owned.map(|(bucket, _)| bucket).collect())
 }

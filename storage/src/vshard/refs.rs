@@ -1,4 +1,4 @@
-//! vshard's `map_callrw`: a ref holds a replicaset's set of buckets until a map has run on it.
+//! vshard's `map_callrw`: a ref keeps a replicaset's buckets from moving until a map has run.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,17 +10,16 @@ use bucketry_core::msgpack::{self, Reader, Write};
 use bucketry_core::{BucketId, Error, ErrorKind, Result};
 use bucketry_rpc::call;
 use bucketry_rpc::wire::Caller;
-use bucketry_tasks::deadline_in;
+use bucketry_tasks::{Tasks, deadline_in};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Arguments;
-use crate::member::Member;
-use crate::moves::{Pass, Side};
-use crate::term::Term;
+use super::{Arguments, VshardFunctions, owned_buckets};
+use crate::member::LocalMember;
+use crate::moves::{RefLock, RefLockGuard, Side};
 
-const LONGEST_HOLD: Duration = Duration::from_secs(60);
+const LONGEST_REF: Duration = Duration::from_secs(60);
 const MOST_REFS: usize = 4096;
 const REF_ADD: (u32, &str) = (27, "STORAGE_REF_ADD");
 const REF_USE: (u32, &str) = (28, "STORAGE_REF_USE");
@@ -29,15 +28,12 @@ const REF_DEL: (u32, &str) = (29, "STORAGE_REF_DEL");
 /// A ref belongs to its connection.
 type RefId = (u64, u64);
 
-#[derive(Default)]
-pub(crate) struct Refs(Mutex<BTreeMap<RefId, Ref>>);
-
-pub(super) struct Ref {
+pub(crate) struct Ref {
     /// What the map runs on: all that is here, or those of a list.
     pub buckets: Vec<BucketId>,
     pub partial: bool,
     pub until: Instant,
-    _pass: Pass,
+    _guard: RefLockGuard,
     _expiry: AbortOnDropHandle<Option<()>>,
 }
 
@@ -59,34 +55,35 @@ fn bucket_list(list: Reader<'_>) -> Result<Vec<BucketId>> {
     Ok(ids)
 }
 
-impl Member {
+impl VshardFunctions<'_> {
     pub(super) async fn ref_service(
         &self,
         service: &str,
         mut arguments: Arguments<'_>,
         caller: &Caller,
         role: Role,
+        refs: Result<Arc<Refs>>,
     ) -> Result<Vec<u8>> {
         let served = async {
-            let term = self.serving_term()?;
+            let refs = refs?;
             let id = (caller.connection, arguments.next()?.uint()?);
             match service {
-                "storage_ref" => term.make_ref(id, caller, arguments.next()?.number()?, None).await,
+                "storage_ref" => refs.make_ref(id, caller, arguments.next()?.number()?, None).await,
                 "storage_ref_make_with_buckets" => {
                     let seconds = arguments.next()?.number()?;
-                    term.make_ref(id, caller, seconds, Some(bucket_list(arguments.next()?)?)).await
+                    refs.make_ref(id, caller, seconds, Some(bucket_list(arguments.next()?)?)).await
                 }
                 "storage_ref_check_with_buckets" => {
-                    Ok(term.widen_ref(id, bucket_list(arguments.next()?)?))
+                    Ok(refs.widen_ref(id, bucket_list(arguments.next()?)?))
                 }
                 "storage_map" => {
                     let (procedure, given) = (arguments.next()?.str()?, arguments.next()?.rest());
-                    let Some(held) = term.refs.0.lock().remove(&id) else {
+                    let Some(held) = refs.open.lock().remove(&id) else {
                         return Ok(refusal(REF_USE, "no such ref"));
                     };
                     self.map(&held, procedure, call::arguments_or_none(given)?, role).await
                 }
-                "storage_unref" => Ok(match term.refs.0.lock().remove(&id) {
+                "storage_unref" => Ok(match refs.open.lock().remove(&id) {
                     Some(_) => vec![0x91, 0xc3],
                     None => refusal(REF_DEL, "no such ref"),
                 }),
@@ -96,11 +93,19 @@ impl Member {
                 )),
             }
         };
-        Ok(served.await.unwrap_or_else(|error| call::write_result(Err(&error), self.place(None))))
+        Ok(served.await.unwrap_or_else(|error| call::write_result(Err(&error), self.context(None))))
     }
 }
 
-impl Term {
+/// The refs that are open in one term.
+pub(crate) struct Refs {
+    pub member: LocalMember,
+    pub tasks: Tasks,
+    pub ref_lock: Arc<RefLock>,
+    pub open: Mutex<BTreeMap<RefId, Ref>>,
+}
+
+impl Refs {
     async fn make_ref(
         self: &Arc<Self>,
         id: RefId,
@@ -108,29 +113,29 @@ impl Term {
         seconds: f64,
         wanted: Option<Vec<BucketId>>,
     ) -> Result<Vec<u8>> {
-        let until = deadline_in(call::seconds(seconds).min(LONGEST_HOLD));
+        let until = deadline_in(call::seconds(seconds).min(LONGEST_REF));
         let late = |_| Error::of(ErrorKind::Timeout, "Timeout exceeded");
-        let pass = timeout_at(until, self.moves.gate.enter(Side::Hold)).await.map_err(late)?;
+        let guard = timeout_at(until, self.ref_lock.acquire(Side::Ref)).await.map_err(late)?;
         let (mut out, partial) = (Vec::new(), wanted.is_some());
         let buckets = match wanted {
             None => {
-                let all = self.member.owned_buckets()?;
+                let all = owned_buckets(&self.member)?;
                 out.array(1).int(all.len() as u64);
                 all
             }
             Some(wanted) => self.write_moved(&mut out, wanted, true),
         };
-        let mut refs = self.refs.0.lock();
+        let mut refs = self.open.lock();
         if refs.contains_key(&id) || refs.len() >= MOST_REFS {
             return Ok(refusal(REF_ADD, "the ref exists, or there are too many"));
         }
         if !(partial && buckets.is_empty()) {
-            let (term, closed) = (Arc::downgrade(self), caller.closed.clone());
+            let (this, closed) = (Arc::downgrade(self), caller.closed.clone());
             let expiry = AbortOnDropHandle::new(self.tasks.spawn(async move {
                 timeout_at(until, closed.cancelled()).await.ok();
-                drop(term.upgrade().map(|term| term.refs.0.lock().remove(&id)));
+                drop(this.upgrade().map(|refs| refs.open.lock().remove(&id)));
             }));
-            refs.insert(id, Ref { buckets, partial, until, _pass: pass, _expiry: expiry });
+            refs.insert(id, Ref { buckets, partial, until, _guard: guard, _expiry: expiry });
         }
         Ok(out)
     }
@@ -138,7 +143,7 @@ impl Term {
     fn widen_ref(&self, id: RefId, wanted: Vec<BucketId>) -> Vec<u8> {
         let mut out = Vec::new();
         let here = self.write_moved(&mut out, wanted, false);
-        let mut refs = self.refs.0.lock();
+        let mut refs = self.open.lock();
         let Some(held) = refs.get_mut(&id) else { return refusal(REF_USE, "no such ref") };
         held.buckets.extend(here);
         held.buckets.sort_unstable();

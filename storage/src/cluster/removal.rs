@@ -1,6 +1,6 @@
-//! Removing a replicaset, once nothing needs it.
-
-mod summary;
+//! Removes a replicaset, once it owns nothing, no move names it, and every feed has read its log.
+//!
+//! That is checked twice, before and after the replicaset is closed to new buckets.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,17 +14,16 @@ use bucketry_rpc::rpc;
 use bucketry_tasks::{Backoff, deadline_in};
 use serde::{Deserialize, Serialize};
 
-use super::Push;
-use super::edit::{change_layout, replicaset_mut};
-use super::forming::is_joining;
-use crate::sequences::Occasion;
-use crate::term::Term;
+use super::ClusterEditor;
+use crate::catalog::edit::{change_layout, replicaset_mut};
+use crate::member::{Push, is_joining};
+use crate::sequences::Division;
 
 /// A running feed saves its position in an idle log only now and then.
-const FEEDS_PATIENCE: Duration = Duration::from_secs(6);
-const PEER_PATIENCE: Duration = Duration::from_secs(3);
+const FEEDS_TIMEOUT: Duration = Duration::from_secs(6);
+const PEER_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a removed replicaset is given to let go of what it holds.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// To a leader.
@@ -32,14 +31,14 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) struct HandedOver {}
 rpc!(HandedOver => Position, "handed_over", Cluster, true);
 
-impl Term {
-    pub(super) async fn remove_replicaset(self: &Arc<Self>, name: &str) -> Result<Arc<Config>> {
-        let _topology = self.coordinator.topology.lock().await;
-        let config = self.catalog().await?;
+impl ClusterEditor {
+    pub(super) async fn remove_replicaset(&self, name: &str) -> Result<Arc<Config>> {
+        let _topology = self.topology.lock().await;
+        let config = self.catalog.read().await?;
         let leaving = config.replicaset_named(name)?.clone();
         let handed_over = match &leaving.phase {
-            Phase::Joining(dealt) if dealt.is_empty() => Position::default(),
-            _ => self.take_leave(&config, &leaving).await.map_err(|error| {
+            Phase::Joining(assigned) if assigned.is_empty() => Position::default(),
+            _ => self.prepare_removal(&config, &leaving).await.map_err(|error| {
                 Error::blocked(format!("cannot remove replicaset {name}: {error}"))
             })?,
         };
@@ -49,13 +48,13 @@ impl Term {
             config.removed.push(RemovedReplicaset { id, name: name.to_owned(), handed_over });
             Ok(())
         };
-        let config = self.change_catalog(remove).await?;
-        self.member.publish_config(&config).await.ok();
+        let config = self.catalog.change(remove).await?;
+        self.peers.publish_config(&config).await.ok();
         // The routine check finishes this if need be.
-        self.check_sequences().await.ok();
+        self.sequences.check_sequences().await.ok();
         let push = Push::new(&config, name);
-        let patience = if is_joining(&leaving) { PEER_PATIENCE } else { RELEASE_PATIENCE };
-        match self.member.neighbours.ask(&leaving, &push, patience).await {
+        let limit = if is_joining(&leaving) { PEER_TIMEOUT } else { RELEASE_TIMEOUT };
+        match self.peers.ask(&leaving, &push, limit).await {
             Err(error) if !is_joining(&leaving) => Err(Error::of(
                 ErrorKind::UnknownOutcome,
                 format!(
@@ -67,7 +66,7 @@ impl Term {
     }
 
     /// The coordinator tells a removed replicaset only once, so one that may be removed asks.
-    pub(crate) async fn watch_for_removal(self: &Arc<Self>) {
+    pub(crate) async fn watch_for_removal(&self) {
         loop {
             tokio::time::sleep(WATCH_INTERVAL).await;
             let setup = self.member.setup();
@@ -78,11 +77,10 @@ impl Term {
             let get = GetSetup { known: setup.config.version, wait_ms: 0 };
             for other in setup.config.replicasets.iter().filter(|each| each.id != setup.replicaset)
             {
-                if let Ok(Some(newer)) =
-                    self.member.neighbours.try_ask(other, &get, PEER_PATIENCE).await
+                if let Ok(Some(newer)) = self.peers.try_ask(other, &get, PEER_TIMEOUT).await
                     && newer.config.replicaset(setup.replicaset).is_none()
                 {
-                    self.adopt(Some(newer.config.clone())).await.ok();
+                    self.installer.install(Some(newer.config.clone())).await.ok();
                     break;
                 }
             }
@@ -91,16 +89,16 @@ impl Term {
 
     /// Closes the replicaset to new buckets, and checks that nothing needs it. If something does,
     /// the coordinator opens it again.
-    async fn take_leave(&self, config: &Config, leaving: &Replicaset) -> Result<Position> {
+    async fn prepare_removal(&self, config: &Config, leaving: &Replicaset) -> Result<Position> {
         self.check_unneeded(config, leaving).await?;
         let close = |config: &mut Config| {
             replicaset_mut(config, &leaving.name)?.phase = Phase::Leaving;
             Ok(())
         };
-        let config = self.change_catalog(close).await?;
-        self.member.push(leaving, &config).await?;
+        let config = self.catalog.change(close).await?;
+        self.peers.push(leaving, &config).await?;
         let handed_over = self.check_unneeded(&config, leaving).await?;
-        drop(self.divide_sequences(Occasion::Leave(leaving.id)).await?);
+        drop(self.sequences.divide_sequences(Division::Leave(leaving.id)).await?);
         if let Err(error) = self.keep_log_summary(leaving, handed_over).await {
             let replicaset = &leaving.name;
             tracing::warn!(replicaset, %error, "unnamed cursors before its last move will have a gap");
@@ -108,13 +106,13 @@ impl Term {
         Ok(handed_over)
     }
 
-    pub(crate) async fn reopen_leaving(&self) -> Result<()> {
+    pub(super) async fn reopen_leaving(&self) -> Result<()> {
         let reopen = |config: &mut Config| {
             let leaving = config.replicasets.iter_mut().filter(|each| each.phase == Phase::Leaving);
             leaving.for_each(|replicaset| replicaset.phase = Phase::Serving);
             Ok(())
         };
-        self.change_catalog(reopen).await.map(drop)
+        self.catalog.change(reopen).await.map(drop)
     }
 
     /// Asks the others first: a move that has left their records has reached its own by then.
@@ -138,11 +136,11 @@ impl Term {
                 )));
             }
         }
-        let (deadline, mut backoff) = (deadline_in(FEEDS_PATIENCE), Backoff::from_millis(10, 200));
+        let (deadline, mut backoff) = (deadline_in(FEEDS_TIMEOUT), Backoff::from_millis(10, 200));
         loop {
             let lead = self.lead_of(leaving).await?;
             check_empty(&lead.records)?;
-            let end = self.member.neighbours.ask(leaving, &HandedOver {}, PEER_PATIENCE).await?;
+            let end = self.peers.ask(leaving, &HandedOver {}, PEER_TIMEOUT).await?;
             let Some(hold) = lead.holds.iter().find(|hold| !hold.lost && hold.position < end)
             else {
                 return Ok(end);
@@ -157,7 +155,7 @@ impl Term {
     }
 
     async fn lead_of(&self, replicaset: &Replicaset) -> Result<LeaderReport> {
-        let report = self.member.survey_one(replicaset, &GetReport { sizes: Sizes::Omit }).await;
+        let report = self.peers.leader_report(replicaset, &GetReport { sizes: Sizes::Omit }).await;
         report.ok().and_then(|report| report.leader).ok_or_else(|| {
             Error::blocked(format!(
                 "replicaset {} is down, so its buckets are unknown; bring it back",
@@ -183,12 +181,8 @@ fn check_empty(records: &[(BucketId, Record)]) -> Result<()> {
         ([_, ..], pinned) => {
             let count = owned.iter().filter(|bucket| **bucket != CATALOG_BUCKET).count();
             let pins = &pinned[..pinned.len().min(10)];
-            let pins = if pins.is_empty() {
-                String::new()
-            } else {
-                format!("unpin the pinned {pins:?}, ")
-            };
-            format!("it still owns {count} buckets; {pins}{drain}")
+            let pins = (!pins.is_empty()).then(|| format!("unpin the pinned {pins:?}, "));
+            format!("it still owns {count} buckets; {}{drain}", pins.unwrap_or_default())
         }
         _ => match (buckets(is_moving).first(), buckets(|r| r.state == BucketState::Stale).first())
         {

@@ -1,4 +1,6 @@
-//! The stream of chunks from a source to its target.
+//! The stream of numbered chunks from a source to its target: first the stored rows, then rounds of
+//! the keys changed meanwhile. If a round does not shrink the backlog, the bucket's writers are
+//! slowed until one does, so the stream always converges.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,19 +13,19 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::JoinSet;
 
 use super::Store;
-use super::courtesy::Step;
+use super::pacing::PacedStep;
 use super::send::Move;
 use super::throttle::{chunk_bytes, parts};
 use crate::BucketEventKind;
 use crate::calls::rerun;
-use crate::events::TxnEvent;
+use crate::events::{Subject, TxnEvent};
 
 const SHORTEST_PAUSE: Duration = Duration::from_micros(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Urgency {
-    /// Within the rate limit.
+    /// The chunk keeps to the rate limit.
     Paced,
     /// Changes must go faster than they are made, whatever the limit.
     Unpaced,
@@ -31,7 +33,7 @@ enum Urgency {
     Frozen,
 }
 
-pub(super) struct Copy {
+pub(super) struct ChunkStream {
     of: Move,
     pub outgoing: Box<dyn Outgoing>,
     last_chunk: u64,
@@ -39,9 +41,9 @@ pub(super) struct Copy {
     pause: Duration,
 }
 
-impl Copy {
+impl ChunkStream {
     pub(super) async fn start(of: Move) -> Result<Self> {
-        let outgoing = of.route.term.leader.outgoing(of.attempt.bucket, of.sending).await?;
+        let outgoing = of.sender.leader.outgoing(of.attempt.bucket, of.sending).await?;
         Ok(Self {
             of,
             outgoing,
@@ -53,7 +55,7 @@ impl Copy {
 
     pub(super) async fn send_stored_rows(&mut self) -> Result<()> {
         while self.send_next(Urgency::Paced).await?.is_some() && !self.outgoing.is_copied() {
-            self.of.route.term.member.state.courtesy.give_way(Step::Chunk).await;
+            self.of.sender.pacer.pace(PacedStep::Chunk).await;
         }
         Ok(())
     }
@@ -86,7 +88,7 @@ impl Copy {
         }
     }
 
-    /// Under the freeze. Returns the number of the last chunk, once the target has committed it.
+    /// Runs under the freeze. Returns the last chunk's number, once the target has committed it.
     pub(super) async fn send_rest(&mut self) -> Result<u64> {
         while self.send_next(Urgency::Frozen).await?.is_some() {}
         self.await_acknowledgements().await.map(|()| self.last_chunk)
@@ -97,22 +99,22 @@ impl Copy {
         while let Some(acknowledgement) = self.unacknowledged.try_join_next() {
             acknowledgement.map_err(stopped)??;
         }
-        let term = self.of.route.term.clone();
-        let rate = || term.member.setup().config.rebalancer.bytes_per_second;
+        let sender = self.of.sender.clone();
+        let rate = || sender.member.setup().config.rebalancer.bytes_per_second;
         let full = self.outgoing.chunk_bytes();
         let wanted = match urgency {
-            Urgency::Paced => chunk_bytes(term.member.state.courtesy.chunk_bytes(full), rate()),
+            Urgency::Paced => chunk_bytes(sender.pacer.chunk_bytes(full), rate()),
             _ => full,
         };
         let mut room = match urgency {
             Urgency::Frozen => None,
-            _ => term.moves.throttle.reserve(parts(wanted, full)).await,
+            _ => sender.throttle.reserve(parts(wanted, full)).await,
         };
         let Some(chunk) = self.outgoing.next(wanted).await? else { return Ok(None) };
         let bytes = chunk.data.len();
         drop(room.as_mut().and_then(|room| room.split(parts(wanted.saturating_sub(bytes), full))));
         if urgency == Urgency::Paced {
-            term.moves.throttle.pace(bytes, rate).await;
+            sender.throttle.pace(bytes, rate).await;
         }
         let chunk = self.of.fire_send_triggers(chunk).await?;
         self.last_chunk += 1;
@@ -133,15 +135,15 @@ fn stopped(cause: tokio::task::JoinError) -> Error {
 }
 
 impl Move {
-    /// The transaction holds only what the triggers write, so the bucket's writers never wait for it.
+    /// The transaction has only the triggers' writes, so the bucket's writers never wait for it.
     async fn fire_send_triggers(&self, chunk: Chunk) -> Result<Chunk> {
-        let term = &self.route.term;
-        let subject = term.subject(self.attempt.bucket, &self.sending);
-        if !term.member.triggers.hear_of(BucketEventKind::DataSend, &subject) {
+        let sender = &self.sender;
+        let subject = Subject::new(&sender.member.setup(), self.attempt.bucket, &self.sending);
+        if !sender.triggers.any_runs_on(BucketEventKind::DataSend, &subject) {
             return Ok(chunk);
         }
         let data = rerun(|| async {
-            let (setup, data) = (term.member.setup(), Arc::new(Mutex::new(chunk.data.clone())));
+            let (setup, data) = (sender.member.setup(), Arc::new(Mutex::new(chunk.data.clone())));
             let event = TxnEvent {
                 kind: BucketEventKind::DataSend,
                 subject: &subject,
@@ -150,8 +152,8 @@ impl Move {
                 setup,
                 outgoing: Some(data.clone()),
             };
-            let txn = term.leader.begin(LOCAL_BUCKET, Access::Write(Origin::Move)).await?;
-            term.member.triggers.fire_in(txn, event).await?.commit().await?;
+            let txn = sender.leader.begin(LOCAL_BUCKET, Access::Write(Origin::Move)).await?;
+            sender.triggers.fire_in(txn, event).await?.commit().await?;
             Ok(data.lock().clone())
         });
         Ok(Chunk { data: data.await?, ..chunk })
@@ -163,13 +165,13 @@ impl Move {
         number: u64,
         _room: Option<OwnedSemaphorePermit>,
     ) -> Result<()> {
-        let member = &self.route.term.member;
+        let sender = &self.sender;
         let (rows, bytes) = (u64::from(chunk.rows), chunk.data.len() as u64);
-        let version = member.setup().config.version;
-        self.route.ask(&Store { attempt: self.attempt, number, version, chunk }).await?;
-        member.counters.rows_sent.add(rows);
-        member.counters.bytes_sent.add(bytes);
-        member.counters.move_progress.add((!self.running.is_retry).into());
+        let version = sender.member.setup().config.version;
+        self.ask(&Store { attempt: self.attempt, number, version, chunk }).await?;
+        sender.counters.rows_sent.add(rows);
+        sender.counters.bytes_sent.add(bytes);
+        sender.counters.move_progress.add((!self.running.is_retry).into());
         let mut report = self.running.report.lock();
         report.rows_sent += rows;
         report.bytes_sent += bytes;

@@ -1,4 +1,5 @@
-//! While calls come in, a source's moves take small steps, one at a time, with pauses between them.
+//! Keeps moves from adding to the latency of calls. While calls come in, a source's moves take
+//! small steps, one at a time, with pauses between them.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,22 +8,22 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Moves give way for this long after they have noticed a call.
-const MEMORY: Duration = Duration::from_millis(20);
+/// Moves are paced for this long after they have noticed a call.
+const BUSY_FOR: Duration = Duration::from_millis(20);
 
-pub(super) enum Step {
+pub(super) enum PacedStep {
     Start,
     Chunk,
 }
 
 #[derive(Default)]
-pub(crate) struct Courtesy {
+pub(crate) struct Pacer {
     was_called: AtomicBool,
     noticed: Mutex<Option<Instant>>,
     last_step: tokio::sync::Mutex<Option<Instant>>,
 }
 
-impl Courtesy {
+impl Pacer {
     pub(crate) fn note_call(&self) {
         // Most calls only read it, so cores do not pass its cache line back and forth.
         if !self.was_called.load(Relaxed) {
@@ -35,21 +36,21 @@ impl Courtesy {
         if self.was_called.swap(false, Relaxed) {
             *noticed = Some(Instant::now());
         }
-        noticed.is_some_and(|noticed| noticed.elapsed() < MEMORY)
+        noticed.is_some_and(|noticed| noticed.elapsed() < BUSY_FOR)
     }
 
     pub(super) fn chunk_bytes(&self, full: usize) -> usize {
         if self.has_callers() { full / 4 } else { full }
     }
 
-    pub(super) async fn give_way(&self, step: Step) {
+    pub(super) async fn pace(&self, step: PacedStep) {
         // A start brings several commits on each side, and a chunk only one.
-        let pause = Duration::from_millis(if matches!(step, Step::Start) { 2 } else { 1 });
+        let pause = Duration::from_millis(if matches!(step, PacedStep::Start) { 2 } else { 1 });
         let mut last_step = self.last_step.lock().await;
         if self.has_callers() {
             let now = Instant::now();
-            let turn = last_step.map_or(now, |last| now.max(last + pause));
-            tokio::time::sleep_until(*last_step.insert(turn)).await;
+            let next = last_step.map_or(now, |last| now.max(last + pause));
+            tokio::time::sleep_until(*last_step.insert(next)).await;
         }
     }
 }

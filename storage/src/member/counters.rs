@@ -1,11 +1,13 @@
-//! What a member has done since it started.
+//! The counters and alerts that the parts of a member keep for its report.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bucketry_core::Error;
+use bucketry_core::alert::Alert;
 use bucketry_rpc::call::Mode;
+use parking_lot::Mutex;
 
 /// The name of [`Counters::move_progress`] in a report.
 pub(crate) const MOVE_PROGRESS: &str = "move_progress";
@@ -16,10 +18,6 @@ pub(crate) struct Counter(AtomicU64);
 impl Counter {
     pub(crate) fn add(&self, amount: u64) {
         self.0.fetch_add(amount, Relaxed);
-    }
-
-    pub(crate) fn get(&self) -> u64 {
-        self.0.load(Relaxed)
     }
 }
 
@@ -64,6 +62,20 @@ impl Counters {
             ("bytes_sent", &self.bytes_sent),
             (MOVE_PROGRESS, &self.move_progress),
         ];
-        all.into_iter().map(|(name, counter)| (name.to_owned(), counter.get())).collect()
+        all.into_iter().map(|(name, counter)| (name.to_owned(), counter.0.load(Relaxed))).collect()
+    }
+}
+
+/// The current alerts, by the part that raised them.
+#[derive(Default)]
+pub(crate) struct MemberAlerts(Mutex<BTreeMap<&'static str, Vec<Alert>>>);
+
+impl MemberAlerts {
+    pub(crate) fn set(&self, source: &'static str, alerts: Vec<Alert>) {
+        self.0.lock().insert(source, alerts);
+    }
+
+    pub(crate) fn all(&self) -> Vec<Alert> {
+        self.0.lock().values().flatten().cloned().collect()
     }
 }

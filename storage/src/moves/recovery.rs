@@ -1,4 +1,9 @@
 //! Brings every unfinished move to its end, and removes the rows that moves leave behind.
+//!
+//! The next step follows from a bucket's record alone: `sending` without a running move is aborted,
+//! `receiving` and `sent` are compared with the peer's record, and `garbage` is deleted in
+//! transactions that verify it. Every step may be repeated, so a periodic scan is all that a crash
+//! or a lost message needs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,43 +13,59 @@ use bucketry_core::alert::Alert;
 use bucketry_core::journal::Origin;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
-use bucketry_engine::Access;
+use bucketry_engine::{Access, Change, Leader};
+use bucketry_tasks::Tasks;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::send::STANDBY_WAIT;
-use super::{Compare, rules};
+use super::{ActiveMoves, Compare, RefLock};
 use crate::BucketEventKind;
 use crate::calls::rerun;
-use crate::events::TxnEvent;
-use crate::term::Term;
+use crate::events::{Subject, Triggers, TxnEvent};
+use crate::member::{Counters, LocalMember, PeerClients};
+use crate::records::{BucketRecords, moving, rules};
 
-const SWEEP: Duration = Duration::from_millis(500);
-const PEER_PATIENCE: Duration = Duration::from_secs(2);
+const SCAN_INTERVAL: Duration = Duration::from_millis(500);
+const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 const CLEANUPS_AT_ONCE: usize = 32;
 
 /// The code of an error which says that a hand-over is made, and that a standby has yet to get it.
 pub(super) const UNFLUSHED: u32 = 2;
 
-pub(crate) struct Janitor {
-    tending: Mutex<BTreeSet<BucketId>>,
-    cleanups: Semaphore,
-    troubles: Mutex<BTreeMap<BucketId, (BucketState, Error)>>,
+pub(crate) struct MoveRecovery {
+    pub member: LocalMember,
+    pub peers: Arc<PeerClients>,
+    pub leader: Arc<dyn Leader>,
+    pub tasks: Tasks,
+    pub records: Arc<BucketRecords>,
+    pub triggers: Arc<Triggers>,
+    pub counters: Arc<Counters>,
+    pub active: Arc<ActiveMoves>,
+    pub ref_lock: Arc<RefLock>,
+    pub progress: RecoveryProgress,
 }
 
-impl Default for Janitor {
+pub(crate) struct RecoveryProgress {
+    /// The buckets that a task is working on.
+    running: Mutex<BTreeSet<BucketId>>,
+    cleanups: Semaphore,
+    failures: Mutex<BTreeMap<BucketId, (BucketState, Error)>>,
+}
+
+impl Default for RecoveryProgress {
     fn default() -> Self {
         let cleanups = Semaphore::new(CLEANUPS_AT_ONCE);
-        Self { tending: Mutex::default(), cleanups, troubles: Mutex::default() }
+        Self { running: Mutex::default(), cleanups, failures: Mutex::default() }
     }
 }
 
-impl Janitor {
-    /// One alert of each kind, for all the buckets that it concerns.
-    pub(crate) fn alerts(&self, replicaset: &str) -> Vec<Alert> {
-        let troubles = self.troubles.lock();
+impl MoveRecovery {
+    /// Gives one alert of each kind, for all the buckets that it concerns.
+    pub(crate) fn alerts(&self) -> Vec<Alert> {
+        let (failures, replicaset) = (self.progress.failures.lock(), &self.member.replicaset);
         let alert = |cleanup: bool, code, remedy| {
-            let mut found = troubles
+            let mut found = failures
                 .iter()
                 .filter(|(_, (state, _))| (*state == BucketState::Garbage) == cleanup);
             let (bucket, (state, error)) = found.next()?;
@@ -59,69 +80,74 @@ impl Janitor {
         let unsettled = alert(false, "move_unsettled", remedy);
         cleanup.into_iter().chain(unsettled).collect()
     }
-}
 
-impl Term {
-    /// Picks up whatever a crash, a lost message or a failure has left standing.
-    pub(crate) async fn sweep(self: &Arc<Self>) {
+    /// Runs before a new leader serves, since a move's freeze went with the leader that made it.
+    pub(crate) async fn abort_interrupted(&self) -> Result<()> {
+        let records = self.member.engine.records().into_iter();
+        let sending = records.filter(|(_, record)| record.state == BucketState::Sending);
+        let abort = |(bucket, old)| Change { bucket, old: Some(old), new: rules::aborted(old) };
+        self.records.transition_all(sending.map(abort).collect()).await.map(drop)
+    }
+
+    /// Picks up whatever a crash, a lost message or a failure has left unfinished.
+    pub(crate) async fn run(self: &Arc<Self>) {
         let mut earlier: Option<BTreeMap<_, _>> = None;
         loop {
             let mut unsettled = BTreeMap::new();
             for (bucket, record) in self.member.engine.records() {
-                self.tell(bucket, record);
-                if record.is_unsettled() && self.moves.board.find(bucket).is_none() {
+                self.records.announce(bucket, record);
+                if record.is_unsettled() && self.active.find(bucket).is_none() {
                     unsettled.insert(bucket, record);
                 }
             }
-            self.moves.janitor.troubles.lock().retain(|bucket, _| unsettled.contains_key(bucket));
+            self.progress.failures.lock().retain(|bucket, _| unsettled.contains_key(bucket));
             for (bucket, record) in &unsettled {
                 if earlier.as_ref().is_none_or(|earlier| earlier.get(bucket) == Some(record)) {
-                    self.tend(*bucket);
+                    self.resume(*bucket);
                 }
             }
             earlier = Some(unsettled);
-            self.moves.gate.expire();
-            tokio::time::sleep(SWEEP).await;
+            self.ref_lock.expire();
+            tokio::time::sleep(SCAN_INTERVAL).await;
         }
     }
 
     /// Takes the bucket as far as it can go for now, in the background.
-    pub(crate) fn tend(self: &Arc<Self>, bucket: BucketId) {
-        if !self.moves.janitor.tending.lock().insert(bucket) {
+    pub(crate) fn resume(self: &Arc<Self>, bucket: BucketId) {
+        if !self.progress.running.lock().insert(bucket) {
             return;
         }
-        let term = self.clone();
+        let this = self.clone();
         self.tasks.spawn(async move {
-            let janitor = &term.moves.janitor;
+            let progress = &this.progress;
             let mut tried = None;
             while let Some(record) =
-                term.member.engine.record(bucket).filter(|now| Some(*now) != tried)
+                this.member.engine.record(bucket).filter(|now| Some(*now) != tried)
             {
                 tried = Some(record);
-                match term.settle(bucket, record).await {
-                    Ok(()) => drop(janitor.troubles.lock().remove(&bucket)),
-                    Err(error) => {
-                        drop(janitor.troubles.lock().insert(bucket, (record.state, error)))
-                    }
-                }
+                match this.advance(bucket, record).await {
+                    Ok(()) => progress.failures.lock().remove(&bucket),
+                    Err(error) => progress.failures.lock().insert(bucket, (record.state, error)),
+                };
                 if record.state == BucketState::Garbage {
                     break;
                 }
             }
-            janitor.tending.lock().remove(&bucket);
+            progress.running.lock().remove(&bucket);
         });
     }
 
-    async fn settle(self: &Arc<Self>, bucket: BucketId, record: Record) -> Result<()> {
+    async fn advance(&self, bucket: BucketId, record: Record) -> Result<()> {
         match record.state {
-            BucketState::Sending if self.moves.board.find(bucket).is_none() => {
-                self.transition(bucket, Some(record), rules::aborted(record)).await.map(drop)
+            BucketState::Sending if self.active.find(bucket).is_none() => {
+                let active = rules::aborted(record);
+                self.records.transition(bucket, Some(record), active).await.map(drop)
             }
-            BucketState::Receiving => self.compare(bucket, record, PEER_PATIENCE).await.map(drop),
-            BucketState::Sent if self.confirm(bucket, Some(record)).await? => {
+            BucketState::Receiving => self.compare(bucket, record, PEER_TIMEOUT).await.map(drop),
+            BucketState::Sent if self.records.confirm(bucket, Some(record)).await? => {
                 let unconfirmed =
                     || Error::blocked("its target does not have it; run `bucketry check`");
-                let confirmed = self.compare(bucket, record, PEER_PATIENCE).await?;
+                let confirmed = self.compare(bucket, record, PEER_TIMEOUT).await?;
                 confirmed.then_some(()).ok_or_else(unconfirmed)
             }
             BucketState::Garbage => self.clean_up(bucket, record).await,
@@ -129,44 +155,34 @@ impl Term {
         }
     }
 
-    /// Proves that a record is committed. After a restart a database may show one that is not.
-    pub(super) async fn confirm(
-        self: &Arc<Self>,
-        bucket: BucketId,
-        record: Option<Record>,
-    ) -> Result<bool> {
-        let Some(record) = record else { return Ok(false) };
-        self.transition(bucket, Some(record), record).await
-    }
-
     pub(super) async fn report_to(
         &self,
         to: ReplicasetId,
         bucket: BucketId,
         record: Record,
-        patience: Duration,
+        limit: Duration,
     ) -> Result<Option<Record>> {
         let setup = self.member.setup();
         let unknown = || Error::blocked("its peer is not in the cluster; run `bucketry check`");
         let peer = setup.config.replicaset(to).ok_or_else(unknown)?;
         let (from, version) = (setup.replicaset, setup.config.version);
         let compare = Compare { bucket, from, to, record, version };
-        self.member.neighbours.ask(peer, &compare, patience).await
+        self.peers.ask(peer, &compare, limit).await
     }
 
-    /// Exchanges records with the peer, and says whether that settled the move.
+    /// Exchanges records with the peer, and says whether that decided the move.
     pub(super) async fn compare(
-        self: &Arc<Self>,
+        &self,
         bucket: BucketId,
         own: Record,
-        patience: Duration,
+        limit: Duration,
     ) -> Result<bool> {
-        // Callers wait for the target, so it hears of a hand-over even if a standby has just failed.
+        // Callers wait for the target, so it hears of a hand-over even if a standby has failed.
         let flushed = match own.state {
             BucketState::Sent => self.await_flush(bucket).await,
             _ => Ok(()),
         };
-        let theirs = self.report_to(own.peer, bucket, own, patience).await?;
+        let theirs = self.report_to(own.peer, bucket, own, limit).await?;
         let me = self.member.setup().replicaset;
         let Some(next) = theirs.and_then(|theirs| rules::conclusion((me, own), (own.peer, theirs)))
         else {
@@ -184,9 +200,10 @@ impl Term {
         })
     }
 
-    pub(crate) async fn compared(self: &Arc<Self>, compare: Compare) -> Result<Option<Record>> {
+    /// Answers the peer's [`compare`](Self::compare).
+    pub(crate) async fn answer_compare(&self, compare: Compare) -> Result<Option<Record>> {
         let Compare { bucket, from, to, record: theirs, version } = compare;
-        self.check_addressee(to)?;
+        self.member.check_addressee(to)?;
         self.member.check_version(version)?;
         if theirs.state == BucketState::Receiving && version < self.member.setup().config.version {
             // The target waits until this side's own message brings it the config.
@@ -196,10 +213,10 @@ impl Term {
         let (reply, committed) = match rules::conclusion((to, own), (from, theirs)) {
             Some(next) => (next, self.conclude(bucket, own, next).await?),
             None if rules::conclusion((from, theirs), (to, own)).is_none() => return Ok(None),
-            None => (own, self.confirm(bucket, Some(own)).await?),
+            None => (own, self.records.confirm(bucket, Some(own)).await?),
         };
         if !committed {
-            return Err(super::board::moving(bucket));
+            return Err(moving(bucket));
         }
         // On this reply the source deletes its rows, or the target takes the bucket.
         if [theirs.state, reply.state].contains(&BucketState::Sent) {
@@ -208,30 +225,25 @@ impl Term {
         Ok(Some(reply))
     }
 
-    async fn conclude(
-        self: &Arc<Self>,
-        bucket: BucketId,
-        own: Record,
-        next: Record,
-    ) -> Result<bool> {
-        let made = self.transition(bucket, Some(own), next).await?;
-        self.moves.gate.stop_expecting(bucket);
-        self.member.counters.buckets_received.add((made && next.is_owned()).into());
+    async fn conclude(&self, bucket: BucketId, own: Record, next: Record) -> Result<bool> {
+        let made = self.records.transition(bucket, Some(own), next).await?;
+        self.ref_lock.stop_expecting(bucket);
+        self.counters.buckets_received.add((made && next.is_owned()).into());
         Ok(made)
     }
 
-    async fn clean_up(self: &Arc<Self>, bucket: BucketId, garbage: Record) -> Result<()> {
-        let _turn = self.moves.janitor.cleanups.acquire().await;
+    async fn clean_up(&self, bucket: BucketId, garbage: Record) -> Result<()> {
+        let _permit = self.progress.cleanups.acquire().await;
         while rerun(|| self.remove_some_rows(bucket, garbage)).await? {
-            self.member.counters.move_progress.add(1);
+            self.counters.move_progress.add(1);
         }
-        let gone =
-            self.transition(bucket, Some(garbage), garbage.becoming(BucketState::Gone)).await?;
-        self.member.counters.buckets_cleaned.add(gone.into());
+        let gone = garbage.becoming(BucketState::Gone);
+        let made = self.records.transition(bucket, Some(garbage), gone).await?;
+        self.counters.buckets_cleaned.add(made.into());
         Ok(())
     }
 
-    /// One transaction on the spaces of one engine. Returns false if there was nothing to remove.
+    /// Runs one transaction on the spaces of one engine. Returns false if no rows were left.
     async fn remove_some_rows(&self, bucket: BucketId, garbage: Record) -> Result<bool> {
         let mut txn = self.leader.begin(bucket, Access::Write(Origin::Move)).await?;
         if txn.record() != Some(garbage) {
@@ -244,13 +256,13 @@ impl Term {
         spaces.retain(|space| space.engine == engine);
         let event = TxnEvent {
             kind: BucketEventKind::DataGc,
-            subject: &self.subject(bucket, &garbage),
+            subject: &Subject::new(&self.member.setup(), bucket, &garbage),
             setup: self.member.setup(),
             engine,
             spaces: spaces.clone(),
             outgoing: None,
         };
-        let mut txn = self.member.triggers.fire_in(txn, event).await?;
+        let mut txn = self.triggers.fire_in(txn, event).await?;
         txn.clear(&spaces).await?;
         txn.commit().await.map(|()| true)
     }

@@ -4,42 +4,37 @@ use bucketry_core::access::{CLUSTER_USER, GUEST, Identity, Login, Role, Secret};
 use bucketry_core::{Error, ErrorKind, Result};
 use bucketry_rpc::wire::{Caller, Link};
 
-use crate::member::Member;
+use super::LocalMember;
 
-pub(crate) struct Door {
-    secret: Option<Secret>,
+/// Refuses to listen where strangers could connect without credentials.
+pub(crate) async fn check_listen(
+    link: &Link,
+    listen: &str,
+    secret: Option<&Secret>,
     allow_open: bool,
+) -> Result<()> {
+    if secret.is_some_and(|secret| secret.expose().is_empty()) {
+        return Err(Error::invalid("the cluster secret is empty; give a long random one"));
+    }
+    if secret.is_none() && !allow_open && !link.is_loopback(listen).await? {
+        let message = format!(
+            "refusing to listen on {listen}, beyond loopback, without credentials; give the cluster a secret, or allow open access explicitly"
+        );
+        return Err(Error::of(ErrorKind::AccessDenied, message));
+    }
+    link.check_listen(listen).await
 }
 
-impl Door {
-    pub(crate) async fn new(
-        link: &Link,
-        listen: &str,
-        secret: Option<Secret>,
-        allow_open: bool,
-    ) -> Result<Self> {
-        if secret.as_ref().is_some_and(|secret| secret.expose().is_empty()) {
-            return Err(Error::invalid("the cluster secret is empty; give a long random one"));
-        }
-        if secret.is_none() && !allow_open && !link.is_loopback(listen).await? {
-            let message = format!(
-                "refusing to listen on {listen}, beyond loopback, without credentials; give the cluster a secret, or allow open access explicitly"
-            );
-            return Err(Error::of(ErrorKind::AccessDenied, message));
-        }
-        link.check_listen(listen).await?;
-        Ok(Self { secret, allow_open })
-    }
-
-    pub(crate) fn secret(&self) -> Option<&Secret> {
-        self.secret.as_ref()
-    }
+pub(crate) struct Authenticator {
+    pub member: LocalMember,
+    pub secret: Option<Secret>,
+    pub allow_open: bool,
 }
 
-impl Member {
+impl Authenticator {
     pub(crate) fn log_in(&self, login: &Login) -> Result<Identity> {
-        let (enrolment, setup) = (self.engine.identity(), self.setup());
-        let secret = self.door.secret().or(enrolment.as_ref().map(|enrolled| &enrolled.secret));
+        let (identity, setup) = (self.member.engine.identity(), self.member.setup());
+        let secret = self.secret.as_ref().or(identity.as_ref().map(|own| &own.secret));
         let user = setup.config.users.iter().find(|user| user.name == login.user);
         match (login.user.as_str(), secret, user) {
             (GUEST, ..) if login.scramble.is_empty() || login.proves(&Secret::new("").hash()) => {
@@ -52,8 +47,8 @@ impl Member {
             (_, _, Some(user)) if login.proves(&user.hash) => {
                 Ok(Identity::User { name: user.name.clone(), since: user.since })
             }
-            // Its users may be on their way.
-            _ if !setup.is_initialized() => Err(self.waiting()),
+            // The user may be in the config that this member has yet to get.
+            _ if !setup.is_initialized() => Err(self.member.not_initialized()),
             _ => Err(login.refusal()),
         }
     }
@@ -61,17 +56,18 @@ impl Member {
     /// Whether a guest has every right for as long as the cluster has no user. A member that was
     /// started without the secret of a locked cluster learns it when it joins, and is locked too.
     fn is_open(&self) -> bool {
-        let is_unlocked = || self.engine.identity().is_none_or(|own| own.secret.looks_generated());
-        self.door.secret.is_none() && (self.door.allow_open || is_unlocked())
+        let is_unlocked =
+            || self.member.engine.identity().is_none_or(|own| own.secret.looks_generated());
+        self.secret.is_none() && (self.allow_open || is_unlocked())
     }
 
     pub(crate) fn role_of(&self, identity: &Identity) -> Option<Role> {
-        let setup = self.engine.setup().borrow();
+        let setup = self.member.engine.setup().borrow();
         let role = identity.role(&setup.config.users, self.is_open())?;
-        // Until it has the config, an enrolled member cannot know that guests are welcome.
+        // Until it has the config, a joining member cannot know whether guests have rights.
         let unsure = *identity == Identity::Guest
             && !setup.is_initialized()
-            && self.engine.identity().is_some();
+            && self.member.engine.identity().is_some();
         Some(if unsure { role.min(Role::Admin) } else { role })
     }
 

@@ -1,4 +1,4 @@
-//! Adopting an application's table.
+//! Attaches an application's table as a space, if every replicaset describes it alike.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,27 +11,26 @@ use bucketry_rpc::rpc;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use super::Push;
-use super::forming::is_joining;
-use crate::term::Term;
+use super::ClusterEditor;
+use crate::member::{Push, is_joining};
 
 /// Every row is read, and a table may be large.
-const PATIENCE: Duration = Duration::from_secs(3600);
+const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// How long a replicaset may try for the locks of tables that are in use.
-const GUARDING: Duration = Duration::from_secs(20);
+const GUARD_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// To a leader: the space that its table would make. It changes nothing.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Describe {
     pub table: String,
     pub shard_key: Vec<String>,
-    /// For the space, in place of the table's.
+    /// This names the space, in place of the table's own name.
     #[serde(default)]
     pub name: Option<String>,
 }
 rpc!(Describe => SpaceDef, "describe_table", Cluster, false);
 
-impl Term {
+impl ClusterEditor {
     pub(crate) async fn describe(&self, ask: &Describe) -> Result<SpaceDef> {
         let found = self.leader.describe_table(&ask.table, &ask.shard_key).await?;
         let space = SpaceDef { name: ask.name.clone().unwrap_or(found.name), ..found };
@@ -82,7 +81,7 @@ impl Term {
         let others =
             config.replicasets.iter().filter(|it| it.id != here && it.phase == Phase::Serving);
         let answers = others.map(async |other| {
-            let answer = self.member.neighbours.try_ask(other, &ask, PATIENCE).await;
+            let answer = self.peers.try_ask(other, &ask, DESCRIBE_TIMEOUT).await;
             match answer.map_err(|error| error.repeatable().within(&other.name))? == own {
                 true => Ok(()),
                 false => Err(Error::of(
@@ -104,7 +103,7 @@ impl Term {
         spaces: Vec<SpaceId>,
     ) -> Result<()> {
         let push = Push { guarded: spaces, ..Push::new(config, &at.name) };
-        self.member.neighbours.ask(at, &push, GUARDING).await
+        self.peers.ask(at, &push, GUARD_TIMEOUT).await
     }
 
     /// Returns once the space's table is under guard on every replicaset.
@@ -125,11 +124,7 @@ impl Term {
     }
 
     /// A table that is missing or unfit raises an alert, and keeps buckets away until it is mended.
-    pub(super) async fn guard_newcomer(
-        &self,
-        config: &Arc<Config>,
-        new: &Replicaset,
-    ) -> Result<()> {
+    pub(super) async fn guard_joining(&self, config: &Arc<Config>, new: &Replicaset) -> Result<()> {
         let attached = config.spaces.iter().filter(|space| space.table.is_some());
         let spaces = Vec::from_iter(attached.map(|space| space.id));
         if spaces.is_empty() {
@@ -164,6 +159,6 @@ impl Term {
             }
             Ok(())
         };
-        self.member.publish_config(&self.change_catalog(rename).await?).await
+        self.peers.publish_config(&self.catalog.change(rename).await?).await
     }
 }

@@ -1,20 +1,20 @@
-//! What the rebalancer has left to do, and what stands in its way.
+//! Reports what the rebalancer has left to do, and what blocks it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bucketry_core::alert::Alert;
-use bucketry_core::config::{Config, Phase, Replicaset};
+use bucketry_core::config::{Config, Replicaset};
 use bucketry_core::record::BucketState;
 use bucketry_core::{BucketId, CATALOG_BUCKET, Result};
 use bucketry_rpc::messages::{Blocker, GetRebalanceStatus, RebalanceStatus};
 
 use super::planner::Plan;
-use super::survey::Survey;
-use crate::catalog::edit::check_weight;
-use crate::counters::MOVE_PROGRESS;
-use crate::term::Term;
+use super::{LayoutSurvey, Rebalancer};
+use crate::catalog::edit::{check_weight, replicaset_mut};
+use crate::member::{MOVE_PROGRESS, is_joining};
 
+// These say how many milliseconds a waiting command tolerates a blocker.
 /// Only an operator can help.
 const NONE: u64 = 0;
 /// It is retried, and may pass.
@@ -34,21 +34,16 @@ fn listed(buckets: &BTreeSet<BucketId>) -> String {
     }
 }
 
-impl Term {
-    pub(crate) async fn outlook(&self, get: GetRebalanceStatus) -> Result<RebalanceStatus> {
-        let mut config = Config::clone(&*self.catalog().await?);
-        let mut threshold = self.coordinator.threshold(&config);
+impl Rebalancer {
+    pub(crate) async fn status(&self, get: GetRebalanceStatus) -> Result<RebalanceStatus> {
+        let mut config = Config::clone(&*self.catalog.read().await?);
+        let mut threshold = self.threshold(&config);
         for (name, weight) in &get.weights {
-            let id = config.replicaset_named(name)?.id;
-            let weight = check_weight(*weight)?;
-            config
-                .replicasets
-                .iter_mut()
-                .filter(|each| each.id == id)
-                .for_each(|each| each.weight = weight);
+            let replicaset = replicaset_mut(&mut config, name)?;
+            replicaset.weight = check_weight(*weight)?;
             (config.layout, threshold) = (config.version + 1, config.rebalancer.threshold);
         }
-        let survey = Survey::take(&self.member, Arc::new(config), get.sizes).await;
+        let survey = LayoutSurvey::take(&self.peers, Arc::new(config), get.sizes).await;
         let plan = survey.plan(threshold);
         let unsettled = survey.records().filter(|(.., record)| record.is_unsettled());
         let mut unsettled: BTreeSet<_> = unsettled.map(|(_, bucket, _)| bucket).collect();
@@ -56,30 +51,26 @@ impl Term {
         unsettled.extend(survey.superseded().map(|(_, bucket, _)| bucket));
         unsettled.extend(survey.catalog_route().map(|_| CATALOG_BUCKET));
 
-        let mut blockers = self.troubles(&survey, &plan);
-        if blockers.is_empty() && !survey.homeless().is_empty() {
+        let mut blockers = self.transient_blockers(&survey, &plan);
+        if blockers.is_empty() && !survey.unowned().is_empty() {
             // A whole move fits between two reports, but not between those of two surveys.
-            let again = Survey::take(&self.member, survey.config.clone(), false).await;
-            let lost = &survey.homeless() & &again.homeless();
+            let again = LayoutSurvey::take(&self.peers, survey.config.clone(), false).await;
+            let lost = &survey.unowned() & &again.unowned();
             let cause = format!("no replicaset owns bucket {}", listed(&lost));
             let remedy = "run `bucketry check`, then `check --repair`";
             blockers
                 .extend((!lost.is_empty()).then(|| blocker(SHORT, "bucket_lost", cause, remedy)));
-            unsettled.extend(&survey.homeless() - &lost);
+            unsettled.extend(&survey.unowned() - &lost);
         }
         let has_work =
             !plan.moves.is_empty() || !plan.delayed.is_empty() || survey.catalog_route().is_some();
         if has_work && survey.config.rebalancer.paused {
             let cause =
                 format!("the rebalancer is paused, with {} buckets to move", plan.moves.len());
-            blockers.push(blocker(
-                NONE,
-                "rebalancer_paused",
-                cause,
-                "run `bucketry rebalance resume`",
-            ));
+            let remedy = "run `bucketry rebalance resume`";
+            blockers.push(blocker(NONE, "rebalancer_paused", cause, remedy));
         } else if has_work && get.weights.is_empty() {
-            self.coordinator.wake();
+            self.wakeup.notify_one();
         } else if unsettled.is_empty() && blockers.is_empty() {
             let draining = survey.config.replicasets.iter().filter(|each| each.weight == 0.0);
             blockers.extend(draining.filter_map(|each| undrained(&survey, each)));
@@ -95,8 +86,8 @@ impl Term {
         })
     }
 
-    /// What may pass by itself.
-    fn troubles(&self, survey: &Survey, plan: &Plan) -> Vec<Blocker> {
+    /// Lists the blockers that may pass by themselves.
+    fn transient_blockers(&self, survey: &LayoutSurvey, plan: &Plan) -> Vec<Blocker> {
         let (config, mut found) = (&survey.config, Vec::new());
         let name_of = |id| config.name_of(id).unwrap_or("a removed replicaset");
         for (&id, report) in &survey.reports {
@@ -109,7 +100,7 @@ impl Term {
                     continue;
                 }
             };
-            if config.replicaset(id).is_some_and(|each| matches!(each.phase, Phase::Joining(_))) {
+            if config.replicaset(id).is_some_and(is_joining) {
                 let cause = format!("replicaset {name} is still being taken in");
                 found.push(blocker(LONG, "replicaset_forming", cause, "start all of its members"));
             }
@@ -122,20 +113,16 @@ impl Term {
                 found.push(Blocker { alert: alert.clone(), tolerance_ms });
             }
         }
+        let retried = "mend the cause; the move is tried again";
         for (id, lead) in survey.leads() {
             let gives = plan.delayed.contains(&id)
                 || plan.moves.iter().any(|planned| planned.from == id)
                 || survey.catalog_route().is_some_and(|(from, _)| from == id);
             let retries = |bucket| lead.moves.iter().any(|running| running.bucket == bucket);
-            if let Some(setback) = lead.failed_moves.iter().find(|s| gives || retries(s.bucket)) {
-                let cause = format!(
-                    "bucket {} cannot leave {}: {}",
-                    setback.bucket,
-                    name_of(id),
-                    setback.cause
-                );
-                let remedy = "mend the cause; the move is tried again";
-                found.push(blocker(SHORT, "move_blocked", cause, remedy));
+            if let Some(failed) = lead.failed_moves.iter().find(|s| gives || retries(s.bucket)) {
+                let (bucket, why) = (failed.bucket, &failed.cause);
+                let cause = format!("bucket {bucket} cannot leave {}: {why}", name_of(id));
+                found.push(blocker(SHORT, "move_blocked", cause, retried));
             }
             let mut held_up = lead.moves.iter().filter(|running| running.phase == "handing_over");
             if let Some((bucket, why)) =
@@ -145,26 +132,15 @@ impl Term {
                 found.push(blocker(LONG, "move_blocked", cause, "end what holds it up"));
             }
         }
-        for ((from, to), error) in self.coordinator.closed_ways.lock().iter() {
+        for ((from, to), error) in self.failed_directions.lock().iter() {
             let cause = format!("{} cannot send to {}: {error}", name_of(*from), name_of(*to));
-            let patience = if error.clone().repeatable().is_transient() { LONG } else { SHORT };
-            found.push(blocker(
-                patience,
-                "move_blocked",
-                cause,
-                "mend the cause; the move is tried again",
-            ));
+            let wait_ms = if error.clone().repeatable().is_transient() { LONG } else { SHORT };
+            found.push(blocker(wait_ms, "move_blocked", cause, retried));
         }
-        for (id, error) in
-            self.coordinator.refusals.lock().iter().filter(|(_, error)| !error.is_transient())
-        {
+        for (id, error) in self.refusals.lock().iter().filter(|(_, error)| !error.is_transient()) {
             let cause = format!("{} cannot take the latest config: {error}", name_of(*id));
-            found.push(blocker(
-                SHORT,
-                "config_refused",
-                cause,
-                "mend the cause; it is pushed again",
-            ));
+            let remedy = "mend the cause; it is pushed again";
+            found.push(blocker(SHORT, "config_refused", cause, remedy));
         }
         found
     }
@@ -172,7 +148,7 @@ impl Term {
 
 /// Why a replicaset of weight 0 keeps buckets, once all that can move has. Those that an operator
 /// has put there since the last change of the layout are meant to stay.
-fn undrained(survey: &Survey, replicaset: &Replicaset) -> Option<Blocker> {
+fn undrained(survey: &LayoutSurvey, replicaset: &Replicaset) -> Option<Blocker> {
     let kept = survey.records().filter(|(holder, _, record)| {
         let placed = record.placed == survey.config.layout && !record.pinned;
         *holder == replicaset.id && record.state == BucketState::Active && !placed

@@ -1,12 +1,12 @@
-//! Which records may follow which, and what one side of a move concludes from the other's.
+//! The move protocol's decisions, as plain functions: which record may follow which, and what one
+//! side of a move concludes from the other's.
+//!
+//! Records are never deleted and generations never fall, so a late or repeated message can only
+//! describe an attempt that is over.
 
 use bucketry_core::ReplicasetId;
 use bucketry_core::record::BucketState::*;
 use bucketry_core::record::Record;
-
-pub(crate) fn is_sending(record: &Record) -> bool {
-    record.state == Sending
-}
 
 /// Rises with every change of state in a bucket's life on one replicaset.
 pub(crate) fn progress(record: Record) -> (u64, u8) {
@@ -24,7 +24,7 @@ pub(crate) fn progress(record: Record) -> (u64, u8) {
 pub(crate) fn is_legal(old: Option<Record>, new: Record) -> bool {
     let Some(old) = old else { return matches!(new.state, Active | Receiving) };
     match (old.state, new.state) {
-        // A barrier, or a pin.
+        // An unchanged record is a barrier, and a change within `Active` is a pin.
         _ if old == new => true,
         (Active, Active) => old.generation == new.generation,
         (Active, Sending) => old.generation + 1 == new.generation && !old.pinned,
@@ -33,7 +33,7 @@ pub(crate) fn is_legal(old: Option<Record>, new: Record) -> bool {
         | (Receiving, Active | Garbage)
         | (Sent, Garbage)
         | (Garbage, Gone) => old.generation == new.generation,
-        // After a replicaset came back from an old copy.
+        // These follow after a replicaset came back from an old copy.
         (Active, Stale) | (Stale, Garbage) => old.generation == new.generation,
         (Stale | Sent | Gone, Active) => old.generation < new.generation,
         _ => false,
@@ -62,11 +62,11 @@ pub(crate) fn superseded(own: Record, theirs: &Record) -> Option<Record> {
 pub(crate) enum Reception {
     /// Commit `receiving`.
     Start,
-    /// A repeated message.
+    /// The message is a repeat.
     Started,
     /// The rows of an earlier move must go first; commit this.
     Discard(Record),
-    /// They are going.
+    /// Those rows are being removed.
     Wait,
     Refuse,
 }
@@ -99,7 +99,7 @@ pub(crate) fn conclusion(
         Receiving if handed_over && own.last_chunk == theirs.last_chunk => {
             Some(Record { last_chunk: 0, ..own.becoming(Active) })
         }
-        // Restored from a copy that was taken in the middle of the move, so rows are missing.
+        // The target was restored from a copy taken during the move, so rows are missing.
         Receiving if handed_over => Some(own.becoming(Garbage)),
         _ => None,
     }

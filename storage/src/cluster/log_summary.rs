@@ -10,21 +10,16 @@ use bucketry_rpc::messages::{LogSelection, LogSummary, ReadLog};
 use bucketry_tasks::deadline_in;
 use tokio::time::Instant;
 
-use crate::catalog::cursors;
-use crate::catalog::store::in_time;
+use super::ClusterEditor;
 use crate::logs::PAGE_BYTES;
-use crate::term::Term;
 
 const CATALOG_WITH_SUMMARIES: u32 = 2;
 /// A summary that would be larger loses its oldest transactions.
 const SUMMARY_BYTES: usize = 4 << 20;
-/// How many removed replicasets keep their summaries.
-const KEPT: usize = 32;
-const PATIENCE: Duration = Duration::from_secs(20);
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A summary in the making.
 #[derive(Default)]
-struct Draft {
+struct SummaryBuilder {
     after: Position,
     transactions: BTreeMap<Position, Vec<u8>>,
     /// By bucket, epoch and spaces. A reader that missed an earlier change missed this one too.
@@ -32,7 +27,7 @@ struct Draft {
     bytes: usize,
 }
 
-impl Draft {
+impl SummaryBuilder {
     fn add(&mut self, position: Position, stripped: &[u8]) -> Result<()> {
         if let Some(change) = change_of(stripped)?
             && let Some(earlier) = self.last_changes.insert(change, position)
@@ -66,25 +61,15 @@ fn change_of(stripped: &[u8]) -> Result<Option<(BucketId, u64, Vec<u8>)>> {
     Ok((!ops.is_empty()).then(|| (head.bucket, head.epoch, ops.to_vec())))
 }
 
-impl Term {
+impl ClusterEditor {
     pub(super) async fn keep_log_summary(&self, of: &Replicaset, through: Position) -> Result<()> {
-        self.member
-            .setup()
-            .config
-            .require_format(CATALOG_WITH_SUMMARIES, "a summary of its log")?;
+        let config = self.member.setup().config.clone();
+        config.require_format(CATALOG_WITH_SUMMARIES, "a summary of its log")?;
         let late = |_| Error::of(ErrorKind::Timeout, "its log cannot be read in time");
-        let deadline = deadline_in(PATIENCE);
+        let deadline = deadline_in(READ_TIMEOUT);
         let summary = tokio::time::timeout_at(deadline, self.summarize(of, through, deadline));
         let data = summary.await.map_err(late)??.to_bytes()?;
-        in_time(|| async {
-            let (mut txn, config) = self.open_catalog(true).await?;
-            cursors::put_summary(&mut *txn, &config, of.id, Some(data.clone())).await?;
-            if let Some(oldest) = config.removed.iter().nth_back(KEPT - 1) {
-                cursors::put_summary(&mut *txn, &config, oldest.id, None).await?;
-            }
-            txn.commit().await
-        })
-        .await
+        self.catalog.save_log_summary(of.id, data).await
     }
 
     async fn summarize(
@@ -96,14 +81,14 @@ impl Term {
         let read = async |after, bytes| {
             let read =
                 ReadLog { after, era: 0, bytes, wait_ms: 1000, selection: LogSelection::Outline };
-            self.member.neighbours.ask(of, &read, by - Instant::now()).await
+            self.peers.ask(of, &read, by - Instant::now()).await
         };
-        let (mut draft, mut after) = (Draft::default(), Position::default());
+        let (mut builder, mut after) = (SummaryBuilder::default(), Position::default());
         while after < through {
             match read(Some(after), PAGE_BYTES).await {
                 Ok(slice) => {
                     for txn in read_page(&slice.page) {
-                        txn.and_then(|(position, txn)| draft.add(position, txn))?;
+                        txn.and_then(|(position, txn)| builder.add(position, txn))?;
                         tokio::task::coop::consume_budget().await;
                     }
                     after = slice.through;
@@ -111,12 +96,12 @@ impl Term {
                 // The log has been trimmed, so the summary begins after its first entry.
                 Err(error) if error.kind() == ErrorKind::Gap => {
                     after = read(None, 1).await?.through;
-                    draft = Draft { after, ..Draft::default() };
+                    builder = SummaryBuilder { after, ..SummaryBuilder::default() };
                 }
                 Err(error) => return Err(error),
             }
         }
-        Ok(draft.finish(through))
+        Ok(builder.finish(through))
     }
 }
 
@@ -129,7 +114,7 @@ mod tests {
 
     /// Of a log with one change to each of these buckets, in entries from 1 on.
     fn summary_of(buckets: impl IntoIterator<Item = BucketId>) -> LogSummary {
-        let (mut draft, mut last) = (Draft::default(), Position::default());
+        let (mut builder, mut last) = (SummaryBuilder::default(), Position::default());
         let space = SpaceDef::new("kv", Engine::Memory, Purpose::Sharded);
         for (entry, bucket) in (1..).zip(buckets) {
             let (mut txn, op) = (Vec::new(), Op::Row { key: &[], before: None, after: None });
@@ -138,9 +123,9 @@ mod tests {
                 .unwrap();
             OpWriter::default().push(&mut txn, (&space).into(), op);
             last = Position::new(entry, 0);
-            draft.add(last, &txn).unwrap();
+            builder.add(last, &txn).unwrap();
         }
-        draft.finish(last)
+        builder.finish(last)
     }
 
     fn entries_after(summary: &LogSummary, entry: u64) -> Option<Vec<u64>> {

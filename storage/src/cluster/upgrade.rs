@@ -12,11 +12,11 @@ use bucketry_rpc::messages::LeaderReport;
 use bucketry_tasks::deadline_in;
 use futures::future::join_all;
 
-use crate::term::Term;
+use super::ClusterEditor;
 
-const ASKING: Duration = Duration::from_secs(2);
+const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(2);
 
-impl Term {
+impl ClusterEditor {
     /// `leads` are the reports of the replicasets in `config` that have a leader.
     pub(crate) async fn raise_format(
         &self,
@@ -30,7 +30,7 @@ impl Term {
         let listed = config.replicasets.iter().flat_map(|replicaset| &replicaset.members);
         let members: BTreeSet<_> =
             listed.chain(leads.iter().flat_map(|lead| &lead.voters)).collect();
-        let (dialer, deadline) = (self.member.neighbours.dialer(), deadline_in(ASKING));
+        let (dialer, deadline) = (self.peers.dialer(), deadline_in(IDENTIFY_TIMEOUT));
         let read_by = |address: String| async move {
             let member = dialer.peer(&address).identify(deadline).await.ok();
             let member = member.filter(|member| member.cluster.as_ref() == Some(&config.cluster));
@@ -48,8 +48,8 @@ impl Term {
             }
             Ok(())
         };
-        let raised = self.change_catalog(raise).await?;
+        let raised = self.catalog.change(raise).await?;
         tracing::info!(format = raised.format, "every member reads the catalog's new format");
-        self.member.publish_config(&raised).await
+        self.peers.publish_config(&raised).await
     }
 }
