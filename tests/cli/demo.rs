@@ -46,14 +46,14 @@ fn the_demo_verifies_a_real_file() {
 type Outcomes = Vec<(&'static str, i64, bucketry::Result<()>)>;
 
 /// Tasks that put new rows, with ids below 0, into both spaces.
-struct Writers {
+struct AppWriters {
     runtime: Runtime,
     stop: Arc<AtomicBool>,
     acknowledged: Arc<AtomicUsize>,
     tasks: Vec<JoinHandle<Outcomes>>,
 }
 
-impl Writers {
+impl AppWriters {
     fn start(cluster: &ProcessCluster) -> Self {
         let runtime = Runtime::new().unwrap();
         let router = runtime.block_on(Router::connect(cluster.addresses())).unwrap();
@@ -125,7 +125,7 @@ fn logged_puts(cluster: &ProcessCluster, flags: &str) -> usize {
 #[test]
 fn separate_processes_grow_under_writes_and_no_caller_or_reader_notices() {
     let mut cluster = loaded_cluster(3000);
-    let writers = Writers::start(&cluster);
+    let writers = AppWriters::start(&cluster);
     writers.write_some_more();
     let third = cluster.spawn("rs3", 1);
     cluster.ok(&format!("replicaset add {third}"));
@@ -148,7 +148,7 @@ fn separate_processes_grow_under_writes_and_no_caller_or_reader_notices() {
 #[test]
 fn kill_9_during_a_rebalance_loses_no_acknowledged_write() {
     let mut cluster = loaded_cluster(3000);
-    let writers = Writers::start(&cluster);
+    let writers = AppWriters::start(&cluster);
     let third = cluster.spawn("rs3", 1);
     cluster.ok("rebalance set bytes-per-second 1k");
     cluster.ok(&format!("replicaset add {third}"));

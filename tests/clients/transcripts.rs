@@ -55,9 +55,9 @@ fn holds(ours: &Json, recorded: &Json) -> bool {
     }
 }
 
-struct Client(TcpStream);
+struct Replayer(TcpStream);
 
-impl Client {
+impl Replayer {
     async fn connect(address: &str) -> Self {
         let mut stream = TcpStream::connect(address).await.unwrap();
         stream.read_exact(&mut [0; 128]).await.unwrap();
@@ -109,7 +109,7 @@ impl Cases {
         case
     }
 
-    async fn replay(&mut self, client: &mut Client, names: &[&str]) {
+    async fn replay(&mut self, client: &mut Replayer, names: &[&str]) {
         for name in names {
             client.replay(&self.take(name)).await;
         }
@@ -122,7 +122,7 @@ async fn a_member_answers_as_vshard_did() {
     let mut lab = crate::lab().buckets(3000).empty();
     let (first, second) =
         (lab.start_member("rs1", 0).await, lab.start_member(SECOND_REPLICASET, 0).await);
-    let client = &mut Client::connect(&first).await;
+    let client = &mut Replayer::connect(&first).await;
     let disabled = client.replay(&cases.take("storage_disabled")).await;
     let disabled: Json = serde_json::from_str(disabled["49"].as_str().unwrap()).unwrap();
     assert!(holds(
@@ -140,7 +140,7 @@ async fn a_member_answers_as_vshard_did() {
     client.replay(&cases.with_values("buckets_count", json!([1500]))).await;
     // A procedure has one result.
     client.replay(&cases.with_values("call_cut_to_three", json!([true, 1]))).await;
-    replay_rows(&mut cases, &mut Client::connect(&second).await).await;
+    replay_rows(&mut cases, &mut Replayer::connect(&second).await).await;
     replay_refs(&mut cases, client).await;
 
     for bucket in [10, 11] {
@@ -167,7 +167,7 @@ async fn a_member_answers_as_vshard_did() {
 }
 
 /// These were recorded in bucket 10, and Bucketry takes a key only in its own.
-async fn replay_rows(cases: &mut Cases, client: &mut Client) {
+async fn replay_rows(cases: &mut Cases, client: &mut Replayer) {
     let replace = cases.with_values("callrw", json!([true, true]));
     let (get, miss) = (cases.take("callro"), cases.take("call_returns_nothing"));
     for (mut case, bucket) in [(replace, 1614), (get, 1614), (miss, 2986)] {
@@ -177,7 +177,7 @@ async fn replay_rows(cases: &mut Cases, client: &mut Client) {
     }
 }
 
-async fn replay_refs(cases: &mut Cases, client: &mut Client) {
+async fn replay_refs(cases: &mut Cases, client: &mut Replayer) {
     client.replay(&cases.with_values("go_storage_ref", json!([1500]))).await;
     cases.replay(client, &["storage_map_raises", "storage_map_without_ref", "storage_ref"]).await;
     // The recorded ref lasts half a second, which a busy machine can use up.
@@ -190,7 +190,7 @@ async fn replay_refs(cases: &mut Cases, client: &mut Client) {
     cases.replay(client, &["storage_unref"]).await;
 }
 
-async fn replay_partial_refs(cases: &mut Cases, client: &mut Client) {
+async fn replay_partial_refs(cases: &mut Cases, client: &mut Replayer) {
     cases.replay(client, &["ref_make_with_buckets"]).await;
     client.service(json!(["storage_unref", 2])).await;
     for rid in [2, 3] {
@@ -203,7 +203,7 @@ async fn replay_partial_refs(cases: &mut Cases, client: &mut Client) {
 }
 
 async fn replay_on_replica(cases: &mut Cases, replica: &Storage, leader: &str) {
-    let client = &mut Client::connect(replica.address()).await;
+    let client = &mut Replayer::connect(replica.address()).await;
     eventually("the replica follows", async || {
         (client.service(json!(["storage_unref", 0])).await[1]["master"] == leader).then_some(())
     })
@@ -223,8 +223,8 @@ async fn replay_on_replica(cases: &mut Cases, replica: &Storage, leader: &str) {
 async fn a_ref_holds_up_a_move_until_its_connection_ends() {
     let lab = crate::lab().start().await;
     let (mut holder, mut other) = (
-        Client::connect(&lab.address("rs1", 0)).await,
-        Client::connect(&lab.address("rs1", 0)).await,
+        Replayer::connect(&lab.address("rs1", 0)).await,
+        Replayer::connect(&lab.address("rs1", 0)).await,
     );
     assert_eq!(holder.service(json!(["storage_ref", 1, 60])).await, json!([15]));
     assert_eq!(other.service(json!(["storage_unref", 1])).await[1]["code"], 29);

@@ -11,7 +11,7 @@ use bucketry_testkit::processes::{MemberProcess, ProcessCluster, Signal};
 use fastrand::Rng;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
-use super::network::{Cut, Network};
+use super::network::{Cut, Proxies};
 
 pub const REPLICASETS: usize = 3;
 /// Of each replicaset. Members are numbered through the whole cluster.
@@ -19,7 +19,7 @@ pub const MEMBERS: usize = 3;
 const BUCKETS: u32 = 36;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fault {
+pub enum ProcessFault {
     Kill,
     /// Kills the other members of the replicaset too.
     KillAll,
@@ -35,7 +35,7 @@ pub enum Fault {
     CrashDatabase,
 }
 
-impl Fault {
+impl ProcessFault {
     pub fn is_of_database(self) -> bool {
         matches!(self, Self::FullDatabase | Self::CrashDatabase)
     }
@@ -52,7 +52,7 @@ pub struct Injector {
     proxies: Vec<String>,
     /// One for each replicaset, on PostgreSQL.
     databases: Vec<Server>,
-    network: Arc<Network>,
+    network: Arc<Proxies>,
     /// Never restarted, so that a leak has the whole run to show.
     pub never_restarted: usize,
 }
@@ -103,8 +103,8 @@ impl Injector {
         Router::builder(&self.proxies).timeout(TIME_LIMIT).connect().await.unwrap()
     }
 
-    pub fn faults(&self) -> Vec<Fault> {
-        use Fault::*;
+    pub fn faults(&self) -> Vec<ProcessFault> {
+        use ProcessFault::*;
         let own: &[_] = match self.databases[..] {
             [] => &[Wipe, CutFromAll, FullDisk],
             _ => &[FullDatabase, CrashDatabase],
@@ -113,49 +113,49 @@ impl Injector {
     }
 
     /// The members whose processes a fault ends.
-    pub fn ended_members(&self, fault: Fault, member: usize) -> Vec<usize> {
+    pub fn ended_members(&self, fault: ProcessFault, member: usize) -> Vec<usize> {
         let first = member - member % MEMBERS;
         match fault {
-            Fault::Kill | Fault::Wipe | Fault::Stop => vec![member],
-            Fault::KillAll => (first..first + MEMBERS).collect(),
+            ProcessFault::Kill | ProcessFault::Wipe | ProcessFault::Stop => vec![member],
+            ProcessFault::KillAll => (first..first + MEMBERS).collect(),
             _ => Vec::new(),
         }
     }
 
-    pub fn inject(&mut self, fault: Fault, member: usize, rng: &mut Rng) {
+    pub fn inject(&mut self, fault: ProcessFault, member: usize, rng: &mut Rng) {
         match fault {
-            Fault::Kill | Fault::KillAll | Fault::Wipe => self
+            ProcessFault::Kill | ProcessFault::KillAll | ProcessFault::Wipe => self
                 .ended_members(fault, member)
                 .iter()
                 .for_each(|n| self.cluster.members[*n].process.kill()),
-            Fault::Stop => drop(self.cluster.members[member].process.stop()),
-            Fault::Pause => self.cluster.members[member].process.signal(Signal::STOP),
-            Fault::CutFromServers => self.network.cut(member, Cut::FromServers),
-            Fault::CutFromAll => self.network.cut(member, Cut::FromAll),
-            Fault::FullDisk => {
+            ProcessFault::Stop => drop(self.cluster.members[member].process.stop()),
+            ProcessFault::Pause => self.cluster.members[member].process.signal(Signal::STOP),
+            ProcessFault::CutFromServers => self.network.cut(member, Cut::FromServers),
+            ProcessFault::CutFromAll => self.network.cut(member, Cut::FromAll),
+            ProcessFault::FullDisk => {
                 // Either no file can be written, or the log takes a part of one more entry.
                 let room = if rng.bool() { 0 } else { self.log_bytes(member) + rng.u64(1..200) };
                 limit_files(self.cluster.members[member].process.id(), Some(room)).unwrap();
             }
-            Fault::FullDatabase => self.databases[member / MEMBERS].fill_disk(),
-            Fault::CrashDatabase => self.databases[member / MEMBERS].crash(),
+            ProcessFault::FullDatabase => self.databases[member / MEMBERS].fill_disk(),
+            ProcessFault::CrashDatabase => self.databases[member / MEMBERS].crash(),
         }
     }
 
-    pub fn heal(&mut self, fault: Fault, member: usize) {
+    pub fn heal(&mut self, fault: ProcessFault, member: usize) {
         match fault {
-            Fault::Wipe => fs::remove_dir_all(self.cluster.member_dir(member)).unwrap(),
-            Fault::Pause => self.cluster.members[member].process.signal(Signal::CONT),
-            Fault::CutFromServers | Fault::CutFromAll => self.network.heal(member),
-            Fault::FullDisk => {
+            ProcessFault::Wipe => fs::remove_dir_all(self.cluster.member_dir(member)).unwrap(),
+            ProcessFault::Pause => self.cluster.members[member].process.signal(Signal::CONT),
+            ProcessFault::CutFromServers | ProcessFault::CutFromAll => self.network.heal(member),
+            ProcessFault::FullDisk => {
                 limit_files(self.cluster.members[member].process.id(), None).unwrap()
             }
-            Fault::FullDatabase | Fault::CrashDatabase => {
+            ProcessFault::FullDatabase | ProcessFault::CrashDatabase => {
                 // PostgreSQL stops by itself once it cannot write its WAL.
                 self.databases[member / MEMBERS].crash();
                 self.databases[member / MEMBERS].launch();
             }
-            Fault::Kill | Fault::KillAll | Fault::Stop => {}
+            ProcessFault::Kill | ProcessFault::KillAll | ProcessFault::Stop => {}
         }
         for number in self.ended_members(fault, member) {
             self.assert_no_panic(number);

@@ -16,7 +16,7 @@ use bucketry_needs::needs;
 use bucketry_testkit::{Row, Sink, TIME_LIMIT, eventually, within};
 use fastrand::Rng;
 use futures::TryStreamExt;
-use injector::{Fault, Injector, MEMBERS, REPLICASETS, name};
+use injector::{Injector, MEMBERS, ProcessFault, REPLICASETS, name};
 use tokio::time::{Instant, sleep};
 use watch::{Move, PHASES, Watch};
 use workload::{PROBES, SPACES, Workload, write_to_every_bucket};
@@ -81,7 +81,7 @@ struct Run {
     workload: Workload,
     rng: Rng,
     began: Instant,
-    faults: BTreeMap<Fault, BTreeMap<Victim, u32>>,
+    faults: BTreeMap<ProcessFault, BTreeMap<Victim, u32>>,
     /// The phases that the victim's moves were last seen in.
     phases: BTreeMap<Victim, BTreeMap<&'static str, u32>>,
     usage: Vec<(u64, usize)>,
@@ -149,8 +149,8 @@ impl Run {
     }
 
     /// One fault, which may get a second on top of it, or last until the cluster has got round it.
-    async fn round(&mut self, fault: Fault, victim: Victim) {
-        if fault == Fault::Wipe {
+    async fn round(&mut self, fault: ProcessFault, victim: Victim) {
+        if fault == ProcessFault::Wipe {
             self.until_whole().await;
         }
         let (victim, member) = self.aim(fault, victim).await;
@@ -169,7 +169,7 @@ impl Run {
         // A member starts only while its database runs.
         injected.sort_by_key(|(fault, _)| !fault.is_of_database());
         injected.into_iter().for_each(|(fault, member)| self.injector.heal(fault, member));
-        if fault == Fault::Wipe {
+        if fault == ProcessFault::Wipe {
             self.until_whole().await;
         }
         let enough = self.workload.tally.acknowledged.load(Relaxed) + 20;
@@ -182,13 +182,17 @@ impl Run {
         self.usage.push(self.injector.usage());
     }
 
-    fn go_together(&self, (one, member): (Fault, usize), (two, other): (Fault, usize)) -> bool {
+    fn go_together(
+        &self,
+        (one, member): (ProcessFault, usize),
+        (two, other): (ProcessFault, usize),
+    ) -> bool {
         let ends =
             |fault, injected, whom| self.injector.ended_members(fault, injected).contains(&whom);
         let clashes = member == other
             || ends(one, member, other)
             || ends(two, other, member)
-            || [one, two].contains(&Fault::Wipe)
+            || [one, two].contains(&ProcessFault::Wipe)
             || one.is_of_database() && two.is_of_database();
         !clashes && self.is_fair(two, other)
     }
@@ -209,12 +213,12 @@ impl Run {
         self.rng.usize(..self.injector.cluster.members.len())
     }
 
-    fn is_fair(&self, fault: Fault, member: usize) -> bool {
+    fn is_fair(&self, fault: ProcessFault, member: usize) -> bool {
         !self.injector.ended_members(fault, member).contains(&self.injector.never_restarted)
     }
 
     /// Prefers the phase that has been hit least. Without a fitting move, any member will do.
-    async fn aim(&mut self, fault: Fault, victim: Victim) -> (Victim, usize) {
+    async fn aim(&mut self, fault: ProcessFault, victim: Victim) -> (Victim, usize) {
         let hits = |phase| self.phases.get(&victim).and_then(|hits| hits.get(phase));
         let (least, began) = (PHASES.into_iter().map(hits).min().flatten(), Instant::now());
         while victim != Victim::AnyMember && began.elapsed() < 3 * AIMING {
@@ -243,7 +247,12 @@ impl Run {
         }
     }
 
-    fn inject(&mut self, fault: Fault, victim: Victim, member: usize) -> (Fault, usize) {
+    fn inject(
+        &mut self,
+        fault: ProcessFault,
+        victim: Victim,
+        member: usize,
+    ) -> (ProcessFault, usize) {
         let mut moves = self.watch.moves();
         self.injector.inject(fault, member, &mut self.rng);
         moves.retain(|it| self.side(victim, *it) == Some(member / MEMBERS));

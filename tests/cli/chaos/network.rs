@@ -21,12 +21,12 @@ pub enum Cut {
 
 /// Members go by their numbers.
 #[derive(Default)]
-pub struct Network {
+pub struct Proxies {
     cuts: watch::Sender<BTreeMap<usize, Cut>>,
     pids: Mutex<BTreeMap<usize, u32>>,
 }
 
-impl Network {
+impl Proxies {
     /// Returns the address of a new proxy for a member, or else for a database.
     pub async fn proxy(self: &Arc<Self>, member: Option<usize>, server: String) -> String {
         let listener = TcpListener::bind(free_address()).await.unwrap();
@@ -35,7 +35,9 @@ impl Network {
             loop {
                 let Ok((caller, from)) = listener.accept().await else { continue };
                 let (network, ends, dialer) = (network.clone(), (from, address), OnceCell::new());
-                tokio::spawn(Link { network, ends, dialer, member }.run(caller, server.clone()));
+                tokio::spawn(
+                    ProxiedConnection { network, ends, dialer, member }.run(caller, server.clone()),
+                );
             }
         });
         address.to_string()
@@ -71,15 +73,15 @@ impl Network {
     }
 }
 
-struct Link {
-    network: Arc<Network>,
+struct ProxiedConnection {
+    network: Arc<Proxies>,
     ends: (SocketAddr, SocketAddr),
     /// Looked up at the first cut. `None` is a client.
     dialer: OnceCell<Option<usize>>,
     member: Option<usize>,
 }
 
-impl Link {
+impl ProxiedConnection {
     async fn run(self, mut caller: TcpStream, server: String) -> std::io::Result<()> {
         let mut server = TcpStream::connect(server).await?;
         caller.set_nodelay(true)?;

@@ -73,12 +73,12 @@ fn footprint() -> Option<(u64, usize)> {
 }
 
 #[derive(Default)]
-struct Batch {
+struct SeedResults {
     counts: Counts,
     failures: Vec<u64>,
 }
 
-impl Batch {
+impl SeedResults {
     fn add(&mut self, seed: u64, trace: Trace, is_alone: bool) {
         if is_alone {
             println!("{}", trace.history.join("\n"));
@@ -111,7 +111,7 @@ fn every_seed_keeps_the_guarantees() {
         None => (0..ENOUGH_SEEDS, SEEDS_IN_CI.end),
     };
     let size = seeds.end.saturating_sub(seeds.start);
-    let (queue, batch) = (Mutex::new(seeds), Mutex::new(Batch::default()));
+    let (queue, batch) = (Mutex::new(seeds), Mutex::new(SeedResults::default()));
     let is_wanted =
         |seed: &u64| *seed < certain_until || !batch.lock().unwrap().missing().is_empty();
     let next = || queue.lock().unwrap().next().filter(is_wanted);

@@ -17,7 +17,7 @@ const SLOWEST_DISK: Duration = Duration::from_millis(800);
 const CLIENT_HOSTS: [&str; 4] = ["app0", "app1", "reader", "operator"];
 
 #[derive(Clone, Copy, Debug)]
-enum Failure {
+enum HostFault {
     Crash,
     PowerCut,
     Blackout,
@@ -32,8 +32,8 @@ enum Failure {
     SlowDisk,
 }
 
-const FAILURES: [Failure; 12] = {
-    use Failure::*;
+const HOST_FAULTS: [HostFault; 12] = {
+    use HostFault::*;
     [
         Crash, PowerCut, Blackout, Shutdown, Wipe, Pause, Isolation, Deposal, CutLink, Partition,
         FullDisk, SlowDisk,
@@ -41,7 +41,7 @@ const FAILURES: [Failure; 12] = {
 };
 
 #[derive(Debug)]
-enum Recovery {
+enum Undo {
     Restart,
     RestorePower,
     ReplaceDisk,
@@ -57,8 +57,8 @@ pub struct Nemesis<'a> {
     /// The replicasets that have lost or gained a member. A second change could cost the quorum.
     pub altered: BTreeSet<String>,
     /// Each case has only some kinds of fault, so that they do not hide each other.
-    blows: Vec<Failure>,
-    recoveries: BTreeMap<(Instant, u64), (String, Recovery)>,
+    blows: Vec<HostFault>,
+    recoveries: BTreeMap<(Instant, u64), (String, Undo)>,
     full_disks: BTreeSet<String>,
     /// Those that lose acknowledged bytes stay down until their peers surely have them.
     unpowered: Vec<String>,
@@ -66,7 +66,7 @@ pub struct Nemesis<'a> {
 
 impl<'a> Nemesis<'a> {
     pub fn new(sim: &'a mut Simulation, operator: Router, reader: Router) -> Self {
-        let blows = FAILURES.into_iter().filter(|_| fastrand::bool()).collect();
+        let blows = HOST_FAULTS.into_iter().filter(|_| fastrand::bool()).collect();
         let (orders, altered, recoveries, full_disks, unpowered) = Default::default();
         Self { sim, operator, reader, orders, altered, blows, recoveries, full_disks, unpowered }
     }
@@ -125,40 +125,40 @@ impl<'a> Nemesis<'a> {
         }
         let others = [self.sim.hosts(), CLIENT_HOSTS.map(String::from).into()].concat();
         match failure {
-            Failure::Crash => return self.crash(host, Recovery::Restart),
-            Failure::PowerCut => return self.cut_power(host),
-            Failure::Blackout => return self.black_out(host),
-            Failure::Shutdown => return self.shut_down(host).await,
-            Failure::Wipe => return self.wipe(host),
-            Failure::FullDisk | Failure::SlowDisk => return self.break_disk(host, failure),
-            Failure::Pause => net.pause(host),
-            Failure::Isolation => net.isolate(host),
-            Failure::Deposal => self.sim.depose(host),
-            Failure::CutLink => net.cut(host, &any(&others)),
-            Failure::Partition => {
+            HostFault::Crash => return self.crash(host, Undo::Restart),
+            HostFault::PowerCut => return self.cut_power(host),
+            HostFault::Blackout => return self.black_out(host),
+            HostFault::Shutdown => return self.shut_down(host).await,
+            HostFault::Wipe => return self.wipe(host),
+            HostFault::FullDisk | HostFault::SlowDisk => return self.break_disk(host, failure),
+            HostFault::Pause => net.pause(host),
+            HostFault::Isolation => net.isolate(host),
+            HostFault::Deposal => self.sim.depose(host),
+            HostFault::CutLink => net.cut(host, &any(&others)),
+            HostFault::Partition => {
                 let (near, far): (Vec<_>, _) =
                     others.into_iter().partition(|other| other == host || one_in(3));
                 log(format_args!("{near:?} part from {far:?}"));
                 for one in &near {
                     far.iter().for_each(|other| net.cut(one, other));
-                    self.schedule(one, Recovery::MendLinks);
+                    self.schedule(one, Undo::MendLinks);
                 }
             }
         }
         note(&format!("{failure:?}").to_lowercase(), host);
-        self.schedule(host, Recovery::MendLinks);
+        self.schedule(host, Undo::MendLinks);
     }
 
-    fn schedule(&mut self, host: &str, recovery: Recovery) {
+    fn schedule(&mut self, host: &str, recovery: Undo) {
         let least = match recovery {
-            Recovery::RestorePower | Recovery::ReplaceDisk => SLOWEST_DISK,
+            Undo::RestorePower | Undo::ReplaceDisk => SLOWEST_DISK,
             _ => Duration::ZERO,
         };
         let due = Instant::now() + least + ms(fastrand::u64(10..any(&[200, 2000, 5000])));
         self.recoveries.insert((due, tick()), (host.to_owned(), recovery));
     }
 
-    fn crash(&mut self, host: &str, recovery: Recovery) {
+    fn crash(&mut self, host: &str, recovery: Undo) {
         self.sim.crash(host);
         self.schedule(host, recovery);
     }
@@ -172,7 +172,7 @@ impl<'a> Nemesis<'a> {
     fn cut_power(&mut self, host: &str) {
         if self.sim.shape.durability == Durability::Fsync {
             note("power cut", host);
-            self.crash(host, Recovery::RestorePower);
+            self.crash(host, Undo::RestorePower);
         } else if self.may_alter(host) {
             note("power cut without fsync", host);
             self.sim.crash(host);
@@ -189,7 +189,7 @@ impl<'a> Nemesis<'a> {
             if !self.sim.down.contains(&peer) {
                 match self.sim.shape.durability {
                     Durability::Fsync => self.cut_power(&peer),
-                    _ => self.crash(&peer, Recovery::Restart),
+                    _ => self.crash(&peer, Undo::Restart),
                 }
             }
         }
@@ -202,19 +202,19 @@ impl<'a> Nemesis<'a> {
             self.sim.lab.stop(replicaset, number).await;
             self.sim.net.kill(host);
             self.sim.down.insert(host.to_owned());
-            self.schedule(host, Recovery::Restart);
+            self.schedule(host, Undo::Restart);
         }
     }
 
     fn wipe(&mut self, host: &str) {
         if self.may_alter(host) {
             note("wipe", host);
-            self.crash(host, Recovery::ReplaceDisk);
+            self.crash(host, Undo::ReplaceDisk);
         }
     }
 
-    fn break_disk(&mut self, host: &str, failure: Failure) {
-        if let Failure::SlowDisk = failure {
+    fn break_disk(&mut self, host: &str, failure: HostFault) {
+        if let HostFault::SlowDisk = failure {
             note("slow disk", host);
             self.sim.disk(host).delay(any(&[SLOWEST_DISK / 8, SLOWEST_DISK]));
         } else {
@@ -223,7 +223,7 @@ impl<'a> Nemesis<'a> {
             self.sim.disk(host).fail(Some(fault));
             self.full_disks.insert(host.to_owned());
         }
-        self.schedule(host, Recovery::MendDisk);
+        self.schedule(host, Undo::MendDisk);
     }
 
     /// Ends the faults that are due by then.
@@ -232,14 +232,14 @@ impl<'a> Nemesis<'a> {
             let (host, recovery) = due.remove();
             log(format_args!("{recovery:?} for {host}"));
             match recovery {
-                Recovery::MendLinks => self.sim.net.heal(&host),
-                Recovery::MendDisk => self.sim.heal_disk(&host),
-                Recovery::Restart => self.sim.restart(&host).await,
-                Recovery::RestorePower => {
+                Undo::MendLinks => self.sim.net.heal(&host),
+                Undo::MendDisk => self.sim.heal_disk(&host),
+                Undo::Restart => self.sim.restart(&host).await,
+                Undo::RestorePower => {
                     self.sim.disk(&host).lose_unsynced().unwrap();
                     self.sim.restart(&host).await;
                 }
-                Recovery::ReplaceDisk => {
+                Undo::ReplaceDisk => {
                     let (replicaset, number) = member_of(&host).unwrap();
                     std::fs::remove_dir_all(self.sim.lab.dir(replicaset, number)).unwrap();
                     self.sim.restart(&host).await;

@@ -22,7 +22,7 @@ pub use clients::Client;
 use copies::Subscriber;
 use history::History;
 pub use history::Key;
-use sink::{Consumer, Sink};
+use sink::{FeedCopy, FeedReader};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::sleep;
 
@@ -81,7 +81,7 @@ pub struct Simulation {
     filler: Rows,
     is_busy: Arc<AtomicBool>,
     callers: JoinSet<()>,
-    sinks: Vec<(String, Arc<Mutex<Sink>>)>,
+    sinks: Vec<(String, Arc<Mutex<FeedCopy>>)>,
     subscribers: Vec<Subscriber>,
     consumers: JoinSet<()>,
     auditor: Option<JoinHandle<Audit>>,
@@ -136,12 +136,12 @@ impl Simulation {
         let member = net::address_of(&net::host(any(&["rs1", "rs2"]), 0));
         let router = Router::builder([member]).credentials(net::credentials());
         let router = router.link(net.link("early")).timeout(TIME_LIMIT);
-        let (subscriber, sink) = (Subscriber::new(any(&app::REGISTERS)), Sink::shared(true));
+        let (subscriber, sink) = (Subscriber::new(any(&app::REGISTERS)), FeedCopy::shared(true));
         let (copy, rows) = (subscriber.clone(), sink.clone());
         let mut consumers = JoinSet::new();
         consumers.spawn(async move {
             let router = router.connect().await.unwrap().with_timeout(ms(3000));
-            let consumer = Consumer::new(router.clone(), "early", rows, false);
+            let consumer = FeedReader::new(router.clone(), "early", rows, false);
             tokio::join!(copy.subscribe(router, "init"), consumer.run());
         });
         let sim = Self::start_on(net, shape).await;
@@ -236,8 +236,8 @@ impl Simulation {
     }
 
     pub fn add_feed(&mut self, router: &Router, snapshot: bool, is_erratic: bool) {
-        let (name, sink) = (format!("sink{}", self.sinks.len()), Sink::shared(snapshot));
-        let consumer = Consumer::new(router.clone(), &name, sink.clone(), is_erratic);
+        let (name, sink) = (format!("sink{}", self.sinks.len()), FeedCopy::shared(snapshot));
+        let consumer = FeedReader::new(router.clone(), &name, sink.clone(), is_erratic);
         self.sinks.push((name, sink));
         self.consumers.spawn(consumer.run());
     }

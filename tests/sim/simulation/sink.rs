@@ -15,7 +15,7 @@ use super::{FIRST_FILLER, Rows};
 use crate::runtime::{count, log, ms, note, one_in, tick};
 
 #[derive(Clone, Default)]
-pub struct Sink {
+pub struct FeedCopy {
     /// It began with a snapshot, so a row that it has not heard of does not exist.
     is_whole: bool,
     rows: BTreeMap<(String, u64), Option<Row>>,
@@ -27,7 +27,7 @@ pub struct Sink {
     cursor: Option<Cursor>,
 }
 
-impl Sink {
+impl FeedCopy {
     pub fn shared(snapshot: bool) -> Arc<Mutex<Self>> {
         Arc::new(Mutex::new(Self { is_whole: snapshot, ..Self::default() }))
     }
@@ -68,18 +68,18 @@ impl Sink {
     }
 }
 
-pub struct Consumer {
+pub struct FeedReader {
     router: Router,
     name: String,
     /// Whether it is slow now and then, and crashes.
     is_erratic: bool,
-    sink: Arc<Mutex<Sink>>,
+    sink: Arc<Mutex<FeedCopy>>,
     /// The sink as of the cursor that the cluster keeps, if that is certain.
-    acknowledged: Option<Sink>,
+    acknowledged: Option<FeedCopy>,
 }
 
-impl Consumer {
-    pub fn new(router: Router, name: &str, sink: Arc<Mutex<Sink>>, is_erratic: bool) -> Self {
+impl FeedReader {
+    pub fn new(router: Router, name: &str, sink: Arc<Mutex<FeedCopy>>, is_erratic: bool) -> Self {
         Self { router, name: name.to_owned(), is_erratic, sink, acknowledged: None }
     }
 

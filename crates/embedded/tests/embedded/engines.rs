@@ -16,7 +16,7 @@ use bytes::Bytes;
 use tempfile::TempDir;
 
 #[derive(Default)]
-struct Network {
+struct Routes {
     members: BTreeMap<String, Weak<dyn Engine>>,
     cut_off: BTreeSet<String>,
     /// If set, the messages from one member to another pass in turn, at this rate.
@@ -26,7 +26,7 @@ struct Network {
 
 struct Endpoint {
     address: String,
-    network: Arc<Mutex<Network>>,
+    network: Arc<Mutex<Routes>>,
 }
 
 #[async_trait]
@@ -57,7 +57,7 @@ pub struct EmbeddedEngines {
     options: Options,
     /// Each member's own, if disks are simulated.
     disks: Option<Mutex<BTreeMap<String, Disk>>>,
-    network: Arc<Mutex<Network>>,
+    network: Arc<Mutex<Routes>>,
 }
 
 impl EmbeddedEngines {

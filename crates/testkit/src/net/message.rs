@@ -68,9 +68,9 @@ fn read_sync(header: &mut Reader<'_>) -> Option<u64> {
 
 /// One connection's requests that have yet to be answered.
 #[derive(Default)]
-pub(super) struct Calls(BTreeMap<u64, Message>);
+pub(super) struct PendingCalls(BTreeMap<u64, Message>);
 
-impl Calls {
+impl PendingCalls {
     /// `None` for a login or a ping, and for their replies.
     pub(super) fn read(
         &mut self,

@@ -9,7 +9,7 @@ use bucketry_tasks::Tasks;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio::sync::mpsc;
 
-use super::message::{Calls, is_closing_frame, split_frame};
+use super::message::{PendingCalls, is_closing_frame, split_frame};
 use super::{Message, MessageFault, Net, host_of};
 use crate::memory::Listener;
 
@@ -60,7 +60,7 @@ struct Connection {
     net: Net,
     hosts: [Arc<str>; 2],
     incarnations: [Tasks; 2],
-    calls: Mutex<Calls>,
+    calls: Mutex<PendingCalls>,
     open: Tasks,
 }
 
