@@ -9,7 +9,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use bucketry_core::journal::{self, Head, Op, Ops, Origin, Position, SpaceTag, Txn};
+use bucketry_core::journal::{self, Head, LoggedTxn, Op, Ops, Origin, Position, SpaceTag};
 use bucketry_core::space::{Engine, marker_space};
 use bucketry_core::{BucketId, Error, ReplicasetId, Result, Value, key};
 use bucketry_rpc::messages::{GetLogEnd, LogSelection, LogSlice, ReadLog};
@@ -170,7 +170,7 @@ impl LogReader {
             if self.end.is_some_and(|end| position > end) {
                 break;
             }
-            let Txn { head, ops, .. } = Txn::parse(encoded)?;
+            let LoggedTxn { head, ops, .. } = LoggedTxn::parse(encoded)?;
             // A member that has yet to be upgraded skips by the markers alone.
             if !self.markers.is_empty() && head.origin.repeats_writes() {
                 continue;

@@ -14,18 +14,14 @@ use super::Source;
 use crate::{ErrorKind, Result};
 
 #[derive(Clone)]
-pub struct Authenticator {
+pub struct BasicAuth {
     pub source: Arc<Source>,
     /// Whether guests are let in while the members let them in.
     pub open: bool,
 }
 
-pub async fn require(
-    State(authenticator): State<Authenticator>,
-    request: Request,
-    next: Next,
-) -> Response {
-    match authenticator.admits(basic(request.headers())).await {
+pub async fn require(State(auth): State<BasicAuth>, request: Request, next: Next) -> Response {
+    match auth.admits(basic(request.headers())).await {
         Ok(true) => next.run(request).await,
         Err(error) if error.kind() != ErrorKind::AccessDenied => {
             tracing::debug!(%error, "cannot check an HTTP login");
@@ -40,7 +36,7 @@ pub async fn require(
     }
 }
 
-impl Authenticator {
+impl BasicAuth {
     /// The members decide, as they do on the wire. Every role includes reading.
     async fn admits(&self, login: Option<(String, Secret)>) -> Result<bool> {
         if self.open && self.source.welcomes_guests().await? {

@@ -23,7 +23,7 @@ use axum::http::header::{self, HeaderValue};
 use axum::middleware::{from_fn_with_state, map_response};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
-use login::Authenticator;
+use login::BasicAuth;
 pub use server::{Server, ServerBuilder};
 pub use source::Source;
 
@@ -59,10 +59,7 @@ fn routes_behind<S: Clone + Send + Sync + 'static>(source: Source, open: bool) -
         .route("/", get(async || Html(PAGE.as_str())))
         .route("/status.json", get(status))
         .route("/metrics", get(metrics))
-        .route_layer(from_fn_with_state(
-            Authenticator { source: source.clone(), open },
-            login::require,
-        ))
+        .route_layer(from_fn_with_state(BasicAuth { source: source.clone(), open }, login::require))
         .route("/health", get(health))
         .route_layer(map_response(restrict))
         .with_state(source)

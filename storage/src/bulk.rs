@@ -8,7 +8,7 @@ use bucketry_core::config::Setup;
 use bucketry_core::journal::{Op, OpWriter, Ops, Origin, Position};
 use bucketry_core::space::{Purpose, SpaceDef};
 use bucketry_core::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result, key, limits, value};
-use bucketry_engine::{Access, Scan, Txn};
+use bucketry_engine::{Access, EngineTxn, Scan};
 use bucketry_rpc::messages::{Fence, ReadRows, RowPage, WriteRows};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
@@ -123,7 +123,7 @@ impl BulkRows {
     }
 }
 
-async fn put_rows(txn: &mut dyn Txn, setup: &Setup, write: &WriteRows) -> Result<()> {
+async fn put_rows(txn: &mut dyn EngineTxn, setup: &Setup, write: &WriteRows) -> Result<()> {
     let purpose = match (write.fence, write.bucket) {
         (Some(_), _) => Purpose::View,
         (None, LOCAL_BUCKET) => Purpose::Local,
@@ -175,7 +175,7 @@ fn space_for<'a>(
     }
 }
 
-async fn raise_fence(txn: &mut dyn Txn, space: &Arc<SpaceDef>, fence: Fence) -> Result<()> {
+async fn raise_fence(txn: &mut dyn EngineTxn, space: &Arc<SpaceDef>, fence: Fence) -> Result<()> {
     let stored = txn.get(space, key::RESERVED).await?;
     match stored.map(|row| value::decode::<FenceRow>(&row)).transpose()? {
         Some(stored) if stored.fence > fence => Err(Error::blocked(format!(

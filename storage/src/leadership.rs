@@ -9,7 +9,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use bucketry_core::Result;
 use bucketry_core::alert::Alert;
-use bucketry_engine::{Leader, Role};
+use bucketry_engine::{Leader, MemberRole};
 use bucketry_tasks::Backoff;
 
 use crate::parts::{MemberParts, TermParts};
@@ -38,14 +38,14 @@ impl TermRunner {
         let mut roles = self.parts.member.engine.role().clone();
         loop {
             let role = roles.borrow_and_update().clone();
-            let Role::Leader(leader) = role else {
+            let MemberRole::Leader(leader) = role else {
                 if roles.changed().await.is_err() {
                     return;
                 }
                 continue;
             };
             let number = leader.term();
-            let is_over = |role: &Role| !matches!(role, Role::Leader(now) if now.term() == number);
+            let is_over = |role: &MemberRole| !matches!(role, MemberRole::Leader(now) if now.term() == number);
             tokio::select! {
                 biased;
                 over = roles.wait_for(is_over) => if over.is_err() { return },

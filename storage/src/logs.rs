@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bucketry_core::access::{Role, require};
 use bucketry_core::config::{Config, Setup};
-use bucketry_core::journal::{Note, Op, OpWriter, Ops, Origin, Position, Txn, push_to_page};
+use bucketry_core::journal::{LoggedTxn, Note, Op, OpWriter, Ops, Origin, Position, push_to_page};
 use bucketry_core::record::BucketState;
 use bucketry_core::{CATALOG_BUCKET, LOCAL_BUCKET, Result, key};
 use bucketry_engine::Leader;
@@ -88,7 +88,7 @@ fn filter_raw(
     bytes: &[u8],
     markers: &[String],
 ) -> Result<()> {
-    let txn = Txn::parse(bytes)?;
+    let txn = LoggedTxn::parse(bytes)?;
     if let Some((first, _)) = Ops::new(txn.ops).next().transpose()?
         && txn.head.bucket != CATALOG_BUCKET
         && (markers.is_empty() || !txn.head.origin.repeats_writes())
@@ -107,7 +107,7 @@ fn filter_changes(
     buckets: Option<&BucketSet>,
     stats: &FilterStats,
 ) -> Result<()> {
-    let txn = Txn::parse(bytes)?;
+    let txn = LoggedTxn::parse(bytes)?;
     let note = txn.note()?;
     if let (Some(Note::Hold(..)), _) | (None, CATALOG_BUCKET) = (&note, txn.head.bucket) {
         stats.bookkeeping_bytes.fetch_add(bytes.len() as u64, Relaxed);
@@ -141,7 +141,7 @@ fn filter_changes(
 /// Passes on a change of owner as it is, and a change of rows without its keys and rows.
 fn filter_outline(page: &mut Vec<u8>, position: Position, bytes: &[u8]) -> Result<()> {
     use BucketState::{Active, Sending, Sent};
-    let txn = Txn::parse(bytes)?;
+    let txn = LoggedTxn::parse(bytes)?;
     if [CATALOG_BUCKET, LOCAL_BUCKET].contains(&txn.head.bucket) {
         if txn.altered().is_some() {
             push_to_page(page, position, bytes);

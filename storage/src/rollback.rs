@@ -13,7 +13,7 @@ use bucketry_core::config::{Config, PROVEN_IDENTITY, Replicaset};
 use bucketry_core::record::Record;
 use bucketry_core::replica::Provenance;
 use bucketry_core::{BucketId, Error, Result};
-use bucketry_engine::Change;
+use bucketry_engine::RecordChange;
 use bucketry_rpc::messages::Identify;
 use bucketry_rpc::rpc;
 use bucketry_rpc::survey::{Next, ask_members};
@@ -145,7 +145,7 @@ impl RollbackCheck {
     async fn mark_superseded(&self, answer: &RecordsReply) -> Result<()> {
         let change = |&(bucket, theirs): &(BucketId, Record)| {
             let own = self.member.engine.record(bucket)?;
-            Some(Change { bucket, old: Some(own), new: rules::superseded(own, &theirs)? })
+            Some(RecordChange { bucket, old: Some(own), new: rules::superseded(own, &theirs)? })
         };
         let changes: Vec<_> = answer.records.iter().filter_map(change).collect();
         if !changes.is_empty() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bucketry_core::replica::Provenance;
 use bucketry_core::{Error, ErrorKind, Result};
-use bucketry_engine::Role;
+use bucketry_engine::MemberRole;
 use bucketry_tasks::Tasks;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -37,7 +37,7 @@ impl ServingTerm {
         tokio::select! {
             biased;
             _ = terms.wait_for(|term| number(term) > ending) => {}
-            _ = roles.wait_for(|role| matches!(role, Role::Follower(Some(_)))) => {}
+            _ = roles.wait_for(|role| matches!(role, MemberRole::Follower(Some(_)))) => {}
             () = tokio::time::sleep_until(until) => {}
         }
     }

@@ -91,7 +91,7 @@ pub fn put_long(out: &mut Vec<u8>, bytes: &[u8]) {
 
 /// An encoded transaction, read as far as its head.
 #[derive(Clone, Copy)]
-pub struct Txn<'a> {
+pub struct LoggedTxn<'a> {
     pub head: Head,
     note: &'a [u8],
     pub ops: &'a [u8],
@@ -101,7 +101,7 @@ fn unknown(what: &str, tag: u8) -> Error {
     Error::protocol(format!("a logged transaction has unknown {what} {tag}; upgrade Bucketry"))
 }
 
-impl<'a> Txn<'a> {
+impl<'a> LoggedTxn<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
         let mut reader = Reader::new(bytes);
         let origin = match reader.u8()? {

@@ -14,12 +14,12 @@ use bucketry_core::{BucketId, Result, SpaceId};
 use bucketry_rpc::messages::{GetSequences, Sequence, StrideChange};
 use tokio::time::Instant;
 
-use crate::{Access, Txn};
+use crate::{Access, EngineTxn};
 
 /// A compare-and-set on a whole record. With `old` equal to `new` it is a barrier: its success
 /// proves that the record is committed and that this member still leads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Change {
+pub struct RecordChange {
     pub bucket: BucketId,
     pub old: Option<Record>,
     pub new: Record,
@@ -117,7 +117,7 @@ pub trait Leader: Send + Sync + 'static {
 
     /// Waits for the bucket's lock, and while the bucket is frozen; the caller bounds that wait.
     /// `LOCAL_BUCKET` gives a transaction on local spaces alone.
-    async fn begin(&self, bucket: BucketId, access: Access) -> Result<Box<dyn Txn>>;
+    async fn begin(&self, bucket: BucketId, access: Access) -> Result<Box<dyn EngineTxn>>;
 
     /// Commits those of the changes whose `old` matches, and says which did. They share a log
     /// entry, each as a transaction with only a `Note::Record`, and name each bucket once.
@@ -126,7 +126,7 @@ pub trait Leader: Send + Sync + 'static {
     /// except that an engine may let one span an abort, which leaves the bucket where it was. A
     /// committed change away from `Sending` ends the bucket's tracking and freeze; nothing else
     /// does.
-    async fn transition(&self, changes: &[Change]) -> Result<Vec<bool>>;
+    async fn transition(&self, changes: &[RecordChange]) -> Result<Vec<bool>>;
 
     /// Waits until the known standbys that commits do not wait for have the bucket's record, or
     /// without a bucket, every commit so far. After `timeout` it fails with `Timeout`, and names one.

@@ -1,7 +1,7 @@
 //! Transactions and the change log of one replicaset, behind traits that every engine implements.
 //!
 //! Every member has an [`Engine`]. While it leads, that gives it a [`Leader`], which begins each
-//! [`Txn`] and each [`Outgoing`] copy of a bucket. An engine owns guards, changed keys, freezing,
+//! [`EngineTxn`] and each [`Outgoing`] copy of a bucket. An engine owns guards, changed keys, freezing,
 //! chunk encoding, positions and retention. It does not know which transitions are legal, nor what
 //! a trigger is. One conformance suite holds all engines to these contracts.
 //!
@@ -12,7 +12,7 @@ mod member;
 mod safeguards;
 mod txn;
 
-pub use leader::{BucketSize, Change, Hold, Leader, LogFilter, LogPage, Outgoing, gap};
-pub use member::{ClusterIdentity, Engine, Peers, Role};
+pub use leader::{BucketSize, Hold, Leader, LogFilter, LogPage, Outgoing, RecordChange, gap};
+pub use member::{ClusterIdentity, Engine, MemberRole, Peers};
 pub use safeguards::Safeguards;
-pub use txn::{Access, Entry, KeyRange, Scan, Txn};
+pub use txn::{Access, EngineTxn, Entry, KeyRange, Scan};

@@ -13,10 +13,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::{Leader, Txn};
+use crate::{EngineTxn, Leader};
 
 #[derive(Clone)]
-pub enum Role {
+pub enum MemberRole {
     /// A member gets this role once all that earlier leaders committed is visible to it.
     Leader(Arc<dyn Leader>),
     /// A follower has the leader's address, if it knows one.
@@ -47,13 +47,13 @@ pub trait Engine: Send + Sync + 'static {
     /// kind.
     fn kinds(&self) -> &'static [space::Engine];
 
-    fn role(&self) -> &watch::Receiver<Role>;
+    fn role(&self) -> &watch::Receiver<MemberRole>;
 
     /// Returns the committed setup, which on a follower may lag.
     fn setup(&self) -> &watch::Receiver<Arc<Setup>>;
 
     /// Returns the committed records, by bucket; on a follower they may lag. Only a transaction's
-    /// own [`record`](Txn::record) may admit a call.
+    /// own [`record`](EngineTxn::record) may admit a call.
     fn records(&self) -> Vec<(BucketId, Record)>;
 
     fn record(&self, bucket: BucketId) -> Option<Record>;
@@ -86,7 +86,7 @@ pub trait Engine: Send + Sync + 'static {
 
     /// Reads one committed state of a bucket, record and rows together, on any member that has
     /// caught up once. It may lag.
-    async fn read_stale(&self, bucket: BucketId) -> Result<Box<dyn Txn>>;
+    async fn read_stale(&self, bucket: BucketId) -> Result<Box<dyn EngineTxn>>;
 
     async fn peer_message(&self, message: Bytes) -> Result<Bytes>;
 

@@ -14,9 +14,9 @@ use bytes::Bytes;
 pub enum Access {
     /// Sees the record and the rows in one linearizable snapshot. Waits for no writer or freeze.
     Read,
-    /// A read that also knows its [position](Txn::position).
+    /// A read that also knows its [position](EngineTxn::position).
     Snapshot,
-    /// Serializable. With `Origin::Move` it may [store](Txn::store) and [clear](Txn::clear).
+    /// Serializable. With `Origin::Move` it may [store](EngineTxn::store) and [clear](EngineTxn::clear).
     Write(Origin),
 }
 
@@ -76,7 +76,7 @@ pub struct Entry {
 /// Local spaces are within reach of every transaction. The caller has checked rows, keys, rights
 /// and the record. Dropping a transaction rolls it back.
 #[async_trait]
-pub trait Txn: Send {
+pub trait EngineTxn: Send {
     /// Returns the bucket's record as this transaction sees it.
     fn record(&self) -> Option<Record>;
 

@@ -1,7 +1,7 @@
 //! Says what each of a table's columns holds.
 
 use super::cells::CellType;
-use super::records::Record;
+use super::records::CsvRecord;
 use super::{Options, excerpt, first_repeat};
 
 pub enum Column {
@@ -26,7 +26,7 @@ pub fn same_name(cell: &str, name: &str) -> bool {
 }
 
 /// Gives declared fields their declared spelling and their type.
-pub fn columns(header: &Record, options: &Options) -> Result<Vec<Column>, String> {
+pub fn columns(header: &CsvRecord, options: &Options) -> Result<Vec<Column>, String> {
     let given = options.columns.as_ref().map(|names| names.iter().map(String::as_str).collect());
     let names: Vec<&str> = given.unwrap_or_else(|| header.cells().collect());
     let mut names = Vec::from_iter(names.into_iter().map(trim));
@@ -64,7 +64,7 @@ pub fn columns(header: &Record, options: &Options) -> Result<Vec<Column>, String
 }
 
 /// Whether a line shows that it is no row: a key cell has its column's name, or a word that is no key.
-pub fn is_header(line: &Record, columns: &[Column]) -> bool {
+pub fn is_header(line: &CsvRecord, columns: &[Column]) -> bool {
     columns.iter().zip(line.cells()).any(|(column, cell)| {
         let Column::Field { name, kind, in_key: true } = column else { return false };
         let is_word = cell.contains(char::is_alphabetic) && !cell.contains(char::is_numeric);

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use super::columns::same_name;
-use super::records::{Dialect, Record};
+use super::records::{CsvRecord, Dialect};
 use super::text::Text;
 use super::{BadLine, Options, excerpt};
 
@@ -12,7 +12,7 @@ const DELIMITERS: [u8; 4] = *b",;\t|";
 const SEARCHED_LINES: usize = 50;
 
 /// A line as one delimiter splits it.
-type Split = (Dialect, Record);
+type Split = (Dialect, CsvRecord);
 
 /// The header, or without one the first row, and the number of title lines above it.
 ///
@@ -25,7 +25,7 @@ pub fn find(text: &mut Text<impl Read>, options: &Options) -> Result<(Split, usi
         delimiters = vec![options.delimiter.unwrap_or(declared)];
         splits = next_line(text, &delimiters, options)?;
     }
-    let first = splits.first().ok_or_else(|| missing(&Record::default(), options))?.1.clone();
+    let first = splits.first().ok_or_else(|| missing(&CsvRecord::default(), options))?.1.clone();
     let on_top = choose(&splits, options)?;
     let is_settled = options.has_header.is_some() || options.skip_lines.is_some();
     let (is_title, mut titles) = (|splits: &[Split]| !splits.iter().any(|s| is_wide(&s.1)), 0);
@@ -64,7 +64,7 @@ fn next_line(
         let (mut splits, mut fault) = (Vec::<Split>::new(), None);
         for &delimiter in delimiters {
             let dialect = Dialect { delimiter, quotes: !options.no_quotes, trims: false };
-            let mut record = Record::default();
+            let mut record = CsvRecord::default();
             match text.look_ahead(|text| record.read(text, dialect)) {
                 Ok(_) => splits.push((dialect, record)),
                 Err(bad) if fault.is_none() || record.len() > 0 => {
@@ -80,7 +80,7 @@ fn next_line(
             return Err(bad);
         }
         let Some((dialect, widest)) = splits.first() else { break };
-        Record::default().read(text, *dialect)?;
+        CsvRecord::default().read(text, *dialect)?;
         if !widest.is_blank() {
             return Ok(splits);
         }
@@ -89,7 +89,7 @@ fn next_line(
 }
 
 /// Whether there is text beyond the first cell. Spreadsheets pad a title with empty cells.
-fn is_wide(record: &Record) -> bool {
+fn is_wide(record: &CsvRecord) -> bool {
     record.width() > 1
 }
 
@@ -114,11 +114,11 @@ fn choose(splits: &[Split], options: &Options) -> Result<Option<Split>, BadLine>
     }
 }
 
-fn names_key(record: &Record, options: &Options) -> bool {
+fn names_key(record: &CsvRecord, options: &Options) -> bool {
     options.schema.key.iter().all(|(field, _)| record.cells().any(|cell| same_name(cell, field)))
 }
 
-fn missing(first: &Record, options: &Options) -> BadLine {
+fn missing(first: &CsvRecord, options: &Options) -> BadLine {
     let key = Vec::from_iter(options.schema.key.iter().map(|(name, _)| name));
     let cause = match &options.columns {
         Some(names) => format!("--columns names {} columns", names.len()),

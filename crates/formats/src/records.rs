@@ -19,7 +19,7 @@ pub struct Dialect {
 }
 
 #[derive(Clone, Default)]
-pub struct Record {
+pub struct CsvRecord {
     pub line: u64,
     text: String,
     ends: Vec<usize>,
@@ -42,7 +42,7 @@ enum CellState {
 const BROKEN_QUOTES: &str = "inside quotes write a quote twice, or pass --no-quotes if quotes have \
                              no meaning in this file";
 
-impl Record {
+impl CsvRecord {
     pub fn len(&self) -> usize {
         self.ends.len()
     }

@@ -6,7 +6,7 @@ use bucketry_core::msgpack::{EMPTY_CELL, Write};
 
 use super::cells::CellType;
 use super::columns::{self, Column};
-use super::records::{Dialect, Record};
+use super::records::{CsvRecord, Dialect};
 use super::text::Text;
 use super::{BadLine, Options, Ragged, Sink, excerpt, header};
 
@@ -18,7 +18,7 @@ pub fn read(
 ) -> Result<Vec<String>, BadLine> {
     let ((mut dialect, header), titles) = text.look_ahead(|text| header::find(text, options))?;
     let columns = columns::columns(&header, options).map_err(|cause| header.bad(cause))?;
-    let (mut record, has_header) = (Record::default(), options.has_header != Some(false));
+    let (mut record, has_header) = (CsvRecord::default(), options.has_header != Some(false));
     text.skip_to(header.line)?;
     if has_header {
         let is_in_doubt = options.columns.is_some() && options.has_header.is_none();
@@ -58,12 +58,12 @@ pub fn read(
 /// How many more delimiters end each row than the header, going by the first two rows. Any other
 /// row that has more may have been shifted by a delimiter within a cell.
 fn trailing(
-    first: &Record,
+    first: &CsvRecord,
     columns: &[Column],
     text: &mut Text<impl Read>,
     dialect: Dialect,
 ) -> usize {
-    let (surplus, mut next) = (first.len().saturating_sub(columns.len()), Record::default());
+    let (surplus, mut next) = (first.len().saturating_sub(columns.len()), CsvRecord::default());
     let differs = |text: &mut _| matches!(next.read_filled(text, dialect), Ok(true) if next.len() != first.len());
     if surplus == 0 || first.width() > columns.len() || text.look_ahead(differs) {
         0
@@ -73,14 +73,14 @@ fn trailing(
 }
 
 /// A row may stop short of columns that have no name: spreadsheets pad headers with those.
-fn is_ragged(record: &Record, columns: &[Column], surplus: usize) -> bool {
+fn is_ragged(record: &CsvRecord, columns: &[Column], surplus: usize) -> bool {
     match columns.get(record.len()..).filter(|_| surplus == 0) {
         Some(lacking) => lacking.iter().any(|column| !matches!(column, Column::Unnamed)),
         None => record.len() != columns.len() + surplus || record.width() > columns.len(),
     }
 }
 
-fn ragged_error(record: &Record, expected: usize, dialect: Dialect) -> BadLine {
+fn ragged_error(record: &CsvRecord, expected: usize, dialect: Dialect) -> BadLine {
     let (len, delimiter) = (record.len(), char::from(dialect.delimiter));
     record.bad(format!(
         "the row is ragged: its {len} {} not line up with the table's {expected}; quote cells that \
@@ -90,7 +90,7 @@ fn ragged_error(record: &Record, expected: usize, dialect: Dialect) -> BadLine {
 }
 
 fn encode(
-    record: &Record,
+    record: &CsvRecord,
     columns: &[Column],
     options: &Options,
     has_index: &mut bool,

@@ -30,7 +30,7 @@ use bucketry_core::alert::Alert;
 use bucketry_core::config::{PROVEN_IDENTITY, Setup};
 use bucketry_core::record::Record;
 use bucketry_core::{BucketId, Error, Result, space, value};
-use bucketry_engine::{ClusterIdentity, Engine, Role, Txn};
+use bucketry_engine::{ClusterIdentity, Engine, EngineTxn, MemberRole};
 use bucketry_pg_client::Database;
 use bucketry_tasks::Tasks;
 use bytes::Bytes;
@@ -59,7 +59,7 @@ pub async fn open(url: &str, replicaset: &str, address: &str) -> Result<Arc<dyn 
             limit: database.number("log_limit_mb", 16 << 10)? << 20,
         },
         database,
-        role: watch::Sender::new(Role::Follower(None)),
+        role: watch::Sender::new(MemberRole::Follower(None)),
         setup: Default::default(),
         records: Default::default(),
         identity: Default::default(),
@@ -76,7 +76,7 @@ pub async fn open(url: &str, replicaset: &str, address: &str) -> Result<Arc<dyn 
 
 struct PgEngine {
     member: Arc<PgMember>,
-    role: watch::Receiver<Role>,
+    role: watch::Receiver<MemberRole>,
     setup: watch::Receiver<Arc<Setup>>,
 }
 
@@ -92,7 +92,7 @@ impl Engine for PgEngine {
         &[space::Engine::Postgres]
     }
 
-    fn role(&self) -> &watch::Receiver<Role> {
+    fn role(&self) -> &watch::Receiver<MemberRole> {
         &self.role
     }
 
@@ -134,13 +134,13 @@ impl Engine for PgEngine {
         {
             self.member.wake.notify_one();
             let mut role = self.role.clone();
-            let leading = role.wait_for(|role| matches!(role, Role::Leader(_)));
+            let leading = role.wait_for(|role| matches!(role, MemberRole::Leader(_)));
             tokio::time::timeout(BOOTSTRAP_TIMEOUT, leading).await.ok();
         }
         Ok(())
     }
 
-    async fn read_stale(&self, bucket: BucketId) -> Result<Box<dyn Txn>> {
+    async fn read_stale(&self, bucket: BucketId) -> Result<Box<dyn EngineTxn>> {
         Ok(Box::new(self.member.connected()?.read_stale(bucket).await?))
     }
 

@@ -117,7 +117,7 @@ impl CallRunner {
         }
     }
 
-    async fn open(&self, call: &Call<'_>) -> Result<Box<dyn bucketry_engine::Txn>> {
+    async fn open(&self, call: &Call<'_>) -> Result<Box<dyn bucketry_engine::EngineTxn>> {
         let records = match self.serving.records() {
             Ok(records) => records,
             Err(_) if call.mode == Mode::Read && !call.extras.leader => {

@@ -7,7 +7,7 @@ use bucketry_core::config::Setup;
 use bucketry_core::rows::Page;
 use bucketry_core::space::{Bounds, Engine, Key, Purpose, Query, SpaceDef, canonical_key};
 use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result, Value, key, limits};
-use bucketry_engine::Txn;
+use bucketry_engine::EngineTxn;
 use bucketry_rpc::reentry::Writer;
 use bytes::Bytes;
 
@@ -24,7 +24,7 @@ pub(crate) enum Rights {
 
 /// Keys and rows come and go encoded.
 pub(crate) struct Scope {
-    txn: Box<dyn Txn>,
+    txn: Box<dyn EngineTxn>,
     setup: Arc<Setup>,
     bucket: BucketId,
     rights: Rights,
@@ -33,7 +33,7 @@ pub(crate) struct Scope {
 
 impl Scope {
     pub(crate) fn new(
-        txn: Box<dyn Txn>,
+        txn: Box<dyn EngineTxn>,
         setup: Arc<Setup>,
         bucket: BucketId,
         rights: Rights,
@@ -56,7 +56,7 @@ impl Scope {
         is_write.then(|| Writer { config: self.setup.config.clone(), bucket: self.bucket })
     }
 
-    pub(crate) fn into_txn(self) -> Box<dyn Txn> {
+    pub(crate) fn into_txn(self) -> Box<dyn EngineTxn> {
         self.txn
     }
 

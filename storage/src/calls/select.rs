@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bucketry_core::rows::Page;
 use bucketry_core::space::{Purpose, Query, SpaceDef};
 use bucketry_core::{BucketId, Error, ErrorKind, Result, key, limits};
-use bucketry_engine::{Entry, KeyRange, Scan, Txn};
+use bucketry_engine::{EngineTxn, Entry, KeyRange, Scan};
 use bytes::Bytes;
 
 /// Other tasks get a turn between two scans.
@@ -14,7 +14,7 @@ const SCAN_ROWS: usize = 1024;
 
 /// The rows that a query selects, read one scan at a time.
 pub(super) struct Selection<'a> {
-    txn: &'a mut dyn Txn,
+    txn: &'a mut dyn EngineTxn,
     space: &'a Arc<SpaceDef>,
     limit: Option<usize>,
     /// The shard key of the wanted rows, where the scan's bounds cannot say so.
@@ -28,7 +28,7 @@ pub(super) struct Selection<'a> {
 
 impl<'a> Selection<'a> {
     pub fn new(
-        txn: &'a mut dyn Txn,
+        txn: &'a mut dyn EngineTxn,
         space: &'a Arc<SpaceDef>,
         bucket: BucketId,
         query: &Query<'_>,

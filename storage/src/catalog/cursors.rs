@@ -7,7 +7,7 @@ use bucketry_core::access::{Role, require};
 use bucketry_core::config::{CURSORS_SPACE, Config, not_found};
 use bucketry_core::msgpack::Token;
 use bucketry_core::{Error, ReplicasetId, Result, key, value};
-use bucketry_engine::{Entry, Scan, Txn};
+use bucketry_engine::{EngineTxn, Entry, Scan};
 use bucketry_rpc::messages::{CursorRow, Fence, LogSummary, SaveCursor};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -39,7 +39,7 @@ fn is_current(config: &Config, replicaset: ReplicasetId) -> bool {
     replicaset == 0 || config.replicaset(replicaset).is_some()
 }
 
-async fn entries_of(txn: &mut dyn Txn, config: &Config, feed: &str) -> Result<Vec<Entry>> {
+async fn entries_of(txn: &mut dyn EngineTxn, config: &Config, feed: &str) -> Result<Vec<Entry>> {
     let prefix = Bound::Included(key::of(&[Token::Str(feed.as_bytes())]));
     let (rows, bytes) = (usize::MAX, usize::MAX);
     let scan =
@@ -48,7 +48,11 @@ async fn entries_of(txn: &mut dyn Txn, config: &Config, feed: &str) -> Result<Ve
 }
 
 /// Deletes the rows of the feeds and replicasets that `old` has and `new` lacks.
-pub(super) async fn remove_orphans(txn: &mut dyn Txn, old: &Config, new: &Config) -> Result<()> {
+pub(super) async fn remove_orphans(
+    txn: &mut dyn EngineTxn,
+    old: &Config,
+    new: &Config,
+) -> Result<()> {
     let fewer_replicasets = new.removed.len() > old.removed.len();
     for feed in &old.feeds {
         let dropped = !new.feeds.contains(feed);
@@ -66,7 +70,7 @@ pub(super) async fn remove_orphans(txn: &mut dyn Txn, old: &Config, new: &Config
 
 /// Stores or deletes the summary of a replicaset's log.
 async fn put_summary(
-    txn: &mut dyn Txn,
+    txn: &mut dyn EngineTxn,
     config: &Config,
     of: ReplicasetId,
     data: Option<Bytes>,

@@ -6,7 +6,7 @@ use bucketry_core::config::{CATALOG_FORMAT, Config, Phase, Setup};
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::space::SpaceDef;
 use bucketry_core::{BucketId, Result, limits};
-use bucketry_engine::{Change, Leader};
+use bucketry_engine::{Leader, RecordChange};
 use bucketry_tasks::Tasks;
 
 use super::declared::add_local_spaces;
@@ -80,7 +80,7 @@ impl ConfigInstaller {
             assigned.filter(|id| self.member.engine.record(*id).is_none()).collect();
         let new = Record::new(BucketState::Active, 0, 0);
         for batch in absent.chunks(CREATED_AT_ONCE) {
-            let changes = batch.iter().map(|&bucket| Change { bucket, old: None, new });
+            let changes = batch.iter().map(|&bucket| RecordChange { bucket, old: None, new });
             self.records.transition_all(changes.collect()).await?;
         }
         Ok(())

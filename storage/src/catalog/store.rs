@@ -8,7 +8,7 @@ use bucketry_core::journal::Origin;
 use bucketry_core::msgpack::{self, Reader, Token};
 use bucketry_core::space::{Engine, Field, FieldType, Purpose, SpaceDef};
 use bucketry_core::{CATALOG_BUCKET, Error, ErrorKind, Result, key, limits, value};
-use bucketry_engine::{Access, Txn};
+use bucketry_engine::{Access, EngineTxn};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
@@ -63,7 +63,7 @@ pub(crate) struct Catalog {
 
 impl Catalog {
     /// Opens bucket 0 and reads the config in it.
-    pub(super) async fn open(&self, write: bool) -> Result<(Box<dyn Txn>, Arc<Config>)> {
+    pub(super) async fn open(&self, write: bool) -> Result<(Box<dyn EngineTxn>, Arc<Config>)> {
         let access = if write { Access::Write(Origin::System) } else { Access::Read };
         let mut txn = self.records.admit(CATALOG_BUCKET, access).await?;
         let own = self.member.setup().config.clone();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use bucketry_core::config::Replicaset;
-use bucketry_core::journal::{Position, Txn, push_to_page, read_page};
+use bucketry_core::journal::{LoggedTxn, Position, push_to_page, read_page};
 use bucketry_core::{BucketId, Error, ErrorKind, Result};
 use bucketry_rpc::messages::{LogSelection, LogSummary, ReadLog};
 use bucketry_tasks::deadline_in;
@@ -57,7 +57,7 @@ impl SummaryBuilder {
 }
 
 fn change_of(stripped: &[u8]) -> Result<Option<(BucketId, u64, Vec<u8>)>> {
-    let Txn { head, ops, .. } = Txn::parse(stripped)?;
+    let LoggedTxn { head, ops, .. } = LoggedTxn::parse(stripped)?;
     Ok((!ops.is_empty()).then(|| (head.bucket, head.epoch, ops.to_vec())))
 }
 

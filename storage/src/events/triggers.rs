@@ -9,7 +9,7 @@ use bucketry_core::config::Setup;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::space::{Engine, SpaceDef};
 use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, Result};
-use bucketry_engine::Txn as EngineTxn;
+use bucketry_engine::EngineTxn;
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -197,7 +197,7 @@ impl Triggers {
         Err(Error::of(ErrorKind::Busy, message))
     }
 
-    /// The change is committed already, so every trigger runs_on of it whatever the others do.
+    /// The change is committed already, so every trigger runs on it whatever the others do.
     pub(crate) async fn deliver_changes(&self) {
         loop {
             let Some(event) = self.changes.lock().pop_front() else {

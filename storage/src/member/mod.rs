@@ -12,7 +12,7 @@ use bucketry_core::config::{CATALOG_FORMAT, Setup};
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::replica::Provenance;
 use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result, space};
-use bucketry_engine::{Engine, Role};
+use bucketry_engine::{Engine, MemberRole};
 use bucketry_rpc::messages::MemberId;
 use bytes::Bytes;
 pub(crate) use counters::{Counters, MOVE_PROGRESS, MemberAlerts};
@@ -77,13 +77,13 @@ impl LocalMember {
 
     pub(crate) fn not_leader(&self) -> Error {
         match &*self.engine.role().borrow() {
-            Role::Follower(leader) => Error::not_leader(leader.clone()),
-            Role::Leader(_) => Error::not_leader(None),
+            MemberRole::Follower(leader) => Error::not_leader(leader.clone()),
+            MemberRole::Leader(_) => Error::not_leader(None),
         }
     }
 
     pub(crate) fn leads(&self) -> bool {
-        matches!(*self.engine.role().borrow(), Role::Leader(_))
+        matches!(*self.engine.role().borrow(), MemberRole::Leader(_))
     }
 
     pub(crate) fn provenance(&self) -> Provenance {

@@ -13,7 +13,7 @@ use bucketry_core::alert::Alert;
 use bucketry_core::journal::Origin;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result};
-use bucketry_engine::{Access, Change, Leader};
+use bucketry_engine::{Access, Leader, RecordChange};
 use bucketry_tasks::Tasks;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -85,7 +85,8 @@ impl MoveRecovery {
     pub(crate) async fn abort_interrupted(&self) -> Result<()> {
         let records = self.member.engine.records().into_iter();
         let sending = records.filter(|(_, record)| record.state == BucketState::Sending);
-        let abort = |(bucket, old)| Change { bucket, old: Some(old), new: rules::aborted(old) };
+        let abort =
+            |(bucket, old)| RecordChange { bucket, old: Some(old), new: rules::aborted(old) };
         self.records.transition_all(sending.map(abort).collect()).await.map(drop)
     }
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, CATALOG_BUCKET, Error, ErrorKind, LOCAL_BUCKET, Result};
-use bucketry_engine::{Access, Change, Leader};
+use bucketry_engine::{Access, Leader, RecordChange};
 use bucketry_rpc::messages::Fence;
 use bucketry_tasks::{Tasks, deadline_in};
 use parking_lot::Mutex;
@@ -63,11 +63,11 @@ impl BucketRecords {
         old: Option<Record>,
         new: Record,
     ) -> Result<bool> {
-        Ok(self.transition_all(vec![Change { bucket, old, new }]).await? == [true])
+        Ok(self.transition_all(vec![RecordChange { bucket, old, new }]).await? == [true])
     }
 
-    pub(crate) async fn transition_all(&self, changes: Vec<Change>) -> Result<Vec<bool>> {
-        if let Some(Change { bucket, old, new }) =
+    pub(crate) async fn transition_all(&self, changes: Vec<RecordChange>) -> Result<Vec<bool>> {
+        if let Some(RecordChange { bucket, old, new }) =
             changes.iter().find(|change| !rules::is_legal(change.old, change.new))
         {
             return Err(Error::blocked(format!(
@@ -149,7 +149,7 @@ impl BucketRecords {
         &self,
         bucket: BucketId,
         access: Access,
-    ) -> Result<Box<dyn bucketry_engine::Txn>> {
+    ) -> Result<Box<dyn bucketry_engine::EngineTxn>> {
         let mut wait_until = None;
         loop {
             let txn = self.leader.begin(bucket, access).await.map_err(Error::repeatable)?;

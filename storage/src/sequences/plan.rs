@@ -101,7 +101,7 @@ fn overlapping(mut instances: Vec<Instance<'_>>) -> Vec<Vec<Instance<'_>>> {
 
 /// The application's increment, and where it has the sequence start over if that cycles.
 ///
-/// Its own last ALTER SEQUENCE comes first, and then a change under sign. A sequence without a
+/// Its own last ALTER SEQUENCE comes first, and then a change under way. A sequence without a
 /// stride comes last, since a dump of the schema brings another database's increment along.
 fn intent(group: &[Instance<'_>], earlier: &[&Sequence]) -> Option<(i64, i64)> {
     let start = |it: &Sequence| if it.increment > 0 { range(it).0 } else { range(it).1 };

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bucketry::{BucketId, BucketState, Position, Result, Router};
-use bucketry_core::journal::{Note, Op, Ops, Origin, Txn, read_page};
+use bucketry_core::journal::{LoggedTxn, Note, Op, Ops, Origin, read_page};
 use bucketry_core::record::Record;
 use bucketry_core::space::marker_space;
 use bucketry_core::{ErrorKind, ReplicasetId};
@@ -105,7 +105,7 @@ impl Log {
             };
             let slice = routing.to_replicaset(id, &read, deadline).await?;
             for (position, txn) in read_page(&slice.page).map(Result::unwrap) {
-                let txn = Txn::parse(txn).unwrap();
+                let txn = LoggedTxn::parse(txn).unwrap();
                 let entry = if part == 0 { rows_in(&txn) } else { record_in(&txn, id, position) };
                 self.entries
                     .extend(entry.map(|entry| ((position, part), (txn.head.bucket, entry))));
@@ -162,7 +162,7 @@ fn may_follow(old: Option<Record>, new: Record) -> bool {
     }
 }
 
-fn record_in(txn: &Txn<'_>, id: ReplicasetId, position: Position) -> Option<Entry> {
+fn record_in(txn: &LoggedTxn<'_>, id: ReplicasetId, position: Position) -> Option<Entry> {
     let Note::Record(old, new) = txn.note().unwrap()? else { return None };
     let (bucket, Record { state, generation, peer, last_chunk, .. }) = (txn.head.bucket, new);
     log(format_args!(
@@ -172,7 +172,7 @@ fn record_in(txn: &Txn<'_>, id: ReplicasetId, position: Position) -> Option<Entr
 }
 
 /// Checks the markers on the way.
-fn rows_in(txn: &Txn<'_>) -> Option<Entry> {
+fn rows_in(txn: &LoggedTxn<'_>) -> Option<Entry> {
     let ops: Vec<_> = Ops::new(txn.ops).map(Result::unwrap).collect();
     let marks: Vec<_> = ops.iter().map(|(tag, _)| tag.name == marker_space(tag.engine)).collect();
     if txn.head.origin != Origin::Move {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use bucketry_core::{Error, Result};
-use bucketry_engine::Role;
+use bucketry_engine::MemberRole;
 use bucketry_tasks::Tasks;
 use openraft::Instant as _;
 use openraft::async_runtime::WatchReceiver;
@@ -44,7 +44,7 @@ impl LeaderLease {
     pub fn end(&self, refuse_queued: impl FnOnce()) {
         if !self.is_over.swap(true, Ordering::SeqCst) {
             refuse_queued();
-            self.member.role.send_replace(Role::Follower(self.member.other_leader()));
+            self.member.role.send_replace(MemberRole::Follower(self.member.other_leader()));
             self.tasks.cancel();
         }
     }

@@ -32,7 +32,8 @@ use bucketry_core::replica::Comparison;
 use bucketry_core::space::SpaceDef;
 use bucketry_core::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result};
 use bucketry_engine::{
-    Access, BucketSize, Change, Hold, Leader, LogFilter, LogPage, Outgoing, Role, Txn, gap,
+    Access, BucketSize, EngineTxn, Hold, Leader, LogFilter, LogPage, MemberRole, Outgoing,
+    RecordChange, gap,
 };
 use bucketry_tasks::deadline_in;
 use lease::LeaderLease;
@@ -83,7 +84,7 @@ impl RaftLeader {
     pub fn announce(self: &Arc<Self>) {
         let lease = &self.queue.lease;
         lease.member.role.send_if_modified(|role| {
-            (!lease.is_over()).then(|| *role = Role::Leader(self.clone())).is_some()
+            (!lease.is_over()).then(|| *role = MemberRole::Leader(self.clone())).is_some()
         });
     }
 
@@ -91,10 +92,10 @@ impl RaftLeader {
     fn place_changes(
         &self,
         batch: &mut OpenBatch,
-        changes: &[Change],
+        changes: &[RecordChange],
         txns: &[Vec<u8>],
     ) -> Vec<bool> {
-        let place = |(change, txn): (&Change, &Vec<u8>)| {
+        let place = |(change, txn): (&RecordChange, &Vec<u8>)| {
             let mut pending = self.queue.pending(change.bucket);
             let matches = self.queue.latest_record(change.bucket, &pending) == change.old;
             if matches && change.old != Some(change.new) {
@@ -198,7 +199,7 @@ impl Leader for RaftLeader {
         self.queue.lease.check().map(|()| BTreeMap::new())
     }
 
-    async fn begin(&self, bucket: BucketId, access: Access) -> Result<Box<dyn Txn>> {
+    async fn begin(&self, bucket: BucketId, access: Access) -> Result<Box<dyn EngineTxn>> {
         check_bucket(bucket)?;
         let (queue, store) = (&self.queue, &self.queue.store);
         let txn = match access {
@@ -216,8 +217,8 @@ impl Leader for RaftLeader {
         Ok(Box::new(txn))
     }
 
-    async fn transition(&self, changes: &[Change]) -> Result<Vec<bool>> {
-        let encode = |change: &Change| {
+    async fn transition(&self, changes: &[RecordChange]) -> Result<Vec<bool>> {
+        let encode = |change: &RecordChange| {
             check_bucket(change.bucket)?;
             let note = Note::Record(change.old.map(|old| old.state), change.new);
             note_only(change.bucket, change.new.epoch(), &note)

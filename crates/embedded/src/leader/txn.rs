@@ -15,7 +15,7 @@ use bucketry_core::journal::{Chunk, Head, Note, Op, OpWriter, Origin, Position, 
 use bucketry_core::record::Record;
 use bucketry_core::space::{Engine, SpaceDef};
 use bucketry_core::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result, limits};
-use bucketry_engine::{Entry, Scan, Txn};
+use bucketry_engine::{EngineTxn, Entry, Scan};
 use bytes::Bytes;
 
 use super::batch::OpenBatch;
@@ -250,7 +250,7 @@ impl WriteTxn {
 }
 
 #[async_trait]
-impl Txn for WriteTxn {
+impl EngineTxn for WriteTxn {
     fn record(&self) -> Option<Record> {
         self.record
     }

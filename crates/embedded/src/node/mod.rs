@@ -16,7 +16,7 @@ use bucketry_core::config::Setup;
 use bucketry_core::record::Record;
 use bucketry_core::replica::{Provenance, Replica};
 use bucketry_core::{BucketId, Error, Result, space};
-use bucketry_engine::{ClusterIdentity, Engine, Peers, Role, Txn};
+use bucketry_engine::{ClusterIdentity, Engine, EngineTxn, MemberRole, Peers};
 use bytes::Bytes;
 use identity::IdentityFile;
 use openraft::BasicNode;
@@ -44,7 +44,7 @@ pub struct EmbeddedEngine {
     member: Arc<RaftMember>,
     /// The leader of this member's last term, which may be over.
     leader: Arc<ArcSwapOption<RaftLeader>>,
-    role: watch::Receiver<Role>,
+    role: watch::Receiver<MemberRole>,
     setup: watch::Receiver<Arc<Setup>>,
     identity: Arc<IdentityFile>,
 }
@@ -78,7 +78,7 @@ impl EmbeddedEngine {
         };
         let ready = async {
             if voter.await == Ok(Some(*raft.node_id())) {
-                drop(role.wait_for(|role| matches!(role, Role::Leader(_))).await);
+                drop(role.wait_for(|role| matches!(role, MemberRole::Leader(_))).await);
             }
         };
         tokio::select! {
@@ -119,7 +119,7 @@ impl Engine for EmbeddedEngine {
         &[space::Engine::Memory, space::Engine::Disk]
     }
 
-    fn role(&self) -> &watch::Receiver<Role> {
+    fn role(&self) -> &watch::Receiver<MemberRole> {
         &self.role
     }
 
@@ -188,7 +188,7 @@ impl Engine for EmbeddedEngine {
         self.lead_if_alone().await
     }
 
-    async fn read_stale(&self, bucket: BucketId) -> Result<Box<dyn Txn>> {
+    async fn read_stale(&self, bucket: BucketId) -> Result<Box<dyn EngineTxn>> {
         check_bucket(bucket)?;
         let RaftMember { store, raft, transport, .. } = &*self.member;
         store.dir.check_open()?;
@@ -210,7 +210,7 @@ impl Engine for EmbeddedEngine {
     }
 
     fn alerts(&self) -> Vec<Alert> {
-        let leads = matches!(*self.role.borrow(), Role::Leader(_));
+        let leads = matches!(*self.role.borrow(), MemberRole::Leader(_));
         let leader = self.leader.load_full().filter(|_| leads);
         let lagging = leader.and_then(|leader| leader.members.alert.lock().clone());
         let remedy =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
-use bucketry_engine::Role;
+use bucketry_engine::MemberRole;
 use openraft::async_runtime::WatchReceiver;
 use tokio::time::sleep;
 
@@ -13,9 +13,9 @@ use crate::log::entry::LeaderId;
 use crate::raft::member::RaftMember;
 
 /// Ends a term when the task that started it goes.
-struct TermGuard(Arc<RaftLeader>);
+struct RunningTerm(Arc<RaftLeader>);
 
-impl Drop for TermGuard {
+impl Drop for RunningTerm {
     fn drop(&mut self) {
         self.0.queue.close();
     }
@@ -31,8 +31,8 @@ pub async fn follow_role(member: Arc<RaftMember>, current: Arc<ArcSwapOption<Raf
     loop {
         let leader = member.other_leader();
         member.role.send_if_modified(|role| {
-            let is_news = !matches!(role, Role::Follower(known) if *known == leader);
-            *role = Role::Follower(leader);
+            let is_news = !matches!(role, MemberRole::Follower(known) if *known == leader);
+            *role = MemberRole::Follower(leader);
             is_news
         });
         let Some(id) = leading() else {
@@ -56,7 +56,7 @@ pub async fn follow_role(member: Arc<RaftMember>, current: Arc<ArcSwapOption<Raf
 
 async fn lead(member: &Arc<RaftMember>, id: LeaderId, current: &ArcSwapOption<RaftLeader>) {
     drop(member.handover.lock().await);
-    if let Some(term) = RaftLeader::start(member.clone(), id).await.map(TermGuard) {
+    if let Some(term) = RaftLeader::start(member.clone(), id).await.map(RunningTerm) {
         current.store(Some(term.0.clone()));
         term.0.announce();
         term.0.queue.lease.expired().await;

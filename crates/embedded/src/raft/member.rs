@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bucketry_core::{Error, ErrorKind, Result};
-use bucketry_engine::{Peers, Role};
+use bucketry_engine::{MemberRole, Peers};
 use bucketry_tasks::Tasks;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{LogIdOptionExt, RaftMetrics};
@@ -27,7 +27,7 @@ pub struct RaftMember {
     pub store: Arc<MemberStore>,
     pub raft: Raft,
     pub transport: Arc<RaftTransport>,
-    pub role: watch::Sender<Role>,
+    pub role: watch::Sender<MemberRole>,
     pub tasks: Tasks,
     /// A handover of the lead holds this lock, so that no term starts meanwhile.
     pub handover: tokio::sync::Mutex<()>,
@@ -42,7 +42,7 @@ impl RaftMember {
             seeded(Raft::new(store.log.node(), config, transport.clone(), log, machine)).await;
         let raft = raft
             .map_err(|cause| Error::of(ErrorKind::Corrupt, format!("cannot recover: {cause}")))?;
-        let (role, tasks) = (watch::Sender::new(Role::Follower(None)), Tasks::default());
+        let (role, tasks) = (watch::Sender::new(MemberRole::Follower(None)), Tasks::default());
         Ok(Arc::new(Self { store, raft, transport, role, tasks, handover: Default::default() }))
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bucketry_core::config::Setup;
-use bucketry_core::journal::{Note, Op, Ops, Position, Txn};
+use bucketry_core::journal::{LoggedTxn, Note, Op, Ops, Position};
 use bucketry_core::record::BucketState;
 use bucketry_core::space::SpaceDef;
 use bucketry_core::{BucketId, LOCAL_BUCKET, Result};
@@ -32,7 +32,7 @@ impl AppliedState {
         let mut setup = progress.meta.setup.clone();
         for txn in transactions(entry) {
             let (position, txn) = txn?;
-            let txn = Txn::parse(txn)?;
+            let txn = LoggedTxn::parse(txn)?;
             let note = txn.note()?;
             self.apply_to_bucket(progress, &setup, &txn, note.as_ref(), position)?;
             match note {
@@ -61,7 +61,7 @@ impl AppliedState {
         &self,
         progress: &mut ApplyProgress,
         setup: &Setup,
-        txn: &Txn<'_>,
+        txn: &LoggedTxn<'_>,
         note: Option<&Note>,
         position: Position,
     ) -> Result<()> {

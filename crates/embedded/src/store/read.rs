@@ -7,7 +7,7 @@ use bucketry_core::journal::{Chunk, Position};
 use bucketry_core::record::Record;
 use bucketry_core::space::SpaceDef;
 use bucketry_core::{BucketId, Error, Result};
-use bucketry_engine::{Entry, Scan, Txn};
+use bucketry_engine::{EngineTxn, Entry, Scan};
 use bytes::Bytes;
 
 use super::MemberStore;
@@ -51,7 +51,7 @@ fn read_only<T>() -> Result<T> {
 }
 
 #[async_trait]
-impl Txn for ReadTxn {
+impl EngineTxn for ReadTxn {
     fn record(&self) -> Option<Record> {
         self.view.record()
     }

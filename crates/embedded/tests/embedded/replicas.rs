@@ -11,7 +11,7 @@ use bucketry_conformance::fixture::{
 use bucketry_core::ErrorKind;
 use bucketry_core::config::CATALOG_FORMAT;
 use bucketry_embedded::Fault;
-use bucketry_engine::{Access, Engine, Role};
+use bucketry_engine::{Access, Engine, MemberRole};
 use bytes::Bytes;
 use tokio::time::{Instant, timeout};
 
@@ -53,10 +53,10 @@ impl Replicas {
     pub fn leading(&self) -> Option<(&'static str, Fixture)> {
         let leads =
             |(name, engine): (&&'static str, &Arc<dyn Engine>)| match &*engine.role().borrow() {
-                Role::Leader(leader) => {
+                MemberRole::Leader(leader) => {
                     Some((*name, Fixture { engine: engine.clone(), leader: leader.clone() }))
                 }
-                Role::Follower(_) => None,
+                MemberRole::Follower(_) => None,
             };
         self.engines.iter().filter_map(leads).max_by_key(|(_, member)| member.leader.term())
     }
@@ -117,7 +117,9 @@ async fn writes_resume_within_two_seconds_of_a_leaders_death_and_positions_stay_
     set.start("rs1").await;
     set.await_filled("rs1", 0..20).await;
     let leader = Some(address(set.leading().unwrap().0));
-    assert!(matches!(&*set.engines["rs1"].role().borrow(), Role::Follower(at) if *at == leader));
+    assert!(
+        matches!(&*set.engines["rs1"].role().borrow(), MemberRole::Follower(at) if *at == leader)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -252,7 +254,7 @@ async fn a_deposed_leader_serves_no_stale_read_and_its_lone_write_is_undone() {
     };
     let (lone, ()) = tokio::join!(old.increment(1, &space), usurp);
     assert_eq!(lone.unwrap_err().kind(), ErrorKind::UnknownOutcome);
-    assert!(matches!(*old.engine.role().borrow(), Role::Follower(_)));
+    assert!(matches!(*old.engine.role().borrow(), MemberRole::Follower(_)));
     set.hosts.cut_off(&[]);
     until(async || set.stale_rows("rs1", "first").await == [row(1, 7)]).await;
 }

@@ -12,7 +12,8 @@ use bucketry_core::record::{BucketState, Record};
 use bucketry_core::space::{Field, FieldType, Index, Purpose, SpaceDef, marker_space};
 use bucketry_core::{BucketId, ErrorKind, Result, key};
 use bucketry_engine::{
-    Access, Change, ClusterIdentity, Engine, Entry, Leader, Outgoing, Role, Scan, Txn,
+    Access, ClusterIdentity, Engine, EngineTxn, Entry, Leader, MemberRole, Outgoing, RecordChange,
+    Scan,
 };
 use bytes::Bytes;
 
@@ -80,8 +81,8 @@ pub fn everything() -> Scan {
 
 pub async fn leader_of(engine: &Arc<dyn Engine>) -> Arc<dyn Leader> {
     let mut role = engine.role().clone();
-    let role = role.wait_for(|role| matches!(role, Role::Leader(_))).await.unwrap().clone();
-    let Role::Leader(leader) = role else { unreachable!() };
+    let role = role.wait_for(|role| matches!(role, MemberRole::Leader(_))).await.unwrap().clone();
+    let MemberRole::Leader(leader) = role else { unreachable!() };
     leader
 }
 
@@ -159,10 +160,13 @@ impl Fixture {
     /// Changes a record from whatever it is.
     pub async fn change(&self, bucket: BucketId, new: Record) {
         let old = self.engine.record(bucket);
-        assert_eq!(self.leader.transition(&[Change { bucket, old, new }]).await.unwrap(), [true]);
+        assert_eq!(
+            self.leader.transition(&[RecordChange { bucket, old, new }]).await.unwrap(),
+            [true]
+        );
     }
 
-    pub async fn begin(&self, bucket: BucketId, access: Access) -> Box<dyn Txn> {
+    pub async fn begin(&self, bucket: BucketId, access: Access) -> Box<dyn EngineTxn> {
         self.leader.begin(bucket, access).await.unwrap()
     }
 
@@ -217,7 +221,7 @@ impl Fixture {
         &self,
         bucket: BucketId,
         kind: bucketry_core::space::Engine,
-    ) -> Box<dyn Txn> {
+    ) -> Box<dyn EngineTxn> {
         let mut txn = self.begin(bucket, MOVE).await;
         let mut marker = Vec::new();
         marker.map(2).str("bucket").int(bucket).str("event").str("test");
@@ -273,7 +277,7 @@ impl Fixture {
         });
         let page = self.leader.read_log(after, bytes, wait, filter).await?;
         let logged = journal::read_page(&page.page).map(Result::unwrap).map(|(position, txn)| {
-            let txn = journal::Txn::parse(txn).unwrap();
+            let txn = journal::LoggedTxn::parse(txn).unwrap();
             Logged { position, head: txn.head, note: txn.note().unwrap(), ops: decode_ops(txn.ops) }
         });
         Ok((logged.collect(), page.through))

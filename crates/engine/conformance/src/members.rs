@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bucketry_core::ErrorKind;
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::space::SpaceDef;
-use bucketry_engine::{Access, Change};
+use bucketry_engine::{Access, RecordChange};
 
 use super::Engines;
 use super::fixture::*;
@@ -58,7 +58,7 @@ pub async fn what_was_committed_survives_a_crash(engines: &dyn Engines) {
 pub async fn a_leader_is_of_no_use_after_its_term(engines: &dyn Engines) {
     let member = Fixture::source(engines).await;
     member.engine.shutdown().await.unwrap();
-    let barrier = Change { bucket: 1, old: Some(active(1)), new: active(1) };
+    let barrier = RecordChange { bucket: 1, old: Some(active(1)), new: active(1) };
     let refused = member.leader.transition(&[barrier]).await.unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::NotLeader);
     for access in [Access::Read, WRITE] {
@@ -83,15 +83,15 @@ pub async fn a_record_changes_only_from_the_expected_one(engines: &dyn Engines) 
     let sending = Record::new(BucketState::Sending, 2, 2);
     let pinned = Record { pinned: true, ..active(1) };
     let changes = [
-        Change { bucket: 1, old: Some(active(1)), new: sending },
-        Change { bucket: 2, old: Some(pinned), new: sending },
-        Change { bucket: 3, old: Some(active(1)), new: sending },
-        Change { bucket: 0, old: None, new: active(1) },
+        RecordChange { bucket: 1, old: Some(active(1)), new: sending },
+        RecordChange { bucket: 2, old: Some(pinned), new: sending },
+        RecordChange { bucket: 3, old: Some(active(1)), new: sending },
+        RecordChange { bucket: 0, old: None, new: active(1) },
     ];
     assert_eq!(member.leader.transition(&changes).await.unwrap(), [true, false, false, true]);
     let changes = [
-        Change { bucket: 1, old: None, new: active(1) },
-        Change { bucket: 2, old: Some(active(1)), new: active(1) },
+        RecordChange { bucket: 1, old: None, new: active(1) },
+        RecordChange { bucket: 2, old: Some(active(1)), new: active(1) },
     ];
     assert_eq!(member.leader.transition(&changes).await.unwrap(), [false, true]);
 

@@ -4,7 +4,7 @@
 //! bucket that is being scanned, and at a config that reuses the name of a space whose changes
 //! other logs may still have. A step that pauses consumes nothing, so it is simply tried again.
 
-use bucketry_core::journal::{self, Note, Op, Ops, Origin, Position, Txn};
+use bucketry_core::journal::{self, LoggedTxn, Note, Op, Ops, Origin, Position};
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::{BucketId, Error, ErrorKind, ReplicasetId, Result, Value, key};
 use bytes::{Buf, Bytes};
@@ -117,7 +117,7 @@ impl Merge {
             self.advance_to(log, limit);
             return Ok(if reached { MergeStep::Paused } else { MergeStep::Advanced });
         }
-        let txn = Txn::parse(encoded)?;
+        let txn = LoggedTxn::parse(encoded)?;
         if is_summary && self.state.partial.is_some() {
             return Err(removed_unread(txn.head.bucket));
         }
@@ -236,7 +236,7 @@ impl Merge {
         &mut self,
         log: ReplicasetId,
         position: Position,
-        txn: &Txn<'_>,
+        txn: &LoggedTxn<'_>,
         page: &Bytes,
         is_summary: bool,
     ) -> Result<Option<MergeStep>> {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use bucketry_core::alert::Alert;
 use bucketry_core::{Error, Result};
-use bucketry_engine::Role;
+use bucketry_engine::MemberRole;
 use bucketry_pg_client::Connection;
 use bucketry_tasks::Backoff;
 use tokio::time::timeout;
@@ -98,7 +98,7 @@ impl Drop for Candidate {
         self.primary.tasks.cancel();
         self.member.transactions.store(None);
         self.member.alerts.clear();
-        self.member.role.send_replace(Role::Follower(None));
+        self.member.role.send_replace(MemberRole::Follower(None));
     }
 }
 
@@ -138,8 +138,8 @@ impl Candidate {
             }
             let leader = state.leader.filter(|leader| *leader != member.address);
             member.role.send_if_modified(|role| {
-                let same = matches!(role, Role::Follower(known) if *known == leader);
-                *role = Role::Follower(leader);
+                let same = matches!(role, MemberRole::Follower(known) if *known == leader);
+                *role = MemberRole::Follower(leader);
                 !same
             });
             timeout(POLL_INTERVAL, member.wake.notified()).await.ok();
@@ -158,7 +158,7 @@ impl Candidate {
             let state = self.poll(round).await?;
             let role = self.member.role.borrow().clone();
             let deposed =
-                matches!(role, Role::Leader(own) if own.term() < state.term.cast_unsigned());
+                matches!(role, MemberRole::Leader(own) if own.term() < state.term.cast_unsigned());
             if deposed || !state.eligible {
                 break;
             }
@@ -220,7 +220,7 @@ impl Candidate {
             if !schema.setup.is_initialized() {
                 leader.log.ready().await;
             }
-            member.role.send_replace(Role::Leader(leader.clone()));
+            member.role.send_replace(MemberRole::Leader(leader.clone()));
         };
         Ok(tokio::join!(announce, slot::maintain(&leader.log, &member.setup)).1)
     }

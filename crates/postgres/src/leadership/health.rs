@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bucketry_core::Result;
 use bucketry_core::alert::Alert;
-use bucketry_engine::Role;
+use bucketry_engine::MemberRole;
 use bucketry_pg_client::Connection;
 use tokio::sync::watch;
 
@@ -30,7 +30,7 @@ pub async fn watch(
     primary: &Primary,
     schema: &SchemaCache,
     standbys: &Standbys,
-    role: &watch::Sender<Role>,
+    role: &watch::Sender<MemberRole>,
 ) -> Infallible {
     tokio::join!(watch_server(primary, standbys), watch_tables(schema, role, &primary.alerts)).0
 }
@@ -81,12 +81,12 @@ async fn server_alerts(standbys: &Standbys, connection: &Connection) -> Result<V
 /// Notices tables and partitions that the application has created or altered.
 async fn watch_tables(
     cache: &SchemaCache,
-    role: &watch::Sender<Role>,
+    role: &watch::Sender<MemberRole>,
     raised: &AlertSet,
 ) -> Infallible {
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let Role::Leader(leader) = role.borrow().clone() else { continue };
+        let MemberRole::Leader(leader) = role.borrow().clone() else { continue };
         let Ok(schema) = cache.reload(Some(leader.term().cast_signed())).await else { continue };
         let alerts = schema.faults().map(|fault| {
             Alert::new(

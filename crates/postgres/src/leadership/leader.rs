@@ -12,7 +12,7 @@ use bucketry_core::record::Record;
 use bucketry_core::space::SpaceDef;
 use bucketry_core::{BucketId, Error, ErrorKind, Result, SpaceId};
 use bucketry_engine::{
-    Access, BucketSize, Change, Hold, Leader, LogFilter, LogPage, Outgoing, Txn,
+    Access, BucketSize, EngineTxn, Hold, Leader, LogFilter, LogPage, Outgoing, RecordChange,
 };
 use bucketry_rpc::messages::{GetSequences, Sequence, StrideChange};
 use tokio::sync::Semaphore;
@@ -165,12 +165,12 @@ impl Leader for PgLeader {
         self.write(sequences::set(&self.primary.internal, self.term, changes)).await
     }
 
-    async fn begin(&self, bucket: BucketId, access: Access) -> Result<Box<dyn Txn>> {
+    async fn begin(&self, bucket: BucketId, access: Access) -> Result<Box<dyn EngineTxn>> {
         let begin = self.transactions.begin(self.term, &self.write_locks, bucket, access);
         Ok(Box::new(self.read(begin).await?))
     }
 
-    async fn transition(&self, changes: &[Change]) -> Result<Vec<bool>> {
+    async fn transition(&self, changes: &[RecordChange]) -> Result<Vec<bool>> {
         let transitions =
             Transitions { primary: &self.primary, records: &self.records, term: self.term };
         self.write(transitions.commit(changes)).await

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use bucketry_core::config::Setup;
 use bucketry_core::{Error, Result, value};
-use bucketry_engine::{ClusterIdentity, Role};
+use bucketry_engine::{ClusterIdentity, MemberRole};
 use bucketry_pg_client::Database;
 use bucketry_tasks::Tasks;
 use tokio::sync::{Notify, watch};
@@ -27,7 +27,7 @@ pub struct PgMember {
     pub database: Database,
     pub pool_size: usize,
     pub retention: Retention,
-    pub role: watch::Sender<Role>,
+    pub role: watch::Sender<MemberRole>,
     pub setup: watch::Sender<Arc<Setup>>,
     pub records: RecordCache,
     pub identity: ArcSwapOption<ClusterIdentity>,

@@ -2,7 +2,7 @@
 //! writers block is then retried alone, so that it delays no other.
 
 use bucketry_core::{ErrorKind, Result};
-use bucketry_engine::Change;
+use bucketry_engine::RecordChange;
 use futures::future::try_join_all;
 
 use crate::database::{LockWait, Primary, RecordCache, StoredRecord, literal};
@@ -17,12 +17,12 @@ pub struct Transitions<'a> {
 }
 
 impl Transitions<'_> {
-    pub async fn commit(&self, changes: &[Change]) -> Result<Vec<bool>> {
+    pub async fn commit(&self, changes: &[RecordChange]) -> Result<Vec<bool>> {
         let mut made = Vec::with_capacity(changes.len());
         for batch in changes.chunks(CHANGES_AT_ONCE) {
             made.extend(self.attempt(batch, 0).await?);
         }
-        let finish = async |(made, change): (Option<bool>, Change)| match made {
+        let finish = async |(made, change): (Option<bool>, RecordChange)| match made {
             Some(made) => Ok(made),
             None => self.retry(change).await,
         };
@@ -30,7 +30,7 @@ impl Transitions<'_> {
     }
 
     /// `None` is for a change that writers held up for `wait_ms`.
-    async fn attempt(&self, changes: &[Change], wait_ms: i32) -> Result<Vec<Option<bool>>> {
+    async fn attempt(&self, changes: &[RecordChange], wait_ms: i32) -> Result<Vec<Option<bool>>> {
         let olds = Vec::from_iter(changes.iter().map(|c| c.old.map(|old| literal(c.bucket, old))));
         let news = Vec::from_iter(changes.iter().map(|c| literal(c.bucket, c.new)));
         let sql = "SELECT made, stored FROM bucketry._transition($1, $2, $3, $4)";
@@ -47,7 +47,7 @@ impl Transitions<'_> {
         Ok(rows.iter().map(|row| row.get(0)).collect())
     }
 
-    async fn retry(&self, change: Change) -> Result<bool> {
+    async fn retry(&self, change: RecordChange) -> Result<bool> {
         let mut lock_wait = LockWait::new(self.primary, change.bucket);
         loop {
             if let [Some(made)] = self.attempt(&[change], lock_wait.wait_ms).await?[..] {

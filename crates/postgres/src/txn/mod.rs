@@ -12,7 +12,7 @@ use bucketry_core::journal::{Chunk, Origin, Position};
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::space::SpaceDef;
 use bucketry_core::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result};
-use bucketry_engine::{Access, Entry, KeyRange, Scan, Txn};
+use bucketry_engine::{Access, EngineTxn, Entry, KeyRange, Scan};
 use bucketry_pg_client::{Sql, Transaction};
 use bytes::Bytes;
 
@@ -232,7 +232,7 @@ impl PgTxn {
 }
 
 #[async_trait]
-impl Txn for PgTxn {
+impl EngineTxn for PgTxn {
     fn record(&self) -> Option<Record> {
         self.record
     }

@@ -7,7 +7,7 @@ use bucketry_conformance::Engines;
 use bucketry_conformance::fixture::{until, *};
 use bucketry_core::ErrorKind;
 use bucketry_core::record::Record;
-use bucketry_engine::{Change, Engine, Role, Scan};
+use bucketry_engine::{Engine, MemberRole, RecordChange, Scan};
 use bucketry_needs::needs;
 use bucketry_postgres as postgres;
 use bucketry_testkit::postgres::{Binaries, Server};
@@ -122,7 +122,7 @@ async fn one_listed_member_leads_and_a_deposed_one_is_fenced() {
     first.put(1, "first", 1, 1).await;
     first.change(3, active(1)).await;
     let follows = |engine: &Arc<dyn Engine>, leader: &str| {
-        matches!(&*engine.role().borrow(), Role::Follower(Some(known)) if known == leader)
+        matches!(&*engine.role().borrow(), MemberRole::Follower(Some(known)) if known == leader)
             && *engine.setup().borrow() == first.setup()
     };
     until(async || follows(&second, &address("rs1")) && second.record(3).is_some()).await;
@@ -139,7 +139,8 @@ async fn one_listed_member_leads_and_a_deposed_one_is_fenced() {
 
     // As if another member had taken over, and this one had yet to notice.
     database.sql("UPDATE bucketry._member SET term = term + 1").await;
-    let pin = Change { bucket: 1, old: Some(active(1)), new: Record { pinned: true, ..active(1) } };
+    let pin =
+        RecordChange { bucket: 1, old: Some(active(1)), new: Record { pinned: true, ..active(1) } };
     assert!(heir.transition(&[pin]).await.is_err());
     assert_eq!(database.sql("SELECT pinned FROM bucketry._bucket WHERE bucket = 1").await, "f");
     drop(second);

@@ -1,6 +1,8 @@
 //! Properties of keys, rows, MessagePack, the journal and frames.
 
-use bucketry_core::journal::{self, Head, Op, OpWriter, Ops, Origin, Position, SpaceTag, Txn};
+use bucketry_core::journal::{
+    self, Head, LoggedTxn, Op, OpWriter, Ops, Origin, Position, SpaceTag,
+};
 use bucketry_core::msgpack::{self, Reader, Token, Write};
 use bucketry_core::space::{Engine, FieldType, Space, SpaceDef};
 use bucketry_core::{ErrorKind, Value, key, limits, value};
@@ -214,7 +216,7 @@ proptest! {
     fn a_logged_transaction_reads_back(changes in changes()) {
         let page = page(&changes);
         let (position, txn) = journal::read_page(&page).next().unwrap()?;
-        let txn = Txn::parse(txn)?;
+        let txn = LoggedTxn::parse(txn)?;
         prop_assert_eq!((position, txn.head, txn.note()?), (Position::new(4, 2), HEAD, None));
         let read = Ops::new(txn.ops).collect::<Result<Vec<_>, _>>()?;
         prop_assert_eq!(read, changes.iter().map(operation).collect::<Vec<_>>());
@@ -223,7 +225,7 @@ proptest! {
     #[test]
     fn a_damaged_page_ends_at_its_first_error(bytes in damaged(changes().prop_map(|c| page(&c)))) {
         for (_, txn) in journal::read_page(&bytes).flatten() {
-            let Ok(txn) = Txn::parse(txn) else { continue };
+            let Ok(txn) = LoggedTxn::parse(txn) else { continue };
             drop(txn.note());
             prop_assert!(Ops::new(txn.ops).skip_while(Result::is_ok).count() <= 1);
         }

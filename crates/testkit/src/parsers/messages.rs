@@ -1,6 +1,6 @@
 //! What arrives over a socket.
 
-use bucketry_core::journal::{self, Head, Note, Op, OpWriter, Ops, Origin, Position, Txn};
+use bucketry_core::journal::{self, Head, LoggedTxn, Note, Op, OpWriter, Ops, Origin, Position};
 use bucketry_core::msgpack::{self, Reader, Token, Write};
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::space::{FieldType, Space, SpaceDef};
@@ -126,7 +126,7 @@ fn pages() -> Vec<Vec<u8>> {
 fn accepts_page(input: &[u8]) -> bool {
     assert!(journal::read_page(input).skip_while(Result::is_ok).count() <= 1);
     let read = |bytes| {
-        let txn = Txn::parse(bytes)?;
+        let txn = LoggedTxn::parse(bytes)?;
         assert!(Ops::new(txn.ops).skip_while(Result::is_ok).count() <= 1);
         let ops = Ops::new(txn.ops).collect::<Result<Vec<_>>>()?;
         let (mut written, mut writer) = (Vec::new(), OpWriter::default());

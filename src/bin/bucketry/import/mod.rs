@@ -14,7 +14,7 @@ use bucketry_formats::{BadLine, CellType, Options, Schema};
 use indicatif::ProgressBar;
 use repeats::Repeats;
 use serde::Serialize;
-use store::Stop;
+use store::FailedRound;
 pub use store::{Located, store};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -168,20 +168,20 @@ async fn store_all(
     mut read: mpsc::UnboundedReceiver<Located>,
     room: &Semaphore,
     bar: &ProgressBar,
-) -> Result<u64, Stop> {
+) -> Result<u64, FailedRound> {
     let (mut stored, mut rows) = (0, Vec::new());
     while read.recv_many(&mut rows, usize::MAX).await > 0 {
         room.add_permits(rows.iter().map(cost).sum());
         let len = rows.len() as u64;
         let round = store(router, space, std::mem::take(&mut rows)).await;
-        round.map_err(|stop| Stop { stored_above: stored + stop.stored_above, ..stop })?;
+        round.map_err(|stop| FailedRound { stored_above: stored + stop.stored_above, ..stop })?;
         stored += len;
         bar.set_message(counted(stored, "row"));
     }
     Ok(stored)
 }
 
-fn describe(stop: &Stop) -> String {
+fn describe(stop: &FailedRound) -> String {
     let doubt = match stop.in_doubt {
         0 => String::new(),
         rows => format!("\nNo answer came for {}, which may be stored too.", counted(rows, "row")),

@@ -21,7 +21,7 @@ pub struct Located {
 }
 
 /// Where a round stopped. Every row above `line` is stored.
-pub struct Stop {
+pub struct FailedRound {
     pub line: u64,
     pub error: Error,
     pub stored_above: u64,
@@ -38,16 +38,20 @@ struct Round<'a> {
     limit: AtomicU64,
 }
 
-pub async fn store(router: &Router, space: &str, mut rows: Vec<Located>) -> Result<(), Stop> {
+pub async fn store(
+    router: &Router,
+    space: &str,
+    mut rows: Vec<Located>,
+) -> Result<(), FailedRound> {
     rows.sort_unstable_by_key(|row| (row.bucket, row.order));
     let round = Round { router, space, limit: AtomicU64::new(u64::MAX) };
     let buckets = rows.chunk_by(|a, b| a.bucket == b.bucket);
-    let buckets = buckets.map(|rows| BucketRows::new(&round, rows)).collect();
+    let buckets = buckets.map(|rows| BucketBatch::new(&round, rows)).collect();
     let outcomes: Vec<_> = write_buckets(buckets, BUCKETS_AT_ONCE).collect().await;
     stop_of(&outcomes).map_or(Ok(()), Err)
 }
 
-fn stop_of(outcomes: &[(BucketRows, Result<(), Error>)]) -> Option<Stop> {
+fn stop_of(outcomes: &[(BucketBatch, Result<(), Error>)]) -> Option<FailedRound> {
     let unstored =
         || outcomes.iter().filter_map(|(it, written)| Some((it.rows.get(it.stored)?, written)));
     let (first, _) = unstored().min_by_key(|(row, _)| row.order)?;
@@ -57,7 +61,7 @@ fn stop_of(outcomes: &[(BucketRows, Result<(), Error>)]) -> Option<Stop> {
     let (above, below): (Vec<_>, Vec<_>) = stored.partition(|row| row.order < first.order);
     let is_unknown = |error: &Error| error.kind() == ErrorKind::UnknownOutcome;
     let in_doubt = outcomes.iter().filter(|(_, written)| written.as_ref().is_err_and(is_unknown));
-    Some(Stop {
+    Some(FailedRound {
         line: first.line,
         error: error.clone(),
         stored_above: above.len() as u64,
@@ -67,7 +71,7 @@ fn stop_of(outcomes: &[(BucketRows, Result<(), Error>)]) -> Option<Stop> {
 }
 
 /// One bucket's share of a round.
-struct BucketRows<'a> {
+struct BucketBatch<'a> {
     round: &'a Round<'a>,
     rows: &'a [Located],
     stored: usize,
@@ -75,13 +79,13 @@ struct BucketRows<'a> {
     last_batch: &'a [Located],
 }
 
-impl<'a> BucketRows<'a> {
+impl<'a> BucketBatch<'a> {
     fn new(round: &'a Round<'a>, rows: &'a [Located]) -> Self {
         Self { round, rows, stored: 0, batch_rows: BATCH_ROWS, last_batch: &[] }
     }
 }
 
-impl BucketWrites for BucketRows<'_> {
+impl BucketWrites for BucketBatch<'_> {
     async fn send_next(&mut self) -> Result<bool, Error> {
         let limit = self.round.limit.load(Relaxed);
         self.last_batch = next_batch(&self.rows[self.stored..], self.batch_rows, limit);

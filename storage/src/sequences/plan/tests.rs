@@ -43,17 +43,17 @@ impl Model {
         sequence.stride = (!is_whole).then_some(*stride);
     }
 
-    /// Makes the changes that `fate` spares, with numbers drawn between them. True if none is due.
-    fn stage(&mut self, earlier: &[Sequence], mut fate: u64) -> bool {
+    /// Makes the changes that `outcome` spares, with numbers drawn between them. True if none is due.
+    fn stage(&mut self, earlier: &[Sequence], mut outcome: u64) -> bool {
         let databases = self.databases.iter().map(|it| ("rs", std::slice::from_ref(it)));
         let Some(stage) = plan(&Vec::from_iter(databases), earlier).pop() else { return true };
         let Stage { mut changes, settles } = stage.unwrap();
         for _ in 0..=u8::from(settles) {
             let mut is_whole = true;
             for (at, change) in &mut changes {
-                (0..fate % 7).for_each(|_| self.draw(fate as usize / 7 % self.serving));
-                fate = fate.rotate_right(5);
-                let is_lost = fate.is_multiple_of(4);
+                (0..outcome % 7).for_each(|_| self.draw(outcome as usize / 7 % self.serving));
+                outcome = outcome.rotate_right(5);
+                let is_lost = outcome.is_multiple_of(4);
                 is_whole &= !is_lost;
                 if !is_lost {
                     self.apply(*at, change);
@@ -85,8 +85,8 @@ proptest! {
     ) {
         let mut model = Model { step, databases: Vec::new(), serving: 1, given: BTreeSet::new() };
         model.add();
-        for (event, fate) in events {
-            let chosen = fate as usize % model.serving;
+        for (event, outcome) in events {
+            let chosen = outcome as usize % model.serving;
             match event {
                 0 | 1 if model.databases.len() < 7 => model.add(),
                 2 if model.serving > 1 => {
@@ -99,8 +99,8 @@ proptest! {
                     model.databases.pop();
                 }
                 3 => model.finish(&[]),
-                4..7 => drop(model.stage(&[], fate)),
-                _ => (0..fate % 40).for_each(|_| model.draw(chosen)),
+                4..7 => drop(model.stage(&[], outcome)),
+                _ => (0..outcome % 40).for_each(|_| model.draw(chosen)),
             }
         }
         model.finish(&[]);

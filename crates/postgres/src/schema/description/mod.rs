@@ -81,7 +81,7 @@ impl TableDescription {
 
     /// Returns, by oid, those of the tables that exist.
     pub async fn of_all(connection: &Connection, oids: &[u32]) -> Result<BTreeMap<u32, Arc<Self>>> {
-        // As bytes, so that a name which is not UTF-8 is the trouble of its own table alone.
+        // As bytes, so that a name which is not UTF-8 affects its own table alone.
         let sql = "SELECT convert_to(bucketry._describe(relation),
                 CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END::name)
             FROM unnest($1::oid[]) relation";
