@@ -155,7 +155,7 @@ fn ddl_that_changes_rows_is_announced_and_other_ddl_is_not(server: &'static Serv
         )
     );
     let mut readers = Readers::of(ProcessCluster::on_postgres(server, 1, &schema));
-    let fill = "INSERT INTO items (tenant, id, n, moods, pair) SELECT n, n, n, '{heal_all}', '(1)' FROM generate_series(1, 9) n";
+    let fill = "INSERT INTO items (tenant, id, n, moods, pair) SELECT n, n, n, '{calm}', '(1)' FROM generate_series(1, 9) n";
     assert!(!readers.after(&[fill]));
     for ddl in [
         "ALTER TABLE items ADD extra int DEFAULT 7; DELETE FROM items WHERE id = 1",
