@@ -72,7 +72,7 @@ BEGIN
         FROM pg_class t
         LEFT JOIN pg_constraint k ON conrelid = t.oid AND contype = 'p'
         LEFT JOIN LATERAL (
-            SELECT nullif(convert_from(rtrim(tgargs, decode('00', 'hex')), 'UTF8'), '')::smallint[]
+            SELECT bucketry._trigger_columns(tgargs)
             FROM pg_trigger WHERE tgrelid = t.oid AND tgname = 'bucketry_guard') guard (key) ON true
         WHERE t.oid = relation);
 END $$;

@@ -57,6 +57,10 @@ BEGIN
             FROM unnest(relations) WITH ORDINALITY r (root, place) LEFT JOIN own USING (root) ORDER BY place));
 END $$;
 
+-- Returns the column numbers that a guard's trigger has as its argument.
+CREATE OR REPLACE FUNCTION bucketry._trigger_columns(arguments bytea) RETURNS smallint[] LANGUAGE sql STABLE
+RETURN nullif(convert_from(rtrim(arguments, decode('00', 'hex')), 'UTF8'), '')::smallint[];
+
 -- Returns the names of these columns, with an empty one for an expression.
 CREATE OR REPLACE FUNCTION bucketry._names(relation oid, numbers smallint[])
 RETURNS text[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -178,7 +182,7 @@ BEGIN
             SELECT json_build_object(
                 'function', tgfoid::regproc::text,
                 'source', (SELECT prosrc FROM pg_proc WHERE oid = tgfoid),
-                'key', nullif(convert_from(rtrim(tgargs, decode('00', 'hex')), 'UTF8'), '')::smallint[],
+                'key', bucketry._trigger_columns(tgargs),
                 'whole', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'bucketry_fill')
                     AND NOT EXISTS (SELECT FROM bucketry._repairs(relation)))
             FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'bucketry_guard'),

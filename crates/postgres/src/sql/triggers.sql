@@ -107,7 +107,7 @@ CREATE OR REPLACE FUNCTION bucketry._admit_new_partitions(root oid)
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     names constant text[] := bucketry._names(root, (
-        SELECT nullif(convert_from(rtrim(tgargs, decode('00', 'hex')), 'UTF8'), '')::smallint[]
+        SELECT bucketry._trigger_columns(tgargs)
         FROM pg_trigger WHERE tgrelid = root AND tgname = 'bucketry_fill'));
     part regclass;
     given integer;
