@@ -70,7 +70,7 @@ impl LogServer {
     }
 }
 
-/// Counts what saving a cursor writes apart, or each save would give the feed cause for another.
+/// Counts saves of cursors apart from other traffic, or each would make the feed save again.
 #[derive(Default)]
 struct FilterStats {
     has_traffic: AtomicBool,

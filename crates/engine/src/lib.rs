@@ -1,9 +1,9 @@
 //! Transactions and the change log of one replicaset, behind traits that every engine implements.
 //!
 //! Every member has an [`Engine`]. While it leads, that gives it a [`Leader`], which begins each
-//! [`EngineTxn`] and each [`Outgoing`] copy of a bucket. An engine owns guards, changed keys, freezing,
-//! chunk encoding, positions and retention. It does not know which transitions are legal, nor what
-//! a trigger is. One conformance suite holds all engines to these contracts.
+//! [`EngineTxn`] and each [`Outgoing`] copy of a bucket. An engine owns guards, changed keys,
+//! freezing, chunk encoding, positions and retention. It does not know which transitions are legal,
+//! nor what a trigger is. One conformance suite holds all engines to these contracts.
 //!
 //! This crate is internal and may change in any release. Use the `bucketry` crate.
 

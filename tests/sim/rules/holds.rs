@@ -1,4 +1,4 @@
-//! Rule 8 of a move: the holds behind vshard's `map_callrw`.
+//! Rule 8 of a move: the refs behind vshard's `map_callrw`.
 
 use std::collections::BTreeMap;
 
@@ -22,13 +22,13 @@ impl Scenario {
         peer.call("vshard.storage._call", &arguments, deadline).await.unwrap().to_vec()
     }
 
-    /// Gives the number of buckets that it holds.
+    /// Takes a ref, and gives the number of buckets that it covers.
     async fn hold_buckets(&self, replicaset: &str, seconds: f64) -> u32 {
         let reply = self.serve(replicaset, ("storage_ref", 1, seconds)).await;
         decode(read_result(&reply).unwrap()).unwrap()
     }
 
-    /// Uses the hold up, and gives the buckets that the call ran on.
+    /// Uses the ref up, and gives the buckets that the call ran on.
     async fn map(&self, replicaset: &str) -> Result<Vec<BucketId>> {
         let reply = self.serve(replicaset, ("storage_map", 1, "total", [0; 0])).await;
         let totals: BTreeMap<BucketId, i64> = decode(&read_outcome(&reply.into())?)?;

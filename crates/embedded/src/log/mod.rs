@@ -1,8 +1,8 @@
 //! This member's copy of the replicaset's log.
 //!
 //! An append must not block Raft, and an acknowledged entry must survive a crash. So
-//! [`RaftLog::append`] only adds entries to a tail in memory. One task writes them to segment files and
-//! calls Raft back (`write`), and another syncs whatever was not synced with its write (`sync`).
+//! [`RaftLog::append`] only adds entries to a tail in memory. One task writes them to segment
+//! files and calls Raft back (`write`), and another syncs what was written without a sync (`sync`).
 //! The *manifest* lists the segments and holds the vote. The *watermark* counts the synced entries.
 //!
 //! Neither of the two ever claims more than the segments hold: they are raised after a sync, and
@@ -204,7 +204,7 @@ impl RaftLog {
     fn mark(&self, edit: impl FnOnce(&mut Marks)) -> Result<()> {
         let committed = {
             let inner = self.inner.lock();
-            // A snapshot commits entries that the log lacks, and may have others in place of.
+            // A snapshot commits entries that the log lacks; it may hold others in their place.
             Some(inner.committed).filter(|committed| *committed <= inner.last.next_index())
         };
         self.watermark.lock().update(&self.dir, self.is_copy(), |marks| {

@@ -1,5 +1,5 @@
 //! The checkpoint file: a frame that names the LSM tree it goes with, then a frame for each block
-//! of an [image](super::state::image) without the rows of disk spaces.
+//! of an [image](crate::state::image) without the rows of disk spaces.
 
 use std::fs::File;
 use std::io::{self, Read, Write};

@@ -1,4 +1,4 @@
-//! ClusterIdentity, terms, setups and records.
+//! A member's identity, terms, setups and records.
 
 use std::sync::Arc;
 

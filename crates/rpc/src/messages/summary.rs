@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 const FORMAT: u8 = 1;
 
-/// A log as [`LogSelection::Outline`](super::LogSelection::Outline) gives it, with only the last change for each
+/// A log as [`Outline`](super::LogSelection::Outline) gives it, with only the last change for each
 /// bucket, epoch and set of spaces. It covers the transactions after `after`, up to `through`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LogSummary {
