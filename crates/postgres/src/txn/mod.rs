@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use bucketry_core::journal::{Chunk, Origin, Position};
 use bucketry_core::record::{BucketState, Record};
 use bucketry_core::space::SpaceDef;
-use bucketry_core::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result};
+use bucketry_core::{BucketId, Error, ErrorKind, LOCAL_BUCKET, Result, SpaceId};
 use bucketry_engine::{Access, EngineTxn, Entry, KeyRange, Scan};
 use bucketry_pg_client::{Sql, Transaction};
 use bytes::Bytes;
@@ -27,6 +27,7 @@ const READ: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
 /// Moved rows fire no trigger, cascade or foreign key check, and none is hidden.
 const AS_MOVER: &str = "SET LOCAL session_replication_role = replica; SET LOCAL row_security = off";
 const CLEARED_AT_ONCE: u64 = 10_000;
+const LOCKED_BY_A_READ: usize = 16;
 
 /// Begins transactions on one primary.
 pub struct Transactions {
@@ -46,6 +47,8 @@ pub struct PgTxn {
     needs_label: bool,
     /// The bucket will have this record once the transaction commits.
     updated: Option<StoredRecord>,
+    /// The spaces that a read has scanned, and on whose tables it keeps locks.
+    scanned: Vec<SpaceId>,
     _guard: Option<WriteGuard>,
 }
 
@@ -153,8 +156,44 @@ impl PgTxn {
         let stored = column(0).map(StoredRecord::parse).transpose()?;
         let position = Position::new(column(1).and_then(|lsn| lsn.parse().ok()).unwrap_or(0), 0);
         let (record, needs_label) = (stored.map(|stored| stored.record), false);
-        let (updated, _guard) = (None, None);
-        Ok(Self { sql, shared, bucket, access, record, position, needs_label, updated, _guard })
+        let (updated, scanned, _guard) = (None, Vec::new(), None);
+        Ok(Self {
+            sql,
+            shared,
+            bucket,
+            access,
+            record,
+            position,
+            needs_label,
+            updated,
+            scanned,
+            _guard,
+        })
+    }
+
+    /// Says whether a scan of this space may keep its locks. A backup or a check reads every table
+    /// in one snapshot, and locks on a thousand would use up the server's slots.
+    fn keeps_locks(&mut self, space: SpaceId) -> bool {
+        let is_known = matches!(self.access, Access::Write(_)) || self.scanned.contains(&space);
+        let has_room = self.scanned.len() < LOCKED_BY_A_READ;
+        self.scanned.extend((!is_known && has_room).then_some(space));
+        is_known || has_room
+    }
+
+    /// Rolling back to a savepoint gives up the scan's locks, and keeps the snapshot.
+    async fn run_scan(
+        &self,
+        table: &PgTable,
+        keeps_locks: bool,
+        scan: impl Future<Output = Result<Vec<Entry>>>,
+    ) -> Result<Vec<Entry>> {
+        if keeps_locks {
+            return self.check_outcome(table, scan.await).await;
+        }
+        self.sql.script("SAVEPOINT scan").await.map_err(|error| self.explain(error))?;
+        let entries = self.check_outcome(table, scan.await).await?;
+        let released = self.sql.script("ROLLBACK TO scan; RELEASE scan").await;
+        released.map(|_| entries).map_err(|error| self.explain(error))
     }
 
     /// Reloads on failure, since a table that could not be used may have been corrected.
@@ -270,8 +309,8 @@ impl EngineTxn for PgTxn {
     }
 
     async fn scan(&mut self, space: &Arc<SpaceDef>, scan: &Scan) -> Result<Vec<Entry>> {
-        let table = self.table(space).await?;
-        self.check_outcome(&table, self.rows(&table).scan(scan).await).await
+        let (keeps_locks, table) = (self.keeps_locks(space.id), self.table(space).await?);
+        self.run_scan(&table, keeps_locks, self.rows(&table).scan(scan)).await
     }
 
     async fn update(
@@ -292,8 +331,8 @@ impl EngineTxn for PgTxn {
         scan: &Scan,
         ranges: &[KeyRange],
     ) -> Result<Vec<Entry>> {
-        let table = self.table(space).await?;
-        self.check_outcome(&table, self.rows(&table).select(scan, ranges).await).await
+        let (keeps_locks, table) = (self.keeps_locks(space.id), self.table(space).await?);
+        self.run_scan(&table, keeps_locks, self.rows(&table).select(scan, ranges)).await
     }
 
     async fn count(&mut self, space: &Arc<SpaceDef>) -> Result<u64> {

@@ -368,6 +368,16 @@ async fn hundreds_of_tables_move_and_are_inspected_only_after_a_change() {
     let filled = || (0..count).step_by(2);
     let insert = |n| format!("INSERT INTO t{n} (tenant) VALUES ({tenant});");
     source.sql(&String::from_iter(filled().map(insert))).await;
+    let mut read = source.member.begin(1, bucketry_engine::Access::Read).await;
+    source.sql(&insert(count - 1)).await;
+    for n in 0..count {
+        let rows = read.scan(&source.member.space(&format!("t{n}")), &everything()).await.unwrap();
+        assert_eq!(rows.len(), usize::from(n % 2 == 0), "t{n} is read in one snapshot");
+    }
+    let locked = "SELECT count(*) FROM pg_locks JOIN pg_class c ON c.oid = relation AND relname ~ '^t[0-9]+$'
+        WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+    assert!(source.sql(locked).await.parse::<u32>().unwrap() < 50, "a read keeps few locks");
+    read.commit().await.unwrap();
     let mut outgoing = source.member.start_sending(1).await;
     target.member.receive(1, outgoing.as_mut(), 1 << 20).await;
     source.member.change(1, Record::new(BucketState::Garbage, 2, 2)).await;
