@@ -46,15 +46,16 @@ const OWN_MAX_WAIT: Duration = Duration::from_secs(10);
 pub struct PgTables {
     primary: Arc<Primary>,
     schema: Arc<SchemaCache>,
-    /// A repeated step waits here for the first.
-    working: Mutex<()>,
+    /// A repeated step waits here for the first. It holds the last step's connection, since a new
+    /// one would plan its queries of the catalog again for each table.
+    working: Mutex<Option<Connection>>,
     /// Leftovers were last removed at this revision of the setup.
     cleaned_at: AtomicI64,
 }
 
 impl PgTables {
     pub fn new(primary: Arc<Primary>, schema: Arc<SchemaCache>) -> Self {
-        Self { primary, schema, working: Mutex::new(()), cleaned_at: AtomicI64::new(0) }
+        Self { primary, schema, working: Mutex::default(), cleaned_at: AtomicI64::new(0) }
     }
 
     /// This work may take hours, so it keeps no pooled connection from the calls.
@@ -62,9 +63,18 @@ impl PgTables {
         Connection::open(&self.primary.server, &self.primary.tasks).await
     }
 
-    async fn steps(&self, max_wait: Duration) -> Result<Steps> {
+    async fn steps(&self, kept: Option<Connection>, max_wait: Duration) -> Result<Steps> {
         let bucket_count = self.schema.setup.borrow().config.bucket_count;
-        Ok(Steps { connection: self.connect().await?, bucket_count, max_wait })
+        let connection = match kept {
+            Some(kept) if kept.script("RESET ALL").await.is_ok() => kept,
+            _ => self.connect().await?,
+        };
+        Ok(Steps { connection, bucket_count, max_wait })
+    }
+
+    /// Closes the connection that is kept between two steps.
+    pub fn close_idle(&self) {
+        self.working.try_lock().ok().and_then(|mut kept| kept.take());
     }
 
     /// Removes what dropped spaces have left on their tables, if that has yet to be done.
@@ -76,7 +86,7 @@ impl PgTables {
         let schema = self.schema.latest.load_full();
         // A database that joins has the additions before it has the spaces.
         if schema.setup.config.serving().any(|own| own.id == schema.setup.replicaset) {
-            self.steps(OWN_MAX_WAIT).await?.remove_leftovers(&schema).await?;
+            self.steps(None, OWN_MAX_WAIT).await?.remove_leftovers(&schema).await?;
             self.cleaned_at.store(schema.revision, Relaxed);
         }
         Ok(())
@@ -94,7 +104,7 @@ impl PgTables {
         for table in
             Vec::from_iter(self.schema.reload(None).await?.sharded().filter(lacks_index).cloned())
         {
-            index::build(self.connect().await?, &table, OWN_MAX_WAIT).await?;
+            index::build(&self.connect().await?, &table, OWN_MAX_WAIT).await?;
         }
         self.schema.reload(None).await.map(drop)
     }
@@ -112,20 +122,21 @@ impl Tables for PgTables {
     }
 
     async fn adopt(&self, step: &AdoptionStep, max_wait: Duration) -> Result<Option<Backfill>> {
-        let _alone = self.working.lock().await;
-        let steps = self.steps(max_wait).await?;
+        let mut kept = self.working.lock().await;
+        let (steps, mut next) = (self.steps(kept.take(), max_wait).await?, None);
         match step {
             AdoptionStep::Share { table, is_shared } => {
                 steps.share(table, *is_shared, &self.schema.latest.load_full()).await?
             }
             AdoptionStep::Skip(tables) => steps.skip(tables).await?,
             AdoptionStep::Prepare(space) => steps.prepare(space).await?,
-            AdoptionStep::Backfill(space, from) => return steps.backfill(space, *from).await,
+            AdoptionStep::Backfill(space, from) => next = steps.backfill(space, *from).await?,
             AdoptionStep::Index(space) => steps.index(space).await?,
             AdoptionStep::Check(spaces) => steps.check(spaces).await?,
             AdoptionStep::Verify => steps.verify(&*self.schema.reload(None).await?).await?,
         }
-        Ok(None)
+        *kept = Some(steps.connection);
+        Ok(next)
     }
 
     async fn schema_needs(&self) -> Result<SchemaNeeds> {

@@ -196,9 +196,9 @@ impl Steps {
         }
     }
 
-    pub async fn index(self, space: &SpaceDef) -> Result<()> {
+    pub async fn index(&self, space: &SpaceDef) -> Result<()> {
         let table = self.table(&self.describe(space).await?, space)?;
-        index::build(self.connection, &table, self.max_wait).await
+        index::build(&self.connection, &table, self.max_wait).await
     }
 
     pub async fn check(&self, spaces: &[SpaceDef]) -> Result<()> {

@@ -28,7 +28,6 @@ const FUNCTIONS: &[&str] = &[
     include_str!("../sql/migration.sql"),
     include_str!("../sql/release.sql"),
     include_str!("../sql/copy.sql"),
-    include_str!("../sql/occupied.sql"),
     include_str!("../sql/chunks.sql"),
     include_str!("../sql/alterations.sql"),
     include_str!("../sql/publication.sql"),
@@ -38,6 +37,11 @@ const FUNCTIONS: &[&str] = &[
     include_str!("../sql/alone.sql"),
     include_str!("../sql/grants.sql"),
 ];
+
+/// A function that looks a table up in the catalog plans that once, and by index, since the catalog
+/// may grow by thousands of rows before it is next analyzed.
+const CATALOG_PLANS: &str =
+    "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off";
 
 /// Origins belong to the whole server, so another database's member may be making them too. Two
 /// that each made several in one transaction could deadlock.
@@ -78,6 +82,7 @@ pub async fn install(connection: &Connection) -> Result<()> {
 
     // Current functions are left alone, so that a restart commits nothing.
     let functions = FUNCTIONS.concat().replace("CRC_TABLE", &crc_table());
+    let functions = functions.replace("CATALOG_PLANS", CATALOG_PLANS);
     let set = |(name, value): &(&str, &str)| format!("SET {name} = '{value}' ");
     let functions =
         functions.replace("TEXT_SETTINGS", &String::from_iter(TEXT_SETTINGS.iter().map(set)));

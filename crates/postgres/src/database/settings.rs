@@ -85,9 +85,10 @@ pub async fn override_defaults(mut server: Database, connection: &Connection) ->
 pub async fn fix(connection: &Connection) -> Result<()> {
     let (names, values): (Vec<&str>, Vec<&str>) = fixed().unzip();
     let sql = "
-        SELECT set_config(name, CASE WHEN name = 'client_encoding' AND getdatabaseencoding() = 'SQL_ASCII'
-            THEN 'SQL_ASCII' ELSE value END, true)
-        FROM unnest($1::text[], $2::text[]) s (name, value)";
+        SELECT set_config(name, wanted, true) FROM unnest($1::text[], $2::text[]) s (name, value), LATERAL (
+            SELECT CASE WHEN name = 'client_encoding' AND getdatabaseencoding() = 'SQL_ASCII'
+                THEN 'SQL_ASCII' ELSE value END) w (wanted)
+        WHERE current_setting(name) <> wanted";
     connection.execute(sql, &[&names, &values]).await.map(drop)
 }
 

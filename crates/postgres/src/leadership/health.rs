@@ -83,6 +83,7 @@ async fn server_alerts(standbys: &Standbys, connection: &Connection) -> Result<V
 pub async fn maintain_tables(tables: &PgTables) -> Infallible {
     loop {
         tokio::time::sleep(INTERVAL).await;
+        tables.close_idle();
         if let Err(error) = tables.remove_leftovers().await {
             tracing::warn!(%error, "cannot take everything off a table whose space is dropped");
         }

@@ -43,6 +43,7 @@ pub struct PgLeader {
     schema: Arc<SchemaCache>,
     records: RecordCache,
     transactions: Arc<Transactions>,
+    transitions: Arc<Transitions>,
     write_locks: WriteLocks,
     standbys: Arc<Standbys>,
     copies: Arc<Semaphore>,
@@ -72,6 +73,7 @@ impl PgLeader {
             tables: PgTables::new(primary.clone(), schema.clone()),
             participant: PgParticipant::new(primary.clone(), member.plain.clone(), schema.clone()),
             moves: Arc::new(Semaphore::new(MOVES_AT_ONCE)),
+            transitions: Transitions::new(primary.clone(), records.clone(), term),
             transactions: Arc::new(Transactions { primary, schema, records }),
             write_locks: WriteLocks::default(),
             standbys: standbys.clone(),
@@ -217,9 +219,7 @@ impl Leader for PgLeader {
     }
 
     async fn transition(&self, changes: &[RecordChange]) -> Result<Vec<bool>> {
-        let transitions =
-            Transitions { primary: &self.primary, records: &self.records, term: self.term };
-        self.write(transitions.commit(changes)).await
+        self.write(self.transitions.commit(changes)).await
     }
 
     async fn await_standbys(&self, bucket: Option<BucketId>, timeout: Duration) -> Result<()> {

@@ -160,6 +160,8 @@ impl<'a> Ingester<'a> {
         }
     }
 
+    /// It runs for each row, so its rare waits are boxed: moving a large future would cost more
+    /// than the rest.
     async fn take(&mut self, event: StreamEvent) -> Result<()> {
         let data = match event {
             StreamEvent::Data(data) => data,
@@ -173,7 +175,8 @@ impl<'a> Ingester<'a> {
             }
         };
         let unreadable = |error: Error| error.as_kind(ErrorKind::Gap);
-        let converted = self.convert(&data).await?;
+        let converted =
+            if self.as_stored { Box::pin(self.convert(&data)).await? } else { Vec::new() };
         let (as_stored, mut converted) = (self.as_stored, converted.iter());
         let message = Message::parse(&data, &mut |text| match as_stored && !text.is_ascii() {
             true => converted.next().map(String::as_str),
@@ -182,9 +185,9 @@ impl<'a> Ingester<'a> {
         let contents = &self.log.alterations.contents;
         match message.map_err(unreadable)? {
             Message::Relation { oid, schema, name, columns } => {
-                let relation = self.relation(oid, schema, name, &columns).await?;
+                let relation = Box::pin(self.relation(oid, schema, name, &columns)).await?;
                 if !self.assembler.relations.describe(relation) {
-                    self.log.alterations.record().await?;
+                    Box::pin(self.log.alterations.record()).await?;
                     self.assembler.relations.set_contents(contents.load_full());
                 }
                 return Ok(());
@@ -195,7 +198,7 @@ impl<'a> Ingester<'a> {
             }
             // What follows an alteration must be read by the columns that it left.
             message @ Message::Commit { .. } if self.assembler.is_in_alteration() => {
-                self.log.alterations.record().await?;
+                Box::pin(self.log.alterations.record()).await?;
                 self.assembler.take(message)
             }
             message => self.assembler.take(message),
@@ -206,13 +209,11 @@ impl<'a> Ingester<'a> {
     /// Converts a message's non-ASCII texts to UTF-8. Returns none if any has no such form.
     async fn convert(&self, message: &[u8]) -> Result<Vec<String>> {
         let mut stored = Vec::new();
-        if self.as_stored {
-            let parsed = Message::parse(message, &mut |text| {
-                stored.extend((!text.is_ascii()).then_some(text));
-                None
-            });
-            parsed.map_err(|error| error.as_kind(ErrorKind::Gap))?;
-        }
+        let parsed = Message::parse(message, &mut |text| {
+            stored.extend((!text.is_ascii()).then_some(text));
+            None
+        });
+        parsed.map_err(|error| error.as_kind(ErrorKind::Gap))?;
         if stored.is_empty() {
             return Ok(Vec::new());
         }

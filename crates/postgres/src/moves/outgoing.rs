@@ -23,13 +23,19 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::chunk::{self, KeyTexts, Section};
-use crate::database::{LockWait, Primary, RecordCache, StoredRecord, records, settings};
+use crate::database::{LockWait, Primary, RecordCache, StoredRecord, settings};
 use crate::rows::{
     Param, PgColumn, PgTable, Raw, RowSizes, TABLES_AT_ONCE, list, mismatch, occupied, unhex,
 };
 use crate::schema::{PgSchema, SchemaCache};
 
 const KEYS_AT_ONCE: i64 = 10_000;
+/// The second read finds the DDL that the first has missed, so small buckets share one look.
+const FIRST_SCHEMA_AGE: Duration = Duration::from_millis(100);
+const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL row_security = off";
+const READ_STATE: &str = "
+    SELECT bucketry._check_term($1), revision, (SELECT b::text FROM bucketry._bucket b WHERE bucket = $2)
+    FROM bucketry._setup";
 
 pub struct PgOutgoing {
     primary: Arc<Primary>,
@@ -42,6 +48,7 @@ pub struct PgOutgoing {
     /// These keys were taken from `bucketry._changed`, and have yet to be sent.
     changed: BTreeMap<SpaceId, BTreeSet<KeyTexts>>,
     row_sizes: RowSizes,
+    needs_fresh_schema: bool,
     copied: bool,
     /// A read failed or was dropped, and what it had taken is lost.
     broken: bool,
@@ -160,6 +167,7 @@ impl PgOutgoing {
             tables: BTreeMap::new(),
             changed: BTreeMap::new(),
             row_sizes: RowSizes::default(),
+            needs_fresh_schema: false,
             copied: false,
             broken: false,
             permit,
@@ -175,34 +183,32 @@ impl PgOutgoing {
             .ok_or_else(|| Error::blocked(format!("the move of bucket {} has ended", self.bucket)))
     }
 
-    /// Opens one snapshot, in which the move is still on and the tables are as they were.
+    /// Checks that the tables are as they were, and opens one snapshot in which the move is still on.
     ///
     /// It locks no table. DDL that spoils a read is found by the next one, and the last read of a
     /// move finds no row.
     async fn begin(&mut self) -> Result<(Lease, Arc<PgSchema>)> {
-        let mut schema = self.schema.latest.load_full();
-        if schema.check_movable().is_err() {
-            schema = self.schema.reload(Some(self.term)).await?;
-        }
+        let mut age = if self.needs_fresh_schema { Duration::ZERO } else { FIRST_SCHEMA_AGE };
         loop {
-            schema.check_movable()?;
+            let mut schema = self.schema.no_older_than(std::mem::take(&mut age)).await?;
+            if schema.check_movable().is_err() {
+                schema = self.schema.reload(Some(self.term)).await?;
+                schema.check_movable()?;
+            }
             let connection = self.primary.moves.lease().await?;
-            let sql = format!(
-                "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL row_security = off;
-                SELECT bucketry._check_term({}), {}, {}",
-                self.term,
-                schema.is_current(),
-                records::select(self.bucket),
-            );
-            let row = connection.script(&sql).await?;
-            let column = |at: usize| row.get(at).and_then(Option::as_deref);
-            self.check(column(2))?;
-            if column(1) == Some("t") {
+            let bucket = self.bucket.cast_signed();
+            let (_, row, ()) = tokio::try_join!(
+                biased;
+                connection.script(BEGIN),
+                async { connection.row(READ_STATE, &[&self.term, &bucket]).await },
+                settings::fix(&connection),
+            )?;
+            self.check(row.get(2))?;
+            if row.get::<_, i64>(1) == schema.revision {
+                self.needs_fresh_schema = true;
                 self.track_tables(&connection, &schema).await?;
                 return Ok((connection, schema));
             }
-            drop(connection);
-            schema = self.schema.reload(Some(self.term)).await?;
         }
     }
 
@@ -233,7 +239,6 @@ impl PgOutgoing {
 
     async fn read_chunk(&mut self, bytes: usize) -> Result<Option<Chunk>> {
         let (connection, schema) = self.begin().await?;
-        settings::fix(&connection).await?;
         let mut builders = Vec::new();
         if schema.sharded().any(|table| self.is_unread(table)) {
             self.fill(&connection, &schema, bytes, &mut builders, false).await?;
@@ -494,6 +499,7 @@ impl Outgoing for PgOutgoing {
     }
 
     async fn freeze(&mut self, by: Instant) -> Result<()> {
+        self.needs_fresh_schema = true;
         let (primary, mut lock_wait) = (&self.primary, LockWait::new(&self.primary, self.bucket));
         let (bucket, generation) =
             (self.bucket.cast_signed(), self.sending.generation.cast_signed());

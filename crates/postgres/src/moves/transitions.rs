@@ -1,20 +1,33 @@
 //! Commits changes of bucket records. They go in batches that wait for no writer; a change that
 //! writers block is then retried alone, so that it delays no other.
+//!
+//! Each batch holds the lock on the term until its commit is on the disk. So all changes that come
+//! meanwhile share the next one.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
 
 use bucketry_core::record::BucketState;
-use bucketry_core::{ErrorKind, Result};
+use bucketry_core::{Error, ErrorKind, Result};
 use bucketry_engine::RecordChange;
 use futures::future::try_join_all;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
 use crate::database::{LockWait, Primary, RecordCache, StoredRecord, literal};
 
 /// Each change takes a slot in PostgreSQL's lock table.
 const CHANGES_AT_ONCE: usize = 256;
 
-pub struct Transitions<'a> {
-    pub primary: &'a Primary,
-    pub records: &'a RecordCache,
-    pub term: i64,
+/// It is `None` for a change that writers held up, and otherwise says whether the change was made.
+type Outcome = Option<bool>;
+
+pub struct Transitions {
+    primary: Arc<Primary>,
+    records: RecordCache,
+    term: i64,
+    queue: Mutex<VecDeque<(RecordChange, oneshot::Sender<Result<Outcome>>)>>,
+    committing: tokio::sync::Mutex<()>,
 }
 
 /// While a move is counted, new cluster transactions let it go first.
@@ -33,21 +46,49 @@ impl Drop for HeldUp<'_> {
     }
 }
 
-impl Transitions<'_> {
-    pub async fn commit(&self, changes: &[RecordChange]) -> Result<Vec<bool>> {
-        let mut made = Vec::with_capacity(changes.len());
-        for batch in changes.chunks(CHANGES_AT_ONCE) {
-            made.extend(self.attempt(batch, 0).await?);
-        }
-        let finish = async |(made, change): (Option<bool>, RecordChange)| match made {
-            Some(made) => Ok(made),
-            None => self.retry(change).await,
-        };
-        try_join_all(Vec::from_iter(made.into_iter().zip(changes.to_vec()).map(finish))).await
+impl Transitions {
+    pub fn new(primary: Arc<Primary>, records: RecordCache, term: i64) -> Arc<Self> {
+        let (queue, committing) = Default::default();
+        Arc::new(Self { primary, records, term, queue, committing })
     }
 
-    /// `None` is for a change that writers held up for `wait_ms`.
-    async fn attempt(&self, changes: &[RecordChange], wait_ms: i32) -> Result<Vec<Option<bool>>> {
+    pub async fn commit(self: &Arc<Self>, changes: &[RecordChange]) -> Result<Vec<bool>> {
+        let (replies, outcomes): (Vec<_>, Vec<_>) =
+            changes.iter().map(|_| oneshot::channel()).unzip();
+        self.queue.lock().extend(changes.iter().copied().zip(replies));
+        // A caller that gives up must not cut short a batch that has the changes of others.
+        self.primary.tasks.spawn(self.clone().empty_queue());
+        let finish =
+            async |(outcome, change): (oneshot::Receiver<Result<Outcome>>, _)| match outcome
+                .await
+                .map_err(|_| Error::not_leader(None))??
+            {
+                Some(made) => Ok(made),
+                None => self.retry(change).await,
+            };
+        try_join_all(Vec::from_iter(outcomes.into_iter().zip(changes.to_vec()).map(finish))).await
+    }
+
+    async fn empty_queue(self: Arc<Self>) {
+        let _alone = self.committing.lock().await;
+        loop {
+            let (changes, replies): (Vec<_>, Vec<_>) =
+                std::iter::from_fn(|| self.queue.lock().pop_front())
+                    .filter(|(_, reply)| !reply.is_closed())
+                    .take(CHANGES_AT_ONCE)
+                    .unzip();
+            if changes.is_empty() {
+                return;
+            }
+            let outcomes = self.attempt(&changes, 0).await;
+            for (at, reply) in replies.into_iter().enumerate() {
+                let outcome = outcomes.as_ref().map(|all| all.get(at).copied().flatten());
+                reply.send(outcome.map_err(Error::clone)).ok();
+            }
+        }
+    }
+
+    async fn attempt(&self, changes: &[RecordChange], wait_ms: i32) -> Result<Vec<Outcome>> {
         let olds = Vec::from_iter(changes.iter().map(|c| c.old.map(|old| literal(c.bucket, old))));
         let news = Vec::from_iter(changes.iter().map(|c| literal(c.bucket, c.new)));
         let sql = "SELECT made, stored FROM bucketry._transition($1, $2, $3, $4)";
@@ -65,9 +106,9 @@ impl Transitions<'_> {
     }
 
     async fn retry(&self, change: RecordChange) -> Result<bool> {
-        let mut lock_wait = LockWait::new(self.primary, change.bucket);
+        let mut lock_wait = LockWait::new(&self.primary, change.bucket);
         let _counted =
-            (change.new.state == BucketState::Sending).then(|| HeldUp::count(self.primary));
+            (change.new.state == BucketState::Sending).then(|| HeldUp::count(&self.primary));
         loop {
             if let [Some(made)] = self.attempt(&[change], lock_wait.wait_ms).await?[..] {
                 return Ok(made);

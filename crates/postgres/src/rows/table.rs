@@ -133,6 +133,7 @@ pub struct PgTable {
 
 pub struct Attached {
     pub oid: u32,
+    pub is_partitioned: bool,
     /// This count rises when a column is added.
     pub attributes: i16,
     pub shape: String,
@@ -208,6 +209,10 @@ impl PgTable {
         columns.extend(is_marker(&space).then(|| PgColumn::own("marker".into(), "text")));
         let name = format!("bucketry.{}", quote(&own_name(&space)));
         Self { space, name, columns, order: key.clone(), key, ordered: true, attached: None }
+    }
+
+    pub fn is_partitioned(&self) -> bool {
+        self.attached.as_ref().is_some_and(|attached| attached.is_partitioned)
     }
 
     /// Picks a row of table `t` by `$1`, the bucket, and from `$2` on, the key.

@@ -1,12 +1,14 @@
 //! The latest schema that one primary has shown. A leader also installs missing guards through it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use bucketry_core::config::Setup;
 use bucketry_core::{Error, Result};
 use bucketry_pg_client::Pool;
 use tokio::sync::{Mutex, watch};
+use tokio::time::Instant;
 
 use super::PgSchema;
 
@@ -16,8 +18,8 @@ pub struct SchemaCache {
     pub latest: ArcSwap<PgSchema>,
     pub setup: watch::Sender<Arc<Setup>>,
     pool: Arc<Pool>,
-    /// The lock puts refreshes in one order.
-    refreshing: Mutex<()>,
+    /// The lock puts refreshes in one order, and holds the time at which the last one began.
+    refreshing: Mutex<Option<Instant>>,
     guarding: Mutex<()>,
 }
 
@@ -63,8 +65,17 @@ impl SchemaCache {
     }
 
     async fn refresh(&self) -> Result<Arc<PgSchema>> {
-        let _alone = self.refreshing.lock().await;
-        let connection = self.pool.lease().await?;
+        self.no_older_than(Duration::ZERO).await
+    }
+
+    /// A look at a thousand tables is slow, so one serves all who can use it.
+    pub async fn no_older_than(&self, age: Duration) -> Result<Arc<PgSchema>> {
+        let asked = Instant::now();
+        let mut last = self.refreshing.lock().await;
+        if last.is_some_and(|began| began + age > asked) {
+            return Ok(self.latest.load_full());
+        }
+        let (began, connection) = (Instant::now(), self.pool.lease().await?);
         let schema = self.latest.load_full().refresh(&connection).await?;
         connection.release();
         self.latest.store(schema.clone());
@@ -73,6 +84,7 @@ impl SchemaCache {
             *setup = schema.setup.clone();
             changed
         });
+        *last = Some(began);
         Ok(schema)
     }
 }

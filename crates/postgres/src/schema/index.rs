@@ -30,8 +30,8 @@ const PARTS: &str = r"
             WHERE NOT EXISTS (SELECT FROM pg_class WHERE (relname, relnamespace) = (name::name, c.relnamespace)) ORDER BY n LIMIT 1)))
     FROM pg_class c WHERE oid = ANY (bucketry._parts($1)) AND (relkind = 'r' OR oid = $1) ORDER BY 2, oid";
 
-/// `connection` must not be used for anything else afterwards.
-pub async fn build(connection: Connection, table: &PgTable, max_wait: Duration) -> Result<()> {
+/// It changes the settings of `connection`, which must not be a pool's.
+pub async fn build(connection: &Connection, table: &PgTable, max_wait: Duration) -> Result<()> {
     let Some(attached) = &table.attached else { return Ok(()) };
     let Some(index) = &attached.missing_index else { return Ok(()) };
     connection.script(SETTINGS).await?;
@@ -39,7 +39,7 @@ pub async fn build(connection: Connection, table: &PgTable, max_wait: Duration) 
         let name: &str = row.get(0);
         if row.get(1) {
             let drop = format!("DROP INDEX {name}");
-            locks::alter(&connection, &table.name, "ACCESS EXCLUSIVE", &drop, max_wait).await?;
+            locks::alter(connection, &table.name, "ACCESS EXCLUSIVE", &drop, max_wait).await?;
         } else {
             connection.script(&format!("DROP INDEX CONCURRENTLY IF EXISTS {name}")).await?;
         }
@@ -49,7 +49,7 @@ pub async fn build(connection: Connection, table: &PgTable, max_wait: Duration) 
         let definition = format!("IF NOT EXISTS {name} ON {part} {}", index.sql);
         if row.get(1) {
             let create = format!("CREATE INDEX {definition}");
-            locks::alter(&connection, part, "SHARE", &create, max_wait).await?;
+            locks::alter(connection, part, "SHARE", &create, max_wait).await?;
         } else {
             connection.script(&format!("CREATE INDEX CONCURRENTLY {definition}")).await?;
         }

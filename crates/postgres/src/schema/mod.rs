@@ -25,7 +25,7 @@ pub use self::cache::{SchemaCache, UNDEFINED_TABLE};
 pub use self::commit::commit_setup;
 pub use self::description::{ForeignKey, TableDescription, no_table};
 use self::guard::PendingGuard;
-use crate::rows::{PgTable, list};
+use crate::rows::PgTable;
 
 #[derive(Default)]
 pub struct PgSchema {
@@ -131,17 +131,6 @@ impl PgSchema {
             };
             self.tables.insert(space.id, table);
         }
-    }
-
-    /// Returns an SQL condition which holds while the setup and the attached tables are as they are
-    /// here.
-    pub fn is_current(&self) -> String {
-        let same = format!("(SELECT revision FROM bucketry._setup) = {}", self.revision);
-        if self.oids.is_empty() {
-            return same;
-        }
-        let (oids, versions) = (list(&self.oids, u32::to_string), self.versions.join(","));
-        format!("{same} AND bucketry._versions('{{{oids}}}') = '{{{versions}}}'")
     }
 
     pub fn table(&self, space: &SpaceDef) -> Result<Arc<PgTable>> {

@@ -4,20 +4,22 @@
 -- Returns the table of each attached space: the one that has its name, or else the one that has its
 -- guard.
 CREATE OR REPLACE FUNCTION bucketry._find_tables(names text[], guards text[])
-RETURNS oid[] LANGUAGE sql STABLE SET search_path = pg_catalog AS $$
-    SELECT ARRAY(
+RETURNS oid[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog CATALOG_PLANS AS $$
+BEGIN
+    RETURN ARRAY(
         SELECT coalesce(
             (SELECT oid FROM pg_class WHERE relname = parts[2]::name AND relkind IN ('r', 'p')
                 AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = parts[1]::name)),
             (SELECT min(tgrelid) FROM pg_trigger WHERE tgfoid = (SELECT to_regproc(guard)) AND tgparentid = 0),
             0)
-        FROM unnest(names, guards) WITH ORDINALITY s (name, guard, place), parse_ident(name) parts ORDER BY place)
-$$;
+        FROM unnest(names, guards) WITH ORDINALITY s (name, guard, place), parse_ident(name) parts ORDER BY place);
+END $$;
 
 -- Returns a text for each table, which changes with every catalog row that its description is made
 -- of. A changed row has a new xmin.
 CREATE OR REPLACE FUNCTION bucketry._versions(relations oid[])
-RETURNS text[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog SET enable_nestloop = off SET jit = off AS $$
+RETURNS text[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog SET enable_nestloop = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN (
         WITH RECURSIVE part (root, relation) AS (
@@ -57,9 +59,11 @@ BEGIN
                 UNION ALL SELECT xmin FROM pg_attribute
                     WHERE attrelid = ANY (ARRAY(
                         -- A table's row type can be a column's type too.
-                        SELECT typrelid FROM pg_type WHERE typrelid >= 16384 AND ARRAY[oid, typarray] && ARRAY(
-                            SELECT DISTINCT refobjid FROM pg_depend
-                            WHERE refclassid = 'pg_type'::regclass AND deptype = 'n')))) t (written))
+                        SELECT typrelid FROM pg_type WHERE typrelid >= 16384 AND oid = ANY (ARRAY(
+                            SELECT coalesce(nullif(typelem, 0), oid) FROM pg_type WHERE oid = ANY (ARRAY(
+                                SELECT refobjid FROM pg_depend
+                                WHERE refclassid = 'pg_type'::regclass AND refobjid >= 16384 AND deptype = 'n'))))))
+            ) t (written))
         SELECT ARRAY(
             SELECT format('%s+%s+%s+%s', root, count, sum, (SELECT version FROM common))
             FROM unnest(relations) WITH ORDINALITY r (root, place) LEFT JOIN own USING (root) ORDER BY place));
@@ -144,8 +148,7 @@ END $$;
 
 -- Returns a `TableDescription` as JSON. It locks no table.
 CREATE OR REPLACE FUNCTION bucketry._describe(relation regclass)
-RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog SET plan_cache_mode = force_generic_plan
-SET enable_seqscan = off SET jit = off AS $$
+RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog CATALOG_PLANS AS $$
 DECLARE
     parts constant oid[] := bucketry._parts(relation);
 BEGIN

@@ -15,6 +15,15 @@ CREATE UNLOGGED TABLE IF NOT EXISTS bucketry._standby (
 CREATE OR REPLACE FUNCTION bucketry._receivers() RETURNS SETOF bucketry._standby
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+    -- Each move asks several times, and pg_stat_replication copies the state of every session.
+    IF NOT EXISTS (
+        SELECT FROM bucketry._standby
+        UNION ALL SELECT FROM pg_get_replication_slots() WHERE slot_type = 'physical'
+        UNION ALL SELECT FROM pg_stat_get_wal_senders()
+            WHERE NOT EXISTS (SELECT FROM pg_get_replication_slots() WHERE active_pid = pid))
+    THEN
+        RETURN;
+    END IF;
     RETURN QUERY
     WITH slots AS (
         SELECT CASE WHEN NOT temporary THEN slot_name::text END AS slot, active_pid, restart_lsn

@@ -138,7 +138,7 @@ END $$;
 CREATE OR REPLACE FUNCTION bucketry._outwait_autovacuum(root regclass)
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
 BEGIN
-    PERFORM set_config('lock_timeout', (setting::integer + 1000)::text, true) FROM pg_settings WHERE name = 'deadlock_timeout';
+    PERFORM set_config('lock_timeout', (extract(epoch FROM current_setting('deadlock_timeout')::interval) + 1) || 's', true);
     EXECUTE format('LOCK %s IN SHARE UPDATE EXCLUSIVE MODE', root);
 END $$;
 
@@ -224,7 +224,7 @@ RETURN 'current_setting(''session_replication_role'') <> ''replica''
 
 -- `numbers` are as `_bucket_columns` gives them.
 CREATE OR REPLACE FUNCTION bucketry._set_fill(root regclass, function regproc, numbers smallint[])
-RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp CATALOG_PLANS AS $$
 DECLARE
     inherits constant boolean := bucketry._names(root, numbers[2:]) = '{bucketry_key}';
 BEGIN
@@ -250,7 +250,7 @@ END $$;
 -- Returns the statements that a guarded table needs, as after it has gained a partition or a
 -- column.
 CREATE OR REPLACE FUNCTION bucketry._repairs(root regclass)
-RETURNS TABLE (relation regclass, repair text) LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+RETURNS TABLE (relation regclass, repair text) LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp CATALOG_PLANS AS $$
 DECLARE
     parts constant oid[] := bucketry._parts(root);
     by_key constant boolean := bucketry._refuses_full_identity(root);

@@ -24,7 +24,7 @@ END $$;
 
 -- Returns a text that is equal on two servers if rows can pass between them, in any column order.
 CREATE OR REPLACE FUNCTION bucketry._shape(relation regclass)
-RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog AS $$
+RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog CATALOG_PLANS AS $$
 BEGIN
     RETURN (
         SELECT string_agg(

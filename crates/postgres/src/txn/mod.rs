@@ -282,11 +282,13 @@ impl PgTxn {
         for space in spaces {
             let table = self.table(space).await?;
             // A ctid repeats across partitions. The `+ 0` keeps the planner off the bucket's index.
+            let (name, is_own) = match table.is_partitioned() {
+                true => (table.name.clone(), format!("{} + 0 = $1::integer", table.bucket())),
+                false => (format!("ONLY {}", table.name), "true".into()),
+            };
             let sql = format!(
-                "DELETE FROM {0} t WHERE {1} + 0 = $1::integer AND ctid = ANY (ARRAY(
-                    SELECT ctid FROM {0} t WHERE {2} LIMIT $2))",
-                table.name,
-                table.bucket(),
+                "DELETE FROM {name} t WHERE {is_own} AND ctid = ANY (ARRAY(
+                    SELECT ctid FROM {name} t WHERE {} LIMIT $2))",
                 table.in_bucket(),
             );
             let params = (self.bucket.cast_signed(), left.cast_signed());

@@ -177,6 +177,7 @@ impl TableDescription {
             key,
             attached: Some(Attached {
                 oid: self.oid,
+                is_partitioned: self.is_partitioned,
                 attributes: self.attributes,
                 shape: self.shape.clone(),
                 version: version.to_owned(),
