@@ -1,8 +1,6 @@
 //! The fuzzers' checks, on sound inputs that are damaged from a fixed seed.
 
-use bucketry_testkit::parsers::{
-    BACKUP, CHECKPOINT, CURSOR, FRAMES, JOURNAL, Parser, ROWS, SEGMENT,
-};
+use bucketry_testkit::parsers::*;
 use fastrand::Rng;
 
 /// Bytes that mean much as a length or as a MessagePack marker.
@@ -67,4 +65,24 @@ fn a_damaged_cursor_is_refused_or_reads_back_the_same() {
 #[test]
 fn a_damaged_backup_is_refused_by_name_or_can_be_described() {
     check(&BACKUP, 300);
+}
+
+#[test]
+fn a_damaged_file_to_import_is_refused_or_survives_its_export() {
+    check(&IMPORT, 1000);
+}
+
+#[test]
+fn a_damaged_decimal_is_refused_or_reads_back_the_same() {
+    check(&DECIMAL, 3000);
+}
+
+#[test]
+fn damaged_sql_urls_and_migrations_cause_no_panic() {
+    [SQL, URL, MIGRATION].iter().for_each(|parser| check(parser, 1500));
+}
+
+#[test]
+fn damaged_messages_and_values_of_postgresql_cause_no_panic() {
+    [PG_MESSAGES, PGOUTPUT, COLUMN].iter().for_each(|parser| check(parser, 3000));
 }

@@ -25,7 +25,7 @@
 //!    answers the batch's writers.
 //! 5. Later, `store/flush.rs` and `store/checkpoint.rs` save the rows, so that the entry can go.
 //!
-//! `docs/embedded.md` describes the files and the guarantees.
+//! `docs/embedded.md` has the guarantees, and `docs/formats.md` the files.
 
 mod files;
 #[cfg(feature = "testing")]

@@ -9,6 +9,8 @@ mod connect;
 mod connection;
 mod database;
 mod errors;
+#[cfg(feature = "testing")]
+pub mod fuzz;
 mod location;
 mod login;
 mod parameters;

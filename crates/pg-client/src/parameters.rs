@@ -225,7 +225,7 @@ fn read_service(service: &str, environment: Environment<'_>) -> Result<Parameter
     ))
 }
 
-fn section(text: &str, service: &str) -> Option<Result<Parameters>> {
+pub fn section(text: &str, service: &str) -> Option<Result<Parameters>> {
     let header = format!("[{service}]");
     let mut lines = text.lines().map(str::trim).filter(|l| !l.is_empty() && !l.starts_with('#'));
     lines.find(|line| line.starts_with(&header))?;

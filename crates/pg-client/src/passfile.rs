@@ -35,7 +35,7 @@ pub fn password(server: &Database) -> Result<String> {
 }
 
 /// Returns the line's password, if each of its first four fields is `*` or one of those wanted.
-fn entry(line: &str, wanted: [[&str; 2]; 4]) -> Option<String> {
+pub fn entry(line: &str, wanted: [[&str; 2]; 4]) -> Option<String> {
     let mut rest = Some(line).filter(|line| !line.starts_with('#'))?.chars();
     for choices in wanted {
         let is_any = rest.as_str().starts_with("*:");

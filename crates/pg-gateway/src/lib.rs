@@ -12,6 +12,8 @@
 
 mod database;
 mod failure;
+#[cfg(feature = "testing")]
+pub mod fuzz;
 mod login;
 mod naming;
 mod server;

@@ -19,6 +19,8 @@
 mod adoption;
 mod cluster_txn;
 mod database;
+#[cfg(feature = "testing")]
+pub mod fuzz;
 mod leadership;
 mod log;
 mod moves;

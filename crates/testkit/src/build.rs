@@ -20,13 +20,14 @@ const SCRIPTS: &str = "../../tests/clients/scripts";
 type Need = (&'static str, Option<&'static str>, &'static str, fn() -> bool);
 
 #[rustfmt::skip]
-const NEEDS: [Need; 14] = [
+const NEEDS: [Need; 15] = [
     ("postgres_15", Some(POSTGRES), "install PostgreSQL 15 or later", || has_postgres(15)),
     ("postgres_17", Some(POSTGRES), "install PostgreSQL 17 or later", || has_postgres(17)),
     ("postgres_18", Some(POSTGRES), "install PostgreSQL 18 or later", || has_postgres(18)),
     ("chromium", None, "install Chromium", || runs("chromium", &["--version"])),
     ("curl", None, "install curl", || runs("curl", &["--version"])),
     ("nats", None, "install nats-server", || runs("nats-server", &["--version"])),
+    ("openssl", None, "install OpenSSL", || runs("openssl", &["version"])),
     ("prlimit", None, "install util-linux", || runs("prlimit", &["--version"])),
     ("tarantool", None, "install Tarantool", || runs("tarantool", &["--version"])),
     ("node_client", None, "run `npm ci` in tests/clients/scripts", has_node_client),

@@ -34,6 +34,8 @@ use tokio::time::{Instant, timeout_at};
 
 use self::alterations::Alterations;
 pub use self::label::{EMIT_COPY, Label};
+#[cfg(feature = "testing")]
+pub use self::pgoutput::Message;
 use crate::database::{Primary, StoredRecord};
 use crate::schema::SchemaCache;
 

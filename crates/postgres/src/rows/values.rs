@@ -9,6 +9,9 @@ use bucketry_core::value::{self, Uuid};
 use bucketry_core::{Error, Result, limits};
 use serde::Deserialize;
 
+/// No array of PostgreSQL's has more, but a column may have become text since it was inspected.
+const DIMENSIONS: u8 = 6;
+
 /// How a column's values map to MessagePack, as `bucketry._field_kind` names it.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(from = "String")]
@@ -92,7 +95,7 @@ impl Kind {
                 out.token(Token::Ext(UUID_EXTENSION, text.parse::<Uuid>().ok()?.as_bytes()))
             }
             Self::Json | Self::Jsonb => out.raw(&self.pack_json(text)?),
-            Self::Array(item) => return item.pack_array(out, text).map(drop),
+            Self::Array(item) => return item.pack_array(out, text, DIMENSIONS).map(drop),
             Self::Text | Self::Textual | Self::Other => return None,
         };
         Some(())
@@ -114,13 +117,14 @@ impl Kind {
     }
 
     /// Packs the array that `text` starts with, and returns the rest.
-    fn pack_array<'a>(&self, out: &mut Vec<u8>, text: &'a str) -> Option<&'a str> {
+    fn pack_array<'a>(&self, out: &mut Vec<u8>, text: &'a str, depth: u8) -> Option<&'a str> {
+        let depth = depth.checked_sub(1)?;
         let (mut rest, mut items, mut count) = (text.strip_prefix('{')?, Vec::new(), 0);
         while !rest.starts_with('}') {
             rest = if count == 0 { rest } else { rest.strip_prefix(',')? };
             count += 1;
             if rest.starts_with('{') {
-                rest = self.pack_array(&mut items, rest)?;
+                rest = self.pack_array(&mut items, rest, depth)?;
                 continue;
             }
             let (item, after) = take_item(rest, '}')?;
@@ -319,6 +323,7 @@ mod tests {
             ("int[]", "[0:1]={1,2}", r#""[0:1]={1,2}""#, "[0:1]={1,2}"),
             ("text[]", r#"{"NULL","","a\"}"}"#, r#"["NULL","","a\"}"]"#, r#"{"NULL","","a\"}"}"#),
             ("text[]", "{}", "[]", "{}"),
+            ("text[]", "{{{{{{{}}}}}}}", r#""{{{{{{{}}}}}}}""#, "{{{{{{{}}}}}}}"),
             ("jsonb", r#"{"b": 1.5, "a": "9e999\""}"#, r#"{"b":1.5,"a":"9e999\""}"#, ""),
             ("jsonb", "[7.50]", r#""[7.50]""#, "[7.50]"),
             ("jsonb", "[1.0, 0.0000001]", "[1.0,1e-7]", ""),

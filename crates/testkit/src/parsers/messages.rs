@@ -1,5 +1,6 @@
 //! What arrives over a socket.
 
+use bucketry_core::decimal::Decimal;
 use bucketry_core::journal::{self, Head, LoggedTxn, Note, Op, OpWriter, Ops, Origin, Position};
 use bucketry_core::msgpack::{self, Reader, Token, Write};
 use bucketry_core::record::{BucketState, Record};
@@ -13,6 +14,7 @@ use super::Parser;
 pub const FRAMES: Parser = Parser { name: "frames", samples: frames, accepts: accepts_frames };
 pub const ROWS: Parser = Parser { name: "rows", samples: rows, accepts: accepts_row_or_key };
 pub const JOURNAL: Parser = Parser { name: "journal", samples: pages, accepts: accepts_page };
+pub const DECIMAL: Parser = Parser { name: "decimal", samples: decimals, accepts: accepts_decimal };
 
 fn frames() -> Vec<Vec<u8>> {
     let (mut arguments, mut call, mut failure) = (Vec::new(), Vec::new(), Vec::new());
@@ -98,6 +100,19 @@ fn accepts_row_or_key(input: &[u8]) -> bool {
         assert!(input.ends_with(key::skip(input, 1).unwrap()));
     });
     found.is_ok() || stored.is_ok()
+}
+
+fn decimals() -> Vec<Vec<u8>> {
+    vec![b"-12.34".into(), [b'9'; 38].into(), vec![2, 0x01, 0x23, 0x4d], vec![0xfe, 0x7c]]
+}
+
+fn accepts_decimal(input: &[u8]) -> bool {
+    let as_text = || Decimal::from_text(str::from_utf8(input).ok()?);
+    let Some(number) = as_text().or_else(|| Decimal::from_extension(input)) else { return false };
+    assert_eq!(Decimal::from_extension(&number.to_extension()), Some(number));
+    assert_eq!(Decimal::from_text(&number.to_string()), Some(number));
+    assert!(number.checked_add(number).is_none_or(|sum| sum.to_float().is_finite()));
+    true
 }
 
 pub(super) fn transaction(note: Option<&Note>) -> Vec<u8> {

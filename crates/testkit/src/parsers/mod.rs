@@ -1,10 +1,20 @@
 //! What each parser must do with any bytes. The fuzzers and the seeded tests share it.
 
 mod files;
+mod import;
 mod messages;
+mod postgres;
 
 pub use files::{BACKUP, CHECKPOINT, CURSOR, SEGMENT};
-pub use messages::{FRAMES, JOURNAL, ROWS};
+pub use import::IMPORT;
+pub use messages::{DECIMAL, FRAMES, JOURNAL, ROWS};
+pub use postgres::{COLUMN, MIGRATION, PG_MESSAGES, PGOUTPUT, SQL, URL};
+
+#[rustfmt::skip]
+pub const ALL: &[Parser] = &[
+    BACKUP, CHECKPOINT, COLUMN, CURSOR, DECIMAL, FRAMES, IMPORT, JOURNAL, MIGRATION, PG_MESSAGES, PGOUTPUT,
+    ROWS, SEGMENT, SQL, URL,
+];
 
 pub struct Parser {
     pub name: &'static str,

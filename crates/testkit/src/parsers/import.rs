@@ -6,7 +6,7 @@ use bucketry_core::msgpack;
 use bucketry_core::space::FieldType;
 use bucketry_formats::{CellType, Ragged, ReadOptions, Schema, to_json};
 
-use crate::Parser;
+use super::Parser;
 
 pub const IMPORT: Parser = Parser { name: "import", samples, accepts };
 
