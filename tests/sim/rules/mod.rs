@@ -1,4 +1,4 @@
-//! One case or more for each numbered rule in `docs/guarantees.md`.
+//! One case or more for each numbered rule in `docs/moves.md` and `docs/feed-internals.md`.
 
 mod feed;
 mod moves;

@@ -1,6 +1,6 @@
 //! The orders that an operator gives amid the faults, without waiting for the one before.
 
-use bucketry::{Admin, ErrorKind, Result, Views};
+use bucketry::{Admin, BalanceBy, ErrorKind, RebalancerOption, Result, Views};
 use bucketry_testkit::net;
 use tokio::time::sleep;
 
@@ -18,7 +18,7 @@ impl Nemesis<'_> {
         let bucket = fastrand::u32(1..=any(&[2, config.bucket_count]));
         let replicaset = any(&config.replicasets);
         let (name, member) = (replicaset.name, any(&replicaset.members));
-        match fastrand::u32(..40) {
+        match fastrand::u32(..43) {
             0..20 => self.order("move", format!("{bucket} to {name}"), async move {
                 admin.move_bucket(bucket, &name).await
             }),
@@ -66,6 +66,17 @@ impl Nemesis<'_> {
                 let space = any(&REGISTERS);
                 self.order("drop index", space, async move {
                     admin.drop_index(space, "by_value").await
+                });
+            }
+            40 if name != ANCHOR => {
+                self.order("dedicate", format!("{name} to {bucket}"), async move {
+                    admin.dedicate_replicaset(&name, bucket).await
+                })
+            }
+            41 | 42 => {
+                let by = any(&[BalanceBy::Buckets, BalanceBy::Bytes, BalanceBy::Load]);
+                self.order("change the balance", format!("{by:?}"), async move {
+                    admin.set_rebalancer(RebalancerOption::BalanceBy(by)).await
                 });
             }
             _ => {}
