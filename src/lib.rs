@@ -152,14 +152,18 @@ mod manual {
     mod events {}
     #[doc = include_str!("../docs/feed.md")]
     mod feed {}
-    #[doc = include_str!("../docs/postgres.md")]
-    mod postgres {}
+    #[doc = include_str!("../docs/local-copies.md")]
+    mod local_copies {}
     #[doc = include_str!("../docs/postgres-gateway.md")]
     mod postgres_gateway {}
+    #[doc = include_str!("../docs/postgres-sql.md")]
+    mod postgres_sql {}
     #[doc = include_str!("../docs/router.md")]
     mod router {}
     #[doc = include_str!("../docs/security.md")]
     mod security {}
+    #[doc = include_str!("../docs/select.md")]
+    mod select {}
     #[doc = include_str!("../docs/sinks.md")]
     mod sinks {}
     #[doc = include_str!("../docs/views.md")]

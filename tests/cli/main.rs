@@ -10,6 +10,8 @@ mod demo;
 mod files;
 mod http;
 mod identity;
+#[cfg(target_os = "linux")]
+mod manual;
 mod operations;
 mod page;
 mod parsers;

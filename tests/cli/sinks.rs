@@ -115,7 +115,7 @@ fn a_reporting_table_gets_an_attached_table_s_values_and_follows_its_alteration(
 }
 
 /// Returns the server and its address.
-fn start_nats(dir: &std::path::Path, port: &str) -> (Process, String) {
+pub fn start_nats(dir: &std::path::Path, port: &str) -> (Process, String) {
     let flags = ["--addr", "127.0.0.1", "--port", port, "--jetstream", "--store_dir"];
     let server = Process::spawn(Command::new("nats-server").args(flags).arg(dir));
     let address = wait_for("NATS", || {

@@ -36,7 +36,6 @@ mod sequences;
 mod settings;
 mod slots;
 mod standbys;
-mod tutorial;
 mod values;
 
 /// The SQL for a table with a column `bucket_id`, with a key of (tenant, id) and these further columns.
