@@ -2,15 +2,13 @@
 
 use sha1::{Digest, Sha1};
 
+use crate::Result;
 use crate::msgpack::{self, NIL, Reader, Token, Write};
-use crate::{Result, limits};
-
-/// Arguments may wrap a row in a few arrays.
-const DEPTH: usize = limits::NESTING + 8;
+use crate::value::DECODE_DEPTH;
 
 /// The order of a map's entries, the width of a number and trailing null arguments make no difference to it.
 pub fn of_call(procedure: &str, arguments: &[u8]) -> Result<Vec<u8>> {
-    msgpack::check(arguments, DEPTH)?;
+    msgpack::check(arguments, DECODE_DEPTH)?;
     let mut call = Vec::with_capacity(procedure.len() + arguments.len() + 8);
     call.str(procedure);
     let mut needed = call.len();

@@ -15,7 +15,7 @@ use crate::msgpack::{self, NIL, Reader, Token, UUID_EXTENSION, Write, replace_to
 use crate::{Error, ErrorKind, Result, limits};
 
 /// The depth leaves room for the arrays and maps that a call wraps around a row.
-const DECODE_DEPTH: usize = limits::NESTING + 8;
+pub(crate) const DECODE_DEPTH: usize = limits::NESTING + 8;
 /// serde knows no longer tuple.
 const MOST_ARGUMENTS: usize = 16;
 
