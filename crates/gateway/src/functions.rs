@@ -130,10 +130,10 @@ fn call_in_mode(given: &[u8]) -> Result<GatewayAction> {
         (false, true) => ReadFrom::Any,
         (false, false) => ReadFrom::Leader,
     };
-    match options.get("mode").map_or(Ok("write"), |mode| Reader::new(mode).str())? {
-        "read" => Ok(GatewayAction::Call(Mode::Read, reads)),
-        "write" => Ok(GatewayAction::Call(Mode::Write, ReadFrom::Leader)),
-        other => Err(Error::invalid(format!("mode {other:?} is not read or write"))),
+    let mode = options.get("mode").map_or(Ok("write"), |mode| Reader::new(mode).str())?;
+    match mode.parse::<Mode>()? {
+        Mode::Read => Ok(GatewayAction::Call(Mode::Read, reads)),
+        Mode::Write => Ok(GatewayAction::Call(Mode::Write, ReadFrom::Leader)),
     }
 }
 

@@ -4,6 +4,7 @@
 //! procedure succeeded, it ran and failed, or the member refused it. An error that a procedure
 //! raised never passes for a refusal.
 
+use std::str::FromStr;
 use std::time::Duration;
 
 use bucketry_core::access::Role;
@@ -18,6 +19,19 @@ pub const STORAGE_CALL: &str = "vshard.storage.call";
 pub enum Mode {
     Read,
     Write,
+}
+
+impl FromStr for Mode {
+    type Err = Error;
+
+    #[inline]
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "read" => Ok(Self::Read),
+            "write" => Ok(Self::Write),
+            other => Err(Error::invalid(format!("mode {other:?} is not read or write"))),
+        }
+    }
 }
 
 /// The call's fifth argument, which stock routers do not send and Lua storages ignore.
@@ -76,11 +90,7 @@ impl<'a> Call<'a> {
     fn read(mut reader: Reader<'a>) -> Result<Self> {
         let count = reader.array()?;
         let bucket = reader.uint()?;
-        let mode = match reader.str()? {
-            "read" => Mode::Read,
-            "write" => Mode::Write,
-            other => return Err(Error::invalid(format!("mode {other:?} is not read or write"))),
-        };
+        let mode = reader.str()?.parse::<Mode>()?;
         let procedure = reader.str()?;
         let arguments = arguments_or_none(if count > 3 { reader.value()? } else { &[NIL] })?;
         let mut extras = Extras::default();
