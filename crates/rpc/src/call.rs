@@ -129,7 +129,7 @@ const WRONG_BUCKET: u32 = 1;
 const NON_MASTER: u32 = 2;
 const TRANSFER_IS_IN_PROGRESS: u32 = 7;
 const BUCKET_IS_LOCKED: u32 = 22;
-const STORAGE_IS_DISABLED: u32 = 33;
+pub(crate) const STORAGE_IS_DISABLED: u32 = 33;
 /// A stock router hands this code to its caller.
 const REFUSED: u32 = 1001;
 pub(crate) const PROCEDURE_ERROR: u32 = 32;

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::call_16;
 use super::frame::{self, Frame};
 use super::inbox::{Arrival, Inbox};
-use crate::call::{self, ACCESS_DENIED, NO_SUCH_FUNCTION, PROCEDURE_ERROR};
+use crate::call::{self, ACCESS_DENIED, NO_SUCH_FUNCTION, PROCEDURE_ERROR, STORAGE_IS_DISABLED};
 
 const OK: u32 = 0;
 const SELECT: u32 = 1;
@@ -169,7 +169,7 @@ pub fn write_failed_call(out: &mut Vec<u8>, sync: u64, vshard: bool, error: &Err
         ErrorKind::Unavailable | ErrorKind::NotInitialized if vshard => {
             let disabled = serde_json::json!({
                 "type": "ShardingError",
-                "code": 33,
+                "code": STORAGE_IS_DISABLED,
                 "name": "STORAGE_IS_DISABLED",
                 "reason": error.to_string(),
                 "message": format!("Storage is disabled: {error}"),
