@@ -109,7 +109,7 @@ impl Error {
         self.0.payload.as_ref()
     }
 
-    /// PostgreSQL's code for a statement that it refused in this process, such as `23503`.
+    /// PostgreSQL's code for a statement that it refused, such as `23503`.
     pub fn sql_state(&self) -> Option<&str> {
         self.0.sql_state.as_deref()
     }
