@@ -570,6 +570,12 @@ impl Restore<'_> {
         } else if old.replicasets.iter().any(|it| it.locked || it.weight != 1.0) {
             self.left_out.push("weights and locks: the replicasets have other names".to_owned());
         }
+        for (bucket, holder) in &old.dedicated {
+            let name = old.name_of(*holder).unwrap_or_default();
+            self.left_out.push(format!(
+                "the dedication of {name} to bucket {bucket}: the buckets were dealt out anew"
+            ));
+        }
         for edit in edits {
             self.edit(edit).await?;
         }
