@@ -9,7 +9,7 @@ use bucketry_rpc::messages::{Edit, Promote};
 use bucketry_tasks::{Backoff, deadline_in};
 
 use crate::Admin;
-use crate::survey::ReplicasetSurvey;
+use crate::survey::{ReplicasetSurvey, has_data};
 
 /// How long a new member that answers may take to copy its replicaset's data.
 const CATCH_UP: Duration = Duration::from_secs(3600);
@@ -29,8 +29,8 @@ fn still_going(what: String) -> Error {
 
 /// Whether more than half of these members answer, and have the replicaset's data.
 fn has_majority<'a>(survey: &ReplicasetSurvey, members: impl Iterator<Item = &'a String>) -> bool {
-    let has_data = |at: &String| survey.report_of(at).is_some_and(|report| report.version > 0);
-    members.map(|at| if has_data(at) { 1 } else { -1 }).sum::<i32>() > 0
+    let is_ready = |at: &String| survey.report_of(at).is_some_and(has_data);
+    members.map(|at| if is_ready(at) { 1 } else { -1 }).sum::<i32>() > 0
 }
 
 /// A leader alone proves nothing, since it goes on for a moment after it has lost its majority.

@@ -9,7 +9,7 @@ use bucketry_rpc::messages::{ListSoleMember, Recover, Report};
 use serde::Serialize;
 
 use crate::Admin;
-use crate::survey::ReplicasetSurvey;
+use crate::survey::{ReplicasetSurvey, has_data};
 
 /// What [`Admin::recover_replicaset`] did. It displays as that, and what may be lost.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -29,10 +29,6 @@ impl fmt::Display for Recovery {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} is the only member of {}; {}", self.member, self.replicaset, self.loss)
     }
-}
-
-fn has_data(report: &Report) -> bool {
-    report.version > 0
 }
 
 /// Refuses a recovery that is not needed, or that another member would lose less by.

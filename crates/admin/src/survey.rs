@@ -197,6 +197,11 @@ impl Admin {
     }
 }
 
+/// A member gets its config with its replicaset's data, so one without a config is empty.
+pub(crate) fn has_data(report: &Report) -> bool {
+    report.version > 0
+}
+
 /// Sorts buckets into groups, so that a thousand of one kind make one line.
 pub(crate) fn group<K: Ord>(
     buckets: impl IntoIterator<Item = (K, BucketId)>,
