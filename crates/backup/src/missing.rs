@@ -24,10 +24,8 @@ pub struct Missing {
 /// As in `all rows of buckets 1-1500, and any local spaces of rs1`.
 impl fmt::Display for Missing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.buckets.len() {
-            0 => {}
-            1 => write!(f, "all rows of bucket {}, and ", self.buckets)?,
-            _ => write!(f, "all rows of buckets {}, and ", self.buckets)?,
+        if !self.buckets.is_empty() {
+            write!(f, "all rows of {}, and ", self.buckets.named())?;
         }
         write!(f, "any local spaces of {}", self.replicasets.join(", "))
     }
