@@ -181,7 +181,7 @@ impl ClusterSurvey {
 impl Admin {
     /// The time for one survey of a check or a repair, in which members may count their rows.
     pub(crate) fn survey_timeout(&self) -> Duration {
-        self.deadline().saturating_duration_since(Instant::now()).max(REPORT_TIMEOUT)
+        self.timeout.max(REPORT_TIMEOUT)
     }
 
     /// Waits until the timeout for every replicaset to have a leader.
