@@ -27,7 +27,7 @@ impl Admin {
         }
     }
 
-    /// Moves their sequences past the rows that a restore has written, and compares the copies.
+    /// Moves the shared tables' sequences past the restored rows, and compares the copies.
     #[doc(hidden)]
     pub async fn finish_shared_tables(&self) -> Result<Vec<Problem>> {
         for id in Vec::from_iter(self.routing.config().serving().map(|it| it.id)) {

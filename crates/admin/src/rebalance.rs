@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use crate::{Admin, name_of};
 
-/// While moves are left, even a blocker that only an operator can lift waits this long for them.
+/// While moves are left, no blocker ends a wait sooner than this, since they may yet make progress.
 const LEAST_TOLERANCE: Duration = Duration::from_secs(2);
 /// How long a wait goes on without progress when no blocker explains that.
 const STALL: Duration = Duration::from_secs(120);

@@ -21,8 +21,8 @@ use crate::replay::Replay;
 const PAUSE_MS: u64 = 2000;
 const ATTEMPTS: usize = 5;
 
-/// Goes on up to ends of the logs that were read while no message arrived anywhere. Otherwise a
-/// backup could have a message's effect without its sender's, or neither it nor its effect.
+/// Resumes the feed, and fixes where it ends while deliveries are paused everywhere. Otherwise a
+/// backup could have a message's effect without the write that sent it, or lose the message.
 pub(crate) async fn feed_to_consistent_end(router: &Router, from: Cursor) -> Result<Feed> {
     for _ in 0..ATTEMPTS {
         let before = pause_deliveries(router, PAUSE_MS).await?;

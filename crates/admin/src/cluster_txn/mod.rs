@@ -100,7 +100,8 @@ impl ClusterTransaction {
         found.ok_or_else(|| Error::unavailable("the cluster's replicasets have changed; try again"))
     }
 
-    /// No move can start anywhere before any database refuses arrivals, or it would wait for this.
+    /// Keeps every bucket whole on one database until the transaction ends. All databases stop
+    /// sending before any refuses arrivals, or a move and this transaction would wait for each other.
     pub async fn hold_moves(&self) -> Result<()> {
         self.on_each(SessionStep::StopMoves).await?;
         self.on_each(SessionStep::AwaitMoves).await?;

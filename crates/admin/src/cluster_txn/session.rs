@@ -115,7 +115,7 @@ impl Session {
         })
     }
 
-    /// No transaction may be open.
+    /// Has the database split SQL into its statements. No transaction may be open.
     pub async fn split(&self, sql: &str) -> Result<Vec<String>> {
         match self.step(SessionStep::Split(sql.into())).await? {
             SessionReply::Statements(statements) => Ok(statements),

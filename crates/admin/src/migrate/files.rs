@@ -154,7 +154,7 @@ pub(super) fn join_blocks(statements: Vec<String>) -> Vec<String> {
     joined
 }
 
-/// Bucketry commits the file, and a `BEGIN` at its start does no harm.
+/// Drops the file's last `COMMIT`, since Bucketry commits it. A `BEGIN` does no harm, and stays.
 fn without_commit(lines: &[&str]) -> String {
     let Some(last) = lines.iter().rposition(|line| !code(line).is_empty()) else {
         return lines.join("\n");

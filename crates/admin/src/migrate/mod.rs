@@ -67,7 +67,7 @@ impl Admin {
         self.run_migration(&run, Some(output)).await.map(drop)
     }
 
-    /// Says whether it was this call that has applied the file.
+    /// Returns false if another caller has applied the file first.
     async fn apply_file(&self, file: &MigrationFile, has_run: bool) -> Result<bool> {
         let purpose = &format!("the migration {}", file.name);
         let (scope, flags, record) =
@@ -87,7 +87,8 @@ impl Admin {
         self.run_migration(&Run { sql: "", ..whole }, None).await
     }
 
-    /// Each statement that can be in a transaction has its own, so it still sees each row once.
+    /// Gives each statement a cluster transaction if PostgreSQL allows it. That holds moves, so the
+    /// statement sees each row once.
     async fn apply_statements(&self, file: &MigrationFile, whole: &Run<'_>) -> Result<()> {
         let mut settings = String::new();
         for (number, statement) in

@@ -26,7 +26,7 @@ pub(super) struct Run<'a> {
     pub record: Option<AppliedMigration>,
 }
 
-/// What the attempts so far have taught.
+/// How to run the next attempt, given how the earlier ones failed.
 struct Attempt {
     lock_wait: Duration,
     /// The SQL is split only where its rows are wanted, or sequences must be divided in between.
@@ -57,7 +57,7 @@ pub(super) fn changed(applied: &AppliedMigration) -> Error {
 }
 
 impl Admin {
-    /// Says whether it was this call that has committed it.
+    /// Returns false if another caller has committed the migration first.
     pub(super) async fn run_migration(
         &self,
         run: &Run<'_>,
