@@ -77,7 +77,7 @@ BEGIN
         WHERE t.oid = relation);
 END $$;
 
--- A table that is locked counts as filled.
+-- A table that is locked counts as having rows, so that the leader need not wait for it.
 CREATE OR REPLACE FUNCTION bucketry._is_empty(part oid)
 RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' AS $$
 BEGIN
@@ -95,7 +95,7 @@ RETURNS boolean LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
             AND own.xmin = system.xmin AND own.cmin = system.cmin)
 $$;
 
--- Where the catalog leaves it in doubt, the answer is yes.
+-- Says whether rows may have changed between two results of `_content_of`. In doubt it says yes.
 CREATE OR REPLACE FUNCTION bucketry._is_altered(earlier jsonb, later jsonb)
 RETURNS boolean LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT earlier -> 'shape' IS DISTINCT FROM later -> 'shape' OR (

@@ -4,15 +4,16 @@
 -- These keys lock, in the class 1651862388: -4 the start of outgoing moves, -7 the cluster, -8 the
 -- schema against reports, and -9 a migration's statement that runs outside any transaction.
 
--- The decider's own transaction adds its row first, so the row's fate is the transaction's.
+-- The decider is the database whose commit decides a cluster transaction. It adds a row here in that
+-- same transaction, so a row with an `xid` proves the commit.
 CREATE TABLE IF NOT EXISTS bucketry._decision (
     id text PRIMARY KEY,
     xid xid8,
     made timestamptz NOT NULL DEFAULT now()
 );
 
--- A statement that has begun outside a transaction has no checksum yet, and `indexes` has those that
--- were there before it.
+-- This records the applied migrations; statement 0 is a whole file. While a statement runs outside a
+-- transaction, its row has no checksum, and `indexes` lists the indexes that were there before it.
 CREATE TABLE IF NOT EXISTS bucketry._migration (
     version bigint,
     statement integer,
@@ -91,7 +92,8 @@ BEGIN
         INSERT INTO bucketry._decision VALUES (id, pg_current_xact_id());
         PERFORM set_config('bucketry.decides', id, true);
     END IF;
-    -- PostgreSQL runs such a cursor at COMMIT. A deferred trigger would not survive SET CONSTRAINTS.
+    -- PostgreSQL runs a held cursor at COMMIT, so any commit before `_end_scope` fails. A deferred
+    -- trigger would not survive SET CONSTRAINTS.
     EXECUTE 'DECLARE bucketry_scope NO SCROLL CURSOR WITH HOLD FOR SELECT bucketry._refuse_commit()';
 END $$;
 
@@ -108,7 +110,7 @@ CREATE OR REPLACE FUNCTION bucketry._check_unread() RETURNS void LANGUAGE plpgsq
 DECLARE
     read regclass;
 BEGIN
-    -- Once a shared row has changed, the checks of foreign keys take the second kind of lock.
+    -- Once a shared row has changed, a RowShareLock may come from a foreign key's check, and is no read.
     SELECT root INTO read FROM bucketry._locked() WHERE bucketry._is_sharded(root) AND (mode = 'AccessShareLock'
         OR mode = 'RowShareLock' AND coalesce(current_setting('bucketry.changes', true), '') = '');
     IF FOUND AND bucketry._has_peers() THEN

@@ -2,8 +2,9 @@
 --
 -- A writer holds the advisory lock (1651862388, bucket) shared, and whatever must wait for writers
 -- takes it exclusively. Negative keys lock other things: -1 the lead, -2 installation, -3 the start
--- of moves, -6 `_content`, and those of cluster_txn.sql. The setting `bucketry.named` holds the buckets that a transaction
--- has named, as an array or `all`. Where `bucketry.routed` is on, it can name no others.
+-- of moves, and -6 `_content`; cluster_txn.sql lists the rest. The setting `bucketry.named` holds the
+-- buckets that a transaction has named, as an array or `all`. Where `bucketry.routed` is on, it can
+-- name no others.
 --
 -- An active bucket cannot start to move while a writer holds its lock. So `bucketry.admitted` keeps
 -- the last such bucket, and `bucketry.admitted_key` a shard key in it, with its type, as in `int 42`.
@@ -160,9 +161,10 @@ BEGIN
     PERFORM set_config('bucketry.named', 'all', true);
 END $$;
 
--- Routers call this, since they know a database only by its address. The column `enrolment` holds
--- the identity as MessagePack, and its first field is the cluster's id. The bucket is null for a
--- transaction that creates a tenant. `tenant` is a shard key of the bucket, of the type `kind`.
+-- The guard for routers. It also checks the cluster, since they know a database only by its address.
+-- The column `enrolment` holds the identity as MessagePack, and its first field is the cluster's id.
+-- The bucket is null for a transaction that creates a tenant. `tenant` is a shard key of the bucket,
+-- of the type `kind`.
 CREATE OR REPLACE FUNCTION bucketry._guard_in(cluster text, bucket_id integer, kind text DEFAULT NULL, tenant text DEFAULT NULL)
 RETURNS void LANGUAGE plpgsql VOLATILE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

@@ -23,7 +23,8 @@ CREATE OR REPLACE FUNCTION bucketry._used_tables() RETURNS SETOF oid LANGUAGE sq
         OR pg_stat_get_xact_tuples_returned(c.oid) + pg_stat_get_xact_tuples_fetched(c.oid) + pg_stat_get_xact_tuples_inserted(c.oid) > 0)
 $$;
 
--- Makes a shared table's rows the transaction's changes, or else empties it for those of another database.
+-- Prepares to copy a shared table whole. The source records all its rows as the transaction's changes,
+-- and every other database empties the table to take them.
 CREATE OR REPLACE FUNCTION bucketry._recopy_shared(root regclass, is_source boolean)
 RETURNS void LANGUAGE plpgsql TEXT_SETTINGS AS $$
 DECLARE

@@ -155,7 +155,7 @@ BEGIN
     DELETE FROM bucketry._risk WHERE id::text = ANY (ids);
 END $$;
 
--- Forgets the risks that concern no attached column, and lists each other's columns.
+-- Forgets the risks that concern no attached column, and lists the columns of the remaining ones.
 CREATE OR REPLACE FUNCTION bucketry._risks()
 RETURNS TABLE (id text, root oid, attribute text, is_integer boolean, low bigint, high bigint, is_settled boolean)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -245,7 +245,7 @@ $$;
 -- or RESTART takes a sequence out of its stride or back.
 CREATE OR REPLACE FUNCTION bucketry._sequence_digest()
 RETURNS bigint LANGUAGE sql SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
-    -- A lost standby must not hold up the look.
+    -- `_track` writes, and that commit must not wait for a standby that is down.
     SELECT set_config('synchronous_commit', 'off', true);
     SELECT bucketry._track(sequence) FROM bucketry._stride LEFT JOIN bucketry._reach USING (sequence)
     WHERE CASE WHEN has_sequence_privilege(sequence, 'SELECT, USAGE')

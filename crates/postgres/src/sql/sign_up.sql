@@ -44,8 +44,8 @@ BEGIN
     RETURN false;
 END $$;
 
--- A router picks a database for a new tenant by one of its buckets, which then stays, so that an id
--- can be found.
+-- A router picks the database for a new tenant by one of its buckets. This keeps that bucket here, so
+-- that drawing ids will find one that the database owns.
 CREATE OR REPLACE FUNCTION bucketry._check_owned(wanted integer)
 RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

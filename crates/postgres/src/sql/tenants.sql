@@ -106,7 +106,7 @@ BEGIN
             HINT = 'Tenants may live on different databases. Keep the rows that they share in a shared table.';
 END $$;
 
--- An insert has a null `earlier`.
+-- Says whether a write changes a column of a foreign key. An insert has a null `earlier`.
 CREATE OR REPLACE FUNCTION bucketry._changes_references(relation oid, earlier anyelement, later anyelement)
 RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -196,7 +196,8 @@ BEGIN
     WHERE bucketry._shard_key(bucketry._root(relation)) = '{bucketry_key}';
 END $$;
 
--- PostgreSQL lets no DDL alter the table meanwhile, as its own check of the row is waiting too.
+-- Fills and checks a row of `_deferred` at the commit. Its image still fits the table, since PostgreSQL
+-- allows no DDL while its own check of the row is pending.
 CREATE OR REPLACE FUNCTION bucketry._finish_deferred()
 RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER TEXT_SETTINGS SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

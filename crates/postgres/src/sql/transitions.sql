@@ -18,7 +18,8 @@ BEGIN
     END IF;
 END $$;
 
--- Commit records are aligned, so one byte back lies after every earlier one and before the next.
+-- Returns the end of the WAL, less one byte. Commit records are aligned, so that position lies after
+-- every earlier commit and before the next.
 CREATE OR REPLACE FUNCTION bucketry._position() RETURNS bigint LANGUAGE sql VOLATILE AS $$
     SELECT (pg_current_wal_insert_lsn() - '0/1')::bigint
 $$;

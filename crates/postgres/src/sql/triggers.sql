@@ -279,7 +279,7 @@ BEGIN
 
     RETURN QUERY SELECT root, bucketry._sign_up_repairs(root, true);
 
-    -- They also fire in the replica role, as a subscription has, where a condition leaves out moves.
+    -- A trigger with a WHEN condition must also fire in the replica role, in which subscriptions write.
     -- A row trigger is enabled on all partitions at once.
     RETURN QUERY
     SELECT DISTINCT altered, format('ALTER TABLE %s ENABLE %s TRIGGER %I', altered, CASE WHEN always THEN 'ALWAYS' END, tgname)
