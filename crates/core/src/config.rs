@@ -40,7 +40,7 @@ pub struct Config {
     pub layout: u64,
     pub replicasets: Vec<Replicaset>,
     pub removed: Vec<RemovedReplicaset>,
-    /// The catalog's, users' and views' spaces are in order of id.
+    /// All spaces but the local ones. They are sorted by id, for a binary search.
     pub spaces: Vec<Arc<SpaceDef>>,
     pub next_space: SpaceId,
     pub views: Vec<ViewDef>,
@@ -181,7 +181,7 @@ impl Config {
         format!("{RESTORE_PREFIX}{backup:016x}")
     }
 
-    /// A read would miss rows, and a write could be overwritten by an older row.
+    /// Fails during a restore, when a read would miss rows and an old row could undo a write.
     pub fn check_not_restoring(&self) -> Result<()> {
         let is_mark = |feed: &&String| {
             let backup = feed.strip_prefix(RESTORE_PREFIX).filter(|id| id.len() == 16);

@@ -41,8 +41,8 @@ impl InternalSpaces {
         }
     }
 
-    /// Adds those that are absent. They take an engine that the application uses, since its
-    /// triggers are ready for moves of that one.
+    /// Adds the group's missing spaces. They take an engine that the application already uses,
+    /// because its triggers may not expect moves of any other.
     pub fn add_to(self, config: &mut Config, default: Engine) -> Result<()> {
         use FieldType::{Int, String};
         let engine = config.user_spaces().next().map_or(default, |space| space.engine);

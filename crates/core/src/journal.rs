@@ -113,7 +113,7 @@ impl<'a> LoggedTxn<'a> {
         (!self.note.is_empty()).then(|| value::decode(self.note)).transpose()
     }
 
-    /// Whether its rows, if it has any, are what users wrote in other transactions.
+    /// Whether its rows, if any, only repeat what users wrote elsewhere, as in a move or a view.
     pub fn repeats_writes(&self) -> bool {
         self.head.origin != Origin::User && self.altered().is_none()
     }

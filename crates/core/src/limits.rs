@@ -1,4 +1,4 @@
-//! The stated limits, each refused by name.
+//! The limits on sizes and names. An error names the limit that was passed.
 
 use crate::{Error, ErrorKind, Result};
 
@@ -53,7 +53,7 @@ pub fn check_name(what: &str, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// The space of an attached table may be named as that is, with its schema and with spaces.
+/// An attached table's space may take the table's name, which can have a schema and blanks.
 pub fn check_table_space(name: &str) -> Result<()> {
     let most = 2 * NAME_BYTES + 1;
     if (1..=most).contains(&name.len())

@@ -55,7 +55,7 @@ pub fn whole(n: f64) -> Option<i128> {
     (n.fract() == 0.0 && (-(2f64.powi(63))..2f64.powi(64)).contains(&n)).then_some(n as i128)
 }
 
-/// The same below 2^53, where the float cannot be another int that was rounded.
+/// Like [`whole`], but only below 2^53, where the float cannot be another int that was rounded.
 pub fn exact(n: f64) -> Option<i128> {
     whole(n).filter(|n| n.abs() < 1 << f64::MANTISSA_DIGITS)
 }

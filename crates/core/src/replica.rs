@@ -30,20 +30,21 @@ impl Replica {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Provenance {
-    /// The other replicasets have confirmed that to it, or to a leader that it has followed.
+    /// The other replicasets have confirmed the data, to this member or to a leader it followed.
     Current,
-    /// Nothing says otherwise, but a disk can be put back without a trace.
+    /// The data seems current, but an old image of the disk would look the same.
     Restarted,
     /// Its files are a copy, which may be an old one.
     Copied,
 }
 
+/// How one member's copy of some buckets compares with the other members' copies.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Comparison {
     Same,
     Differs(Vec<BucketId>),
-    /// It was found to differ earlier, and takes no part.
+    /// The member was found to differ earlier, and takes no part.
     Excluded,
     /// It could not be compared, for this reason.
     Unknown(String),

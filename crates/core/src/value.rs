@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result, limits};
 
 /// The depth leaves room for the arrays and maps that a call wraps around a row.
 pub(crate) const DECODE_DEPTH: usize = limits::NESTING + 8;
-/// serde knows no longer tuple.
+/// serde supports tuples of up to this many values.
 const MOST_ARGUMENTS: usize = 16;
 
 pub fn encode_into<T: Serialize + ?Sized>(out: &mut Vec<u8>, value: &T) -> Result<()> {

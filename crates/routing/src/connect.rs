@@ -18,7 +18,7 @@ use crate::{Routing, discovery, retry_transient};
 
 /// How long a refresh waits for the coordinator, and then for the others.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long a connect waits for the other addresses, once an answer lists them all.
+/// How long a connect waits for the other addresses, once one cluster's config lists them all.
 const OTHER_ANSWERS: Duration = Duration::from_millis(15);
 /// How long a look-up waits for a coordinator, before it says that something does not exist.
 const ELECTION: Duration = Duration::from_secs(5);

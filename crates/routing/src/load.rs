@@ -1,4 +1,4 @@
-//! Tells the members of the SQL transactions that go past them, so that those count as load.
+//! Tells the members of the SQL transactions that go straight to their databases, as load.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

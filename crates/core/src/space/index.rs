@@ -53,7 +53,7 @@ impl Index {
         matches!(self.state, IndexState::Building | IndexState::Ready)
     }
 
-    /// Says whether every row has yet to be written again for it.
+    /// Says whether the index is being built or dropped, which rewrites every row.
     pub fn is_changing(&self) -> bool {
         matches!(self.state, IndexState::Building | IndexState::Dropping)
     }

@@ -317,7 +317,7 @@ impl SpaceDef {
         }
     }
 
-    /// Whether its rows are none that Bucketry derives, or keeps for itself.
+    /// False for views and internal spaces, whose rows Bucketry writes itself.
     pub fn has_own_rows(&self) -> bool {
         !matches!(self.purpose, Purpose::View | Purpose::Internal)
     }

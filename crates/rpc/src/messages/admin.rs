@@ -72,10 +72,10 @@ pub struct Report {
     pub follows: Option<String>,
     #[serde(default)]
     pub replica: Option<Replica>,
-    /// It is left out with the sizes.
+    /// This is empty under [`Sizes::Omit`].
     #[serde(default)]
     pub latency: MemberLatency,
-    /// The buckets' recent calls per second here. They are left out with the sizes.
+    /// The buckets' recent calls per second here. This is empty under [`Sizes::Omit`].
     #[serde(default)]
     pub load: Vec<(BucketId, f32)>,
     #[serde(default)]

@@ -88,7 +88,7 @@ impl SessionStep {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LockMode {
-    /// Waits for the others, and goes together with its like.
+    /// Waits for writes and migrations, but not for other reads.
     Read,
     Write,
     /// Also waits for the reports that are still reading their snapshots.

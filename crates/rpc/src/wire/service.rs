@@ -50,7 +50,7 @@ pub trait Service: Send + Sync + 'static {
     fn call(self: Arc<Self>, request: Request) -> BoxFuture<'static, Result<Vec<u8>>>;
 
     /// Starts a common call at less cost than [`call`](Self::call) would. It returns `None`, having
-    /// had no effect, where that must take it.
+    /// had no effect, if the request needs `call`.
     fn shortcut(self: Arc<Self>, _request: &Request) -> Option<Started> {
         None
     }

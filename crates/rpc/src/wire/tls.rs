@@ -133,7 +133,7 @@ pub(super) struct TlsServer {
 }
 
 impl TlsServer {
-    /// Also tells whether the client showed what a member must.
+    /// Also tells whether the client has shown a certificate, if members must show one.
     pub async fn accept(&self, socket: Socket) -> io::Result<(Socket, bool)> {
         let stream = tokio::io::join(socket.read, socket.write);
         let stream = TlsAcceptor::from(self.config.clone()).accept(stream).await?;
@@ -142,7 +142,7 @@ impl TlsServer {
     }
 }
 
-/// Named, because the process's default is absent or ambiguous when an application links others.
+/// The provider is named, because rustls has no default once an application links a second one.
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is light to build")]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())

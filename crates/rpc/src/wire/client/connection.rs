@@ -33,7 +33,7 @@ const PROBE_TIME: Duration = Duration::from_secs(3);
 /// How often a connection is checked when no deadline comes sooner.
 const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 const BACKLOG_BYTES: usize = 256 << 20;
-/// A router keeps a long poll or two open, beside which a call is still a lone one.
+/// With no more calls in flight, a new one is written at once. Two may be a router's long polls.
 const FEW_CALLS: usize = 3;
 /// The sync of the login and of pings, which no call waits for.
 const UNTRACKED: u64 = 1;

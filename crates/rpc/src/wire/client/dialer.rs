@@ -199,7 +199,7 @@ impl Peer {
     async fn identify_on(&self, channel: &Channel, deadline: Instant) -> Result<MemberId> {
         let brief = value::encode(&(Identify {},))?;
         let mut reply = self.call_on(channel, Identify::FUNCTION, &brief, deadline).await;
-        // During an upgrade, a member of release 0.1 says the same at more length.
+        // A member of release 0.1 lacks `Identify`, but its report has the same fields.
         if reply.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoSuchProcedure) {
             let long = value::encode(&(GetReport { sizes: Sizes::Omit },))?;
             reply = self.call_on(channel, GetReport::FUNCTION, &long, deadline).await;

@@ -38,7 +38,7 @@ const LOGIN_ATTEMPTS: u32 = 5;
 const BACKPRESSURE: Duration = Duration::from_secs(1);
 /// Closing a socket that has unread input may destroy the last replies, so the peer closes first.
 const LINGER: Duration = Duration::from_millis(500);
-/// A window of calls that stays full for this long is doubled, as they may wait for later ones.
+/// A window that stays full for this long is doubled, since its calls may wait for later ones.
 const WINDOW_TIME: Duration = Duration::from_millis(250);
 /// A connection without any right is closed with this much unread.
 const LOGIN_UNREAD_BYTES: usize = 256 << 10;
@@ -182,7 +182,7 @@ impl ServerConnection {
         self.server.busy("MiB of requests in flight", REQUEST_BYTES >> 20)
     }
 
-    /// Members are few, and replication must not wait behind the writes that wait for it.
+    /// Members are exempt from the memory limit, or replication would wait behind its own writes.
     fn counts_requests(&self) -> bool {
         self.caller.identity != Identity::Member
     }
@@ -305,7 +305,7 @@ impl ServerConnection {
         Ok(self.push(|out| message::write_error(out, sync, code, &error)))
     }
 
-    /// Only a login with priority keeps such a connection open.
+    /// A connection without a slot stays open only if it logs in with priority.
     async fn handle_without_slot(
         &mut self,
         sync: u64,

@@ -125,7 +125,7 @@ impl ServerState {
                 return started;
             }
             let mut call = self.service.clone().call(request);
-            // An exhausted budget would stop it short of its place in a queue, out of order.
+            // tokio's budget could stop the call before it queues, and let a later one pass.
             match poll_once(std::pin::pin!(unconstrained(&mut call))) {
                 Poll::Ready(answer) => Started::Done(answer),
                 Poll::Pending => Started::Pending(call),
