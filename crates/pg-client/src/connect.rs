@@ -36,12 +36,10 @@ impl Database {
     /// Connects to one of the [`servers`](Self::servers), and returns once it has accepted the
     /// login. `startup` adds to the parameters of the startup message, or replaces them.
     pub async fn log_in(&self, startup: Startup<'_>) -> Result<Box<dyn PgSocket>> {
-        let (host, address) = (self.get("host"), self.get("hostaddr"));
-        if host.starts_with('/') && address.is_empty() {
-            return self.in_time(self.log_in_locally(startup)).await;
+        if let Some(path) = self.socket_path() {
+            return self.in_time(self.log_in_locally(path, startup)).await;
         }
-        let port: u16 = self.get("port").parse().map_err(broken)?;
-        let place = (if address.is_empty() { host } else { address }, port);
+        let place = self.tcp_address()?;
         let found = self.in_time(async { lookup_host(place).await.map_err(broken) }).await?;
         let mut failure = Error::unavailable("its name has no address");
         for address in Vec::from_iter(found) {
@@ -66,15 +64,13 @@ impl Database {
 
     /// Connects without a login, and encrypts unless `sslmode` makes that optional.
     async fn reach(&self) -> Result<Box<dyn PgSocket>> {
-        let (host, address, port) = (self.get("host"), self.get("hostaddr"), self.get("port"));
         #[cfg(unix)]
-        if host.starts_with('/') && address.is_empty() {
-            let socket = tokio::net::UnixStream::connect(format!("{host}/.s.PGSQL.{port}")).await;
+        if let Some(path) = self.socket_path() {
+            let socket = tokio::net::UnixStream::connect(path).await;
             return Ok(Box::new(socket.map_err(broken)?));
         }
-        let place =
-            (if address.is_empty() { host } else { address }, port.parse().map_err(broken)?);
-        let socket = TcpStream::connect::<(&str, u16)>(place).await.map_err(broken)?;
+        let place = self.tcp_address()?;
+        let socket = TcpStream::connect(place).await.map_err(broken)?;
         if matches!(self.ssl_mode(), "disable" | "allow" | "prefer") {
             return Ok(Box::new(socket));
         }
@@ -84,24 +80,40 @@ impl Database {
         }
     }
 
+    /// Returns `None` if the server is reached over TCP.
+    fn socket_path(&self) -> Option<String> {
+        let (host, port) = (self.get("host"), self.get("port"));
+        let is_local = host.starts_with('/') && self.get("hostaddr").is_empty();
+        is_local.then(|| format!("{host}/.s.PGSQL.{port}"))
+    }
+
+    fn tcp_address(&self) -> Result<(&str, u16)> {
+        let (host, address) = (self.get("host"), self.get("hostaddr"));
+        let port: u16 = self.get("port").parse().map_err(broken)?;
+        Ok((if address.is_empty() { host } else { address }, port))
+    }
+
     pub(crate) async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         timeout(self.connect_timeout(), work).await.map_err(|_| broken("it does not answer"))?
     }
 
     /// `sslmode` does not apply to a Unix socket.
     #[cfg(unix)]
-    async fn log_in_locally(&self, startup: Startup<'_>) -> Result<Box<dyn PgSocket>> {
+    async fn log_in_locally(
+        &self,
+        path: String,
+        startup: Startup<'_>,
+    ) -> Result<Box<dyn PgSocket>> {
         if !self.get("requirepeer").is_empty() {
             let remedy = "keep the socket in a directory that only the server can write";
             return Err(Error::invalid(format!("requirepeer is not supported; {remedy}")));
         }
-        let path = format!("{}/.s.PGSQL.{}", self.get("host"), self.get("port"));
         let socket = tokio::net::UnixStream::connect(path).await.map_err(broken)?;
         login::run(self, PendingLogin::plain(socket), startup).await
     }
 
     #[cfg(not(unix))]
-    async fn log_in_locally(&self, _: Startup<'_>) -> Result<Box<dyn PgSocket>> {
+    async fn log_in_locally(&self, _: String, _: Startup<'_>) -> Result<Box<dyn PgSocket>> {
         Err(Error::invalid("this system has no Unix sockets; name a host"))
     }
 
