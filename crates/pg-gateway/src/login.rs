@@ -14,7 +14,7 @@ use pgwire::messages::startup::{
     Authentication, GssEncRequest, NegotiateProtocolVersion, Password, SecretKey, SslRequest,
     Startup,
 };
-use pgwire::messages::{DecodeContext, Message, ProtocolVersion};
+use pgwire::messages::{Message, ProtocolVersion};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -24,7 +24,7 @@ use crate::failure::{Failure, Outcome, client_lost, violation};
 use crate::naming::{Change, Naming};
 use crate::server::Server;
 use crate::sql::is_reserved;
-use crate::wire::Wire;
+use crate::wire::{Frame, Wire};
 
 const STARTUP_BYTES: usize = 10_000;
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -80,9 +80,7 @@ impl Opening {
     }
 
     fn decode<M: Message>(&self) -> Outcome<M> {
-        let context = DecodeContext::new(ProtocolVersion::PROTOCOL3_0);
-        M::decode(&mut self.packet.clone(), &context)?
-            .ok_or_else(|| violation("a packet is cut short"))
+        Frame(self.packet.clone()).decode()
     }
 
     /// Whether the connection came only to cancel a statement, which it then does.

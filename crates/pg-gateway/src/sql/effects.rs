@@ -8,7 +8,7 @@ use std::hash::{Hash, Hasher};
 use rustc_hash::{FxHashSet, FxHasher};
 
 use super::lexer::{Class, Lexer, Token};
-use super::set_config::{Argument, SetConfig};
+use super::set_config::{Argument, SetConfig, is_reserved};
 
 pub const SESSION_LOCKS: [&str; 4] = [
     "pg_advisory_lock",
@@ -128,7 +128,7 @@ impl Body {
         if first.is_any(&["set", "reset"]) {
             let is_local = rest.eat_any(&["local", "session"]) == Some("local");
             let name = rest.dotted_name().unwrap_or_default();
-            self.names_tenant |= name.starts_with("bucketry.");
+            self.names_tenant |= is_reserved(name.as_bytes());
             if !is_local {
                 self.effects.note_setting(&name);
             }
