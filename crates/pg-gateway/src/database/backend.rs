@@ -104,7 +104,7 @@ impl Backend {
             cursors: Vec::new(),
             is_spoiled: false,
         };
-        backend.answer(OWN_QUERY_TIMEOUT).await.map_err(|failure| failure.to_error())?;
+        backend.answer().await.map_err(|failure| failure.to_error())?;
         if backend.reports("in_hot_standby") == b"on" {
             return Err(Error::unavailable("it is a standby"));
         }
@@ -179,7 +179,7 @@ impl Backend {
             self.put_own(sql.as_bytes(), Some(OWN_PORTAL))?;
             self.wire.put(Sync::new())?;
             tries -= 1;
-            match self.answer(OWN_QUERY_TIMEOUT).await {
+            match self.answer().await {
                 Err(failure) if failure.code() == "57014" && tries > 0 => {}
                 outcome => return outcome,
             }
@@ -190,17 +190,17 @@ impl Backend {
     pub async fn script(&mut self, sql: String) -> Outcome<Rows> {
         self.unnamed = 0;
         self.wire.put(Query::new(sql))?;
-        self.answer(OWN_QUERY_TIMEOUT).await
+        self.answer().await
     }
 
     /// Reads up to the next `ReadyForQuery`.
-    async fn answer(&mut self, max_wait: Duration) -> Outcome<Rows> {
+    async fn answer(&mut self) -> Outcome<Rows> {
         // If this is cut short, the rest of the answer is still to come.
         let was_spoiled = std::mem::replace(&mut self.is_spoiled, true);
         let (mut rows, mut failure) = (Rows::new(), None);
         loop {
             let Some(frame) = self.wire.frame(MESSAGE_BYTES)? else {
-                let progress = timeout(max_wait, self.wire.progress(true, true)).await;
+                let progress = timeout(OWN_QUERY_TIMEOUT, self.wire.progress(true, true)).await;
                 progress
                     .map_err(|_| database_lost("it does not answer"))?
                     .map_err(database_lost)?;

@@ -82,7 +82,7 @@ impl Session<'_> {
                 Statement::new(rest.split_to(end), vec![], Origin::Simple(before), analysis);
             self.transaction.is_script = !(is_first && is_last);
             (before, is_first) = (before + own, false);
-            self.run_statement(Arc::new(statement), Shown::Results).await?;
+            self.run_statement(Arc::new(statement)).await?;
             if is_last {
                 break;
             }
@@ -96,15 +96,11 @@ impl Session<'_> {
         self.end_request().await
     }
 
-    pub(super) async fn run_statement(
-        &mut self,
-        statement: Arc<Statement>,
-        shown: Shown,
-    ) -> Outcome {
+    async fn run_statement(&mut self, statement: Arc<Statement>) -> Outcome {
         let portal = Portal::plain(None, self.resolve(statement)?);
-        self.bind(&portal, shown).await?;
-        self.describe_portal(&portal, shown).await?;
-        self.execute(&portal, 0, shown).await
+        self.bind(&portal, Shown::Results).await?;
+        self.describe_portal(&portal, Shown::Results).await?;
+        self.execute(&portal, 0, Shown::Results).await
     }
 
     async fn parse(&mut self, frame: Frame) -> Outcome {
