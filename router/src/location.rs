@@ -68,8 +68,7 @@ impl Location {
         self.0.lifetime.cancelled().await;
     }
 
-    #[doc(hidden)]
-    pub fn is_retired(&self) -> bool {
+    fn is_retired(&self) -> bool {
         self.0.lifetime.is_cancelled()
     }
 

@@ -196,7 +196,7 @@ impl Router {
         Route::new(self, Target::Replicaset(replicaset), String::new())
     }
 
-    pub(crate) async fn route_encoded(&self, key: &[u8]) -> Result<Route> {
+    async fn route_encoded(&self, key: &[u8]) -> Result<Route> {
         self.refuse_request_id("an SQL transaction")?;
         let bucket = self.inner().bucket_of(key)?;
         self.check_reentry(Mode::Write, Some(bucket))?;

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::{Location, PoolMap, Route, Router};
 
 /// A commit that just misses the deadline is still reported.
-pub(crate) const COMMIT_GRACE: Duration = Duration::from_secs(1);
+const COMMIT_GRACE: Duration = Duration::from_secs(1);
 
 /// The application's own login, and a pool for each database that it has been used at.
 pub(crate) struct Pools {
@@ -94,8 +94,7 @@ impl Router {
     }
 
     /// Runs `work` in one transaction at the end of a route, again and again as that allows.
-    #[doc(hidden)]
-    pub async fn run_sql<T, E, F>(&self, mut route: Route, work: impl Fn(Sql) -> F) -> Result<T, E>
+    async fn run_sql<T, E, F>(&self, mut route: Route, work: impl Fn(Sql) -> F) -> Result<T, E>
     where
         E: From<Error>,
         F: Future<Output = Result<T, E>>,
