@@ -24,6 +24,7 @@ use crate::sql::{Command, Effects, Modes, literal};
 const PRELUDE_BYTES: usize = 4 << 20;
 /// Rolling back to an older savepoint than these does not bring its key back.
 const MOST_SAVEPOINTS: usize = 1024;
+const SAVEPOINT_NAME_CHARS: usize = 256;
 
 #[derive(Default)]
 pub struct Transaction {
@@ -134,13 +135,16 @@ impl Transaction {
 
     /// Does to the key and the scope what a statement has just done to the database's settings.
     pub fn follow(&mut self, command: &Command, initial: &Naming) {
-        let find =
-            |name: &String| self.savepoints.iter().rposition(|savepoint| savepoint.0 == *name);
+        let shorten = |name: &String| String::from_iter(name.chars().take(SAVEPOINT_NAME_CHARS));
+        let find = |name: &String| {
+            let name = shorten(name);
+            self.savepoints.iter().rposition(|savepoint| savepoint.0 == name)
+        };
         match command {
             Command::ResetAll => (self.naming, self.lasting) = (initial.clone(), initial.clone()),
             Command::Savepoint(name) => {
                 self.savepoints.drain(..self.savepoints.len().saturating_sub(MOST_SAVEPOINTS));
-                let name = name.chars().take(256).collect();
+                let name = shorten(name);
                 self.savepoints.push_back((name, self.naming.clone(), self.lasting.clone()));
             }
             Command::Release(name) => self.savepoints.truncate(find(name).unwrap_or(0)),
