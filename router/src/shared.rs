@@ -159,7 +159,11 @@ impl Router {
                     }
                 }
                 Ok(Err(own)) => return Err(own),
-                Err(error) => error,
+                Err(error) => {
+                    // The cluster's lock must not be held during the pause before the next try.
+                    drop(write);
+                    error
+                }
             };
             holds_moves |= must_hold_moves(&error);
             route.retry_after(error).await?;
