@@ -24,7 +24,7 @@ pub struct Location(Arc<Details>);
 struct Details {
     id: ReplicasetId,
     replicaset: String,
-    /// The member's own words, from which a login inherits its strictness.
+    /// This is the location as the member sent it. A login takes its TLS settings from it.
     text: String,
     address: Address,
     /// This is cancelled when the location is retired.

@@ -149,7 +149,7 @@ impl LogReader {
             wait_ms: wait.as_millis() as u64,
             selection,
         };
-        // Short of a known end there is more to read, so an empty log is a stalled one.
+        // Before the known end there must be more to read, so slices that stay empty mean a stall.
         let owed = after.filter(|_| self.end.is_some() && !wait.is_zero());
         async move {
             let (routing, deadline) = (router.inner(), router.deadline());

@@ -65,7 +65,7 @@ impl Router {
         self.inner().config().serving().map(|replicaset| replicaset.id).collect()
     }
 
-    /// One database's transaction is idle while another's rows are read.
+    /// The script turns the idle timeout off, since one database waits while another's rows are read.
     pub(crate) fn snapshot_script(&self, deadline: Instant) -> String {
         let wait = deadline
             .saturating_duration_since(Instant::now())

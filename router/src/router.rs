@@ -296,7 +296,7 @@ impl Router {
     }
 }
 
-/// After a write, the error must be of the one kind that does not promise that nothing changed.
+/// After a write, the error is `UnknownOutcome`, since any other kind promises that nothing changed.
 pub(crate) fn decode_after<T: DeserializeOwned + 'static>(mode: Mode, encoded: &[u8]) -> Result<T> {
     value::decode_exact(encoded).map_err(|error| match mode {
         Mode::Read => error,

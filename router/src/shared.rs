@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use crate::sql::guard_script;
 use crate::{Location, Route, Router};
 
-/// A change that could cascade to tenants' rows is refused so, until moves are held.
+/// A database gives this code for a change that could cascade to tenants' rows while moves go on.
 const MUST_HOLD_MOVES: &str = "BK004";
 
 /// A write to shared tables that is under way, for a driver of your own choice.

@@ -38,7 +38,7 @@ pub struct Database {
     pub(crate) home: Option<PathBuf>,
     /// A router that names no root certificates uses the member's.
     members_roots: Option<PathBuf>,
-    /// There is a root certificate file, with which `require` verifies too.
+    /// A root certificate file exists, which makes `sslmode=require` act as `verify-ca`.
     has_roots: bool,
     pub(crate) refuses_row_security: bool,
 }
@@ -166,7 +166,7 @@ impl Database {
         })
     }
 
-    /// Returns the limit for each address. Where libpq would wait for ever, it is five minutes.
+    /// The timeout applies to each address. Where libpq would wait for ever, it is five minutes.
     pub(crate) fn connect_timeout(&self) -> Duration {
         Duration::from_secs(self.positive("connect_timeout").unwrap_or(300).max(2).into())
     }
@@ -175,7 +175,7 @@ impl Database {
         self.parameters.get("dbname").map_or(self.get("user"), String::as_str)
     }
 
-    /// Unless it is set, only this machine's servers may do without TLS.
+    /// Unless `sslmode` is set, only this machine's servers may do without TLS.
     pub(crate) fn ssl_mode(&self) -> &str {
         let addresses = self.get("hostaddr").split(',').cycle();
         let mut servers = self.get("host").split(',').zip(addresses);
@@ -267,8 +267,8 @@ impl Database {
         parameters::keywords(copied.chain([("dbname", self.name()), ("sslmode", mode)]))
     }
 
-    /// Returns the same login at another [`location`](Self::location). It is at least as strict as
-    /// that, but for what the login names itself.
+    /// Returns the same login at another [`location`](Self::location). Its TLS settings are at
+    /// least as strict as the location's, except those that the login names itself.
     pub fn at(&self, location: &str) -> Result<Self> {
         let (mut moved, mut theirs) = (self.clone(), parameters::parse(location)?);
         moved.parameters.retain(|name, _| !LOCATION.contains(name));

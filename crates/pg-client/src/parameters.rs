@@ -169,7 +169,7 @@ pub fn malformed() -> Error {
 fn checked(named: RawParameters) -> Result<Parameters> {
     let mut parameters = Parameters::new();
     for (name, value) in named {
-        // This is the driver's name for it.
+        // tokio-postgres has its own name for `keepalives_count`.
         let name = if name == "keepalives_retries" { "keepalives_count" } else { &name };
         let &(name, _, values) =
             KNOWN.iter().find(|known| known.0 == name).ok_or_else(malformed)?;

@@ -121,8 +121,8 @@ impl Transaction {
         Err(Error::invalid("a statement was still running when its callback returned; await it"))
     }
 
-    /// `before` and `after` surround the `COMMIT`. Unless an `after` has run, the connection is
-    /// not used again.
+    /// `before` and `after` surround the `COMMIT`. `after` may clean up the session, so the
+    /// connection is closed if there is one and the script fails.
     pub async fn commit(mut self, before: &str, after: &str) -> Result<()> {
         self.revoke_handles()?;
         if !after.is_empty() {

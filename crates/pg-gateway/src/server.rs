@@ -221,7 +221,7 @@ impl Server {
         }
     }
 
-    /// The oldest that serves comes first, since it has the tables that `adopt` skipped.
+    /// The oldest serving replicaset comes first, since it has the tables that `adopt` skipped.
     fn replicasets(&self) -> Vec<ReplicasetId> {
         let config = self.router.inner().config();
         let mut all = Vec::from_iter(&config.replicasets);
@@ -229,7 +229,8 @@ impl Server {
         all.iter().map(|replicaset| replicaset.id).collect()
     }
 
-    /// A member that is down says nothing against it.
+    /// Fails if a member says that the cluster is not on PostgreSQL, or refuses the login. A member
+    /// that is down does not keep the gateway from starting.
     pub async fn require_postgres(&self) -> Result<()> {
         let first = self.replicasets().first().copied().unwrap_or_default();
         match self.router.with_timeout(LOCATION_TIMEOUT).route_to(first).location().await {

@@ -14,7 +14,7 @@ pub(crate) fn at(
     if server.host.starts_with('/') && server.address.is_none() {
         return Ok(options.socket(&server.host));
     }
-    // sqlx has no way to unset either, and would prefer it to the host.
+    // sqlx cannot unset a socket or a `hostaddr`, and would prefer either to the host.
     if own.get_socket().is_some() || has(own, "hostaddr") && server.address.is_none() {
         return Err(Error::invalid(format!(
             "the connect options name a Unix socket or a hostaddr, and {} is at {}; leave that out",
@@ -32,7 +32,7 @@ pub(crate) fn at(
     Ok(roots.into_iter().fold(options, PgConnectOptions::ssl_root_cert))
 }
 
-/// sqlx shows some options only in a URL, and panics on a user or host that makes none.
+/// sqlx shows some options only in a URL, and panics if the user or host is not valid in one.
 fn has(options: &PgConnectOptions, parameter: &str) -> bool {
     let url = options.clone().username("user").host("host").to_url_lossy();
     url.query_pairs().any(|(name, _)| name == parameter)

@@ -28,7 +28,7 @@ impl RunSql for Connection<'_> {
     }
 }
 
-/// If the error is this database's own, it also comes as sqlx gave it.
+/// If this database refused the commit, its error is also returned as sqlx gave it.
 pub(crate) async fn commit(
     write: SharedWrite,
     mut transaction: PgTransaction<'_>,

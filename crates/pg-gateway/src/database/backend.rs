@@ -52,7 +52,7 @@ pub struct Backend {
     pub startup: Arc<Startup>,
     pub reported: Reported,
     pub state: State,
-    /// This is the last `ReadyForQuery`'s: `I`, `T` or `E`.
+    /// The last `ReadyForQuery` gave this transaction status: `I`, `T` or `E`.
     pub status: u8,
     pub prepared: FxHashMap<u64, Weak<Statement>>,
     /// This is the id of the statement that is prepared as the unnamed one, or 0.
@@ -122,7 +122,7 @@ impl Backend {
         self.reported.get(name.as_bytes()).map_or(&[], Vec::as_slice)
     }
 
-    /// Whether an idle connection has been silent, as one is until its server ends it.
+    /// A server sends an idle connection nothing until it ends it, so silence means that it lives.
     pub fn is_alive(&mut self) -> bool {
         let news = std::pin::pin!(tokio::task::unconstrained(self.wire.progress(false, true)));
         matches!(bucketry_tasks::poll_once(news), Poll::Pending)

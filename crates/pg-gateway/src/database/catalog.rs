@@ -13,7 +13,7 @@ use super::oids::{Shape, Types};
 use crate::failure::{Failure, Outcome};
 use crate::sql::{Body, Effects, NameHash, name_hash};
 
-/// A change that was made past the gateway is noticed after this long, unless something shows it.
+/// A change of the schema that did not go through this gateway is looked for this often.
 const LIFETIME: Duration = Duration::from_secs(2);
 
 const VERSION: &str = "
@@ -82,7 +82,8 @@ impl Catalog {
         }));
         let bodies = Vec::from_iter(functions.iter().map(|row| {
             let mut body = Body::of(&unhex(text(row, 1)));
-            // Printing a body in standard SQL would lock the tables that it names.
+            // A body in standard SQL is not read, since printing it would lock its tables. The query
+            // only says whether it calls `set_config` or takes a session's lock.
             if text(row, 3) == "t" {
                 (body.effects.settings, body.effects.leftovers) = (true, true);
             }

@@ -1,9 +1,9 @@
 //! Gives each type one OID, whichever database a client's statement runs on.
 //!
 //! A built-in type has the same OID everywhere. Any other has a *public* OID, which is a hash of
-//! its name. So every gateway gives the same answer, with nothing stored, and no database is needed
-//! for good. Public OIDs have ten digits, which tells them from the other numbers in a query of the
-//! catalog.
+//! its name. So every gateway gives the same answer, with nothing stored, and any database may
+//! leave the cluster. Public OIDs have ten digits, which tells them from the other numbers in a
+//! query of the catalog.
 //!
 //! PostgreSQL ignores the OIDs inside a binary array or record that it is sent, unless they are
 //! built in. So only those that it sends back are translated.

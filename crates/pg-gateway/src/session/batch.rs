@@ -59,7 +59,7 @@ pub struct Batch {
     /// Its last step's rows must wait until the locks have been checked.
     pub table_check: Option<TableCheck>,
     pub commits: bool,
-    /// It is a shared write's last, and that commits next.
+    /// This is a shared write's last batch, and the commit on all databases comes next.
     pub precedes_commit: bool,
     /// The end is written only after the last step, since a `COPY` takes no other message.
     pub is_open: bool,

@@ -7,7 +7,7 @@
 
 use crate::failure::{self, Failure};
 
-/// Has each sharded table that this connection has lately scanned, with a text that counts how often.
+/// Lists the sharded tables that this connection has lately scanned, each with `OID:SCANS` as text.
 const SCANS: &str = "
     SELECT tgrelid, tgrelid || ':' || scans AS count FROM pg_catalog.pg_trigger, LATERAL (
         SELECT pg_catalog.pg_stat_get_xact_numscans(tgrelid) + coalesce(pg_catalog.sum(pg_catalog.pg_stat_get_xact_numscans(indexrelid)), 0)
@@ -20,7 +20,7 @@ pub enum Locks {
     Any,
     /// A write to a shared table also locks those that refer to it, which every database checks.
     SharedRead,
-    /// Besides, the triggers of its cascade read their own tenants' rows.
+    /// The statement itself writes, so the triggers of its cascade may read their tenants' rows too.
     SharedWrite,
 }
 

@@ -70,7 +70,7 @@ impl Session<'_> {
         if relay.is_cancelled
             && matches!(&relay.attempt_error, Some(AttemptError::Early(it)) if it.code() != "57014")
         {
-            // The request came too late for this try, so it is for the next.
+            // The request to cancel came too late for this try, so it applies to the next.
             relay.session.cancel.notify_one();
         }
         relay.attempt_error.map_or(Ok(()), Err)
@@ -260,7 +260,7 @@ impl Relay<'_, '_> {
         if FINAL_REPLIES.contains(&tag) { self.on_final_reply() } else { Ok(()) }
     }
 
-    /// Fails a batch that the database has no fault with. Such a batch never commits.
+    /// Fails a batch for a reason of the gateway's own. Such a batch never has a `COMMIT` in it.
     fn refuse(&mut self, failure: Failure) {
         self.withheld.clear();
         self.attempt_error.get_or_insert(AttemptError::Final(failure));

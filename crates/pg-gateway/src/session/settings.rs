@@ -45,7 +45,7 @@ impl Settings {
         settings
     }
 
-    /// Returns whether the name had been reset.
+    /// Puts the login's `application_name` back if the session has none, and says whether it did.
     fn name_application(&mut self) -> bool {
         let is_missing = !self.application.is_empty() && !self.values.contains_key(APPLICATION);
         if is_missing {

@@ -123,7 +123,7 @@ impl Transaction {
         }
     }
 
-    /// Whether the settings name something else than the transaction is tied to.
+    /// Whether the key or the scope has changed since the transaction's first query.
     pub fn is_misnamed(&self) -> bool {
         self.is_tied
             && self.guard.as_ref().is_some_and(|guard| guard.target != self.naming.target())

@@ -61,7 +61,7 @@ impl Effects {
     }
 }
 
-/// Stands for a function's name. Two that collide cost only a needless look.
+/// Stands for a function's name. Two functions whose hashes collide share their effects.
 pub type NameHash = u64;
 
 pub fn name_hash(name: &[u8]) -> NameHash {

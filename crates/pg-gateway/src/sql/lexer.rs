@@ -134,7 +134,7 @@ impl<'a> Lexer<'a> {
         self.clone().all(|token| token.is(";"))
     }
 
-    /// Passes these keywords and symbols, which spaces part, if they all come next.
+    /// Passes the keywords and symbols of `phrase`, separated by spaces, if they all come next.
     pub fn eat(&mut self, phrase: &str) -> bool {
         let mut ahead = self.clone();
         let matches = phrase.split(' ').all(|word| ahead.next().is_some_and(|it| it.is(word)));

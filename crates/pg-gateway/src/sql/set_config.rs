@@ -137,7 +137,7 @@ impl SetConfig {
         matches!(&self.is_local, Argument::Text(text) if is_true(text))
     }
 
-    /// Whether it names one of Bucketry's settings in so many words.
+    /// Whether its name is a constant that names one of Bucketry's settings.
     pub fn is_reserved(&self) -> bool {
         matches!(&self.name, Argument::Text(name) if is_reserved(name))
     }
