@@ -14,7 +14,7 @@ use bucketry_pg_client::Pool;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use crate::schema::{PgSchema, SchemaCache, spaces};
+use crate::schema::{PgSchema, SchemaCache, attached_spaces};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
@@ -77,8 +77,7 @@ impl Alterations {
         if Arc::ptr_eq(&schema, &seen.0) {
             return Ok(());
         }
-        let attached = spaces(&schema.setup).filter(|space| space.table.is_some());
-        let ids = Vec::from_iter(attached.map(|space| i64::from(space.id)));
+        let ids = Vec::from_iter(attached_spaces(&schema.setup).map(|space| i64::from(space.id)));
         let sql = "SELECT bucketry._record_contents($1, $2, $3)";
         self.pool.query(sql, &[&self.term, &ids, &schema.oids]).await?;
         let sql = "

@@ -47,6 +47,11 @@ pub fn spaces(setup: &Setup) -> impl Iterator<Item = &Arc<SpaceDef>> {
     setup.config.spaces.iter().chain(&setup.local_spaces)
 }
 
+/// Returns the spaces of the application's tables, in the order of [`PgSchema::oids`].
+pub fn attached_spaces(setup: &Setup) -> impl Iterator<Item = &Arc<SpaceDef>> {
+    spaces(setup).filter(|space| space.table.is_some())
+}
+
 pub fn decode_setup(stored: Option<&[u8]>) -> Result<Arc<Setup>> {
     let damaged = |error: Error| error.within("bucketry._setup").as_kind(ErrorKind::Corrupt);
     stored.map_or_else(|| Ok(Arc::default()), value::decode).map_err(damaged)
@@ -166,8 +171,7 @@ impl PgSchema {
     }
 
     fn with_tables(&self) -> impl Iterator<Item = (&Arc<SpaceDef>, &Arc<TableDescription>)> {
-        let attached = spaces(&self.setup).filter(|space| space.table.is_some());
-        attached
+        attached_spaces(&self.setup)
             .zip(&self.versions)
             .filter_map(|(space, it)| Some((space, self.descriptions.get(it)?)))
     }

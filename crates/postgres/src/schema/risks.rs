@@ -7,7 +7,7 @@ use bucketry_core::{Error, Result, SpaceId};
 use bucketry_pg_client::{Pool, Row};
 use bucketry_rpc::messages::{NumberPage, NumberRange, Risk};
 
-use super::{PgSchema, SchemaCache, spaces};
+use super::{PgSchema, SchemaCache, attached_spaces};
 use crate::rows::{list as list_of, quote};
 
 /// A column with no index is scanned once for each page, so pages are large.
@@ -21,8 +21,7 @@ const NEW_NUMBER: &str = "
 
 /// Pairs each attached space with its table's oid.
 fn tables(schema: &PgSchema) -> impl Iterator<Item = (SpaceId, u32)> {
-    let attached = spaces(&schema.setup).filter(|space| space.table.is_some());
-    attached.map(|space| space.id).zip(schema.oids.iter().copied())
+    attached_spaces(&schema.setup).map(|space| space.id).zip(schema.oids.iter().copied())
 }
 
 pub async fn list(pool: &Arc<Pool>, cache: &SchemaCache, cleared: &[Risk]) -> Result<Vec<Risk>> {
