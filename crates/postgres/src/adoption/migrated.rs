@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bucketry_core::config::{Config, Setup, ViewDef};
-use bucketry_core::space::{PARENT_KEY, SpaceDef};
+use bucketry_core::space::SpaceDef;
 use bucketry_core::{Error, Result, value};
 use bucketry_pg_client::{Connection, Params};
 use bucketry_rpc::messages::{
@@ -15,9 +15,9 @@ use bucketry_rpc::messages::{
 };
 
 use super::plan::{self, Focus, USER_TABLES};
-use super::shared;
+use super::{shared, steps};
 use crate::database::settings;
-use crate::rows::{PgColumn, mismatch};
+use crate::rows::mismatch;
 use crate::schema::{PgSchema, TableDescription, index};
 
 const OBJECTS: &str =
@@ -288,11 +288,8 @@ fn adoption(schema: &PgSchema, flags: PlanAdoption) -> Option<PlanAdoption> {
 /// Gives a new table what its guard needs. Nobody else can see it yet, so it is done in one go.
 async fn prepare(connection: &Connection, space: &SpaceDef, bucket_count: u32) -> Result<()> {
     let name = space.table.as_deref().unwrap_or_default();
-    if let Some(field) = space.shard_fields().next().filter(|_| space.inherits_key()) {
-        let kind = PgColumn::parent_key(field.kind).sql_type;
-        connection
-            .script(&format!("ALTER TABLE {name} ADD IF NOT EXISTS {PARENT_KEY} {kind}"))
-            .await?;
+    if let Some(add) = steps::add_key_column(name, space) {
+        connection.script(&add).await?;
     }
     let table = TableDescription::of(connection, name).await?;
     let (oid, numbers) = (table.oid, table.bucket_numbers(space));

@@ -30,6 +30,13 @@ const LEAVES: &str = "
         bucketry._parents_key(oid)
     FROM pg_class WHERE oid = ANY (bucketry._parts($1)) AND relkind = 'r' ORDER BY 1";
 
+/// Returns the statement that adds `bucketry_key`, if the space takes its shard key from a parent.
+pub fn add_key_column(table: &str, space: &SpaceDef) -> Option<String> {
+    let field = space.shard_fields().next().filter(|_| space.inherits_key())?;
+    let kind = PgColumn::parent_key(field.kind).sql_type;
+    Some(format!("ALTER TABLE {table} ADD IF NOT EXISTS {PARENT_KEY} {kind}"))
+}
+
 pub struct Steps {
     pub connection: Connection,
     pub bucket_count: u32,
@@ -92,9 +99,7 @@ impl Steps {
         }
         self.set_shared(&table, false).await?;
         self.connection.execute("SELECT bucketry._keep_original($1)", &[&oid]).await?;
-        if let Some(field) = space.shard_fields().next().filter(|_| space.inherits_key()) {
-            let kind = PgColumn::parent_key(field.kind).sql_type;
-            let add = format!("ALTER TABLE {name} ADD IF NOT EXISTS {PARENT_KEY} {kind}");
+        if let Some(add) = add_key_column(name, space) {
             self.alter(name, "ACCESS EXCLUSIVE", &add).await?;
         }
         // Until the guard takes over, this trigger fills in new rows, and tells children the shard key.
