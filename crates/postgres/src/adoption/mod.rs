@@ -46,8 +46,8 @@ const OWN_MAX_WAIT: Duration = Duration::from_secs(10);
 pub struct PgTables {
     primary: Arc<Primary>,
     schema: Arc<SchemaCache>,
-    /// A repeated step waits here for the first. It holds the last step's connection, since a new
-    /// one would plan its queries of the catalog again for each table.
+    /// The lock lets one step run at a time. It keeps the last step's connection, since a new
+    /// connection would have to plan the catalog queries again.
     working: Mutex<Option<Connection>>,
     /// Leftovers were last removed at this revision of the setup.
     cleaned_at: AtomicI64,
@@ -58,7 +58,7 @@ impl PgTables {
         Self { primary, schema, working: Mutex::default(), cleaned_at: AtomicI64::new(0) }
     }
 
-    /// This work may take hours, so it keeps no pooled connection from the calls.
+    /// Opens a connection outside the pools, since this work may take hours.
     async fn connect(&self) -> Result<Connection> {
         Connection::open(&self.primary.server, &self.primary.tasks).await
     }
@@ -84,7 +84,8 @@ impl PgTables {
         }
         let _alone = self.working.lock().await;
         let schema = self.schema.latest.load_full();
-        // A database that joins has the additions before it has the spaces.
+        // A joining database gets Bucketry's columns and indexes before it gets the spaces, so they
+        // would look like leftovers.
         if schema.setup.config.serving().any(|own| own.id == schema.setup.replicaset) {
             self.steps(None, OWN_MAX_WAIT).await?.remove_leftovers(&schema).await?;
             self.cleaned_at.store(schema.revision, Relaxed);
@@ -152,7 +153,7 @@ impl Tables for PgTables {
 
     async fn shared_tables(&self, max_wait: Duration) -> Result<Vec<SharedTable>> {
         let connection = self.connect().await?;
-        // Otherwise this has been done for a database that joined earlier.
+        // With several databases serving, this wait was made when the second one joined.
         if self.schema.setup.borrow().config.serving().count() == 1 {
             locks::await_transactions(&connection, max_wait).await?;
         }

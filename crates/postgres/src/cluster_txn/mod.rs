@@ -58,7 +58,8 @@ impl PgParticipant {
         }
     }
 
-    /// The pool's connections may all be waiting for the locks of a prepared transaction.
+    /// Opens a connection outside the pools, whose own may all be waiting for the locks of a
+    /// prepared transaction.
     async fn connect(&self) -> Result<Connection> {
         Connection::open(&self.primary.server, &self.primary.tasks).await
     }

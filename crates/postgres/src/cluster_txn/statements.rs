@@ -15,7 +15,8 @@ const PAGE_BYTES: usize = 256 << 10;
 /// The rows at hand are sent if the next takes this long.
 const PAGE_DELAY: Duration = Duration::from_millis(100);
 
-/// Of the errors with the SQLSTATE 25001, only that of a statement that must run alone keeps it.
+/// Converts a statement's error. It keeps SQLSTATE 25001 only if the statement cannot run in a
+/// transaction.
 fn failed(connection: &Connection, cause: tokio_postgres::Error) -> Error {
     match cause.as_db_error() {
         None if !connection.client().is_closed() => Error::invalid(format!(
@@ -62,7 +63,7 @@ pub async fn split(connection: &Connection, sql: &str) -> Result<Vec<String>> {
     let (mut statements, mut start) = (Vec::new(), 0);
     for (at, _) in sql.match_indices(';') {
         let text = &sql[start..=at];
-        // Within a comment, the parenthesis would do no harm.
+        // If the text still parses with a stray parenthesis, the semicolon is inside a comment.
         if parses(text).await? && !parses(&format!("{text})")).await? {
             statements.push(text.trim().to_owned());
             start = at + 1;

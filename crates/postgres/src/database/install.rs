@@ -38,8 +38,8 @@ const FUNCTIONS: &[&str] = &[
     include_str!("../sql/grants.sql"),
 ];
 
-/// A function that looks a table up in the catalog plans that once, and by index, since the catalog
-/// may grow by thousands of rows before it is next analyzed.
+/// These settings make a function plan its catalog queries once, and use indexes. The catalog's
+/// statistics mislead after thousands of tables have been created.
 const CATALOG_PLANS: &str =
     "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off";
 

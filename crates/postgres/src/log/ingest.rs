@@ -160,8 +160,7 @@ impl<'a> Ingester<'a> {
         }
     }
 
-    /// It runs for each row, so its rare waits are boxed: moving a large future would cost more
-    /// than the rest.
+    /// This runs for each row, so its rare waits are boxed to keep its future cheap to move.
     async fn take(&mut self, event: StreamEvent) -> Result<()> {
         let data = match event {
             StreamEvent::Data(data) => data,

@@ -30,7 +30,8 @@ use crate::rows::{
 use crate::schema::{PgSchema, SchemaCache};
 
 const KEYS_AT_ONCE: i64 = 10_000;
-/// The second read finds the DDL that the first has missed, so small buckets share one look.
+/// A move's first read may use a schema this old, so that concurrent moves share one refresh. Each
+/// later read refreshes it, and fails the move if the first has missed any DDL.
 const FIRST_SCHEMA_AGE: Duration = Duration::from_millis(100);
 const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL row_security = off";
 const READ_STATE: &str = "

@@ -1,8 +1,8 @@
 //! Commits changes of bucket records. They go in batches that wait for no writer; a change that
 //! writers block is then retried alone, so that it delays no other.
 //!
-//! Each batch holds the lock on the term until its commit is on the disk. So all changes that come
-//! meanwhile share the next one.
+//! Batches cannot overlap, since each locks the term until its commit is on the disk. So the changes
+//! that arrive meanwhile, from any caller, are queued and go into the next batch together.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::database::{LockWait, Primary, RecordCache, StoredRecord, literal};
 /// Each change takes a slot in PostgreSQL's lock table.
 const CHANGES_AT_ONCE: usize = 256;
 
-/// It is `None` for a change that writers held up, and otherwise says whether the change was made.
+/// Says whether a change was made, or is `None` if writers held it up.
 type Outcome = Option<bool>;
 
 pub struct Transitions {

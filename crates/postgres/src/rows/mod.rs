@@ -399,7 +399,7 @@ impl BucketRows<'_> {
     }
 }
 
-/// Returns a comment that keeps a statement prepared for other column types from being used.
+/// Returns an SQL comment that changes with DDL, so that a statement is then prepared anew.
 fn version(attached: &Attached) -> String {
     format!("/* {:x} */", crc32c::crc32c(attached.version.as_bytes()))
 }

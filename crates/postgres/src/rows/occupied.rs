@@ -26,7 +26,7 @@ pub async fn occupied<'a>(
     if tables.is_empty() {
         return Ok(found);
     }
-    // A partitioned table may take thousands of locks by itself.
+    // A partitioned table is queried alone, since it may take thousands of locks.
     let groups = tables.chunk_by(|a, b| !a.is_partitioned() && !b.is_partitioned());
     for (number, group) in groups.flat_map(|group| group.chunks(TABLES_AT_ONCE)).enumerate() {
         let start = if number == 0 { "SAVEPOINT" } else { "ROLLBACK TO" };

@@ -57,7 +57,8 @@ impl SchemaCache {
         error.sql_state() == Some(UNDEFINED_TABLE) && self.refresh().await.is_ok_and(lacks_one)
     }
 
-    /// A refresh under way may have read an older setup, and the next poll then comes here again.
+    /// Refreshes unless a refresh is under way. If that one misses the new setup, the election's
+    /// next poll calls this again.
     pub async fn catch_up(self: Arc<Self>) {
         if self.refreshing.try_lock().is_ok() {
             self.refresh().await.ok();
@@ -68,7 +69,8 @@ impl SchemaCache {
         self.no_older_than(Duration::ZERO).await
     }
 
-    /// A look at a thousand tables is slow, so one serves all who can use it.
+    /// Returns the schema from a refresh that began at most `age` before this call. Callers share
+    /// refreshes, since one is slow with a thousand tables.
     pub async fn no_older_than(&self, age: Duration) -> Result<Arc<PgSchema>> {
         let asked = Instant::now();
         let mut last = self.refreshing.lock().await;

@@ -79,7 +79,7 @@ impl Transactions {
         };
         // Moves all update one small table, where serializable ones would see conflicts everywhere.
         let mover = origin == Origin::Move;
-        // So would a restore, which fills empty tables while calls are refused.
+        // A restore would see such conflicts too, as it fills empty tables. Calls are refused meanwhile.
         let restores = origin == Origin::User
             && self.schema.setup.borrow().config.check_not_restoring().is_err();
         let level = if mover || restores { "REPEATABLE READ" } else { "SERIALIZABLE" };
