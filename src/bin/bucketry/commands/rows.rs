@@ -63,7 +63,7 @@ pub async fn import(
 ) -> Result<()> {
     let source = ImportSource::open(file)?;
     let (router, space) = spaces::open(space, access).await?;
-    let (name, options) = (space.name().to_owned(), import::options(reading, schema(&space))?);
+    let (name, options) = (space.name().to_owned(), import::options(reading, &space)?);
     let imported = match dry_run {
         true => import::check(&router, &space, source, options)?,
         false => import::run(&router, space, source, options).await?,

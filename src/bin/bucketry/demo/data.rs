@@ -8,7 +8,6 @@ use futures::TryStreamExt;
 use serde::Serialize;
 
 use crate::args::Demo;
-use crate::commands::schema;
 use crate::import::{self, ImportSource, Located};
 use crate::output::{self, usage};
 
@@ -44,7 +43,7 @@ impl Data {
             return Ok(Self { rows: rows.collect::<Result<_, _>>()?, spaces, buckets });
         };
         let (source, options) =
-            (ImportSource::open(&path)?, import::options(flags.reading, schema(space))?);
+            (ImportSource::open(&path)?, import::options(flags.reading, space)?);
         let mut rows = Rows::new();
         let read = import::read(source.reader, &options, space, 1, |key, located| {
             rows.insert(key, located.row);

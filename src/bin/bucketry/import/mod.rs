@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use bucketry::{Router, Space, Value};
-use bucketry_formats::{BadLine, CellType, ReadOptions, Schema};
+use bucketry_formats::{BadLine, CellType, ReadOptions};
 use indicatif::ProgressBar;
 use repeats::Repeats;
 use serde::Serialize;
@@ -20,6 +20,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use crate::args::Reading;
+use crate::commands::schema;
 use crate::output::{self, counted};
 
 /// How much may be read ahead while a round of rows is stored.
@@ -62,7 +63,8 @@ pub struct Imported {
     pub notes: Vec<String>,
 }
 
-pub fn options(reading: Reading, schema: Schema) -> Result<ReadOptions> {
+pub fn options(reading: Reading, space: &Space) -> Result<ReadOptions> {
+    let schema = schema(space);
     for (field, chosen) in &reading.types {
         let declared = schema.key.iter().chain(&schema.indexed).find(|(name, _)| name == field);
         if let Some((_, kind)) = declared.filter(|(_, kind)| CellType::from(*kind) != *chosen) {
@@ -84,7 +86,7 @@ pub fn options(reading: Reading, schema: Schema) -> Result<ReadOptions> {
         decimal_comma: reading.decimal_comma,
         null: reading.null,
         keep_last: reading.keep_last,
-        is_attached: false,
+        is_attached: space.clone().into_def().table.is_some(),
     })
 }
 
@@ -95,8 +97,6 @@ pub async fn run(
     options: ReadOptions,
 ) -> Result<Imported> {
     let (name, space_name) = (source.name, space.name().to_owned());
-    let is_attached = space.clone().into_def().table.is_some();
-    let options = ReadOptions { is_attached, ..options };
     let bar = output::bytes_bar("importing", source.bytes);
     let (sending, receiving) = mpsc::unbounded_channel();
     let (room, runtime) = (Arc::new(Semaphore::new(ROUND_BYTES)), Handle::current());
@@ -130,7 +130,6 @@ pub fn check(
     source: ImportSource,
     options: ReadOptions,
 ) -> Result<Imported> {
-    let options = ReadOptions { is_attached: space.clone().into_def().table.is_some(), ..options };
     let reader = output::bytes_bar("checking", source.bytes).wrap_read(source.reader);
     read(reader, &options, space, router.bucket_count(), |_, _| true)
         .map_err(|bad| anyhow!("{}, {bad}", source.name))
