@@ -8,7 +8,6 @@ use clap::{Args, Subcommand, value_parser};
 use encoding_rs::Encoding;
 
 use super::examples;
-use super::groups::MessageCommand;
 use super::groups::*;
 use super::servers::{Dev, GatewayFlags, StorageFlags};
 use super::values::{self, Field, Replicaset};

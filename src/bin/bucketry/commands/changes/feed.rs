@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
-use bucketry::{Change, Event, Feed};
+use bucketry::{Change, Event, Feed, FeedBuilder};
 use bucketry_formats::Schema;
 use bucketry_formats::to_json::{self, plain};
 use futures::{FutureExt, StreamExt};
@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::delivery::Destination;
 use super::{Schemas, debezium, put};
-use crate::access::{ClusterAccess, given};
+use crate::access::{ClusterAccess, given, when};
 use crate::args::{self, FeedCommand, FeedFormat};
 use crate::commands::rows::row_or_null;
 use crate::commands::spaces::{describe, schema};
@@ -51,8 +51,8 @@ pub async fn feed(flags: args::FeedFlags, access: &ClusterAccess) -> Result<()> 
     let spaces = Some(flags.spaces.clone()).filter(|spaces| !spaces.is_empty());
     let mut builder = given(Feed::builder(&router), spaces, |builder, names| builder.spaces(names));
     builder = given(builder, flags.name.clone(), |builder, name| builder.name(name));
-    builder = if flags.snapshot { builder.snapshot() } else { builder };
-    builder = if flags.follow { builder } else { builder.once() };
+    builder = when(builder, flags.snapshot, FeedBuilder::snapshot);
+    builder = when(builder, !flags.follow, FeedBuilder::once);
     if let Some(url) = &flags.to {
         return super::sinks::deliver(builder, url, &flags, &router, access).await;
     }

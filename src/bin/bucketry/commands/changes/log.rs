@@ -8,7 +8,7 @@ use bucketry_formats::to_json::{self, plain};
 use futures::StreamExt;
 
 use super::{Schemas, put};
-use crate::access::ClusterAccess;
+use crate::access::{ClusterAccess, when};
 use crate::output;
 use crate::signals::Stop;
 
@@ -21,8 +21,8 @@ pub async fn log(
 ) -> Result<()> {
     let router = access.connect().await?;
     let mut builder = markers.into_iter().fold(router.log(replicaset), LogBuilder::skip_marked_by);
-    builder = if follow { builder.follow() } else { builder };
-    builder = if skip_marked { builder.skip_marked() } else { builder };
+    builder = when(builder, follow, LogBuilder::follow);
+    builder = when(builder, skip_marked, LogBuilder::skip_marked);
     let (transactions, mut schemas) = (builder.start().await?, Schemas::new(&router));
     let stop = Stop::if_following(follow)?;
     let render = async |txn, out: &mut _| transaction(&txn, &mut schemas, out).await;
