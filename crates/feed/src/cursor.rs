@@ -34,7 +34,7 @@ impl Cursor {
         Self::from_unchecked_body(FORMAT.open("the cursor", bytes, malformed)?.0)
     }
 
-    /// What lies behind the checksum, for fuzzers.
+    /// Reads a cursor without its header and checksum, so that a fuzzer can reach the decoder.
     #[doc(hidden)]
     pub fn from_unchecked_body(body: &[u8]) -> Result<Self> {
         value::decode(body).map(Self).map_err(|_| malformed())

@@ -156,6 +156,7 @@ impl Change {
         self.space_id
     }
 
+    /// The space's name, in a form that is cheap to clone. The space need not be a shared one.
     pub fn shared_space_name(&self) -> &Arc<str> {
         &self.space
     }

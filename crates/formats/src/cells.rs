@@ -135,7 +135,7 @@ fn boolean(text: &str) -> Result<bool, &'static str> {
     }
 }
 
-/// The remedy differs in JSON, where quotes make a string.
+/// Reads a JSON number. Unlike a float cell, it is refused if it would be rounded.
 pub fn json_number(text: &str, out: &mut Vec<u8>) -> Result<(), String> {
     let token = match text.contains(['.', 'e', 'E']) {
         true => float(text, false).and_then(|n| match keeps_digits(n, text) {

@@ -16,7 +16,7 @@ pub enum Column {
     Dropped,
 }
 
-/// A tool that adds a byte-order mark may have found one there already.
+/// The decoder removes one byte-order mark, but a tool may have put its own before another.
 fn trim(name: &str) -> &str {
     name.trim_start_matches('\u{feff}').trim()
 }

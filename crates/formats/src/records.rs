@@ -1,7 +1,7 @@
 //! Splits text into records of cells, by RFC 4180.
 //!
-//! The `csv` crate will not do here: it mends broken quoting without a word, which can swallow
-//! rows, and a record of its may grow without bound.
+//! The `csv` crate will not do here: it silently mends broken quoting, which can swallow rows, and
+//! it sets no limit on the size of a record.
 
 use std::io::Read;
 

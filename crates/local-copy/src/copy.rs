@@ -72,7 +72,8 @@ impl LocalCopy {
 
     pub(crate) async fn reach(&self, request: u64) -> Result<()> {
         let mut published = self.published.clone();
-        // An error from before the request may be over.
+        // An error that was published before the request may have passed, so only a later one
+        // counts. Request 1 is that of `subscribe`, which nothing precedes.
         let mut is_recent = request == 1;
         loop {
             match &*published.borrow_and_update() {

@@ -15,7 +15,7 @@ use bucketry_core::{BucketId, Error, ErrorKind, Result, key, limits};
 use crate::definition::ViewFunction;
 use crate::source::followable_space;
 
-/// This limit keeps the fields around `row` within what a view's row may exceed the row limit by.
+/// A view's stored row may exceed the row limit only by a fixed margin, which its key must fit in.
 const KEY_FIELDS: usize = 32;
 
 /// Checks a recipe, and gives the space for its rows.

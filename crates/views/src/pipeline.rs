@@ -223,7 +223,7 @@ impl Pipeline<'_> {
 }
 
 impl Window {
-    /// Takes a burst of events at most, and says how many it took.
+    /// Takes up to `EVENTS_PER_YIELD` events, and returns how many it took.
     fn take(
         &mut self,
         mapper: &Mapper,

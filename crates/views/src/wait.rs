@@ -60,7 +60,7 @@ pub(crate) async fn wait(
         }
         let problem = match &progress.halt {
             Some(halt) => Some(halt.clone()),
-            // A rescan begins with a new version.
+            // A rescan is no failure: the builder starts a new version for it.
             None if !reflects || progress.needs_rescan() => None,
             None if progress.is_complete() && view.serving.as_ref() == Some(version) => {
                 return Ok(());

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) struct Filter {
     pub spaces: Option<BTreeSet<String>>,
     pub buckets: Option<BucketSet>,
-    /// A backup also wants request ids and messages.
+    /// Whether the spaces of request ids and messages are delivered too, as a backup needs.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub internal: bool,
 }

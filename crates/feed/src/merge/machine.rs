@@ -248,7 +248,7 @@ impl Merge {
     pub fn offer_slice(&mut self, log: ReplicasetId, slice: LogSlice) {
         let bytes = self.bookkeeping_bytes.saturating_add(slice.bookkeeping_bytes);
         self.bookkeeping_bytes = bytes % BOOKKEEPING_BYTES;
-        // A new leader may have lost the last save to a power cut.
+        // A new era calls for a save, since its leader may have lost the last one to a power cut.
         let is_new_era = slice.era != self.era_of(log);
         self.state.logs.entry(log).and_modify(|progress| progress.era = slice.era);
         let input = self.inputs.entry(log).or_default();

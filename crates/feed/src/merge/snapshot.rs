@@ -168,7 +168,7 @@ impl SnapshotProgress {
         next: Option<(SpaceId, Bytes)>,
     ) {
         let Some(mut scan) = self.open.remove(&bucket) else { return };
-        // The copy lets go of the page's buffer.
+        // The key is copied, so that the cursor does not keep the page's buffer alive.
         scan.extend(at, next.as_ref().map(|(space, key)| (*space, Bytes::copy_from_slice(key))));
         if next.is_some() {
             self.open.insert(bucket, scan);

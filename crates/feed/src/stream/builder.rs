@@ -30,7 +30,7 @@ pub struct FeedBuilder {
     /// Replicasets that a new feed leaves out, with their buckets.
     without: BTreeSet<ReplicasetId>,
     internal: bool,
-    /// The cursor that the name keeps is passed over.
+    /// The feed starts afresh, even if a cursor is saved under its name.
     pub(super) restarts: bool,
 }
 

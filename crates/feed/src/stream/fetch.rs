@@ -167,7 +167,7 @@ impl Fetcher {
     async fn summary(&self, log: ReplicasetId, after: Position, end: Position) -> Result<Bytes> {
         let (routing, load) = (self.router.inner(), LoadCursor { feed: LogSummary::name(log) });
         let rows = match routing.to_owner(CATALOG_BUCKET, &load, self.router.deadline()).await {
-            // A coordinator of an earlier release serves none.
+            // A coordinator of an earlier release serves no summaries.
             Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
             rows => rows?,
         };

@@ -82,7 +82,8 @@ impl FeedBuilder {
     async fn deliver(mut self, sink: &mut impl Sink, has_written: &mut bool) -> Result<()> {
         let stalled = |_| Error::unavailable("the sink's target does not answer");
         match timeout(STEP_TIME, sink.open()).await.map_err(stalled)?? {
-            // A row that the target has stored, and that a new scan no longer finds, needs its delete.
+            // The target may have stored a row that a repeated scan no longer finds. Only an
+            // overlapping snapshot still delivers that row's delete.
             SinkStart::Confirmed => {
                 self.scanning = self.scanning.and(Some(SnapshotMode::Overlapping))
             }
@@ -109,7 +110,7 @@ impl FeedBuilder {
     }
 }
 
-/// It is empty once the feed has ended.
+/// Gathers whole transactions. The batch is empty once the feed has ended.
 async fn next_batch(feed: &mut Feed) -> Result<Vec<Event>> {
     let (mut events, mut bytes, mut due) = (Vec::new(), 0, None);
     loop {
@@ -117,7 +118,7 @@ async fn next_batch(feed: &mut Feed) -> Result<Vec<Event>> {
             |last| !matches!(last, Event::Change(change) if !change.ends_transaction()),
         );
         let next = match due.filter(|_| may_end) {
-            // Were it repeated together with later changes, it could undo them.
+            // A drop ends its batch. If the batch came again, the drop could undo later changes.
             Some(_) if matches!(events.last(), Some(Event::DropSpace { .. })) => None,
             Some(_) if events.len() >= BATCH_EVENTS || bytes >= BATCH_BYTES => None,
             Some(due) => timeout_at(due, feed.try_next()).await.unwrap_or(Ok(None))?,
