@@ -33,7 +33,7 @@ impl RestartCheck {
     }
 
     /// Checks this start against the `last`, and returns what to store, if that has changed.
-    /// `address` is given only if no other member shares the data, as members on PostgreSQL do.
+    /// `address` is `None` on PostgreSQL, where the members of a replicaset share their data.
     pub(super) fn check(
         &self,
         last: Option<Safeguards>,
@@ -82,7 +82,7 @@ fn check_address(last: &str, now: &str, engine: &dyn Engine) -> Result<()> {
     let setup = engine.setup().borrow().clone();
     let own = setup.config.replicaset(setup.replicaset);
     let is_listed = |address| own.is_some_and(|own| own.members.iter().any(|at| at == address));
-    // At another member's address it would be a second process with this one's identity.
+    // A new address is refused even if it is listed, since it would then be another member's.
     if last == now || !is_listed(last) {
         return Ok(());
     }

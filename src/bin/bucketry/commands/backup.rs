@@ -13,7 +13,7 @@ use crate::access::{ClusterAccess, given, when};
 use crate::args::Replicaset;
 use crate::output::{self, Printer, busy, counted};
 
-/// Saves what can be saved in any case, but lets no script take that for a whole backup.
+/// A partial backup is kept, but the command fails, so that no script takes it for a whole one.
 pub async fn backup(dir: &Path, access: &ClusterAccess, printer: Printer) -> Result<()> {
     let router = access.connect().await?;
     let backup = busy("backing up", Backup::take_partial(&router, dir)).await?;

@@ -72,7 +72,7 @@ async fn page(
     select.write(&mut options)?;
     let options = Value::from_msgpack(member_options(&space.clone().into_def(), &options)?)?;
     let page: Value = router.call_ro(bucket, "select", (space.name(), options)).await?;
-    // Decoding the rows would take their exact bytes from them.
+    // The page is split by hand, since decoding it through serde would not keep the rows' bytes.
     let field = |name| {
         bucketry::Result::Ok(msgpack::field(page.as_msgpack(), name)?.unwrap_or(&[msgpack::NIL]))
     };

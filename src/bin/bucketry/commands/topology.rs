@@ -52,7 +52,7 @@ pub async fn replicaset(
         ReplicasetCommand::Add { replicaset: (name, members), weight } => {
             let add = admin.add_replicaset_with_weight(&name, members, weight.unwrap_or(1.0));
             access.patiently("the new members", add).await?;
-            // One that was there already has kept its weight.
+            // Adding a replicaset that is there already does not change its weight.
             if let Some(weight) = weight {
                 admin.set_weight(&name, weight).await?;
             }

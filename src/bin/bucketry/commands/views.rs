@@ -95,7 +95,7 @@ async fn status(views: &Views, name: Option<String>, printer: Printer) -> Result
     if let Some(name) = name {
         all.retain(|view| view.name == name);
         if all.is_empty() {
-            // It fails, and suggests the known names.
+            // This call is made for its error, which suggests the known names.
             views.key_fields(&name).await?;
         }
     }

@@ -9,7 +9,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-/// As many as fill a table of 32 MiB.
+/// This many keys fill a hash table of 32 MiB.
 const KEYS_IN_MEMORY: usize = 900_000;
 
 #[derive(Default)]

@@ -37,7 +37,8 @@ pub fn save(path: &Path, content: &impl Serialize) -> Result<()> {
     save_as(FORMAT, path, content)
 }
 
-/// Until its cluster is upgraded, a member may go back to release 0.1, which skips the later keys.
+/// Until its cluster is upgraded, a member may go back to release 0.1. That release reads only
+/// format 1, and ignores the keys that were added since.
 pub fn save_for(member: &Storage, path: &Path, content: &impl Serialize) -> Result<()> {
     save_as(if member.catalog_format() == 1 { 1 } else { FORMAT }, path, content)
 }

@@ -42,7 +42,7 @@ pub fn dropped_space(name: &str, out: &mut Vec<u8>) -> Result<()> {
     plain(&json!({"before": null, "after": null, "source": source, "op": "t", "ts_ms": now}), out)
 }
 
-/// Debezium has no word for it, so it goes as a message, which changes no row of a sink.
+/// Debezium has no operation for an alteration, so it goes as a message, which changes no row.
 pub fn altered_space(name: &str, out: &mut Vec<u8>) -> Result<()> {
     let now = now_ms();
     let source = json!({"connector": "bucketry", "table": name, "ts_ms": now});

@@ -15,7 +15,7 @@ pub use log::log;
 
 use super::spaces::schema;
 
-/// Spaces by name. One that is gone or local declares nothing, so its values are tagged.
+/// Schemas by space name. A dropped or local space gets an empty one, so its values are tagged.
 struct Schemas<'a> {
     router: &'a Router,
     known: BTreeMap<String, Schema>,
@@ -26,7 +26,6 @@ impl<'a> Schemas<'a> {
         Self { router, known: BTreeMap::new() }
     }
 
-    /// A space that is local or has been dropped has an empty one.
     async fn of(&mut self, name: &str) -> bucketry::Result<&Schema> {
         if !self.known.contains_key(name) {
             let found = match self.router.space(name).declaration().await {

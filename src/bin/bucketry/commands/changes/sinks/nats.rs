@@ -31,7 +31,7 @@ pub struct NatsSink {
     /// Whether TLS is needed, if the URL or a flag says so. Otherwise it is needed beyond loopback.
     needs_tls: Option<bool>,
     context: Option<Context>,
-    /// It is drawn anew each time the sink is opened.
+    /// A random id, which is new each time the sink is opened.
     run: u64,
     /// The buckets of which this run has stored a change.
     stored: Mutex<BTreeSet<u32>>,
@@ -88,7 +88,7 @@ impl NatsSink {
             self.needs_tls.unwrap_or_else(|| !addresses.all(|it| it.ip().is_loopback()));
         let variable = |name| std::env::var(name).ok();
         let options = ConnectOptions::new().name("bucketry").require_tls(needs_tls);
-        // Another server of its cluster may be beyond loopback.
+        // The server may name others of its cluster, and those may be beyond loopback.
         let options = if needs_tls { options } else { options.ignore_discovered_servers() };
         let login = variable("NATS_USER").zip(variable("NATS_PASSWORD"));
         let options =
@@ -154,7 +154,8 @@ impl NatsSink {
             if !is_repeat {
                 self.stored.lock().insert(bucket);
             } else if self.stored.lock().contains(&bucket) {
-                // The server had forgotten an earlier change, which now lies behind this one.
+                // This run has stored an earlier change again, whose id the server had forgotten.
+                // So this one is stored again too, or the stream would end on the older row.
                 self.publish(event, false).await?;
             }
         }

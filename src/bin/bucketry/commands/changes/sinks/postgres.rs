@@ -16,8 +16,8 @@ const PREPARE: &str = "
     CREATE TABLE IF NOT EXISTS _bucketry_feeds (feed text PRIMARY KEY, spaces text[] NOT NULL, claim bigint NOT NULL, cursor bytea);
     CREATE TABLE IF NOT EXISTS _bucketry_tables (relation regclass PRIMARY KEY, name text NOT NULL, feed text NOT NULL, space text NOT NULL);
     COMMIT; BEGIN";
-/// It waits for a commit that an earlier run has left under way. A table that is gone or renamed
-/// voids the cursor.
+/// Takes the feed over. The row lock waits for a commit that an earlier run has left under way. A
+/// table that is gone or renamed voids the cursor.
 const CLAIM: &str = "
     INSERT INTO _bucketry_feeds AS f VALUES ($1, $2, 1) ON CONFLICT (feed) DO UPDATE SET claim = f.claim + 1,
         cursor = CASE WHEN NOT EXISTS (SELECT FROM _bucketry_tables t
