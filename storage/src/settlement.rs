@@ -80,9 +80,7 @@ impl Settlement {
 
     async fn follow(&self, participant: &dyn Participant, changes: &SpaceChanges) -> Result<()> {
         let is_followed = || self.member.setup().config.migrated >= Some(changes.number);
-        if !is_followed()
-            && self.member.engine.record(CATALOG_BUCKET).is_some_and(|it| it.is_owned())
-        {
+        if !is_followed() && self.member.owns(CATALOG_BUCKET) {
             self.editor.follow_migration(changes).await?;
         }
         if !is_followed() {

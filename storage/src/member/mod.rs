@@ -147,6 +147,11 @@ impl LocalMember {
         )))
     }
 
+    /// Reads the record outside any transaction, so it cannot stand in for admitting a call.
+    pub(crate) fn owns(&self, bucket: BucketId) -> bool {
+        self.engine.record(bucket).is_some_and(|record| record.is_owned())
+    }
+
     /// Says where to go instead, unless the record lets this replicaset serve the bucket.
     pub(crate) fn check_owned(&self, bucket: BucketId, record: Option<Record>) -> Result<()> {
         use BucketState::*;

@@ -82,9 +82,7 @@ fn late() -> Error {
 impl Inbox {
     pub(crate) fn alert(&self) -> Option<Alert> {
         let mut set_aside = self.set_aside.lock();
-        let is_served =
-            |bucket| self.calls.member.engine.record(bucket).is_some_and(|it| it.is_owned());
-        set_aside.retain(|bucket, _| self.calls.member.leads() && is_served(*bucket));
+        set_aside.retain(|bucket, _| self.calls.member.leads() && self.calls.member.owns(*bucket));
         let first = &set_aside.values().next()?.failure;
         let count: u64 = set_aside.values().map(|bucket| bucket.count).sum();
         let others =

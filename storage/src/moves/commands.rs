@@ -73,6 +73,6 @@ impl MoveSender {
         let Some(running) = self.active.find(bucket) else { return Ok(false) };
         running.cancel.cancel();
         running.ended.cancelled().await;
-        Ok(self.member.engine.record(bucket).is_some_and(|record| record.is_owned()))
+        Ok(self.member.owns(bucket))
     }
 }

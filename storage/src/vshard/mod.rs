@@ -112,15 +112,11 @@ impl VshardFunctions<'_> {
         ErrorContext { bucket, replicaset: &self.member.replicaset, member: &self.member.address }
     }
 
-    fn owns(&self, bucket: BucketId) -> bool {
-        self.member.engine.record(bucket).is_some_and(|record| record.is_owned())
-    }
-
     /// Only `init` creates buckets, so this succeeds only where there is nothing to do.
     fn confirm_buckets(&self, first: BucketId, mut count: Reader<'_>) -> Result<Vec<u8>> {
         let count = if count.rest() == [NIL] { 1 } else { count.uint()? };
         let config = &self.member.ready_setup()?.config;
-        let is_here = |bucket| config.check_bucket(bucket).is_ok() && self.owns(bucket);
+        let is_here = |bucket| config.check_bucket(bucket).is_ok() && self.member.owns(bucket);
         let result = match (first..first.saturating_add(count)).all(is_here) {
             true => Ok(TRUE),
             false => {
@@ -161,7 +157,8 @@ impl VshardFunctions<'_> {
         let (from, limit) = (number("from", 1)?.max(1), number("limit", DISCOVERY_PAGE)?.max(1));
         let end = self.member.ready_setup()?.config.bucket_count + 1;
         let mut ids = from..end.min(from.saturating_add(DISCOVERY_SPAN));
-        let page: Vec<_> = ids.by_ref().filter(|id| self.owns(*id)).take(limit as usize).collect();
+        let page: Vec<_> =
+            ids.by_ref().filter(|id| self.member.owns(*id)).take(limit as usize).collect();
         let more = ids.start < end;
         write_ids(out.map(1 + usize::from(more)).str("buckets"), &page);
         if more {
