@@ -1,8 +1,6 @@
 //! The rows that named feeds and view builders keep in the catalog, and the summaries of removed
 //! replicasets' logs.
 
-use std::ops::Bound;
-
 use bucketry_core::config::{CURSORS_SPACE, Config, not_found};
 use bucketry_core::msgpack::Token;
 use bucketry_core::{Error, ReplicasetId, Result, key, value};
@@ -36,10 +34,8 @@ fn is_current(config: &Config, replicaset: ReplicasetId) -> bool {
 }
 
 async fn entries_of(txn: &mut dyn EngineTxn, config: &Config, feed: &str) -> Result<Vec<Entry>> {
-    let prefix = Bound::Included(key::of(&[Token::Str(feed.as_bytes())]));
-    let (rows, bytes) = (usize::MAX, usize::MAX);
-    let scan =
-        Scan { index: None, lower: prefix.clone(), upper: prefix, descending: false, rows, bytes };
+    let prefix = key::of(&[Token::Str(feed.as_bytes())]);
+    let scan = Scan { bytes: usize::MAX, ..Scan::prefixed(None, &prefix, usize::MAX) };
     txn.scan(config.space_named(CURSORS_SPACE)?, &scan).await
 }
 

@@ -132,9 +132,7 @@ impl ClusterEditor {
             ));
         }
         check_empty(&self.lead_of(leaving).await?.records)?;
-        for other in
-            config.replicasets.iter().filter(|other| other.id != leaving.id && !is_joining(other))
-        {
+        for other in config.serving().filter(|other| other.id != leaving.id) {
             let records = self.lead_of(other).await?.records;
             if let Some((bucket, _)) =
                 records.iter().find(|(_, r)| is_moving(r) && r.peer == leaving.id)

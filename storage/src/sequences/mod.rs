@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bucketry_core::alert::Alert;
-use bucketry_core::config::{Config, Phase, Replicaset};
+use bucketry_core::config::{Config, Replicaset};
 use bucketry_core::{Error, ErrorKind, ReplicasetId, Result, SpaceId};
 use bucketry_engine::Leader;
 use bucketry_rpc::messages::{DivideSequences, GetSequences, Sequence, SequenceList, StrideChange};
@@ -26,7 +26,7 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use crate::catalog::Catalog;
-use crate::member::{LocalMember, MemberAlerts, PeerClients};
+use crate::member::{LocalMember, MemberAlerts, PeerClients, is_joining};
 use crate::term::detach;
 
 /// How often the coordinator looks for sequences that were made or altered.
@@ -319,7 +319,7 @@ impl Sequences {
         division: Division<'_>,
     ) -> Result<SequenceLists<'a>> {
         let is_needed = |each: &Replicaset| {
-            !matches!(each.phase, Phase::Joining(_))
+            !is_joining(each)
                 || matches!(division, Division::Join(joining) if joining.contains(&each.id))
         };
         let limit = if get.ranges.is_empty() { REQUEST_TIMEOUT } else { SCAN_TIMEOUT };

@@ -10,7 +10,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use bucketry_core::alert::Alert;
-use bucketry_core::config::{Config, Phase, Replicaset};
+use bucketry_core::config::{Config, Replicaset};
 use bucketry_core::{Error, Result};
 use bucketry_rpc::messages::{NumberPage, NumberRange, Risk};
 use bucketry_rpc::rpc;
@@ -96,9 +96,7 @@ impl Sequences {
         let mut repeats = self.repeats.lock().await;
         let config = self.member.setup().config.clone();
         let has_tables = config.attached_tables().next().is_some();
-        let takes_part =
-            |each: &&Replicaset| has_tables && !matches!(each.phase, Phase::Joining(_));
-        let databases = Vec::from_iter(config.replicasets.iter().filter(takes_part));
+        let databases = Vec::from_iter(config.serving().filter(|_| has_tables));
         let risks = self.risks(&databases, Vec::new()).await?;
         let (mut found, mut failure, mut open) = (BTreeMap::new(), None, BTreeSet::new());
         for range in by_column(risks.iter()) {

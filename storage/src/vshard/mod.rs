@@ -13,11 +13,10 @@ use bucketry_rpc::wire::Request;
 use bytes::Bytes;
 pub(crate) use refs::Refs;
 
-use crate::calls::CallRunner;
+use crate::calls::{CallRunner, TRUE};
 use crate::member::LocalMember;
 use crate::term::ServingTerm;
 
-const TRUE: &[u8] = &[0xc3];
 const DISCOVERY_PAGE: u32 = 1000;
 /// The most ids that one page of discovery looks at.
 const DISCOVERY_SPAN: u32 = 50_000;
