@@ -49,7 +49,10 @@ impl VshardFunctions<'_> {
                 Ok(())
             });
             if let Err(error) = kept {
-                failure.get_or_insert(error.within(format_args!("bucket {bucket}")));
+                // An earlier bucket's plain failure must not hide that this one may have committed.
+                if failure.is_none() || error.kind() == ErrorKind::UnknownOutcome {
+                    failure = Some(error.within(format_args!("bucket {bucket}")));
+                }
                 failed.store(true, Relaxed);
             }
             tokio::task::coop::consume_budget().await;
