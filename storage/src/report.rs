@@ -64,7 +64,7 @@ pub(crate) async fn report(
     if setup.is_initialized() {
         parts.counters.load.begin(setup.config.bucket_count);
     }
-    // The rates are brought up to date in any case.
+    // Reading the rates also updates their averages, so it is done even if the report omits them.
     let (load, is_full) = (parts.counters.load.rates(), sizes != Sizes::Omit);
     Ok(Report {
         replicaset,

@@ -24,7 +24,7 @@ pub(crate) enum Job {
     Expire,
     /// Finds the buckets for which messages wait.
     FindMessages,
-    /// Takes the waiting messages to this bucket.
+    /// Sends the waiting messages whose target is the given bucket.
     Deliver(BucketId),
     /// Runs the messages that have failed, and removes old receipts.
     TidyInbox,
@@ -42,11 +42,11 @@ pub(crate) struct Schedule {
 
 #[derive(Default)]
 struct ScheduleState {
-    /// The jobs that the cluster's spaces call for.
+    /// The standing jobs: those that recur on every owned bucket, given the cluster's spaces.
     standing: Vec<Job>,
     due: BTreeMap<BucketJob, Instant>,
     queue: BTreeSet<(Instant, BucketJob)>,
-    /// Each running job has the time for which it has been asked for again.
+    /// A job that is added while it runs is not queued until it ends, so its due time waits here.
     running: BTreeMap<BucketJob, Option<Instant>>,
     /// When each bucket last had a commit with an unknown outcome.
     unconfirmed: BTreeMap<BucketId, Instant>,

@@ -27,7 +27,8 @@ pub(crate) async fn check_unique(
     }
     let mut values = Vec::new();
     index.push_values(&mut values, row)?;
-    // An entry goes on with the key, so a shard key that begins it passes over other tenants' rows.
+    // An index entry is the values and then the row's key. Adding the key's leading shard fields to
+    // the prefix keeps other tenants' rows out of the scan.
     let is_sharded_by = |part: &usize| !space.shared && space.shard_parts().any(|it| it == *part);
     let rest = key::skip(own_key, (0..).take_while(is_sharded_by).count())?;
     let prefix = [&values, &own_key[..own_key.len() - rest.len()]].concat();

@@ -213,7 +213,8 @@ impl CallRunner {
             })
         };
         match attempt(None).await.map_err(|error| self.unless_behind(error, call.extras.version)) {
-            // The attempt that was lost must not take effect after the caller has heard of a failure.
+            // An earlier send of this request may still arrive. Storing the failure keeps that one
+            // from taking effect after the caller has heard of it.
             Err(error) if call.extras.is_repeat && is_final(&error) => attempt(Some(error)).await?,
             outcome => outcome?,
         }

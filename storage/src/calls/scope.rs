@@ -45,7 +45,7 @@ pub(crate) struct FollowUp {
     pub lacks: Option<InternalSpaces>,
 }
 
-/// Keys and rows come and go encoded.
+/// Its methods take and return keys and rows in their encoded form.
 pub(crate) struct Scope {
     pub txn: Box<dyn EngineTxn>,
     pub setup: Arc<Setup>,
@@ -207,7 +207,7 @@ impl Scope {
         if let Some(at) = row.and_then(|row| space.expires_at(row)) {
             self.schedule(Job::Expire, until(at));
         }
-        // Feeds then show that one row went and another came.
+        // An expired row is deleted first, so that feeds show a delete and an insert.
         if row.is_some()
             && space.expiry().is_some()
             && self.txn.get(space, key).await?.is_some_and(|old| space.has_expired(&old, now_ms))

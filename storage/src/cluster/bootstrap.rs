@@ -95,7 +95,7 @@ impl Bootstrap {
 
     /// Commits the first config, which assigns the buckets.
     async fn found_cluster(&self, address: &str, mut config: Config) -> Result<()> {
-        // It would become a second cluster under the first one's id.
+        // A member that a cluster has taken in would found a second one under the same id.
         if self.member.is_joining() {
             return Err(self.member.not_initialized().as_kind(ErrorKind::Blocked));
         }

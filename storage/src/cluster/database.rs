@@ -52,7 +52,7 @@ impl ClusterEditor {
         Ok(())
     }
 
-    /// Only a lone database takes rows that could not be spread over several.
+    /// A lone database accepts rows that cannot be sharded, so it is checked before a second joins.
     async fn verify_tenants(&self, config: &Config) -> Result<()> {
         if config.serving().count() == 1 {
             self.leader.tables()?.adopt(&AdoptionStep::Verify, MAX_WAIT).await?;

@@ -74,14 +74,14 @@ impl ClusterEditor {
             founder.rpc(&join, deadline_in(CONTACT_TIMEOUT)).await?;
         }
         let push = Push::new(config, &replicaset.name);
-        // The first config has it put every attached table under guard.
+        // On its first config, the replicaset puts every attached table under guard.
         let limit = JOIN_TIMEOUT + TABLE_TIMEOUT * config.attached_tables().count() as u32;
         self.peers.ask(replicaset, &push, limit).await?;
         if is_joining(replicaset) {
             self.copy_shared_tables(config, replicaset).await?;
         }
         self.guard_joining(config, replicaset).await?;
-        // The first replicasets are all in the config before anything is written.
+        // Only `init` assigns buckets here, and its replicasets are listed before any shared write.
         if !matches!(&replicaset.phase, Phase::Joining(buckets) if !buckets.is_empty()) {
             self.shared.fill(config, replicaset.id, JOIN_TIMEOUT).await?;
         }

@@ -60,7 +60,7 @@ impl ClusterEditor {
 
     async fn carry_out(&self, edit: Edit) -> Result<Arc<Config>> {
         let config = self.catalog.read().await?;
-        // A change would not reach this very member, whose config callers ask for next.
+        // Configs are not published to a joining replicaset, so this member would miss the change.
         if config.replicaset_named(&self.member.replicaset).is_ok_and(is_joining) {
             return Err(Error::unavailable("the cluster is being initialized; try again"));
         }
@@ -97,7 +97,7 @@ impl ClusterEditor {
         let edit =
             |config: &mut Config| edit::list_sole_member(config, &list.replicaset, &list.address);
         let config = self.catalog.change(edit).await?;
-        // Those that are down get it from a later survey.
+        // A replicaset that is down gets the config from a later survey.
         self.peers.publish_config(&config).await.ok();
         Ok(config)
     }

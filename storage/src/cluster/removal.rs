@@ -43,7 +43,7 @@ impl ClusterEditor {
             })?,
         };
         let excluded = self.exclude_writers().await?;
-        // It may be the decider of a transaction that another database still has prepared.
+        // The leaving database may decide a transaction that another still has prepared.
         let has_decided =
             excluded.is_some() && config.format >= PROVEN_IDENTITY && !is_joining(&leaving);
         for each in config.serving().filter(|_| has_decided) {
@@ -59,7 +59,7 @@ impl ClusterEditor {
         let config = self.catalog.change(remove).await?;
         self.peers.publish_config(&config).await.ok();
         drop(excluded);
-        // The routine check finishes this if need be.
+        // If this fails, the coordinator's routine check divides the sequences later.
         self.sequences.check_sequences().await.ok();
         let push = Push::new(&config, name);
         let limit = if is_joining(&leaving) { PEER_TIMEOUT } else { RELEASE_TIMEOUT };
@@ -124,7 +124,8 @@ impl ClusterEditor {
         self.catalog.change(reopen).await.map(drop)
     }
 
-    /// Asks the others first: a move that has left their records has reached its own by then.
+    /// The leaving replicaset is asked again after the others: a move to it that their records no
+    /// longer show is in its own records by then.
     async fn check_unneeded(&self, config: &Config, leaving: &Replicaset) -> Result<Position> {
         if is_joining(leaving) {
             return Err(Error::blocked(

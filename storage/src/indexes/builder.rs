@@ -62,7 +62,7 @@ impl IndexBuilder {
                 None => Ok(()),
             };
             let config = self.until_done(|| self.catalog.change(end)).await;
-            // Those that are down get it from a later survey.
+            // A replicaset that is down gets the config from a later survey.
             self.peers.publish_config(&config).await.ok();
             drop(setups.wait_for(|setup| setup.config.version >= config.version).await);
         }

@@ -1,4 +1,4 @@
-//! The target's side.
+//! The target's side of a message: runs it once, and sets it aside if it keeps failing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ use crate::schedule::Job;
 
 /// No message of a request begins later than this.
 const REQUEST_TIME: Duration = Duration::from_secs(1);
-/// A procedure that needs longer is set aside. There its time grows to that of a call.
+/// A message whose procedure needs longer is set aside. Its retries get more time, up to a call's.
 const PROCEDURE_TIME: Duration = Duration::from_secs(3);
 /// A message is set aside once it has failed so often, and for so long.
 const FAILURES: (u32, Duration) = (3, Duration::from_secs(3));
@@ -151,7 +151,7 @@ impl Inbox {
             let is_known = is_final(&error)
                 && self.set_aside.lock().get(&message.target).is_some_and(is_alike);
             let mut failing = self.failing.lock();
-            // Those of buckets that have left would stay for ever.
+            // Entries for buckets that have moved away would otherwise stay for ever.
             failing.retain(|_, failures| failures.since.elapsed() < 100 * FAILURES.1);
             let first = || Failures { count: 0, since: Instant::now(), is_persistent: false };
             let failures = failing.entry(id(message)).or_insert_with(first);

@@ -1,4 +1,4 @@
-//! The source's side.
+//! The source's side of a message: offers it to its target, and deletes it once that has taken it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,8 +24,8 @@ const DELIVERY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Outbox {
     pub calls: Arc<CallRunner>,
-    /// For each replicaset that did not answer, when the next delivery may try it. The others fail
-    /// at once, so that those to other replicasets do not queue behind them.
+    /// For each replicaset that did not answer, when the next delivery may try it. Until then its
+    /// deliveries fail at once, so that those to other replicasets do not queue behind them.
     pub unreachable: Mutex<BTreeMap<ReplicasetId, Instant>>,
 }
 

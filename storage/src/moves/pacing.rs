@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 /// Moves are paced for this long after they have noticed a call.
 const BUSY_FOR: Duration = Duration::from_millis(20);
-// A start brings several commits on each side, and a chunk only one.
+// Starting a move costs several commits on each side, and a chunk only one.
 pub(super) const START_PAUSE: Duration = Duration::from_millis(2);
 pub(super) const CHUNK_PAUSE: Duration = Duration::from_millis(1);
 

@@ -208,7 +208,8 @@ impl MoveRecovery {
         self.member.check_addressee(to)?;
         self.member.check_version(version)?;
         if theirs.state == BucketState::Receiving && version < self.member.setup().config.version {
-            // The target waits until this side's own message brings it the config.
+            // The target's config is older. It must wait for this side's own `Compare`, which makes
+            // it take the newer one before the bucket becomes active.
             return Ok(None);
         }
         let Some(own) = self.member.engine.record(bucket) else { return Ok(None) };

@@ -52,7 +52,7 @@ impl MoveSender {
         let replicaset = target.ok_or_else(unready)?;
         let handshake = Handshake { config, to, shapes: self.leader.shapes().await? };
         if let Err(error) = self.peers.ask(&replicaset, &handshake, TARGET_TIMEOUT / 5).await {
-            // A migration may have come between the two sides' looks.
+            // A migration may have committed after this side read its schema.
             let is_outdated = error.kind() == ErrorKind::SchemaMismatch
                 && self.leader.shapes().await? != handshake.shapes;
             return Err(if is_outdated { error.as_kind(ErrorKind::Busy) } else { error });

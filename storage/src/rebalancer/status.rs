@@ -15,9 +15,9 @@ use crate::catalog::edit::{check_weight, replicaset_mut};
 use crate::member::{MOVE_PROGRESS, is_joining};
 
 // These say how many milliseconds a waiting command tolerates a blocker.
-/// Only an operator can help.
+/// Only an operator can remove the blocker.
 const NONE: u64 = 0;
-/// It is retried, and may pass.
+/// The blocked step is retried, and may succeed.
 const SHORT: u64 = 10_000;
 /// A member may be restarting.
 const LONG: u64 = 30_000;

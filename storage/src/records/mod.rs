@@ -27,7 +27,7 @@ use crate::schedule::Schedule;
 /// router gives up after 500 ms, and must hear before then that the call did not run.
 pub(crate) const ADMISSION_WAIT: Duration = Duration::from_millis(250);
 
-/// What this member serves as leader. Both are empty between terms.
+/// What this member serves as leader. `buckets` and `catalog` are empty between terms.
 #[derive(Clone, Default)]
 pub(crate) struct Ownership {
     pub buckets: watch::Sender<BTreeSet<BucketId>>,
@@ -37,7 +37,7 @@ pub(crate) struct Ownership {
     pub schedule: Arc<Schedule>,
 }
 
-/// Gets a bucket's earlier record and its new one.
+/// The callback gets a bucket, its earlier record and its new one.
 type OnChange = dyn Fn(BucketId, Option<Record>, Record) + Send + Sync;
 
 pub(crate) fn moving(bucket: BucketId) -> Error {

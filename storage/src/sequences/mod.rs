@@ -69,7 +69,7 @@ pub(crate) enum Division<'a> {
     Join(&'a [ReplicasetId]),
     /// This one is about to be removed, and the others must go past its numbers.
     Leave(ReplicasetId),
-    /// The old cluster had these.
+    /// A backup is being restored, and the sequences must go past these, which it recorded.
     Restore(&'a [Sequence]),
 }
 
@@ -252,7 +252,8 @@ impl Sequences {
             }
             let databases = lists.iter().map(|(each, list)| (&*each.name, &*list.sequences));
             let databases = Vec::from_iter(databases);
-            // On one database nothing is altered yet, but the next must not come as a surprise.
+            // A lone database needs no change, but a sequence that cannot be altered is reported
+            // now, and not only when a second database joins.
             if let [(replicaset, sequences)] = databases[..] {
                 let mut own = sequences.iter().filter(|sequence| sequence.is_of_table);
                 own.try_for_each(|sequence| plan::check_alterable(replicaset, sequence))?;

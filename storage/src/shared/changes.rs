@@ -84,7 +84,7 @@ impl SharedChanges {
         self.keys.is_empty()
     }
 
-    /// Comes before the write.
+    /// Call this before the write, since it reads the old row.
     pub(crate) async fn note(
         &mut self,
         txn: &mut dyn EngineTxn,
@@ -100,7 +100,7 @@ impl SharedChanges {
         Ok(())
     }
 
-    /// Comes before the commit.
+    /// Call this before the commit, so that the log's entry is in the same transaction.
     pub(crate) async fn log(self, txn: &mut dyn EngineTxn, config: &Config) -> Result<()> {
         let latest = LogEntry::latest(txn, config).await?;
         let (previous, number, mut sizes) = (latest.version(), latest.number + 1, latest.sizes);

@@ -81,7 +81,8 @@ impl SharedCopies {
         })
     }
 
-    /// Has the rows' owner fill a replicaset that joins. It learns of that one, and so keeps it up.
+    /// Has the rows' owner fill a joining replicaset. The config goes along, so that the owner
+    /// also sends that replicaset every later write.
     pub(crate) async fn fill(
         &self,
         config: &Arc<Config>,

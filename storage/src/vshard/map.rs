@@ -65,7 +65,7 @@ impl VshardFunctions<'_> {
     }
 }
 
-/// No other kind of error admits that something has changed.
+/// The kind is `UnknownOutcome`, since any other tells the caller that nothing has changed.
 fn partly_done(cause: &Error, done: &[BucketId]) -> Error {
     let message = format!("{cause}; {} buckets of this replicaset have committed", done.len());
     let payload = Value::new(&BTreeMap::from([("done", done)])).ok();

@@ -56,7 +56,7 @@ pub(crate) struct VshardFunctions<'a> {
 }
 
 impl VshardFunctions<'_> {
-    /// `refs` gives those of the term that serves.
+    /// `refs` returns the open refs of the term that serves.
     pub(crate) async fn call(
         &self,
         request: Request,
