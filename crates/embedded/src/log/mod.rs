@@ -285,7 +285,9 @@ impl RaftLog {
         let segments = &mut inner.manifest.segments;
         // The writer may be busy with the last segment, unless there is nothing left to write.
         let closed = &segments[..segments.len().saturating_sub(usize::from(!emptied))];
-        let count = closed.partition_point(|segment| segment.next <= through.index + 1);
+        // An empty segment for the next entry stays, or its removal could hit a new file of its name.
+        let count =
+            closed.partition_point(|s| s.first <= through.index && s.next <= through.index + 1);
         inner.purged_segments.extend(segments.drain(..count).map(|segment| segment.first));
         (inner.manifest.purged, inner.changed) = (Some(through), true);
         if emptied {

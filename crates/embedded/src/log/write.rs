@@ -270,4 +270,28 @@ mod tests {
         disk.lose_unsynced().unwrap();
         assert_eq!(open().await.last(), last);
     }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_purge_keeps_the_empty_segment_that_takes_the_next_entry() {
+        let dir = tempfile::tempdir().unwrap();
+        let options = Options { disk: Disk::simulated(), ..Options::new(dir.path()) };
+        let open = async || {
+            let dir = Dir::lock(options.dir.clone(), options.disk.clone()).await.unwrap();
+            RaftLog::open(dir, &options, false).unwrap()
+        };
+        let entry = |index: u64| blank_ent::<Types>(1, 1, index);
+        let log = open().await;
+        log.append([entry(0)], IOFlushed::noop());
+        log.write_some(1).unwrap();
+        // A crash can leave a segment that is listed and has no entry yet.
+        log.start_segment(1).unwrap();
+        log.sync_files().unwrap();
+
+        log.purge(entry(0).log_id).await;
+        log.append([entry(1)], IOFlushed::noop());
+        log.write_some(1).unwrap();
+        log.sync_files().unwrap();
+        log.dir.close();
+        assert_eq!(open().await.last(), Some(entry(1).log_id));
+    }
 }
