@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use bucketry_core::Result;
 use bucketry_core::replica::DiskUse;
-use bucketry_core::{Error, Result};
 
 #[derive(Clone, Debug, Default)]
 pub struct Disk(());
@@ -25,7 +25,7 @@ impl Disk {
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        tokio::task::spawn_blocking(work).await.map_err(|e| Error::io("finish disk work", e))?
+        bucketry_tasks::join::blocking(work).await
     }
 
     pub(crate) async fn usage(&self, path: PathBuf) -> Option<DiskUse> {

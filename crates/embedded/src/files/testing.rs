@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bucketry_core::Result;
 use bucketry_core::replica::DiskUse;
-use bucketry_core::{Error, Result};
 use futures::FutureExt;
 use parking_lot::Mutex;
 
@@ -104,7 +104,7 @@ impl TestDisk {
             Some(longest) => {
                 let delay = tokio::time::sleep(longest.mul_f64(fastrand::f64()));
                 let task = tokio::spawn(delay.map(|()| work()));
-                task.await.map_err(|e| Error::io("finish disk work", e))?
+                task.await.map_err(bucketry_tasks::join::failure)?
             }
         }
     }
