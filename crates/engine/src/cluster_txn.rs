@@ -14,7 +14,7 @@ pub struct Prepared {
     pub decider: ReplicasetId,
 }
 
-/// Holds something until it is dropped.
+/// Keeps a lock or a place in a queue until it is dropped.
 pub type Permit = Box<dyn Send + Sync>;
 
 #[async_trait]

@@ -30,7 +30,7 @@ pub struct RecordChange {
 pub struct BucketSize {
     /// Only [users' own rows](SpaceDef::has_own_rows) count.
     pub rows: u64,
-    /// It is above 0.
+    /// This is never 0, since an empty bucket is not listed.
     pub bytes: u64,
 }
 

@@ -48,7 +48,7 @@ impl Scan {
         Self { index, lower: bound.clone(), upper: bound, descending: false, rows, bytes: 1 << 20 }
     }
 
-    /// Goes on behind the entry with this key.
+    /// Continues an ascending scan after the entry with this key.
     #[must_use]
     pub fn after(self, key: &[u8]) -> Self {
         Self { lower: Bound::Excluded(key.to_vec()), ..self }

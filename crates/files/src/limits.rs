@@ -22,7 +22,8 @@ pub fn disk_use(path: &std::path::Path) -> Option<DiskUse> {
     None
 }
 
-/// Lifts the limit on open files as far as the process may. It is left to programs, not done by the library.
+/// Lifts the limit on open files as far as allowed. That affects the whole process, so only
+/// binaries call it.
 pub fn raise_open_files() {
     #[cfg(unix)]
     {

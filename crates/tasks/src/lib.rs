@@ -50,7 +50,8 @@ impl Tasks {
         self.cancel.cancelled().await;
     }
 
-    /// Cancels the tasks, and waits until they have dropped what they hold.
+    /// Cancels the tasks, and waits until they have dropped what they hold. Do not call it on a
+    /// [child](Self::child), which would wait for its parent's tasks too.
     pub async fn stop(&self) {
         self.cancel();
         self.tracker.close();

@@ -30,7 +30,7 @@ pub struct BucketQueue {
 #[derive(Default)]
 pub struct PendingWrites {
     txns: VecDeque<(Completion, Effect)>,
-    /// The record that they leave, if they change it.
+    /// The bucket's record after these transactions, if any of them changes it.
     pub record: Option<Record>,
     pub tracker: Option<Box<ChangeTracker>>,
 }
@@ -39,7 +39,7 @@ pub struct PendingWrites {
 pub enum Effect {
     None,
     Writes(Arc<WriteSet>),
-    /// A chunk, or the removal of a table, changes too many rows to look one up.
+    /// The rows of a chunk or of a cleared table are not listed, so a lookup waits for the batch.
     Bulk,
 }
 

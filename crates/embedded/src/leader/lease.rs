@@ -40,7 +40,7 @@ impl LeaderLease {
         Self { began: Instant::now(), tasks: member.tasks.child(), member, leader, until, is_over }
     }
 
-    /// Ends the term, once. `refuse_queued` runs when every later [`check`](Self::check) fails.
+    /// Ends the term, once. By the time `refuse_queued` runs, [`check`](Self::check) fails.
     pub fn end(&self, refuse_queued: impl FnOnce()) {
         if !self.is_over.swap(true, Ordering::SeqCst) {
             refuse_queued();

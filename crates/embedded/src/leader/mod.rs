@@ -52,7 +52,7 @@ use crate::state::per_bucket::check_bucket;
 use crate::store::MemberStore;
 use crate::store::read::ReadTxn;
 
-/// How much of the log one call passes through a filter that lets little out.
+/// One read of the log stops after this much, even if its filter has kept almost nothing.
 const SCAN_BYTES: usize = 8 << 20;
 /// How long the member that is to take the lead may take to catch up.
 const CATCH_UP_WAIT: Duration = Duration::from_secs(2);
@@ -156,7 +156,7 @@ impl Leader for RaftLeader {
     fn voters(&self) -> Vec<String> {
         let metrics = self.members.member.raft.server_metrics();
         let members = metrics.borrow_watched().committed_membership_config.clone();
-        // In the middle of a change, neither who joins nor who leaves is certain yet.
+        // A change of members may yet fail, so the voters from before it count until it ends.
         let before_change = members.get_joint_config().first().into_iter().flatten();
         let located = before_change.filter_map(|node| Some((*node, &members.get_node(node)?.addr)));
         let present = located.filter(|(node, address)| !self.members.is_replaced(*node, address));

@@ -28,7 +28,7 @@ use crate::state::rows::TableView;
 use crate::state::table::{BucketTable, check_stored};
 use crate::store::read::{self, check_index};
 
-/// What a frame needs around a transaction, on its way to a follower or a reader.
+/// The size limit leaves this much room for the message that carries a transaction.
 const WRAPPING_BYTES: usize = 4 << 10;
 
 /// Encoded operations that end a move's transaction.
@@ -51,7 +51,8 @@ pub struct WriteTxn {
     origin: Origin,
     record: Option<Record>,
     lock: Option<BucketGuard>,
-    /// This is taken at the first read of a local space, so blind writes hold it only briefly.
+    /// All buckets share this lock, so it is taken late: at the first read of a local space, or
+    /// else at the commit.
     local_lock: Option<BucketGuard>,
     writes: WriteSet,
     bytes: usize,
@@ -92,7 +93,7 @@ impl WriteTxn {
         let (writer, lock) =
             (ActiveWriter::admit(queue.clone()).ok()?, queue.try_lock_bucket(bucket)?);
         let mut txn = Self::holding(writer, lock, bucket, Origin::User).ok()?;
-        // The writers of a bucket that is being sent may have to pause.
+        // A bucket that is being sent may have to slow its writers, which only `begin` does.
         txn.record.filter(|record| record.state == BucketState::Active)?;
         let before = [txn.peek_at_once(space, &key).ok()??];
         txn.bytes = key.len() + row.len();

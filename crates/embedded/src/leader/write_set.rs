@@ -8,7 +8,7 @@ use bucketry_core::space::SpaceDef;
 use bytes::Bytes;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-/// Up to this many are searched one by one.
+/// The first writes, up to this many, are searched one by one, so small transactions hash nothing.
 const FEW: usize = 8;
 
 pub struct RowWrite {
@@ -26,7 +26,7 @@ pub struct WriteSet {
     list: Vec<RowWrite>,
     /// By the hash of space and key, the last write among those beyond the first few.
     last: FxHashMap<u64, usize>,
-    /// For each of those, the one before it with the same hash.
+    /// For each write beyond the first few, the place of the previous one with the same hash.
     chain: Vec<Option<usize>>,
 }
 

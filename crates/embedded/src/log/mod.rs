@@ -5,7 +5,7 @@
 //! files and calls Raft back (`write`), and another syncs what was written without a sync (`sync`).
 //! The *manifest* lists the segments and holds the vote. The *watermark* counts the synced entries.
 //!
-//! Neither of the two ever claims more than the segments hold: they are raised after a sync, and
+//! Neither file ever claims more than the segments hold: both are raised after a sync, and
 //! lowered before a cut. So a restart can tell a torn tail from lost entries (`recover`).
 
 pub mod entry;

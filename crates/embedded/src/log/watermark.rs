@@ -1,7 +1,7 @@
 //! The `watermark` file: how far the log had got, by which a lost tail is told from a torn one.
 //!
-//! It is overwritten in place after each sync of the log, and is smaller than a sector. It is not
-//! synced itself, so after a power cut it may count too few synced entries, but never too many.
+//! It is overwritten in place after each sync of the log, and is smaller than a sector. A raised
+//! count is not synced, so after a power cut the file may count too few entries, but never too many.
 
 use std::fs::File;
 use std::io::{Seek, Write};

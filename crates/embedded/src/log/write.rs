@@ -17,7 +17,8 @@ use crate::options::Durability;
 const BUFFER_BYTES: usize = 2 << 20;
 const QUICK_BYTES: usize = 64 << 10;
 
-/// Such an entry is always synced: a first member that forgot who has joined would lead on its own.
+/// A change of members is always synced. If a power cut made a replicaset's first member forget
+/// that others have joined, it would lead on its own.
 fn names_members(entry: &LogEntry) -> bool {
     matches!(entry.payload, EntryPayload::Membership(_))
 }

@@ -29,8 +29,8 @@ pub const SHOW_LINEAGE: u32 = 2;
 pub const DIFFERS: u32 = 3;
 /// The code of a refusal by a member that has been recovered without the sender.
 pub const REPLACED: u32 = 4;
-/// For this long after it was part of a majority, a member takes a leader of another history for the
-/// one at fault. It is longer than an election.
+/// A member that was in a majority this recently refuses a leader whose history differs, instead of
+/// excluding itself. The time is longer than an election takes.
 const MAJORITY_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
@@ -81,7 +81,7 @@ pub enum Claim {
 pub enum Exclusion {
     HistoryDiffers,
     RowsDiffer,
-    /// Another member was made the only one, when this one had seen so many recoveries.
+    /// The replicaset was recovered without this member. The number counts the earlier recoveries.
     Replaced(u64),
 }
 

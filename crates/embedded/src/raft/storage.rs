@@ -103,7 +103,8 @@ impl RaftLogStorage<Types> for LogStorage {
         self.0.save_vote(*vote).await.map_err(io::Error::other)
     }
 
-    /// The number is stored with the next entry, and the store replays up to it by itself.
+    /// The count is stored with the next entry and in the watermark. The store replays up to it at
+    /// a restart, so openraft need not read it back.
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
         self.0.note_committed(committed.next_index());
         Ok(())

@@ -116,7 +116,7 @@ impl RaftTransport {
         };
         let timeout = timeout + Duration::from_millis((message.len() / BYTES_PER_MS) as u64);
         let silent = |_| Error::unavailable(format!("the member at {address} does not answer"));
-        // Members know of parts from the same release on in which they prove their history.
+        // Members of release 0.1 cannot join parts, and none is left once lineages are enforced.
         let is_split = message.len() > 2 * PART_BYTES
             && matches!(request, RaftRequest::Append(_))
             && lineage::is_enforced(&self.store);
@@ -134,7 +134,7 @@ impl RaftTransport {
         tokio::time::timeout(timeout, transmit).await.map_err(silent)?
     }
 
-    /// Fails if another node than this one answers at the address.
+    /// Fails if the member that answers at `address` is not `node`.
     pub async fn call<T: DeserializeOwned>(
         &self,
         (node, address): (NodeId, &str),

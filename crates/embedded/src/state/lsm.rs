@@ -34,8 +34,7 @@ const ID_BYTES: usize = size_of::<TableId>();
 /// How many entries one step of a sweep deletes.
 const SWEEP_STEP: usize = 16_384;
 
-/// A snapshot from a peer is built up in a folder with a new id, as is a second attempt at
-/// the first tree.
+/// Each tree has its own folder, so a peer's snapshot can be built up beside the tree in use.
 pub fn folder(dir: &Dir, tree_id: u64) -> PathBuf {
     dir.path.join(format!("{TREE_PREFIX}{tree_id}"))
 }
@@ -105,7 +104,7 @@ impl Lsm {
     /// Creates the tree if it is absent. Fails with `Blocked` while anything holds an earlier one.
     pub fn open(dir: &Dir, tree_id: u64, budget: u64) -> Result<Arc<Self>> {
         let path = folder(dir, tree_id);
-        // A new tree that cannot be finished goes again.
+        // A new tree's folder is removed if opening fails, since fjall cannot open a half-made one.
         let is_new = !path.try_exists().map_err(failed("open", &path))?;
         let folder = Folder { path, is_disposable: AtomicBool::new(is_new) };
         let open = || {

@@ -34,7 +34,8 @@ impl AppliedState {
         Ok(StagedEntry { progress: copy.progress.into_inner(), buckets, local })
     }
 
-    /// A large entry has one transaction with rows, so readers see all of it or none.
+    /// Buckets are swapped one by one. That is safe because a large entry has only one transaction
+    /// with rows, so readers see all of it or none.
     pub fn swap_in(&self, staged: StagedEntry) {
         let StagedEntry { progress: new, buckets, mut local } = staged;
         // This is declared first, so that the old buckets are freed after the locks are released.

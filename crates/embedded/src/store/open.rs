@@ -48,7 +48,7 @@ impl MemberStore {
         Ok(store)
     }
 
-    /// Applies the entries that are known to be committed, as all that were flushed are.
+    /// Applies the entries that are known to be committed, which include all flushed ones.
     fn replay(&self, flushed: u64) -> Result<()> {
         let (mut next, end) = (self.checkpointed(), self.log.committed().max(flushed));
         while next < end {

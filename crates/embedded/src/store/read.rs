@@ -28,7 +28,7 @@ impl ReadTxn {
         Self { store: store.clone(), view: store.state.view(bucket), position: Position::default() }
     }
 
-    /// The caller holds the state still, so the transaction knows its position in the log.
+    /// Call this inside `with_meta`, so that no entry is applied between `meta` and the view.
     pub fn at_position(store: &Arc<MemberStore>, bucket: BucketId, meta: &Meta) -> Self {
         Self { position: meta.position(), ..Self::latest(store, bucket) }
     }

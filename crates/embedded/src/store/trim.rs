@@ -34,7 +34,8 @@ impl MemberStore {
         })
     }
 
-    /// Removes the history files that no hold needs, but for those whose snapshot has yet to come.
+    /// Removes the history files that no hold needs. Files that came ahead of a snapshot stay,
+    /// since their holds arrive only with it.
     pub async fn trim_history(&self) -> Result<()> {
         let past = self.log.first().min(self.state.with_meta(|meta| meta.entries()));
         self.history.trim(past.min(self.first_held().unwrap_or(u64::MAX))).await

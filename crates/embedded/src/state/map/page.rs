@@ -263,14 +263,14 @@ impl MapPage {
         self.copy(entries, first, 0)
     }
 
-    /// What the keys of these slots share with `key`, leaving that its head.
+    /// The prefix that `key` shares with the keys of these slots, short of its last `HEAD_BYTES`.
     fn prefix_with<'a>(&self, slots: &[Slot], key: &'a [u8]) -> &'a [u8] {
         let ends = [slots.first(), slots.last()].into_iter().flatten();
         let longest = &key[..key.len().saturating_sub(HEAD_BYTES).min(MOST_SHARED)];
         ends.fold(longest, |prefix, slot| common(prefix, self.parts(slot).0))
     }
 
-    /// A copy with `room` bytes to spare, for which no entry is looked at.
+    /// A copy with `room` bytes to spare. It moves the entries as one block, which is quick.
     fn grown(&self, room: usize) -> Self {
         let (start, slots) =
             (u32_at(&self.0, START) as usize, self.slot_offset(0)..self.slot_offset(self.len()));
