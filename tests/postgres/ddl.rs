@@ -131,7 +131,7 @@ fn a_move_outlives_a_space_that_is_dropped_under_it(server: &'static Server) {
         let args = ["bucket", "move", &bucket.to_string(), "rs2"];
         let mut mover = Process::spawn(&mut cluster.command(&args));
         let waits = "SELECT pg_stat_clear_snapshot(); SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
-            WHERE relation = 'orders'::regclass AND NOT granted AND query ~ '_occupied|^LOCK'";
+            WHERE relation = 'orders'::regclass AND NOT granted AND query ~ 'SELECT min|^LOCK'";
         wait_for("the move to wait", || (locker.sql(waits) != "0").then_some(()));
         cluster.ok("space drop notes --yes");
         locker.sql("COMMIT");

@@ -176,8 +176,8 @@ pub trait Leader: Send + Sync + 'static {
         None
     }
 
-    /// Commits those of the changes whose `old` matches, and says which did. They share a log
-    /// entry, each as a transaction with only a `Note::Record`, and name each bucket once.
+    /// Commits those of the changes whose `old` matches, and says which did. Each is a
+    /// transaction with only a `Note::Record`. They name each bucket once.
     ///
     /// No write commits under a record whose state or generation differs from the one it saw,
     /// except that an engine may let one span an abort, which leaves the bucket where it was. A

@@ -30,9 +30,6 @@ use crate::rows::{
 use crate::schema::{PgSchema, SchemaCache};
 
 const KEYS_AT_ONCE: i64 = 10_000;
-/// A move's first read may use a schema this old, so that concurrent moves share one refresh. Each
-/// later read refreshes it, and fails the move if the first has missed any DDL.
-const FIRST_SCHEMA_AGE: Duration = Duration::from_millis(100);
 const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL row_security = off";
 const READ_STATE: &str = "
     SELECT bucketry._check_term($1), revision, (SELECT b::text FROM bucketry._bucket b WHERE bucket = $2)
@@ -49,7 +46,6 @@ pub struct PgOutgoing {
     /// These keys were taken from `bucketry._changed`, and have yet to be sent.
     changed: BTreeMap<SpaceId, BTreeSet<KeyTexts>>,
     row_sizes: RowSizes,
-    needs_fresh_schema: bool,
     copied: bool,
     /// A read failed or was dropped, and what it had taken is lost.
     broken: bool,
@@ -168,7 +164,6 @@ impl PgOutgoing {
             tables: BTreeMap::new(),
             changed: BTreeMap::new(),
             row_sizes: RowSizes::default(),
-            needs_fresh_schema: false,
             copied: false,
             broken: false,
             permit,
@@ -189,9 +184,8 @@ impl PgOutgoing {
     /// It locks no table. DDL that spoils a read is found by the next one, and the last read of a
     /// move finds no row.
     async fn begin(&mut self) -> Result<(Lease, Arc<PgSchema>)> {
-        let mut age = if self.needs_fresh_schema { Duration::ZERO } else { FIRST_SCHEMA_AGE };
         loop {
-            let mut schema = self.schema.no_older_than(std::mem::take(&mut age)).await?;
+            let mut schema = self.schema.refresh().await?;
             if schema.check_movable().is_err() {
                 schema = self.schema.reload(Some(self.term)).await?;
                 schema.check_movable()?;
@@ -206,7 +200,6 @@ impl PgOutgoing {
             )?;
             self.check(row.get(2))?;
             if row.get::<_, i64>(1) == schema.revision {
-                self.needs_fresh_schema = true;
                 self.track_tables(&connection, &schema).await?;
                 return Ok((connection, schema));
             }
@@ -500,7 +493,6 @@ impl Outgoing for PgOutgoing {
     }
 
     async fn freeze(&mut self, by: Instant) -> Result<()> {
-        self.needs_fresh_schema = true;
         let (primary, mut lock_wait) = (&self.primary, LockWait::new(&self.primary, self.bucket));
         let (bucket, generation) =
             (self.bucket.cast_signed(), self.sending.generation.cast_signed());

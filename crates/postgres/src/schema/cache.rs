@@ -1,7 +1,6 @@
 //! The latest schema that one primary has shown. A leader also installs missing guards through it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use bucketry_core::config::Setup;
@@ -65,16 +64,12 @@ impl SchemaCache {
         }
     }
 
-    async fn refresh(&self) -> Result<Arc<PgSchema>> {
-        self.no_older_than(Duration::ZERO).await
-    }
-
-    /// Returns the schema from a refresh that began at most `age` before this call. Callers share
-    /// refreshes, since one is slow with a thousand tables.
-    pub async fn no_older_than(&self, age: Duration) -> Result<Arc<PgSchema>> {
+    /// Returns the schema from a refresh that began after this call. Callers share refreshes, since
+    /// one is slow with a thousand tables.
+    pub async fn refresh(&self) -> Result<Arc<PgSchema>> {
         let asked = Instant::now();
         let mut last = self.refreshing.lock().await;
-        if last.is_some_and(|began| began + age > asked) {
+        if last.is_some_and(|began| began > asked) {
             return Ok(self.latest.load_full());
         }
         let (began, connection) = (Instant::now(), self.pool.lease().await?);
