@@ -292,7 +292,15 @@ impl PgTxn {
                 table.in_bucket(),
             );
             let params = (self.bucket.cast_signed(), left.cast_signed());
-            left = left.saturating_sub(self.sql.execute(&sql, &[&params.0, &params.1]).await?);
+            let deleted = self.sql.execute(&sql, &[&params.0, &params.1]).await?;
+            // A child table's rows never moved, so they must stay, and the clean-up cannot end.
+            if deleted == 0 && !occupied(&self.sql, [&table], self.bucket, 1).await?.is_empty() {
+                let name = &table.name;
+                return Err(Error::blocked(format!(
+                    "a table that inherits from {name} has rows of the bucket; run ALTER TABLE ... NO INHERIT {name} on it"
+                )));
+            }
+            left = left.saturating_sub(deleted);
             if left == 0 {
                 break;
             }
