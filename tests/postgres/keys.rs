@@ -11,6 +11,7 @@ on_each_version!(
     a_key_finds_its_own_row_and_no_other,
     select_and_export_follow_the_columns_order,
     a_shard_key_with_several_spellings_is_refused,
+    a_key_too_long_for_a_page_fails_a_backup_by_name_and_still_moves,
 );
 
 /// The schema `extensions` is on nobody's search path.
@@ -175,4 +176,16 @@ fn a_shard_key_with_several_spellings_is_refused(server: &'static Server) {
         attach.fails(1, &[column, "cannot be a shard key", cause]);
     }
     cluster.ok("space attach names --shard-key plain");
+}
+
+fn a_key_too_long_for_a_page_fails_a_backup_by_name_and_still_moves(server: &'static Server) {
+    let cluster = ProcessCluster::on_postgres(server, 2, &table("things", ["text"].into_iter()));
+    cluster.ok("space attach things --shard-key tenant");
+    let tenant = cluster.tenant_in(1);
+    cluster.sql(1, &format!("INSERT INTO things VALUES (1, {tenant}, 0, repeat('a', 70000))"));
+    for command in ["export things", "backup saved"] {
+        cluster.run(command).fails(1, &["things", "the key is 700"]);
+    }
+    cluster.ok("bucket move 1 rs2");
+    assert_eq!(cluster.sql(2, "SELECT length(k0) FROM things"), "70000");
 }

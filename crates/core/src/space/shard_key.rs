@@ -16,6 +16,7 @@ use crate::{Error, Result, Value};
 ///
 /// A key is hashed as it serializes, which is how its rows store it. So a newtype around one needs
 /// only an empty `impl ShardKey for TenantId {}`, and has the bucket of the value that it wraps.
+/// The exception is one around a tuple of only `u8`s, which serde cannot tell from bytes.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a shard key",
     note = "use an integer, a string, bytes, a bool, a uuid or a tuple of those",

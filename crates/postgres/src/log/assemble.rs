@@ -298,7 +298,7 @@ impl Assembler {
         // A chunk's size does not bound the rows that it deletes.
         let before = before.filter(|_| !self.commit.moving || space.is_local());
         let size: usize = before.iter().chain(&after).map(|row| row.len()).sum();
-        if size > ROW_CHANGE_BYTES || key.len() > u16::MAX.into() {
+        if size > ROW_CHANGE_BYTES {
             return self.mark_altered(space);
         }
         // A move's label names its bucket, which a row that it deletes may not tell.

@@ -10,7 +10,7 @@ use bucketry_core::msgpack::{self, Reader, Token, Write};
 use bucketry_core::space::{
     Engine, FieldType, PARENT_KEY, Purpose, ROW_DIGEST, SpaceDef, marker_space,
 };
-use bucketry_core::{BucketId, Error, ErrorKind, Result, key};
+use bucketry_core::{BucketId, Error, ErrorKind, Result, key, limits};
 use serde::Deserialize;
 
 use super::bucket::BucketExpression;
@@ -286,5 +286,8 @@ pub fn key_of(space: &SpaceDef, row: &[u8], digest: Option<&[u8]>) -> Result<Vec
         key::push(&mut stored, value.map_or(Ok(Token::Nil), |value| Reader::new(value).token())?);
     }
     digest.into_iter().for_each(|digest| key::push(&mut stored, Token::Bin(digest)));
+    // PostgreSQL compresses index entries, so plain SQL can store a key that no page can carry.
+    limits::check_size("key", stored.len(), u16::MAX.into())
+        .map_err(|it| it.within(&space.name))?;
     Ok(stored)
 }
