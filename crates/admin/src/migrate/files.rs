@@ -111,21 +111,41 @@ pub(super) fn checksum(text: &str) -> String {
 
 /// Returns the text without the comments and blank lines that it starts with.
 fn code(mut text: &str) -> &str {
-    while let Some(comment) = text.trim_start().strip_prefix("--") {
-        text = comment.split_once('\n').map_or("", |(_, rest)| rest);
+    // Block comments nest.
+    let mut depth = 0_usize;
+    loop {
+        text = text.trim_start();
+        (text, depth) = match (text.split_at_checked(2), depth) {
+            (Some(("/*", rest)), _) => (rest, depth + 1),
+            (Some(("*/", rest)), 1..) => (rest, depth - 1),
+            (Some(("--", rest)), 0) => (rest.split_once('\n').map_or("", |(_, rest)| rest), 0),
+            (_, 1..) if !text.is_empty() => (&text[text.ceil_char_boundary(1)..], depth),
+            _ => return text,
+        };
     }
-    text.trim_start()
 }
 
-/// Returns a statement's words in lower case, up to a comment.
-fn keywords(statement: &str) -> String {
-    let code = code(statement).split("--").next().unwrap_or_default().to_lowercase();
-    Vec::from_iter(code.replace(';', " ").split_whitespace()).join(" ")
+/// Returns a statement's first few words in lower case, without comments.
+fn keywords(mut statement: &str) -> String {
+    let words = std::iter::from_fn(|| {
+        let rest = code(statement);
+        let end = rest.find(|c: char| c.is_whitespace() || "-/;".contains(c));
+        let word;
+        (word, statement) = rest.split_at(end.unwrap_or(rest.len()));
+        Some(word).filter(|word| !word.is_empty())
+    });
+    Vec::from_iter(words.take(3)).join(" ").to_lowercase()
 }
 
 fn is_begin(statement: &str) -> bool {
-    ["begin", "begin transaction", "begin work", "start transaction"]
-        .contains(&&*keywords(statement))
+    let keywords = keywords(statement);
+    let mut words = keywords.split(' ');
+    // Any other word after `BEGIN` begins a function's body.
+    let modes = ["transaction", "work", "isolation", "read", "deferrable", "not"];
+    match (words.next(), words.next()) {
+        (Some("begin"), mode) => mode.is_none_or(|mode| modes.contains(&mode)),
+        words => words == (Some("start"), Some("transaction")),
+    }
 }
 
 fn is_commit(statement: &str) -> bool {
@@ -288,10 +308,16 @@ mod tests {
 
     #[test]
     fn a_file_that_runs_by_statement_keeps_its_blocks_and_settings() {
-        let statements = ["BEGIN;", "a;", "b;", "COMMIT;", "c;"].map(String::from).to_vec();
-        assert_eq!(join_blocks(statements), ["BEGIN;\na;\nb;", "c;"]);
-        let settings =
-            ["-- why\nSET\na = 1;", "RESET a;", "SELECT pg_catalog.set_config('a', '', false);"];
+        for begin in ["BEGIN;", "BEGIN READ WRITE;", "/* é /* b */ -- */ START /**/ TRANSACTION;"]
+        {
+            let statements = [begin, "a;", "b;", "COMMIT/**/;", "c;"].map(String::from).to_vec();
+            assert_eq!(join_blocks(statements), [&format!("{begin}\na;\nb;"), "c;"]);
+        }
+        let settings = [
+            "-- why\nSET\na = 1;",
+            "/* why */ RESET a;",
+            "SELECT pg_catalog.set_config('a', '', false);",
+        ];
         assert!(settings.into_iter().all(is_setting) && !is_setting("SELECT 1;"));
     }
 
