@@ -137,7 +137,10 @@ impl Server {
         }
         if let Err(failure) = self.serve_session(&mut opening).await {
             tracing::debug!(error = %failure.to_error(), "a session has ended");
-            failure.fatal().write(&mut opening.wire.output);
+            // In the middle of a row, the client would take the message for the rest of it.
+            if opening.wire.rest_of_row == 0 {
+                failure.fatal().write(&mut opening.wire.output);
+            }
         }
         timeout(GOODBYE_TIMEOUT, opening.wire.send(GOODBYE_TIMEOUT)).await.ok();
     }

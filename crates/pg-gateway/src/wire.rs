@@ -79,6 +79,8 @@ pub struct Wire {
     socket: Box<dyn PgSocket>,
     pub input: BytesMut,
     pub output: BytesMut,
+    /// The bytes that are still owed of a large row, which is being written in parts.
+    pub rest_of_row: usize,
     /// TLS may still hold bytes that it was given.
     is_unflushed: bool,
     /// A large message has made the buffers grow.
@@ -88,7 +90,7 @@ pub struct Wire {
 impl Wire {
     pub fn new(socket: Box<dyn PgSocket>) -> Self {
         let (input, output) = Default::default();
-        Self { socket, input, output, is_unflushed: false, has_grown: false }
+        Self { socket, input, output, rest_of_row: 0, is_unflushed: false, has_grown: false }
     }
 
     pub fn put(&mut self, message: impl Message) -> Outcome {

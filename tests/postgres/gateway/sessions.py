@@ -127,12 +127,14 @@ class Keys(Case):
                     self.assertEqual(value(session, current), str(shop))
 
     def test_the_key_lasts_as_any_setting_does(self) -> None:
-        session = self.connect(1)
+        session, long = self.connect(1), "a" * 300
         for sql, key in [
             ("SET bucketry.key = 2", "2"),
+            (f"BEGIN; SAVEPOINT {long}; SET bucketry.key = 3; ROLLBACK TO {long}; COMMIT", "2"),
             ("BEGIN; SET bucketry.key = 3; ROLLBACK", "2"),
             ("BEGIN; SET LOCAL bucketry.key = 3; SELECT 1; COMMIT", "2"),
             ("BEGIN; SAVEPOINT a; SET bucketry.key = 3; ROLLBACK TO a; COMMIT", "2"),
+            ("SET bucketry.key = '03'", "03"),
             ("RESET bucketry.key", "1"),
             ("SET bucketry.key = 4; SELECT 1; RESET ALL", "1"),
             ("SET bucketry.key = ''", ""),

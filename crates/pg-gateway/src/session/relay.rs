@@ -36,8 +36,6 @@ struct Relay<'a, 's> {
     columns: Option<Vec<Column>>,
     /// These replies wait for a check of the locks, or for the commit.
     withheld: BytesMut,
-    /// This much of a large row is still to be passed on.
-    rest_of_row: usize,
     is_copying_in: bool,
     is_cancelled: bool,
 }
@@ -57,7 +55,6 @@ impl Session<'_> {
             attempt_error: None,
             columns: None,
             withheld: BytesMut::new(),
-            rest_of_row: 0,
             is_copying_in: false,
             is_cancelled: false,
         };
@@ -92,7 +89,7 @@ impl Relay<'_, '_> {
             if self.pass_part_of_large_row() {
                 continue;
             }
-            if self.rest_of_row == 0
+            if self.session.client.rest_of_row == 0
                 && let Some(frame) = self.lease.wire.frame(MESSAGE_BYTES)?
             {
                 self.lease.note(&frame);
@@ -370,19 +367,19 @@ impl Relay<'_, '_> {
 
     /// Passes on what has come of a row that is too large to gather, and returns whether any has.
     fn pass_part_of_large_row(&mut self) -> bool {
-        if self.rest_of_row == 0
+        if self.session.client.rest_of_row == 0
             && let Some((b'D' | b'd', size @ BUFFER_BYTES..)) = self.lease.wire.header()
             && self.step().is_some_and(|step| step.shows(b'D'))
             && self.columns.is_none()
             && !self.awaits_locks()
         {
-            self.rest_of_row = size;
+            self.session.client.rest_of_row = size;
         }
         let input = &mut self.lease.wire.input;
-        let count = self.rest_of_row.min(input.len());
+        let count = self.session.client.rest_of_row.min(input.len());
         self.session.client.output.extend_from_slice(&input[..count]);
         input.advance(count);
-        self.rest_of_row -= count;
+        self.session.client.rest_of_row -= count;
         count > 0
     }
 

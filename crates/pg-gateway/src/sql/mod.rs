@@ -220,6 +220,8 @@ mod tests {
             ("SET bucketry.key TO DEFAULT", Argument::Null, false),
             ("RESET bucketry.key", Argument::Null, false),
             ("SELECT set_config('bucketry.key', (-7)::text, 't')", text("-7"), true),
+            ("SELECT set_config('bucketry.key', '007'::int::text, true)", text("7"), true),
+            ("SELECT set_config('bucketry.key', '007'::text, true)", text("007"), true),
             (
                 "SELECT pg_catalog.set_config('bucketry.key', $2::bigint::text, false) AS k",
                 Argument::Parameter(1, 20),

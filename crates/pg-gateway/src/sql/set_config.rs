@@ -1,5 +1,6 @@
 //! Calls of `set_config`, and the values that they and `SET` are given.
 
+use bucketry_core::value::Uuid;
 use pgwire::messages::extendedquery::Bind;
 
 use super::lexer::{Class, Lexer};
@@ -12,7 +13,7 @@ const INT2: u32 = 21;
 const INT4: u32 = 23;
 const UUID: u32 = 2950;
 
-/// The casts that leave a tenant's id as it is.
+/// The casts that a tenant's id may have.
 const CASTS: [(&str, u32); 11] = [
     ("text", TEXT),
     ("varchar", 1043),
@@ -62,7 +63,9 @@ impl Argument {
             casts(lexer, ": :")?;
         }
         match token.class {
-            Class::Number => Some(Self::Text([sign.as_bytes(), token.text].concat())),
+            Class::Number => {
+                Some(Self::Text(as_type(INT8, [sign.as_bytes(), token.text].concat())))
+            }
             _ if !sign.is_empty() => None,
             Class::Parameter => {
                 let number: u16 = str::from_utf8(&token.text[1..]).ok()?.parse().ok()?;
@@ -73,7 +76,7 @@ impl Argument {
             _ if token.is_any(&["true", "false"]) => {
                 Some(Self::Text(token.text.to_ascii_lowercase()))
             }
-            _ => token.string().map(Self::Text),
+            _ => token.string().map(|text| Self::Text(as_type(first_cast.unwrap_or(TEXT), text))),
         }
     }
 
@@ -91,7 +94,8 @@ impl Argument {
             each => each.get(index),
         };
         let declared = types.get(index).copied().filter(|oid| *oid != 0);
-        let text = match (declared.unwrap_or(inferred), &value[..]) {
+        let oid = declared.unwrap_or(inferred);
+        let text = match (oid, &value[..]) {
             _ if format != Some(&1) => None,
             (BOOL, [byte]) => Some((*byte != 0).to_string()),
             (INT2, &[a, b]) => Some(i16::from_be_bytes([a, b]).to_string()),
@@ -100,7 +104,7 @@ impl Argument {
                 Some(i64::from_be_bytes(bytes).to_string())
             }
             (UUID, bytes) if let Ok(bytes) = bytes.try_into() => {
-                Some(bucketry_core::value::Uuid::from_bytes(bytes).to_string())
+                Some(Uuid::from_bytes(bytes).to_string())
             }
             // These are `name`, `text`, `unknown`, `character` and `varchar`.
             (19 | TEXT | 705 | 1042 | 1043, _) => None,
@@ -109,8 +113,18 @@ impl Argument {
                 return Err(Failure::new("22P03", message).hint("Send it as text."));
             }
         };
-        Ok(Some(text.map_or_else(|| value.to_vec(), String::into_bytes)))
+        Ok(Some(text.map_or_else(|| as_type(oid, value.to_vec()), String::into_bytes)))
     }
+}
+
+/// Spells a value as its type does, since `007` and `7` are different tenants where ids are text.
+fn as_type(oid: u32, text: Vec<u8>) -> Vec<u8> {
+    let spelled = str::from_utf8(&text).ok().and_then(|text| match oid {
+        INT2 | INT4 | INT8 => Some(text.trim().parse::<i64>().ok()?.to_string()),
+        UUID => Some(text.parse::<Uuid>().ok()?.to_string()),
+        _ => None,
+    });
+    spelled.map_or(text, String::into_bytes)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
