@@ -313,7 +313,7 @@ async fn the_others_are_backed_up_when_the_catalog_s_replicaset_is_gone() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_restore_reports_the_users_and_weights_that_it_leaves_out() {
     let (lab, new) = tokio::join!(Lab::start(), Lab::builder().replicasets(1).start());
-    lab.admin().set_weight("rs2", 1.01).await.unwrap();
+    lab.admin().dedicate_replicaset("rs2", 1).await.unwrap();
     let [old_router, new_router] =
         [lab.storage("rs1", 0), new.storage("rs1", 0)].map(|it| it.router());
     let (old_router, new_router) = (old_router.await.unwrap(), new_router.await.unwrap());
@@ -324,7 +324,10 @@ async fn a_restore_reports_the_users_and_weights_that_it_leaves_out() {
     let restore = backup.restore([("rs1", [new.address("rs1", 0)])]);
     let restored = restore.credentials(Credentials::new("new", "secret")).run().await.unwrap();
     let what = restored.left_out.iter().map(|line| line.split_once(':').unwrap().0);
-    assert_eq!(Vec::from_iter(what), ["weights and locks", r#"user "old""#]);
+    assert_eq!(
+        Vec::from_iter(what),
+        ["weights and locks", "the dedication of rs2 to bucket 1", r#"user "old""#]
+    );
 }
 
 #[tokio::test]

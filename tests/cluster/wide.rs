@@ -227,3 +227,21 @@ async fn a_write_that_fails_on_one_bucket_says_where_it_committed() {
     let sets: BTreeMap<String, BucketRanges> = error.payload().unwrap().decode().unwrap();
     assert_eq!([&sets["done"], &sets["not_done"]].map(ToString::to_string), ["1-6, 8-30", "7"]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_read_of_every_bucket_may_give_more_than_a_frame_holds() {
+    let together = std::sync::Arc::new(tokio::sync::watch::Sender::new(0));
+    let large = move |_: Txn, (): ()| {
+        let together = together.clone();
+        async move {
+            // None ends before all have begun, so the reply is still empty when each begins.
+            together.send_modify(|begun| *begun += 1);
+            together.subscribe().wait_for(|begun| *begun >= 9).await?;
+            Ok("x".repeat(8 << 20))
+        }
+    };
+    let plan = Lab::builder().replicasets(1).buckets(9);
+    let lab = plan.each(move |member| member.procedure("large", large.clone())).start().await;
+    let results = lab.new_router().await.map_ro::<String>("large", ()).await.unwrap();
+    assert_eq!(Vec::from_iter(results.values().map(String::len)), [8 << 20; 9]);
+}

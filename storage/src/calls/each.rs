@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bucketry_core::access::Role;
 use bucketry_core::{Error, ErrorKind, Result, limits};
-use bucketry_rpc::call::{Call, Extras, arguments_or_none};
+use bucketry_rpc::call::{Call, Extras, Mode, arguments_or_none};
 use bucketry_rpc::messages::CallEach;
 use bucketry_tasks::deadline_in;
 use bytes::Bytes;
@@ -26,13 +26,11 @@ impl CallRunner {
         let deadline = deadline_in(Duration::from_millis(each.timeout_ms));
         let gathered = AtomicUsize::new(0);
         let (each, gathered) = (&each, &gathered);
+        let full = || Error::of(ErrorKind::Busy, "the reply is full; ask again for the rest");
         let run = |bucket| async move {
             let timeout = deadline.saturating_duration_since(Instant::now());
             if gathered.load(Ordering::Relaxed) > PAGE_BYTES || timeout.is_zero() {
-                return Err(Error::of(
-                    ErrorKind::Busy,
-                    "the reply is full; ask again for the rest",
-                ));
+                return Err(full());
             }
             let extras = Extras {
                 timeout: Some(timeout),
@@ -43,8 +41,9 @@ impl CallRunner {
             let call =
                 Call { bucket, mode: each.mode, procedure: &each.procedure, arguments, extras };
             let result = self.run_call(call, Some(role)).await?;
-            gathered.fetch_add(result.len(), Ordering::Relaxed);
-            Ok(result)
+            // Calls that run at once can overfill the reply together. A read can be made again.
+            let was_full = gathered.fetch_add(result.len(), Ordering::Relaxed) > PAGE_BYTES;
+            if was_full && each.mode == Mode::Read { Err(full()) } else { Ok(result) }
         };
         let mut results = Vec::with_capacity(each.buckets.len());
         for batch in each.buckets.chunks(4 * CALLS_AT_ONCE) {

@@ -50,7 +50,12 @@ impl Scope {
             role,
         };
         self.store(&outbox, &counter).await?;
-        self.store(&outbox, &message).await?;
+        if let Err(error) = self.store(&outbox, &message).await {
+            // The procedure may ignore the error and commit.
+            counter.waiting -= 1;
+            self.store(&outbox, &counter).await?;
+            return Err(error);
+        }
         self.schedule(Job::Deliver(target), Duration::ZERO);
         Ok(())
     }
