@@ -427,3 +427,17 @@ async fn a_dropped_space_gives_its_unread_changes_before_one_of_its_name_is_crea
     assert_eq!(events.len(), 52);
     assert!(matches!(&events[50..], [Event::DropSpace { .. }, Event::CreateSpace { .. }]));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_named_feed_gives_the_delete_of_a_snapshot_row_that_was_not_acknowledged() {
+    let lab = Lab::start().await;
+    put(&lab, 7, "brief").await;
+    let named = Feed::builder(lab.router()).name("search").snapshot();
+    let mut crashed = named.clone().start().await.unwrap();
+    assert_eq!(value_of(&next_change(&mut crashed).await), "brief");
+    drop(crashed);
+    lab.router().space("kv").delete(7).await.unwrap();
+    let events = events(named).await.unwrap();
+    let is_delete = matches!(&events[..], [Event::Change(it)] if it.kind() == ChangeKind::Delete);
+    assert!(is_delete, "{events:?}");
+}

@@ -99,6 +99,8 @@ impl FeedReader {
         let builder = Feed::builder(&self.router).name(&self.name);
         let builder = if self.sink.lock().unwrap().is_whole { builder.snapshot() } else { builder };
         if let Some(saved) = self.acknowledged.clone().filter(|_| fastrand::bool()) {
+            // During a snapshot, only a consumer that says it went back too is spared repeats.
+            let builder = if saved.since.is_some() { builder } else { builder.resume(None) };
             let feed = builder.start().await?;
             note("feed resumed by name", &self.name);
             *self.sink.lock().unwrap() = saved;

@@ -94,12 +94,16 @@ pub(super) struct SnapshotProgress {
     /// The first index for the stamps of a new scan. It is above that of every change delivered
     /// before the scan began, which could have the same epoch and position.
     first_index: u64,
+    /// The consumer may hold rows from a scan that this state knows nothing of. One of those may
+    /// since have been deleted, so changes are delivered even if a page reflects them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub repeats: bool,
 }
 
 impl SnapshotProgress {
     pub fn new(scanning: SnapshotMode, spaces: Vec<SpaceId>) -> Self {
         let (open, finished) = Default::default();
-        Self { scanning, spaces, begun: 0, open, finished, first_index: 0 }
+        Self { scanning, spaces, begun: 0, open, finished, first_index: 0, repeats: false }
     }
 
     pub fn is_exact(&self) -> bool {
@@ -190,7 +194,7 @@ impl SnapshotProgress {
         space: SpaceId,
         key: &[u8],
     ) -> bool {
-        if !self.spaces.contains(&space) {
+        if self.repeats || !self.spaces.contains(&space) {
             return false;
         }
         let Some(scan) = self.finished.get(&bucket) else {
@@ -202,8 +206,8 @@ impl SnapshotProgress {
         scan.ranges.get(scan.ranges.partition_point(ends_before)).is_some_and(|range| at <= range.0)
     }
 
-    /// Stamps a change that is delivered. A change to a space that is newer than the snapshot can
-    /// be older than rows that were delivered already, and then it is stamped as the next of them.
+    /// Stamps a change that is delivered. A repeated change, or one to a space that is newer than
+    /// the snapshot, can be older than rows that were delivered. It is stamped as the next of them.
     pub fn stamp_change(&mut self, bucket: BucketId, at: EpochPosition, index: u64) -> Stamp {
         if bucket > self.begun {
             self.first_index = self.first_index.max(index + 1);

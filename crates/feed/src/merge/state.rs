@@ -135,6 +135,14 @@ impl MergeState {
         self.buckets_scanned() < self.floors.bucket_count()
     }
 
+    /// Allows for a consumer that got more of the snapshot than this state says, and then crashed.
+    pub fn expect_unacknowledged_rows(&mut self) {
+        let is_scanning = self.is_scanning();
+        if let Some(snapshot) = &mut self.snapshot {
+            snapshot.repeats |= is_scanning && snapshot.is_exact();
+        }
+    }
+
     /// Adds a replicaset that is new to the cursor, to be read from the start of its log.
     pub(super) fn add_log(&mut self, replicaset: ReplicasetId) {
         if replicaset != 0 && !self.closed.contains(&replicaset) {

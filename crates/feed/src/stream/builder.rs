@@ -30,6 +30,8 @@ pub struct FeedBuilder {
     /// Replicasets that a new feed leaves out, with their buckets.
     without: BTreeSet<ReplicasetId>,
     internal: bool,
+    /// The consumer stores a cursor with its own state, so it has no event beyond that.
+    keeps_cursor: bool,
     /// The feed starts afresh, even if a cursor is saved under its name.
     pub(super) restarts: bool,
 }
@@ -48,6 +50,7 @@ impl Feed {
             until: None,
             without: BTreeSet::new(),
             internal: false,
+            keeps_cursor: false,
             restarts: false,
         }
     }
@@ -83,7 +86,7 @@ impl FeedBuilder {
     /// Goes on from a [`cursor`](Feed::cursor), with its filters; `None` starts afresh. It takes
     /// the place of the one that a name keeps.
     pub fn resume(mut self, cursor: impl Into<Option<Cursor>>) -> Self {
-        self.cursor = cursor.into();
+        (self.cursor, self.keeps_cursor) = (cursor.into(), true);
         self
     }
 
@@ -114,6 +117,9 @@ impl FeedBuilder {
             (named, cursor) = (Some(claimed), choose(cursor, stored.filter(|_| !self.restarts)));
         }
         check(&config, &filter, cursor.as_ref())?;
+        if let Some(Cursor(state)) = cursor.as_mut().filter(|_| !self.keeps_cursor) {
+            state.expect_unacknowledged_rows();
+        }
         let is_new = cursor.is_none();
         let (state, until) = match cursor {
             Some(Cursor(state)) if self.follows || self.until.is_some() => (state, self.until),

@@ -87,7 +87,7 @@ impl FeedBuilder {
             SinkStart::Confirmed => {
                 self.scanning = self.scanning.and(Some(SnapshotMode::Overlapping))
             }
-            SinkStart::After(cursor) => self.cursor = Some(*cursor),
+            SinkStart::After(cursor) => self = self.resume(*cursor),
             SinkStart::Snapshot => {
                 (self.scanning, self.cursor, self.restarts) =
                     (Some(SnapshotMode::Exact), None, true)

@@ -388,7 +388,7 @@ impl Session<'_> {
                 (GuardKind::Bare, "SELECT bucketry._require_alone(true); COMMIT".into())
             }
             // The route may spell the key in another way than the client, whose policies read it.
-            Target::Tenant(key) if !route.guard().ends_with(&format!("'int', '{key}')")) => {
+            Target::Tenant(key) if !route.guard().ends_with(&format!("'int', E'{key}')")) => {
                 let set = format!("set_config('bucketry.key', {}, true)", literal(key.as_bytes()));
                 (GuardKind::Routed, format!("{}; SELECT pg_catalog.{set}", route.guard()))
             }

@@ -122,7 +122,10 @@ impl Run {
             for _ in 0..self.rng.u8(..=pace) {
                 self.turn();
                 match self.rng.u8(..60) {
-                    0 if lags => self.restart_from(&saved),
+                    0 if lags => {
+                        saved.0.expect_unacknowledged_rows();
+                        self.restart_from(&saved);
+                    }
                     0 => self.restart_from(&self.cursor()),
                     1 => saved = self.cursor(),
                     _ => {}
@@ -285,6 +288,18 @@ fn an_overlapping_scan_that_restarts_from_old_cursors_leaves_no_ghost() {
         }
         assert_eq!(versions, run.wanted_rows().into_iter().collect(), "seed {seed}");
         assert!(run.changes().any(|change| change.kind != ChangeKind::Snapshot));
+    }
+}
+
+#[test]
+fn an_exact_scan_that_restarts_from_old_cursors_leaves_no_deleted_row() {
+    for seed in 0..SEEDS {
+        let mut run = Run::start(seed, Some(SnapshotMode::Exact), false, true);
+        run.read_under_change(true);
+        run.read_the_rest();
+        let latest = BTreeMap::from_iter(run.changes().map(|it| (id_of(it), image(&it.after))));
+        let rows = Rows::from_iter(latest.into_iter().filter_map(|(id, row)| Some((id, row?))));
+        assert_eq!(rows, run.wanted_rows(), "seed {seed}");
     }
 }
 
