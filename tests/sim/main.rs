@@ -9,3 +9,6 @@ mod scenario;
 mod seeded;
 mod simulation;
 mod steps;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -90,7 +90,8 @@ impl TestDisk {
 
     /// The real disk's figures would make a simulated run differ each time.
     pub(crate) async fn usage(&self, path: PathBuf) -> Option<DiskUse> {
-        if self.simulated { None } else { self.real.usage(path).await }
+        let empty = DiskUse::new(1 << 40, 1 << 40);
+        if self.simulated { Some(empty) } else { self.real.usage(path).await }
     }
 
     pub(crate) async fn run<T: Send + 'static>(
