@@ -141,3 +141,16 @@ async fn a_test_cluster_moves_a_bucket_and_waits_for_messages() {
     assert_eq!(router.space("kv").get(7).await.unwrap(), Some(Row::new(7, "a b ")));
     assert_ne!(router.admin().bucket_info(bucket).await.unwrap().replicaset, before);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_message_that_is_too_large_is_not_counted_as_waiting() {
+    let plan = Lab::builder().buckets(2).each(|member| {
+        member.procedure("try", async |tx: Txn, ()| {
+            Ok(tx.send(&7, "try", ("x".repeat(17 << 20),)).await.is_ok())
+        })
+    });
+    let lab = plan.start().await;
+    assert!(!lab.router().call_rw::<bool>(1, "try", ()).await.unwrap());
+    let outbox = lab.router().space("_outbox").page::<serde_json::Value>(None, 9).await.unwrap();
+    assert_eq!(Vec::from_iter(outbox.rows.iter().map(|row| &row["waiting"])), [0]);
+}

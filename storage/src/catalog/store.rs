@@ -73,10 +73,15 @@ impl Catalog {
         };
         let format = Reader::new(msgpack::field(&row, "format")?.unwrap_or_default()).uint()?;
         limits::check_format("the catalog", format, CATALOG_FORMAT)?;
-        let stored = value::decode::<ConfigRow>(&row)?.config;
+        let stored = msgpack::field(&row, "config")?.unwrap_or_default();
+        let version: u64 =
+            Reader::new(msgpack::field(stored, "version")?.unwrap_or_default()).uint()?;
         // Members get only committed configs. Theirs is newer than the row only if that was lost
         // or restored from an old copy, or in a new cluster, where the setup is committed first.
-        Ok((txn, if own.version >= stored.version { own } else { stored }))
+        Ok((
+            txn,
+            if own.version >= version { own } else { value::decode::<ConfigRow>(&row)?.config },
+        ))
     }
 
     pub(crate) async fn read(&self) -> Result<Arc<Config>> {

@@ -576,6 +576,16 @@ class Failures(Case):
         with self.assertRaises(psycopg.OperationalError):
             busy.execute("SELECT 1")
 
+    def test_a_row_that_is_cut_short_gets_no_error_as_its_tail(self) -> None:
+        with closing(Raw(self.connect(1))) as raw:
+            raw.send(query("SELECT repeat('x', 100000000)"))
+            raw.file.read(1000)
+            end = "SELECT count(pg_terminate_backend(pid, 60000)) FROM pg_stat_activity"
+            directly(1, f"{end} WHERE usename = '{ROLE}'")
+            rest = raw.file.read()
+            self.assertLess(len(rest), 99_000_000)
+            self.assertEqual(rest.strip(b"x"), b"")
+
     def test_a_malformed_message_ends_only_its_own_session(self) -> None:
         for message in [
             b"Q" + struct.pack("!I", 2**31 - 1),

@@ -370,3 +370,23 @@ async fn hundreds_of_tables_move_and_are_inspected_only_after_a_change() {
     let rows = format!("SELECT {}", rows.join(" + "));
     assert_eq!([source.sql(&rows).await, target.sql(&rows).await], ["0", "150"]);
 }
+
+#[needs(postgres_15)]
+#[tokio::test(flavor = "multi_thread")]
+async fn a_clean_up_spares_the_rows_of_a_child_table_and_says_so() {
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
+    database.table("orders", "n int").await;
+    let tenant = database.tenant_in(1).await;
+    database.member.change(1, Record::new(BucketState::Garbage, 2, 2)).await;
+    let archive = format!(
+        "ALTER EVENT TRIGGER bucketry_repair DISABLE; CREATE TABLE archive () INHERITS (orders);
+        INSERT INTO archive VALUES (1, {tenant}, 1)"
+    );
+    database.sql(&archive).await;
+    let orders = database.member.space("orders");
+    let mut txn = database.member.begin_marked(1, orders.engine).await;
+    let error = txn.clear(&[orders]).await.unwrap_err();
+    assert!(error.to_string().contains("NO INHERIT"), "{error}");
+    assert_eq!(database.sql("SELECT count(*) FROM archive").await, "1");
+}
