@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use bucketry::{Abort, ErrorKind, FieldType, Space, StorageBuilder, TestCluster, Txn};
+use bucketry::{Abort, ErrorKind, Event, Feed, FieldType, Space, StorageBuilder, TestCluster, Txn};
 use bucketry_testkit::{Lab, LabBuilder, Row, eventually};
+use futures::TryStreamExt;
 
 use crate::backup::restored;
 
@@ -151,6 +152,8 @@ async fn a_message_that_is_too_large_is_not_counted_as_waiting() {
     });
     let lab = plan.start().await;
     assert!(!lab.router().call_rw::<bool>(1, "try", ()).await.unwrap());
-    let outbox = lab.router().space("_outbox").page::<serde_json::Value>(None, 9).await.unwrap();
-    assert_eq!(Vec::from_iter(outbox.rows.iter().map(|row| &row["waiting"])), [0]);
+    let feed = Feed::builder(lab.router()).with_internal_spaces().snapshot().once();
+    let events: Vec<_> = feed.start().await.unwrap().try_collect().await.unwrap();
+    let [Event::Change(counter)] = &events[..] else { panic!("{events:?}") };
+    assert_eq!(counter.after().unwrap().decode::<serde_json::Value>().unwrap()["waiting"], 0);
 }
