@@ -51,6 +51,51 @@ fn a_named_feed_resumes_from_members_that_started_from_a_snapshot() {
     });
 }
 
+#[test]
+fn a_named_feed_that_advances_during_a_snapshot_resumes_from_the_new_member() {
+    run_case("a hold that advances", || async {
+        let mut sim = Simulation::start(Shape { has_small_log: true, ..Shape::of(1) }).await;
+        let (router, id) = (sim.lab.router().clone(), sim.keys(BUCKET)[0].1);
+        let write = async |letter: &str, count| {
+            for _ in 0..count {
+                router.space("kv").replace(Row::new(id, letter.repeat(4000))).await.unwrap();
+            }
+        };
+        let trap = |sim: &Simulation, letter: u8, least: usize| {
+            let count = move |bytes: &[u8]| bytes.iter().filter(|it| **it == letter).count();
+            sim.net.trap(move |it| it.is_request("peer") && count(&it.arguments) >= least)
+        };
+        write("a", 20).await;
+        sleep(ms(2000)).await;
+        let named = Feed::builder(&router).name("own").once();
+        drop(named.clone().start().await.unwrap());
+        // Each 300 rows take several messages of history.
+        write("b", 300).await;
+        let mut feed = named.clone().start().await.unwrap();
+        while feed.try_next().await.unwrap().is_some() {}
+        write("c", 300).await;
+
+        let (history, address) = (trap(&sim, b'b', 500_000), sim.lab.start_member(SOURCE, 1).await);
+        let advance = async {
+            let history = history.await;
+            write("~", 1).await;
+            feed.ack().await.unwrap();
+            let entries = trap(&sim, b'~', 4000);
+            history.release();
+            // The member has the snapshot now, and time to trim before it learns of the ack.
+            let entries = entries.await;
+            sim.net.pause(&entries.message.to);
+            sleep(ms(2000)).await;
+            sim.net.heal_all();
+        };
+        let admin = router.admin();
+        tokio::join!(admin.add_member(SOURCE, &address), advance).0.unwrap();
+        admin.promote_member(&address).await.unwrap();
+        let events: Vec<_> = named.start().await.unwrap().try_collect().await.unwrap();
+        assert_eq!(events.len(), 301);
+    });
+}
+
 /// A call that spun here would stop the clock, and with it the disk.
 #[test]
 fn a_call_that_sees_an_uncommitted_record_waits_for_it() {

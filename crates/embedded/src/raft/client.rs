@@ -71,9 +71,14 @@ impl RaftClient {
     async fn send_snapshot(
         &self,
         vote: Vote,
-        image: StateImage,
+        mut image: StateImage,
     ) -> Result<SnapshotResponse<Types>> {
         self.send_history(image.meta.entries()).await?;
+        // The history begins at the present holds. The receiver would take an older hold for lost,
+        // and trim what its reader still needs.
+        for (reader, now) in self.transport.store.state.with_meta(|meta| meta.holds.clone()) {
+            image.meta.holds.entry(reader).and_modify(|hold| *hold = now.max(*hold));
+        }
         let (snapshot, mut dump) = (fastrand::u64(1..), Dump::new(image, true));
         let (dir, mut timeout) = (&self.transport.store.dir, INSTALL_TIMEOUT);
         for number in 0.. {
