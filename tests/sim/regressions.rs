@@ -96,6 +96,30 @@ fn a_named_feed_that_advances_during_a_snapshot_resumes_from_the_new_member() {
     });
 }
 
+#[test]
+fn a_repeated_addition_does_not_list_a_replicaset_that_is_being_removed() {
+    run_case("an addition and a removal", || async {
+        let mut sim = Simulation::start(Shape::of(1)).await;
+        let admin = sim.lab.admin();
+        admin.pause_rebalancer().await.unwrap();
+        let members = sim.lab.start_replicaset("rs4").await;
+        admin.add_replicaset("rs4", members.clone()).await.unwrap();
+
+        let check = sim.net.trap(|message| message.is_reply_to("hello"));
+        let remove = async {
+            let check = check.await;
+            let release = async {
+                sleep(ms(1000)).await;
+                check.release();
+            };
+            tokio::join!(admin.remove_replicaset("rs4"), release).0
+        };
+        let (added, removed) = tokio::join!(admin.add_replicaset("rs4", members), remove);
+        added.and(removed).unwrap();
+        assert_eq!(admin.status().await.unwrap().replicasets.len(), 3);
+    });
+}
+
 /// A call that spun here would stop the clock, and with it the disk.
 #[test]
 fn a_call_that_sees_an_uncommitted_record_waits_for_it() {

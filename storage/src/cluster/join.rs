@@ -24,8 +24,10 @@ pub(super) const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
 impl ClusterEditor {
     /// A listed replicaset whose members have all lost their data starts anew without buckets,
     /// and `check` then reports those as lost.
-    pub(super) async fn add_replicaset(&self, config: &Config, edit: Edit) -> Result<Arc<Config>> {
-        let kinds = self.member.engine.kinds();
+    pub(super) async fn add_replicaset(&self, edit: Edit) -> Result<Arc<Config>> {
+        // A removal retires the members, so they are checked only once none can come between.
+        let _topology = self.topology.lock().await;
+        let (config, kinds) = (&*self.catalog.read().await?, self.member.engine.kinds());
         let mut supposed = config.clone();
         edit::apply(&mut supposed, &edit, kinds)?;
         let Edit::AddReplicaset { name, .. } = &edit else { return Ok(Arc::new(supposed)) };
@@ -36,7 +38,6 @@ impl ClusterEditor {
             let mut spaces = found.iter().flat_map(|found| &found.spaces);
             spaces.try_for_each(|space| catalog::spaces::declare(config, space, kinds))
         };
-        let _topology = self.topology.lock().await;
         let excluded = self.exclude_writers().await?;
         self.copy_schema(&*self.catalog.read().await?, supposed.replicaset_named(name)?).await?;
         let config = self.catalog.change(add).await?;

@@ -65,7 +65,7 @@ impl ClusterEditor {
             return Err(Error::unavailable("the cluster is being initialized; try again"));
         }
         let edit = match edit {
-            Edit::AddReplicaset { .. } => return self.add_replicaset(&config, edit).await,
+            Edit::AddReplicaset { .. } => return self.add_replicaset(edit).await,
             Edit::RemoveReplicaset { name } => return self.remove_replicaset(&name).await,
             Edit::AddMember { ref replicaset, ref address } => {
                 edit::apply(&mut Config::clone(&config), &edit, self.member.engine.kinds())?;
