@@ -87,6 +87,24 @@ fn a_reporting_database_ends_equal_to_the_cluster_through_kills_and_moves() {
 
 #[needs(postgres_15)]
 #[test]
+fn keys_that_differ_only_in_nul_stay_apart_in_a_reporting_table() {
+    let (cluster, server) = (cluster_with_kv(1), Server::shared(15));
+    let url = server.database_with("");
+    let keys = || {
+        cluster.ok(&format!("feed --name copy --space names --to {url}"));
+        server.psql(&url, "SELECT string_agg(id, ' ' ORDER BY id COLLATE \"C\") FROM names")
+    };
+    cluster.ok("space create names --key id:string");
+    for id in [r"\u0000", "␀", "␀0"] {
+        cluster.ok(&format!(r#"put names {{"id":"{id}"}}"#));
+    }
+    assert_eq!(keys(), "␀0 ␀␀ ␀␀0");
+    cluster.ok("delete names ␀");
+    assert_eq!(keys(), "␀0 ␀␀0");
+}
+
+#[needs(postgres_15)]
+#[test]
 fn a_reporting_table_gets_an_attached_table_s_values_and_follows_its_alteration() {
     let table = "CREATE TABLE t (id int PRIMARY KEY, n numeric, j jsonb, b bytea, a text[], c char(3), at timestamptz)";
     let server = Server::shared(15);

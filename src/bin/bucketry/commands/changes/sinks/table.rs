@@ -27,6 +27,8 @@ struct SinkColumn {
     name: String,
     sql_type: String,
     kind: Kind,
+    /// Says that it holds a string of the key, which may contain NUL.
+    is_string_key: bool,
 }
 
 pub struct SinkTable {
@@ -53,8 +55,12 @@ impl SinkColumn {
         let plain = || {
             to_plain_json::text(value).map(Some).map_err(|cause| Error::invalid(cause.to_string()))
         };
-        // PostgreSQL's text cannot hold NUL.
-        Ok(native.and_then(Result::ok).map_or_else(plain, Ok)?.map(|text| text.replace('\0', "␀")))
+        // PostgreSQL's text cannot hold NUL, and keys that differ must stay different.
+        let without_nul = |text: String| match self.is_string_key {
+            true => text.replace('␀', "␀␀").replace('\0', "␀0"),
+            false => text.replace('\0', "␀"),
+        };
+        Ok(native.and_then(Result::ok).map_or_else(plain, Ok)?.map(without_nul))
     }
 }
 
@@ -110,6 +116,7 @@ impl SinkTable {
             name: row.get(0),
             sql_type: row.get(1),
             kind: row.get::<_, String>(2).into(),
+            is_string_key: false,
         };
         let mut columns =
             Vec::from_iter(connection.query(COLUMNS, &[&name]).await?.iter().map(column));
@@ -122,11 +129,10 @@ impl SinkTable {
             };
             let place =
                 columns.iter().position(|column| column.name == field.name).ok_or_else(lacks)?;
+            let column = &mut columns[place];
+            column.is_string_key = space.table.is_none() && field.kind == FieldType::String;
             // Another type could take two different keys for one, as it would "01" and "1".
-            if space.table.is_none()
-                && field.kind == FieldType::String
-                && columns[place].kind != Kind::Text
-            {
+            if column.is_string_key && column.kind != Kind::Text {
                 return Err(refuse(&format!(
                     "column {:?} of the target's {name} is not text; drop the table",
                     field.name
