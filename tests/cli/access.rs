@@ -100,6 +100,18 @@ fn beyond_loopback_servers_and_commands_need_tls_unless_it_is_declined() {
 }
 
 #[test]
+fn a_secret_that_is_too_long_is_refused_and_not_cut() {
+    let mut cluster = ProcessCluster::empty(&[]);
+    let longest = "s".repeat(4096);
+    let secret = cluster.file("secret", &format!("{longest}\r\n")).display().to_string();
+    let member = MemberProcess::start("rs1", &cluster.member_dir(0), &["--secret-file", &secret]);
+    cluster.members.push(member);
+    cluster.ok(&format!("init rs1={} --buckets 4 --secret-file secret", cluster.addresses()[0]));
+    cluster.file("longer", &format!("{longest}s"));
+    cluster.run("space list --secret-file longer").fails(1, &["longer", "more than 4096 bytes"]);
+}
+
+#[test]
 fn a_member_that_joins_a_locked_cluster_without_its_secret_is_locked_too() {
     let mut cluster = ProcessCluster::empty(&["--http", "127.0.0.1:0"]);
     let secret = cluster.file("secret", "between members").display().to_string();

@@ -110,11 +110,11 @@ impl ClusterAccess {
                 Ok(password.clone())
             }
             _ if std::io::stdin().is_terminal() => ask_twice(),
-            _ => first_line(std::io::stdin().lock(), "standard input").map_err(|_| {
-                usage(
-                    "no password was given; pass --new-password-file, set BUCKETRY_NEW_PASSWORD, or \
-                     write it to standard input",
-                )
+            _ => first_line(std::io::stdin().lock(), "standard input").map_err(|cause| {
+                usage(format!(
+                    "no password was given ({cause}); pass --new-password-file, set \
+                     BUCKETRY_NEW_PASSWORD, or write it to standard input"
+                ))
             }),
         }
     }
@@ -154,9 +154,14 @@ fn secret(file: Option<&Path>, variable: &str) -> Result<Option<String>> {
 
 fn first_line(source: impl BufRead, name: &str) -> Result<String> {
     let mut line = String::new();
-    let read = Read::take(source, SECRET_BYTES).read_line(&mut line);
+    let read = Read::take(source, SECRET_BYTES + "\r\n".len() as u64).read_line(&mut line);
     read.with_context(|| format!("cannot read {name}"))?;
-    let line = line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+    let line = line.trim_end_matches(['\r', '\n']);
+    ensure!(
+        line.len() as u64 <= SECRET_BYTES,
+        "the first line of {name} has more than {SECRET_BYTES} bytes; shorten the secret"
+    );
+    let line = line.trim_start_matches('\u{feff}');
     ensure!(!line.is_empty(), "{name} is empty; put the secret on its first line");
     Ok(line.to_owned())
 }
