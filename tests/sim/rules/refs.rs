@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use bucketry::{BucketId, BucketState, Result};
+use bucketry::{BucketId, BucketState, ErrorKind, Result};
 use bucketry_core::value::{decode, encode};
 use bucketry_rpc::call::{read_outcome, read_result};
 use bucketry_tasks::deadline_in;
-use bucketry_testkit::{TIME_LIMIT, net};
+use bucketry_testkit::{Row, TIME_LIMIT, net};
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
 use super::scenario;
-use crate::runtime::ms;
+use crate::runtime::{ms, run_case};
 use crate::scenario::{BUCKET, MoveMessage, SOURCE, Scenario, Step, TARGET};
 
 impl Scenario {
@@ -77,5 +77,24 @@ fn rule_8_a_forgotten_ref_expires_and_is_then_of_no_use() {
         scenario.take_ref(SOURCE, 2.0).await;
         timeout(ms(3000), scenario.order_move(TARGET)).await.unwrap().unwrap().unwrap();
         assert!(scenario.map(SOURCE).await.unwrap_err().to_string().contains("no such ref"));
+    });
+}
+
+#[test]
+fn a_map_reports_an_unknown_outcome_that_follows_a_plain_failure() {
+    run_case("a deposed leader", || async {
+        let mut scenario = Scenario::start(3).await;
+        scenario.sim.lab.admin().promote_member(&net::address_of("rs3-0")).await.unwrap();
+        scenario.order_move(TARGET).await.unwrap().unwrap();
+        // A transfer finds no account in the first bucket, and no majority in the second.
+        let router = &scenario.client.router;
+        let accounts: Vec<Row> = router.call_ro(BUCKET, "rows", ("cash",)).await.unwrap();
+        router.space("cash").delete(accounts[0].id).await.unwrap();
+        assert_eq!(scenario.take_ref(TARGET, 30.0).await, 2);
+        scenario.sim.depose("rs3-0");
+        let reply = scenario.serve(TARGET, ("storage_map", 1, "transfer", (1, 0))).await;
+        let error = read_outcome(&reply.into()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::UnknownOutcome, "{error}");
+        assert!(error.to_string().starts_with("bucket 3"), "{error}");
     });
 }
