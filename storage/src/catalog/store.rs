@@ -78,10 +78,9 @@ impl Catalog {
             Reader::new(msgpack::field(stored, "version")?.unwrap_or_default()).uint()?;
         // Members get only committed configs. Theirs is newer than the row only if that was lost
         // or restored from an old copy, or in a new cluster, where the setup is committed first.
-        Ok((
-            txn,
-            if own.version >= version { own } else { value::decode::<ConfigRow>(&row)?.config },
-        ))
+        let newest =
+            if own.version >= version { own } else { value::decode::<ConfigRow>(&row)?.config };
+        Ok((txn, newest))
     }
 
     pub(crate) async fn read(&self) -> Result<Arc<Config>> {

@@ -58,14 +58,13 @@ impl Transitions {
         self.queue.lock().extend(changes.iter().copied().zip(replies));
         // A caller that gives up must not cut short a batch that has the changes of others.
         self.primary.tasks.spawn(self.clone().empty_queue());
-        let finish =
-            async |(outcome, change): (oneshot::Receiver<Result<Outcome>>, _)| match outcome
-                .await
-                .map_err(|_| Error::not_leader(None))??
-            {
+        let finish = async |(reply, change): (oneshot::Receiver<Result<Outcome>>, _)| {
+            let outcome = reply.await.map_err(|_| Error::not_leader(None))??;
+            match outcome {
                 Some(made) => Ok(made),
                 None => self.retry(change).await,
-            };
+            }
+        };
         try_join_all(Vec::from_iter(outcomes.into_iter().zip(changes.to_vec()).map(finish))).await
     }
 
