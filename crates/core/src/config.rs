@@ -77,6 +77,13 @@ pub enum Phase {
     Leaving,
 }
 
+impl Phase {
+    /// Whether the replicaset is joining a cluster that runs already, and so has had no bucket.
+    pub fn is_joining_empty(&self) -> bool {
+        matches!(self, Self::Joining(buckets) if buckets.is_empty())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RemovedReplicaset {
     pub id: ReplicasetId,
@@ -296,6 +303,12 @@ pub struct Setup {
 impl Setup {
     pub fn is_initialized(&self) -> bool {
         self.replicaset != 0
+    }
+
+    /// Whether feeds have yet to learn of this replicaset. They will read its log from the start.
+    pub fn is_unknown_to_feeds(&self) -> bool {
+        let own = self.config.replicaset(self.replicaset);
+        !self.is_initialized() || own.is_some_and(|own| own.phase.is_joining_empty())
     }
 
     pub fn space(&self, id: SpaceId) -> Option<&Arc<SpaceDef>> {

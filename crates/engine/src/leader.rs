@@ -70,7 +70,8 @@ pub trait Leader: Send + Sync + 'static {
     fn term(&self) -> u64;
 
     /// Commits a setup, and brings the replicaset into line with it: spaces are created and
-    /// dropped, and each name in `config.feeds` has a hold, a new one at the end of the log.
+    /// dropped, and each name in `config.feeds` has a hold. A new one is at the end of the log, or
+    /// at its start if the replicaset was [unknown to feeds](Setup::is_unknown_to_feeds) until now.
     /// In the background, the members become those that the config lists for this replicaset.
     async fn configure(&self, setup: Arc<Setup>) -> Result<()>;
 

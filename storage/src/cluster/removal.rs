@@ -36,9 +36,9 @@ impl ClusterEditor {
         let _topology = self.topology.lock().await;
         let config = self.catalog.read().await?;
         let leaving = config.replicaset_named(name)?.clone();
-        let handed_over = match &leaving.phase {
-            Phase::Joining(assigned) if assigned.is_empty() => Position::default(),
-            _ => self.prepare_removal(&config, &leaving).await.map_err(|error| {
+        let handed_over = match leaving.phase.is_joining_empty() {
+            true => Position::default(),
+            false => self.prepare_removal(&config, &leaving).await.map_err(|error| {
                 Error::blocked(format!("cannot remove replicaset {name}: {error}"))
             })?,
         };

@@ -160,8 +160,9 @@ impl AppliedState {
         }
         let feeds = &setup.config.feeds;
         progress.meta.holds.retain(|reader, _| feeds.contains(reader));
+        let start = if old.is_unknown_to_feeds() { Position::default() } else { position };
         for feed in feeds {
-            progress.meta.holds.entry(feed.clone()).or_insert(position);
+            progress.meta.holds.entry(feed.clone()).or_insert(start);
         }
     }
 }

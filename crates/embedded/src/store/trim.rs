@@ -30,7 +30,9 @@ impl MemberStore {
     pub fn first_held(&self) -> Option<u64> {
         let oldest = self.history.oldest();
         self.state.with_meta(|meta| {
-            meta.holds.values().map(|hold| hold.entry()).filter(|entry| *entry >= oldest).min()
+            let for_later_feeds = meta.setup.is_unknown_to_feeds().then_some(0);
+            let held = meta.holds.values().map(|hold| hold.entry()).chain(for_later_feeds);
+            held.filter(|entry| *entry >= oldest).min()
         })
     }
 

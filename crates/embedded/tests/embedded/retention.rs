@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bucketry_conformance::fixture::{Fixture, until};
 use bucketry_core::ErrorKind;
+use bucketry_core::journal::Position;
 
 use super::engines::{EmbeddedEngines, SPACES, assert_filled, fill};
 
@@ -49,6 +50,22 @@ async fn a_hold_keeps_the_log_across_a_restart_until_it_advances() {
     assert_eq!(member.log(Some(hold.position)).await.len(), 200);
     member.leader.advance_hold("audit", member.log_end().await).await.unwrap();
     until(async || hosts.log_start("rs1") > hold.position.entry()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_feed_from_before_a_join_holds_the_log_from_its_start() {
+    let hosts = EmbeddedEngines::simulated().with_small_log();
+    let member = Fixture::source(&hosts).await;
+    let fill_and_trim = async |ids| {
+        fill(&member, &SPACES, ids).await;
+        tokio::time::sleep(Duration::from_secs(5)).await;
+    };
+    member.rejoin(async || fill_and_trim(0..50).await, "audit").await;
+    fill_and_trim(50..100).await;
+    let log = member.log(Some(Position::default())).await;
+    assert_eq!(log.iter().flat_map(|txn| &txn.ops).count(), 200);
+    member.leader.advance_hold("audit", member.log_end().await).await.unwrap();
+    until(async || hosts.log_start("rs1") > 0).await;
 }
 
 #[tokio::test(start_paused = true)]

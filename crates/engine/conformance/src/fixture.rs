@@ -157,6 +157,17 @@ impl Fixture {
         self.leader.configure(Arc::new(setup)).await.unwrap();
     }
 
+    /// Goes through a join, during which `meanwhile` runs and then this feed is created.
+    pub async fn rejoin(&self, meanwhile: impl AsyncFnOnce(), feed: &str) {
+        self.reconfigure(|config| config.replicasets[0].phase = Phase::Joining(Vec::new())).await;
+        meanwhile().await;
+        self.reconfigure(|config| {
+            config.replicasets[0].phase = Phase::Serving;
+            config.feeds.push(feed.to_owned());
+        })
+        .await;
+    }
+
     /// Changes a record from whatever it is.
     pub async fn change(&self, bucket: BucketId, new: Record) {
         let old = self.engine.record(bucket);

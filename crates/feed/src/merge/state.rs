@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use bucketry_core::config::{Config, Phase};
+use bucketry_core::config::Config;
 use bucketry_core::journal::Position;
 use bucketry_core::{BucketId, ReplicasetId, limits};
 use bucketry_rpc::messages::LogEnd;
@@ -164,6 +164,5 @@ impl MergeState {
 /// The replicasets whose logs can have changes. During `init`, one takes writes as soon as it has
 /// its buckets, which is before the catalog says that it serves.
 pub fn replicasets_with_logs(config: &Config) -> impl Iterator<Item = ReplicasetId> {
-    let is_empty = |phase: &Phase| matches!(phase, Phase::Joining(buckets) if buckets.is_empty());
-    config.replicasets.iter().filter(move |it| !is_empty(&it.phase)).map(|it| it.id)
+    config.replicasets.iter().filter(move |it| !it.phase.is_joining_empty()).map(|it| it.id)
 }

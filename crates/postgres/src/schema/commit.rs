@@ -65,10 +65,11 @@ async fn attempt(connection: &Connection, term: i64, new: &Setup) -> Result<()> 
             counted AS (UPDATE bucketry._member SET bucket_count = nullif($2, 0)
                 WHERE bucket_count IS DISTINCT FROM nullif($2, 0)),
             freed AS (DELETE FROM bucketry._hold WHERE reader <> ALL ($3))
-            INSERT INTO bucketry._hold SELECT reader, bucketry._position(), 0 FROM unnest($3::text[]) reader
-            ON CONFLICT DO NOTHING";
+            INSERT INTO bucketry._hold SELECT reader, CASE WHEN $4 THEN 0 ELSE bucketry._position() END, 0
+            FROM unnest($3::text[]) reader ON CONFLICT DO NOTHING";
         let count = new.config.bucket_count.cast_signed();
-        connection.execute(sql, &[&value::encode(new)?, &count, &new.config.feeds]).await?;
+        let (feeds, from_start) = (&new.config.feeds, old.is_unknown_to_feeds());
+        connection.execute(sql, &[&value::encode(new)?, &count, feeds, &from_start]).await?;
     }
     if new.config.format >= PROVEN_IDENTITY {
         let sql = "UPDATE bucketry._member SET format = $1 WHERE format < $1";

@@ -131,6 +131,24 @@ async fn a_lost_slot_is_a_gap_and_an_idle_one_advances() {
 
 #[needs(postgres_15)]
 #[tokio::test(flavor = "multi_thread")]
+async fn a_feed_from_before_a_join_holds_the_log_from_its_start() {
+    let engines = PostgresEngines::on(15);
+    engines.0.place("rs1", format!("{}?log_retention_mb=1", engines.0.url("rs1")));
+    let database = AppDatabase::start(&engines, 1).await;
+    database.member.rejoin(async || {}, "audit").await;
+    for id in 0..3 {
+        database.member.write(1, "first", &[(id, Some(padded_row(id, 0, 1 << 20)))]).await;
+    }
+    let hold = database.member.leader.holds().await.unwrap().remove(0);
+    assert_eq!((hold.position, hold.lost), (Position::default(), false));
+    assert_eq!(
+        database.member.log(Some(hold.position)).await.iter().flat_map(|txn| &txn.ops).count(),
+        3
+    );
+}
+
+#[needs(postgres_15)]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_log_is_trimmed_up_to_the_oldest_hold_until_that_holds_too_much() {
     let engines = PostgresEngines::on(15);
     let url = format!("{}?log_retention_mb=1&log_limit_mb=6", engines.0.url("rs1"));
