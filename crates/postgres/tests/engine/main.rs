@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bucketry_conformance::Engines;
-use bucketry_conformance::fixture::{Fixture, address};
+use bucketry_conformance::fixture::{Fixture, address, until};
 use bucketry_core::space::SpaceDef;
 use bucketry_core::{BucketId, Error, Result};
 use bucketry_engine::Engine;
@@ -99,7 +99,15 @@ impl AppDatabase {
             config.spaces.push(Arc::new(space));
         };
         self.member.reconfigure(add).await;
+        self.await_guards().await;
         Ok(())
+    }
+
+    /// A guard waits only briefly for its table's lock, so a busy machine may need several tries.
+    async fn await_guards(&self) {
+        let spaces = Vec::from_iter(self.member.setup().config.spaces.iter().map(|space| space.id));
+        let guard = async || self.member.leader.guard_tables(&spaces).await;
+        until(async || !guard().await.is_err_and(|error| error.is_transient())).await;
     }
 
     /// Creates and attaches a table with a key of (tenant, id) and these further columns.

@@ -277,6 +277,7 @@ async fn unlike_or_missing_tables_stop_a_move_until_they_are_mended() {
     let create = "CREATE TABLE items (n float4, bucket_id int, tenant bigint, id int, PRIMARY KEY (bucket_id, tenant, id));
         ALTER TABLE items REPLICA IDENTITY FULL";
     target.sql(create).await;
+    target.await_guards().await;
     let shapes = async |database: &AppDatabase| database.member.leader.shapes().await.unwrap();
     assert_ne!(shapes(&source).await, shapes(&target).await);
     let mut outgoing = source.member.start_sending(1).await;
@@ -340,10 +341,11 @@ async fn hundreds_of_tables_move_and_are_inspected_only_after_a_change() {
             }
         };
         database.member.reconfigure(add).await;
+        database.await_guards().await;
         database.sql("ALTER FUNCTION bucketry._describe RENAME TO kept").await;
         database.sql(
             "CREATE FUNCTION bucketry._describe(relation regclass) RETURNS text LANGUAGE plpgsql
-            AS $$ BEGIN ASSERT relation = 't7'::regclass; RETURN bucketry.kept(relation); END $$;
+            AS $$ BEGIN ASSERT relation = 't7'::regclass, relation; RETURN bucketry.kept(relation); END $$;
             ALTER TABLE t7 ADD n int",
         )
         .await;
