@@ -103,11 +103,11 @@ fn beyond_loopback_servers_and_commands_need_tls_unless_it_is_declined() {
 fn a_secret_that_is_too_long_is_refused_and_not_cut() {
     let mut cluster = ProcessCluster::empty(&[]);
     let longest = "s".repeat(4096);
-    let secret = cluster.file("secret", &format!("{longest}\r\n")).display().to_string();
+    let secret = cluster.file("secret", format!("{longest}\r\n")).display().to_string();
     let member = MemberProcess::start("rs1", &cluster.member_dir(0), &["--secret-file", &secret]);
     cluster.members.push(member);
     cluster.ok(&format!("init rs1={} --buckets 4 --secret-file secret", cluster.addresses()[0]));
-    cluster.file("longer", &format!("{longest}s"));
+    cluster.file("longer", format!("{longest}s"));
     cluster.run("space list --secret-file longer").fails(1, &["longer", "more than 4096 bytes"]);
 }
 
