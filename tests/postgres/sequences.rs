@@ -16,6 +16,7 @@ on_each_version!(
     a_sequence_that_the_role_cannot_alter_is_refused_by_name,
     restart_and_a_new_increment_repeat_no_number_even_with_no_member_running,
     a_sequence_that_is_set_back_goes_past_its_numbers_again,
+    a_sequence_that_is_set_back_right_after_its_division_is_noticed,
     numbers_that_a_new_column_repeats_raise_an_alert_until_they_are_renumbered,
     numbers_that_setval_repeats_are_found_and_no_others,
     numbers_that_tenants_share_raise_no_alert_as_databases_come_and_go,
@@ -383,6 +384,24 @@ fn a_sequence_that_is_set_back_goes_past_its_numbers_again(server: &'static Serv
     cluster.sql(1, "SELECT setval('orders_id_seq', min(id)) FROM orders");
     cluster.ok("check");
     (1..).zip(tenants).for_each(|(at, tenant)| given.note(&cluster.sql(at, &insert(tenant, 20))));
+}
+
+fn a_sequence_that_is_set_back_right_after_its_division_is_noticed(server: &'static Server) {
+    let (mut cluster, tenants) =
+        two_databases(server, [(); 2].map(|()| server.database_with(PLAIN)));
+    cluster.members.iter_mut().for_each(|member| member.process.kill());
+    let digest = || cluster.sql(1, "SELECT bucketry._sequence_digest()");
+    let divide = |is_settled: bool| {
+        let stride = format!("ROW(sequence, step, increment, residue, wrap, {is_settled})");
+        cluster.sql(1, &format!("SELECT bucketry._set_stride({stride}, 0) FROM bucketry._stride"));
+    };
+    divide(false);
+    cluster.sql(1, &insert(tenants[0], 20));
+    // A check that waits for a division under way records this digest as the one in order.
+    let in_order = digest();
+    divide(true);
+    cluster.sql(1, "SELECT setval('orders_id_seq', min(id)) FROM orders");
+    assert_ne!(digest(), in_order);
 }
 
 fn numbers_that_a_new_column_repeats_raise_an_alert_until_they_are_renumbered(

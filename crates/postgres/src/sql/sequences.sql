@@ -242,7 +242,8 @@ RETURNS text LANGUAGE sql SET search_path = pg_catalog, pg_temp SET lock_timeout
 $$;
 
 -- The digest changes when a sequence, a default or a function is made or altered, and when setval
--- or RESTART takes a sequence out of its stride or back.
+-- or RESTART takes a sequence out of its stride or back. It has the version of each stride's row, so
+-- that a stride which is unsettled anew never looks like the one that the coordinator last settled.
 CREATE OR REPLACE FUNCTION bucketry._sequence_digest()
 RETURNS bigint LANGUAGE sql SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
     -- `_track` writes, and that commit must not wait for a standby that is down.
@@ -251,7 +252,7 @@ RETURNS bigint LANGUAGE sql SET search_path = pg_catalog, pg_temp SET lock_timeo
     WHERE CASE WHEN has_sequence_privilege(sequence, 'SELECT, USAGE')
         THEN nullif(pg_sequence_last_value(sequence), reached) IS NOT NULL END;
     SELECT coalesce(sum(hashtext(part)), 0) FROM (
-        SELECT concat_ws(' ', q.xmin, c.xmin, c.oid, is_settled, CASE
+        SELECT concat_ws(' ', q.xmin, c.xmin, c.oid, s.xmin, CASE
             WHEN s.sequence IS NOT NULL AND has_sequence_privilege(c.oid, 'SELECT, USAGE')
             THEN (pg_sequence_last_value(c.oid)::numeric - residue) % increment = 0 END)
         FROM pg_sequence q
