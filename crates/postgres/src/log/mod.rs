@@ -55,6 +55,7 @@ pub struct Retention {
 /// The change log during one term. It serves readers, and `ingest` fills it.
 pub struct ChangeLog {
     primary: Arc<Primary>,
+    schema: Arc<SchemaCache>,
     term: i64,
     retention: Retention,
     /// `bucketry._log` reaches this position. It is `None` while the slot is checked or made.
@@ -71,9 +72,9 @@ impl ChangeLog {
         term: i64,
         retention: Retention,
     ) -> Self {
-        let alterations = Alterations::new(primary.internal.clone(), schema, term);
+        let alterations = Alterations::new(primary.internal.clone(), schema.clone(), term);
         let (through, reader_until, reader_came) = Default::default();
-        Self { primary, term, retention, through, reader_until, reader_came, alterations }
+        Self { primary, schema, term, retention, through, reader_until, reader_came, alterations }
     }
 
     pub async fn ready(&self) {
@@ -100,8 +101,13 @@ impl ChangeLog {
         self.alterations.record().await?;
         let connection = self.primary.internal.lease().await?;
         let (position, records) = lock_position(&connection, self.term).await?;
+        let revision: i64 = connection.value("SELECT revision FROM bucketry._setup", &[]).await?;
         connection.commit("COMMIT").await?;
         connection.release();
+        // A reader that starts here is not told of a setup just before, which may have renamed a key.
+        if revision > self.schema.latest.load().revision {
+            self.schema.refresh().await?;
+        }
         Ok((position, records.iter().map(|stored| (stored.bucket, stored.record)).collect()))
     }
 

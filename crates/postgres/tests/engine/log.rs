@@ -1,14 +1,16 @@
 //! The log over plain SQL, changes of schema, and the slot's life.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bucketry_conformance::fixture::{until, *};
-use bucketry_core::ErrorKind;
+use bucketry_core::config::{PROVEN_IDENTITY, Setup};
 use bucketry_core::journal::{Origin, Position};
+use bucketry_core::{ErrorKind, value};
 use bucketry_needs::needs;
 use serde_json::json;
 
-use super::{AppDatabase, PostgresEngines, json};
+use super::{AppDatabase, PostgresEngines, connect, json};
 
 const OWN_SLOT: &str = "FROM pg_replication_slots WHERE database = current_database()";
 
@@ -73,6 +75,40 @@ async fn an_alteration_is_a_gap_while_readers_of_the_last_release_may_run() {
     database.sql("ALTER TABLE items DROP old").await;
     database.member.log_end().await;
     until(async || is_gap(&database, start).await).await;
+}
+
+#[needs(postgres_15)]
+#[tokio::test(flavor = "multi_thread")]
+async fn a_scan_after_the_logs_end_uses_the_key_names_from_before_it() {
+    let engines = PostgresEngines::on(15);
+    let database = AppDatabase::start(&engines, 1).await;
+    let (member, watcher) = (&database.member, connect(&database.url).await);
+    member.reconfigure(|config| config.format = PROVEN_IDENTITY).await;
+    database.table("items", "n int").await;
+    let tenant = database.tenant_in(1).await;
+    database.sql(&format!("INSERT INTO items (tenant, id) VALUES ({tenant}, 7)")).await;
+    // The leader also looks for a new setup by itself, which can hide the fault in one round.
+    for [old, new] in ["id", "a", "b", "c", "d"].array_windows() {
+        database.sql(&format!("ALTER TABLE items RENAME {old} TO {new}")).await;
+        database.await_guards().await;
+        member.log(None).await;
+
+        // This is the leader's commit of the new name, before it has read that back.
+        let mut setup = Setup::clone(&member.setup());
+        let space = Arc::make_mut(&mut setup.config).spaces.last_mut().unwrap();
+        *space = Arc::new(member.leader.renamed_spaces().remove(0));
+        database.sql("BEGIN; SELECT FROM bucketry._member FOR UPDATE").await;
+        let store = "UPDATE bucketry._setup SET revision = revision + 1, setup = $1";
+        database.app.execute(store, &[&value::encode(&setup).unwrap()]).await.unwrap();
+        let commit = async {
+            let waits = "SELECT count(*) > 0 FROM pg_stat_activity
+                WHERE wait_event_type = 'Lock' AND datname = current_database()";
+            until(async || watcher.value(waits, &[]).await.unwrap()).await;
+            database.sql("COMMIT").await;
+        };
+        tokio::join!(member.log_end(), commit);
+        assert_eq!(json(&member.rows(1, "items").await[0])[new], 7);
+    }
 }
 
 #[needs(postgres_15)]
